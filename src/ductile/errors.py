@@ -1,0 +1,50 @@
+"""Every error that Ductile raises on purpose. A collective call raises the same one on all ranks."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DuctileError(Exception):
+    """The base of the errors below. Its message names the cause and needs no traceback."""
+
+    exit_code = 1
+
+
+class InputError(DuctileError, ValueError):
+    """An argument, recipe, model or file was refused. Nothing was changed."""
+
+    exit_code = 2
+
+
+class StateError(InputError):
+    """A record or checkpoint is inconsistent, or does not fit what it was to be loaded into."""
+
+
+class DamagedError(InputError):
+    """A file is missing, cut short, altered, or not the one that its manifest lists."""
+
+
+class NonFiniteError(DuctileError):
+    """An infinity or NaN would have reached the weights or a checkpoint. Nothing was changed."""
+
+
+class StorageError(DuctileError):
+    """A file could not be written. Earlier checkpoints are intact."""
+
+
+def require_same(subject: str, what: str, first: object, second: object) -> None:
+    if first != second:
+        raise StateError(f"{subject}: {what} differs: {first} and {second}")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a mistyped word: a suggestion, or nothing."""
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

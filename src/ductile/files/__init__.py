@@ -1,0 +1,1 @@
+"""Checked tensor files, and durable folders to keep them in."""

@@ -1,0 +1,112 @@
+"""The header of a safetensors file.
+
+Ductile reads and writes the format itself because the safetensors package can neither stream a tensor into a file nor
+check a byte range as it reads it.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ductile.files.dtypes import DTYPE_NAMES, DTYPES
+
+MAX_HEADER_BYTES = 100_000_000  # the limit of the format
+CHUNK_BYTES = 1 << 16
+CHECKSUM_BYTES = 8
+DIGEST_BYTES = 16
+CHECKSUMS = "__checksums__"
+"""The last tensor of a checked file: a checksum for each chunk of each other tensor, then the file's digest."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Entry:
+    spec: Spec
+    offset: int  # in bytes, from the start of the file
+    first_chunk: int
+
+
+@dataclass(frozen=True)
+class Header:
+    raw: bytes  # with its length prefix
+    entries: Mapping[str, Entry]  # in file order
+    metadata: Mapping[str, str]
+    file_bytes: int
+
+
+def chunks_in(nbytes: int) -> int:
+    return -(-nbytes // CHUNK_BYTES)
+
+
+def checksum_bytes(specs: Iterable[Spec]) -> int:
+    return sum(chunks_in(spec.nbytes) for spec in specs) * CHECKSUM_BYTES + DIGEST_BYTES
+
+
+def plan_header(specs: Iterable[Spec], metadata: Mapping[str, str] | None = None, *, checked: bool = True) -> Header:
+    """Lay tensors out in a file, wider dtypes first so that each is aligned."""
+    ordered = sorted(specs, key=lambda spec: -spec.dtype.itemsize)
+    if checked:
+        ordered.append(Spec(CHECKSUMS, torch.uint8, (checksum_bytes(ordered),)))
+    table: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    offset = 0
+    for spec in ordered:
+        end = offset + spec.nbytes
+        table[spec.name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return parse_header(len(text).to_bytes(8, "little") + text)
+
+
+# The shard files of a checkpoint repeat one header, so a thousand of them cost one parse and one index.
+@functools.lru_cache(maxsize=8)
+def parse_header(raw: bytes) -> Header:
+    """Raises ValueError with the reason if `raw` is no valid header."""
+    try:
+        table = json.loads(raw[8:].decode())
+    except (ValueError, RecursionError):
+        raise ValueError("its header is not JSON") from None
+    if not isinstance(table, dict):
+        raise ValueError("its header is not a JSON object")
+    metadata = table.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError("its metadata is not a map of strings")
+    placed = sorted((_parse_entry(*item) for item in table.items()), key=lambda pair: (pair[0], pair[1].nbytes))
+    entries = {}
+    offset = chunk = 0
+    for start, spec in placed:
+        if start != offset:
+            raise ValueError(f"tensor {spec.name} starts at byte {start}, not {offset}")
+        entries[spec.name] = Entry(spec, len(raw) + offset, chunk)
+        offset += spec.nbytes
+        chunk += chunks_in(spec.nbytes)
+    return Header(raw, entries, metadata, len(raw) + offset)
+
+
+def _parse_entry(name: str, fields: object) -> tuple[int, Spec]:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]} if len(
+            shape
+        ) <= 64 and all(type(n) is int and 0 <= n < 2**63 for n in shape):
+            if dtype not in DTYPES:
+                raise ValueError(f"tensor {name} has the unknown dtype {dtype}")
+            spec = Spec(name, DTYPES[dtype], tuple(shape))
+            if stop - start != spec.nbytes:
+                raise ValueError(f"tensor {name} has {stop - start} bytes, and its shape needs {spec.nbytes}")
+            return start, spec
+    raise ValueError(f"the header's entry for {name} is malformed")

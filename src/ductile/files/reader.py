@@ -1,0 +1,148 @@
+"""Reading byte ranges of a safetensors file, checked if the file carries checksums."""
+
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ductile.errors import DamagedError
+from ductile.files.header import (
+    CHECKSUM_BYTES,
+    CHECKSUMS,
+    CHUNK_BYTES,
+    DIGEST_BYTES,
+    MAX_HEADER_BYTES,
+    Entry,
+    Header,
+    checksum_bytes,
+    parse_header,
+)
+from ductile.files.writer import bytes_of
+
+_STAGING_BYTES = 1 << 22
+
+
+class TensorFile:
+    """An index of one file. It holds no descriptor, so a reader can have thousands."""
+
+    def __init__(self, path: Path, *, checked: bool = True) -> None:
+        self.path = path
+        self.header = self._read_header()
+        self.digest = ""
+        self._checksums: bytes | None = None
+        self._edge: tuple[int, bytearray] | None = None  # the chunk that was last read in part
+        if checked:
+            self._read_checksums()
+
+    def read(self, name: str, offset: int, out: Tensor) -> None:
+        """Fill the flat `out` with the named tensor's elements from `offset` on, converting the dtype if need be."""
+        entry = self.header.entries[name]
+        dtype = entry.spec.dtype
+        assert (offset + out.numel()) * dtype.itemsize <= entry.spec.nbytes
+        if out.dtype == dtype and out.device.type == "cpu":
+            self._read_checked(entry, offset * dtype.itemsize, bytes_of(out))
+            return
+        step = _STAGING_BYTES // dtype.itemsize
+        for start in range(0, out.numel(), step):
+            staged = torch.empty(min(step, out.numel() - start), dtype=dtype, device="cpu")
+            self.read(name, offset + start, staged)
+            out[start : start + step].copy_(staged)
+
+    def tensor(self, name: str) -> Tensor:
+        spec = self.header.entries[name].spec
+        out = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+        self.read(name, 0, out.view(-1))
+        return out
+
+    def verify(self) -> None:
+        """Check every byte."""
+        buffer = memoryview(bytearray(min(_STAGING_BYTES, self.header.file_bytes)))
+        for name, entry in self.header.entries.items():
+            if name != CHECKSUMS:
+                for start in range(0, entry.spec.nbytes, _STAGING_BYTES):
+                    self._read_checked(entry, start, buffer[: entry.spec.nbytes - start])
+
+    def _read_checked(self, entry: Entry, start: int, out: memoryview) -> None:
+        if self._checksums is None:
+            self._read_raw(entry.offset + start, out)
+            return
+        while out:
+            chunk, inside = divmod(start, CHUNK_BYTES)
+            to_the_end = start + len(out) == entry.spec.nbytes
+            length = 0 if inside else len(out) if to_the_end else len(out) // CHUNK_BYTES * CHUNK_BYTES
+            if length:
+                length = min(length, _STAGING_BYTES)  # so that it is hashed while it is in the cache
+                self._read_chunks(entry, chunk, out[:length])
+            else:
+                if self._edge is None or self._edge[0] != entry.first_chunk + chunk:
+                    edge = bytearray(min(CHUNK_BYTES, entry.spec.nbytes - chunk * CHUNK_BYTES))
+                    self._read_chunks(entry, chunk, memoryview(edge))
+                    self._edge = entry.first_chunk + chunk, edge
+                length = min(len(out), CHUNK_BYTES - inside)
+                out[:length] = self._edge[1][inside : inside + length]
+            start += length
+            out = out[length:]
+
+    def _read_chunks(self, entry: Entry, first: int, out: memoryview) -> None:
+        assert self._checksums is not None
+        self._read_raw(entry.offset + first * CHUNK_BYTES, out)
+        for chunk, start in enumerate(range(0, len(out), CHUNK_BYTES), first):
+            at = (entry.first_chunk + chunk) * CHECKSUM_BYTES
+            if xxhash.xxh3_64_digest(out[start : start + CHUNK_BYTES]) != self._checksums[at : at + CHECKSUM_BYTES]:
+                raise self._damaged(f"{entry.spec.name} fails its checksum from its byte {chunk * CHUNK_BYTES} on")
+
+    def _read_raw(self, offset: int, out: memoryview) -> None:
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                while out:
+                    if not (length := file.readinto(out)):
+                        raise self._damaged("it is cut short")
+                    out = out[length:]
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _read_bytes(self, offset: int, length: int) -> bytes:
+        data = bytearray(length)
+        self._read_raw(offset, memoryview(data))
+        return bytes(data)
+
+    def _read_header(self) -> Header:
+        try:
+            size = self.path.stat().st_size
+        except OSError as error:
+            raise self._unreadable(error) from None
+        length = int.from_bytes(self._read_bytes(0, 8), "little")
+        if length > min(MAX_HEADER_BYTES, size - 8):
+            raise self._damaged("it is cut short, or is not a safetensors file")
+        raw = self._read_bytes(0, 8 + length)
+        try:
+            header = parse_header(raw)
+        except ValueError as error:
+            raise self._damaged(str(error)) from None
+        if size != header.file_bytes:
+            cause = "it is cut short" if size < header.file_bytes else "it is too long"
+            raise self._damaged(f"{cause}: {size} bytes, where its header needs {header.file_bytes}")
+        return header
+
+    def _read_checksums(self) -> None:
+        entries = list(self.header.entries.values())
+        if not entries or entries[-1].spec.name != CHECKSUMS:
+            raise self._damaged("it has no checksums, so Ductile did not write it")
+        table = entries[-1]
+        if table.spec.nbytes != checksum_bytes(entry.spec for entry in entries[:-1]):
+            raise self._damaged("its checksums do not cover its tensors")
+        data = self._read_bytes(table.offset, table.spec.nbytes)
+        self._checksums, digest = data[:-DIGEST_BYTES], data[-DIGEST_BYTES:]
+        if xxhash.xxh3_128_digest(self.header.raw + self._checksums) != digest:
+            raise self._damaged("its header or its checksums were altered")
+        self.digest = digest.hex()
+
+    def _damaged(self, cause: str) -> DamagedError:
+        return DamagedError(f"{self.path} is damaged: {cause}")
+
+    def _unreadable(self, error: OSError) -> DamagedError:
+        if isinstance(error, FileNotFoundError):
+            return DamagedError(f"{self.path} is missing")
+        return DamagedError(f"{self.path} cannot be read: {error.strerror}")

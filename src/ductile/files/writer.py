@@ -1,0 +1,85 @@
+"""Streaming tensors into a safetensors file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ductile.files.header import CHECKSUMS, CHUNK_BYTES, Header, Spec, plan_header
+
+
+@dataclass(frozen=True)
+class Seal:
+    """What identifies a file."""
+
+    size: int
+    digest: str
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not copied."""
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
+
+
+class TensorWriter:
+    """Takes the tensors of a header in its order, each in as many parts as the caller likes."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self._header = header
+        self._checked = CHECKSUMS in header.entries
+        self._sizes = (e.spec.nbytes for name, e in header.entries.items() if e.spec.nbytes and name != CHECKSUMS)
+        self._left = 0  # bytes until the end of the tensor
+        self._filled = 0  # bytes of the open chunk
+        self._hash = xxhash.xxh3_64()
+        self._checksums = bytearray()
+        self._file = path.open("xb")
+        self._file.write(header.raw)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write(self, part: Tensor) -> None:
+        data = bytes_of(part.detach().cpu().contiguous())
+        if not data:
+            return
+        self._left = self._left or next(self._sizes)
+        assert len(data) <= self._left, "a part runs past the end of its tensor"
+        self._file.write(data)
+        while data:
+            taken = min(len(data), CHUNK_BYTES - self._filled)
+            if self._checked:
+                self._hash.update(data[:taken])
+            data = data[taken:]
+            self._filled += taken
+            self._left -= taken
+            if self._filled == CHUNK_BYTES or not self._left:
+                self._checksums += self._hash.digest()
+                self._hash.reset()
+                self._filled = 0
+
+    def finish(self) -> Seal:
+        """Write the checksums and sync."""
+        digest = xxhash.xxh3_128_digest(self._header.raw + self._checksums)
+        if self._checked:
+            self._file.write(self._checksums + digest)
+        assert self._file.tell() == self._header.file_bytes, "a tensor was left out"
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        return Seal(self._header.file_bytes, digest.hex())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> Seal:
+    header = plan_header((Spec(name, t.dtype, tuple(t.shape)) for name, t in tensors.items()), metadata)
+    with TensorWriter(path, header) as writer:
+        for name in header.entries:
+            if name != CHECKSUMS:
+                writer.write(tensors[name])
+        return writer.finish()

@@ -1,0 +1,1 @@
+"""The few collectives that everything else uses, over torch.distributed."""

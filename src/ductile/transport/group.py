@@ -1,0 +1,162 @@
+"""A set of ranks, and the collectives between them. One rank needs no process group."""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ductile import errors
+
+_FRAME_BYTES = 256  # most messages fit, and then cost one collective
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A collective in flight. It keeps its input alive."""
+
+    result: Tensor
+    works: Sequence[Any] = ()
+    source: Tensor | None = None
+
+    def wait(self) -> Tensor:
+        """On CUDA this makes the current stream wait, not the host."""
+        for work in self.works:
+            work.wait()
+        return self.result
+
+
+class Group:
+    """The ranks that share a model. `ductile.start()` makes one; `Group(process_group)` wraps your own."""
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str | None = None):
+        if process_group is None and dist.is_initialized():
+            process_group = dist.group.WORLD
+        self._group = process_group
+        self.rank = dist.get_rank(process_group) if process_group is not None else 0
+        self.world = dist.get_world_size(process_group) if process_group is not None else 1
+        backend = str(dist.get_backend(process_group)) if process_group is not None else "gloo"
+        self.device = torch.device(device or ("cuda" if "nccl" in backend else "cpu"))
+        if self.device.type == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        # Messages stay on the host, so that agreeing on something never waits for a device.
+        self._host = process_group if backend == "gloo" or self.world == 1 else self._new_host_group()
+
+    def _new_host_group(self) -> dist.ProcessGroup:
+        assert self._group is not None
+        ranks = dist.get_process_group_ranks(self._group)
+        partial = len(ranks) < dist.get_world_size()
+        return dist.new_group(ranks, backend="gloo", use_local_synchronization=partial)
+
+    @functools.cached_property
+    def background(self) -> "Group":
+        """The same ranks on their own connections, for the background thread. The first use is collective."""
+        return self if self.world == 1 else Group(self._new_host_group())
+
+    def all_gather(self, shard: Tensor) -> Pending:
+        """Gives [world, len(shard)]."""
+        if self.world == 1:
+            return Pending(shard.unsqueeze(0))
+        out = shard.new_empty(self.world, shard.numel())
+        if shard.device.type != "cpu":
+            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+            return Pending(out, [gather(out.view(-1), shard, self._group, async_op=True)], shard)
+        # gloo's own all-gather stages everything through a second buffer, and takes three times as long.
+        peers = [(self.rank + step) % self.world for step in range(1, self.world)]
+        works = [dist.irecv(out[peer], group=self._host, group_src=peer) for peer in peers]
+        works += [dist.isend(shard, group=self._host, group_dst=peer) for peer in peers]
+        out[self.rank].copy_(shard)
+        return Pending(out, works, shard)
+
+    def all_to_all(self, data: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Pending:
+        """Row r of `data` goes to rank r; or, with sizes, that many rows to and from each rank."""
+        if self.world == 1:
+            return Pending(data)
+        out = torch.empty_like(data) if received is None else data.new_empty(sum(received), *data.shape[1:])
+        return Pending(out, [dist.all_to_all_single(out, data, received, sent, self._group, async_op=True)], data)
+
+    def reduce_scatter(self, data: Tensor) -> Pending:
+        """Gives [1, n] from [world, n]: the sum of this rank's rows, in whatever order the backend likes."""
+        if self.world == 1:
+            return Pending(data)
+        out = data.new_empty(1, data.shape[1])
+        reduce = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        return Pending(out, [reduce(out.view(-1), data.view(-1), group=self._group, async_op=True)], data)
+
+    def all_reduce(self, data: Tensor, op: Any) -> Tensor:
+        """In place. Only for results that no order changes: maxima, and sums of integers."""
+        if self.world > 1:
+            dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self._group)
+        return data
+
+    def broadcast(self, data: Tensor) -> Tensor:
+        """In place, from rank 0."""
+        if self.world > 1:
+            dist.broadcast(data, group=self._group, group_src=0)
+        return data
+
+    def gather(self, value: Any) -> list[Any]:
+        """Collective. Every rank's JSON value, in rank order. Floats keep all their bits."""
+        text = json.dumps(value).encode()
+        frames = self._gather_bytes(len(text).to_bytes(8, "little") + text[:_FRAME_BYTES], 8 + _FRAME_BYTES)
+        lengths = [int.from_bytes(frame[:8], "little") for frame in frames]
+        if max(lengths) > _FRAME_BYTES:
+            texts = self._gather_bytes(text, max(lengths))
+        else:
+            texts = [frame[8:] for frame in frames]
+        return [json.loads(data[:length]) for data, length in zip(texts, lengths, strict=True)]
+
+    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
+        if self.world == 1:
+            return [data]
+        mine = torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8)
+        rows = mine.new_empty(self.world, length)
+        dist.all_gather(list(rows), mine, self._host)
+        return [row.tobytes() for row in rows.numpy()]
+
+    @contextmanager
+    def together(self, value: Any = None) -> Iterator["Vote"]:
+        """Collective. If the block raises on any rank, every rank raises, with the lowest such rank's message.
+
+        The block itself must not communicate. Afterwards `vote.values` holds every rank's `vote.value`.
+        """
+        vote = Vote(value)
+        mine = None
+        try:
+            yield vote
+        except Exception as error:
+            mine = error
+        ballots = self.gather([_describe(mine), None] if mine else [None, vote.value])
+        if mine is not None and not isinstance(mine, errors.DuctileError):
+            raise mine  # a bug keeps its traceback
+        for rank, (objection, _) in enumerate(ballots):
+            if objection:
+                kind, message = objection
+                unanimous = all(other == objection for other, _ in ballots)
+                where = "" if unanimous else f"on rank {rank}: "
+                raise getattr(errors, kind, errors.DuctileError)(where + message) from mine
+        vote.values = [value for _, value in ballots]
+
+
+class Vote:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.values: list[Any] = []
+
+    def agreed(self, what: str) -> Any:
+        """The value, which all ranks must share."""
+        for rank, value in enumerate(self.values):
+            if value != self.values[0]:
+                raise errors.InputError(f"ranks 0 and {rank} disagree on {what}: {self.values[0]} and {value}")
+        return self.values[0]
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    if isinstance(error, errors.DuctileError):
+        return type(error).__name__, str(error)
+    return errors.DuctileError.__name__, f"{type(error).__name__}: {error}"
