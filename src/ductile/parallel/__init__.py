@@ -1,0 +1,1 @@
+"""Sharded units and the accumulation window."""

@@ -1,0 +1,81 @@
+"""Parameters that travel together: one collective gathers their weights, and one exchanges their gradients."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ductile.state.placement import Placement
+from ductile.transport.group import Group, Pending
+
+# Keeps the bits: a matrix product depends on its operands' addresses, so no layout may shift a gathered weight.
+_WEIGHT_ALIGNMENT = 256
+_PIECE_ALIGNMENT = 16
+
+
+def _offsets(lengths: Sequence[int], alignment: int) -> list[int]:
+    """Where each length starts, and then where they all end."""
+    offsets = [0]
+    for length in lengths:
+        offsets.append(offsets[-1] + -(-length // alignment) * alignment)
+    return offsets
+
+
+class Bucket:
+    """The parameters of one unit that share dtypes and trainability. This rank's pieces lie in one flat tensor."""
+
+    def __init__(self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group) -> None:
+        self.placements = tuple(placements)
+        self.trainable = placements[0].trainable
+        self.compute_dtype = compute_dtype
+        self.group = group
+        slots = [placement.piece.slots for placement in placements]
+        *starts, length = _offsets(slots, _PIECE_ALIGNMENT)
+        self._columns = [slice(start, start + n) for start, n in zip(starts, slots, strict=True)]
+        self.flat = torch.zeros(max(length, 1), dtype=placements[0].dtype, device=group.device)
+
+        # The whole weights are views of one storage, which has memory only while they are gathered. Autograd's saved
+        # tensors point into it too, so filling it again before backward is all that they need.
+        *starts, length = _offsets([n * group.world for n in slots], _WEIGHT_ALIGNMENT)
+        whole = torch.empty(length, dtype=compute_dtype, device=group.device)
+        self._storage = whole.untyped_storage()
+        self._nbytes = self._storage.nbytes()
+        self._rows = [whole[a : a + group.world * n].view(group.world, n) for a, n in zip(starts, slots, strict=True)]
+        # Made by set_, each has its own version counter, so that refilling does not look like a change in place.
+        self.weights = [
+            whole.new_empty(0).set_(self._storage, start, placement.piece.shape)  # type: ignore[call-overload]
+            for start, placement in zip(starts, placements, strict=True)
+        ]
+        self.release()
+
+    def pieces(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's view of a tensor that is laid out like `self.flat`."""
+        return {p.name: flat[columns] for p, columns in zip(self.placements, self._columns, strict=True)}
+
+    def start_gather(self) -> Pending:
+        return self.group.all_gather(self.flat.to(self.compute_dtype))
+
+    def fill(self, gathered: Tensor) -> None:
+        self._storage.resize_(self._nbytes)
+        for rows, columns in zip(self._rows, self._columns, strict=True):
+            rows.copy_(gathered[:, columns])
+
+    def release(self) -> None:
+        self._storage.resize_(0)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage() is self._storage
+
+    def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
+        """Send each rank its slice of these whole gradients. Gives one row for each rank, or if not exact their sum."""
+        dtype = self.compute_dtype if exact else torch.float32
+        # An absent gradient travels as zeros. A sum that starts at +0 is never -0, so adding them changes no bit.
+        outgoing = self.flat.new_zeros(self.group.world, len(self.flat), dtype=dtype)
+        for gradient, columns in zip(gradients, self._columns, strict=True):
+            if gradient is not None and gradient.numel():
+                values, slots = gradient.to_dense().reshape(-1), columns.stop - columns.start
+                rows, rest = divmod(len(values), slots)
+                outgoing[:rows, columns] = values[: rows * slots].view(rows, slots)
+                if rest:
+                    outgoing[rows, columns][:rest] = values[rows * slots :]
+        return self.group.all_to_all(outgoing) if exact else self.group.reduce_scatter(outgoing)

@@ -1,0 +1,191 @@
+"""A module whose parameters are spread over the ranks."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from ductile.errors import InputError, nearest
+from ductile.parallel.round import Round
+from ductile.parallel.unit import Unit
+from ductile.state.placement import STORAGE_DTYPES, Placement
+from ductile.transport.group import Group
+
+
+class ShardedModel:
+    """What `ductile.shard` returns. Call it as you called the module.
+
+    Each call is one round, and is collective: a rank with nothing to run calls `Window.idle()` in its place, or
+    `idle()` when the others run under `torch.no_grad()`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        group: Group,
+        units: Mapping[nn.Module, Unit],
+        *,
+        input_dtype: torch.dtype | None,
+        recompute: bool,
+        prefetch: bool,
+        exact: bool,
+    ) -> None:
+        self.module = module
+        self.group = group
+        self.exact = exact
+        self._units = list(units.values())
+        self._input_dtype, self._prefetch = input_dtype, prefetch
+        self._buckets = [bucket for unit in self._units for bucket in unit.buckets]
+        self._round: Round | None = None
+        self._has_weights = False
+        self._buffer_marks: dict[str, tuple[Tensor, int]] = {}
+
+        found = {p.name: p for bucket in self._buckets for p in bucket.placements}
+        self.placements: Mapping[str, Placement] = {name: found[name] for name, _ in module.named_parameters()}
+        """This rank's placement of each parameter. A tied parameter appears once, under its first name."""
+        held = {name: piece for bucket in self._buckets for name, piece in bucket.pieces(bucket.flat).items()}
+        self.pieces: Mapping[str, Tensor] = {name: held[name] for name in self.placements}
+        """This rank's flat piece of each parameter."""
+        # Records describe floating parameters only; others, such as packed words, have no gradients or state.
+        self._floating = tuple(p for p in self.placements.values() if p.dtype in STORAGE_DTYPES)
+
+        for index, (member, unit) in enumerate(units.items()):
+            member.register_forward_pre_hook(functools.partial(self._before, index), prepend=True)
+            member.register_forward_hook(functools.partial(_detach_from_storage, unit))
+            if recompute and index:
+                member.forward = self._recomputed(member.forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._cast_input, (args, kwargs))
+        with self.forward_pass():
+            return self.module(*args, **kwargs)
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """One round's forward, for code that does more than call the module: the root unit is gathered throughout."""
+        round_ = self._begin(training=torch.is_grad_enabled())
+        self._buffer_marks = self._mark_buffers()
+        try:
+            round_.enter(0)
+            yield
+            round_.finish_forward()
+        except BaseException:
+            self._end()
+            raise
+        if not round_.training:
+            self._end()
+
+    def idle(self) -> None:
+        """Take part in a round that the other ranks run under `torch.no_grad()`."""
+        round_ = self._begin(training=False)
+        try:
+            round_.finish_forward()
+        finally:
+            self._end()
+
+    def full_tensor(self, name: str, piece: Tensor | None = None) -> Tensor:
+        """Collective. The whole of a parameter, or of a piece that is laid out like it, such as its gradient."""
+        with self.group.together(name) as vote:
+            if name not in self.placements:
+                raise InputError(f"the model has no parameter {name}.{nearest(name, self.placements)}")
+            piece = self.pieces[name] if piece is None else piece
+            self.placements[name].require_fits("piece", piece, piece.dtype)
+        vote.agreed("which tensor to gather")
+        layout = self.placements[name].piece
+        gathered = self.group.all_gather(piece.to(self.group.device, copy=True)).wait()
+        return gathered.view(-1)[: layout.numel].view(layout.shape)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """The buffers that belong in a checkpoint. Every rank holds them whole."""
+        return {
+            f"{prefix}.{name}".lstrip("."): buffer
+            for prefix, member in self.module.named_modules()
+            for name, buffer in member._buffers.items()
+            if buffer is not None and name not in member._non_persistent_buffers_set
+        }
+
+    def _mark_buffers(self) -> dict[str, tuple[Tensor, int]]:
+        return {name: (buffer, buffer._version) for name, buffer in self._buffers().items()} if self.exact else {}
+
+    def _require_weights(self) -> None:
+        if not self._has_weights:
+            raise InputError("the model was built on the meta device: pass `weights` to shard(), or load a checkpoint")
+
+    def _begin(self, *, training: bool) -> Round:
+        self._require_weights()
+        if self._round is not None:
+            raise InputError(
+                "the model was called twice in one round. Give each call's loss to Window.backward before the next, "
+                "and run calls that are not trained under torch.no_grad()"
+            )
+        self._buffer_marks = {}
+        self._round = Round(
+            self._units, self.group.device, training=training, prefetch=self._prefetch, exact=self.exact
+        )
+        return self._round
+
+    def _end(self) -> None:
+        if self._round is not None:
+            self._round.close()
+        self._round = None
+
+    def _require_unchanged(self) -> None:
+        known = {(site.module, site.attribute): (unit, site) for unit in self._units for site in unit.sites}
+        for prefix, member in self.module.named_modules():
+            for attribute, parameter in member._parameters.items():
+                unit, site = known.pop((member, attribute), (None, None))
+                name = f"{prefix}.{attribute}".lstrip(".")
+                if unit is None or site is None:
+                    if parameter is not None:
+                        raise InputError(f"the model has changed since it was sharded: {name} was added")
+                elif parameter is not unit.expected(site):
+                    raise InputError(f"the model has changed since it was sharded: {name} was replaced")
+                elif site.placeholder.requires_grad != self.placements[site.name].trainable:
+                    raise InputError(f"the model has changed since it was sharded: {name} was frozen or unfrozen")
+        for _, site in known.values():
+            raise InputError(f"the model has changed since it was sharded: {site.name} was removed")
+
+    def _require_same_buffers(self) -> None:
+        now = self._buffers() if self._buffer_marks else {}
+        for name, (buffer, version) in self._buffer_marks.items():
+            if now.get(name) is not buffer or buffer._version != version:
+                raise InputError(
+                    f"the forward pass changed the buffer {name}, which would then depend on the microbatches that "
+                    "each rank ran. Put its module in eval mode, or shard with exact=False"
+                )
+
+    def _cast_input(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._input_dtype) if self._input_dtype and tensor.is_floating_point() else tensor
+
+    def _before(self, index: int, *_: object) -> None:
+        if self._round is None:
+            raise InputError("call the model that shard() returned, not the module inside it")
+        if index:
+            self._round.enter(index)
+
+    def _recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            # The anchor tells `checkpoint` whose random state to keep, even if every input is a keyword.
+            anchor = torch.empty(0, device=self.group.device)
+            return checkpoint(lambda _: forward(*args, **kwargs), anchor, use_reentrant=False, early_stop=False)
+
+        return run
+
+
+def _detach_from_storage(unit: Unit, module: nn.Module, inputs: Sequence[Any], output: Any) -> Any:
+    """Copy any output that is a view of the unit's weights, since their memory is about to be freed."""
+
+    def is_view(tensor: Tensor) -> bool:
+        return any(bucket.holds(tensor) for bucket in unit.buckets)
+
+    if tree_any_only(Tensor, is_view, output):
+        return tree_map_only(Tensor, lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
+    return None

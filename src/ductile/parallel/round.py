@@ -1,0 +1,153 @@
+"""One round: the single schedule of collectives that every rank follows.
+
+With the root as unit 0 and the other units numbered in the order that they run, the schedule is
+
+    forward     gather 0, gather 1, ... gather n
+    backward    exchange n, gather n - 1, exchange n - 1, ... gather 1, exchange 1, exchange 0
+
+with each gather started one step early, and each exchange finished one step late. A rank steps through it as far as its
+own computation needs. It takes part in the steps of the units that it skips, and an idle rank does nothing else. So
+ranks may use different parameters, or none, and still never mistake one collective for another.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.errors import InputError
+from ductile.parallel.bucket import Bucket
+from ductile.parallel.unit import Unit
+from ductile.transport.group import Pending
+
+Accumulate = Callable[[Bucket, Tensor], None]
+
+
+class _Enter(torch.autograd.Function):
+    """Hands a unit its weights, and in backward receives all their gradients at once.
+
+    Autograd runs a thread's nodes in the reverse of their creation. So this node runs after all of its unit's nodes and
+    before any of the unit before. A token chains these nodes, so that each runs even if its unit got no gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, round_: "Round", index: int) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.round, ctx.index = round_, index
+        return token.clone(), *(weight.detach() for weight in round_.units[index].trainable.values())
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
+        if token is None:
+            raise InputError("a sharded model's backward runs only through Window.backward, and cannot be reentrant")
+        ctx.round.leave(ctx.index, gradients)
+        return token, None, None
+
+
+class Round:
+    def __init__(self, units: Sequence[Unit], device: torch.device, *, training: bool, prefetch: bool, exact: bool):
+        self.units = units
+        self.training = training
+        self.reached: set[str] = set()  # the parameters that got a gradient on this rank
+        self.token = torch.zeros((), device=device, requires_grad=training)
+        self._prefetch, self._exact = prefetch, exact
+        self._at = -1  # the unit whose step was the last
+        self._tracked: dict[int, dict[str, Tensor]] = {}  # for each unit that this rank ran
+        self._gathers: dict[int, list[Pending]] = {}
+        self._exchanges: list[tuple[Bucket, Pending]] = []
+        self._accumulate: Accumulate | None = None
+
+    def enter(self, index: int) -> None:
+        """This rank is about to run a unit."""
+        unit = self.units[index]
+        if index == self._at and index in self._tracked:
+            return  # called again at once, or recomputed during its own backward
+        if index <= self._at or self._accumulate:
+            raise InputError(
+                f"the unit {unit.name} ran after {self.units[self._at].name}. Units must run in the order that they "
+                "are listed in; leave a module that runs at several points out of `units`"
+            )
+        self._forward_to(index, wanted=True)
+        tracked = {}
+        if self.training:
+            with torch.enable_grad():
+                self.token, *weights = _Enter.apply(self.token, self, index)
+            tracked = dict(zip(unit.trainable, weights, strict=True))
+        self._tracked[index] = tracked
+        unit.install(tracked)
+
+    def finish_forward(self) -> None:
+        self._forward_to(len(self.units) - 1, wanted=False)
+
+    def backward(self, loss: Tensor | None, scale: float, accumulate: Accumulate) -> None:
+        """Run the second half of the schedule. `accumulate` gets each bucket's gradient slices, one row a rank."""
+        self._accumulate = accumulate
+        self._start_gather(self._at - 1, backward=True)
+        if loss is None:
+            self._tracked.clear()
+        self._skip_back()
+        if loss is not None:
+            # One thread, so that the order of nodes that _Enter relies on also holds across devices.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward([loss, self.token], [torch.full_like(loss, scale), torch.ones_like(self.token)])
+        self._finish_exchanges()
+
+    def leave(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        """This rank's backward has finished a unit."""
+        assert index == self._at
+        named = dict(zip(self.units[index].trainable, gradients, strict=True))
+        self._step_back({name: gradient for name, gradient in named.items() if gradient is not None})
+        self._skip_back()
+
+    def close(self) -> None:
+        for unit in self.units:
+            unit.release()
+        self._tracked.clear()
+        self.token = self.token.detach()  # the graph points back at this round
+
+    def _forward_to(self, index: int, *, wanted: bool) -> None:
+        while self._at < index:
+            if self._at > 0:
+                self.units[self._at].release()
+            self._at += 1
+            self._gather(self._at, wanted=wanted and self._at == index, backward=False)
+
+    def _skip_back(self) -> None:
+        while self._at >= 0 and self._at not in self._tracked:
+            self._step_back({})
+
+    def _step_back(self, gradients: dict[str, Tensor]) -> None:
+        unit = self.units[self._at]
+        unit.release()
+        self._finish_exchanges()
+        self.reached.update(gradients)
+        for bucket in unit.buckets:
+            if bucket.trainable:
+                whole = [gradients.get(placement.name) for placement in bucket.placements]
+                self._exchanges.append((bucket, bucket.start_exchange(whole, self._exact)))
+        self._at -= 1
+        if self._at > 0:
+            self._gather(self._at, wanted=self._at in self._tracked, backward=True)
+            if self._at in self._tracked:
+                self.units[self._at].install(self._tracked[self._at])
+
+    def _finish_exchanges(self) -> None:
+        for bucket, pending in self._exchanges:
+            assert self._accumulate
+            self._accumulate(bucket, pending.wait())
+        self._exchanges.clear()
+
+    def _start_gather(self, index: int, *, backward: bool) -> None:
+        """Prefetch. The root stays gathered from forward to backward."""
+        if self._prefetch and (1 if backward else 0) <= index < len(self.units):
+            self._gathers[index] = [bucket.start_gather() for bucket in self.units[index].buckets]
+
+    def _gather(self, index: int, *, wanted: bool, backward: bool) -> None:
+        buckets = self.units[index].buckets
+        started = self._gathers.pop(index, None) or [bucket.start_gather() for bucket in buckets]
+        for bucket, pending in zip(buckets, started, strict=True):
+            gathered = pending.wait()
+            if wanted:
+                bucket.fill(gathered)
+        self._start_gather(index - 1 if backward else index + 1, backward=backward)

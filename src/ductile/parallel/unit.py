@@ -1,0 +1,107 @@
+"""A unit: a module whose parameters are gathered and freed together."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ductile.errors import InputError
+from ductile.parallel.bucket import Bucket
+
+_METADATA = {
+    "__get__",
+    "__set__",
+    "__len__",
+    "dim",
+    "element_size",
+    "is_floating_point",
+    "numel",
+    "requires_grad_",
+    "size",
+}
+
+
+class Placeholder(nn.Parameter):
+    """Stands in a module for a parameter that is not gathered. It knows its shape and dtype, and refuses all else."""
+
+    label: str
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Placeholder({self.label}, {tuple(self.shape)})"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.__name__ in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        label = next(leaf.label for leaf in leaves if isinstance(leaf, Placeholder))
+        raise InputError(
+            f"{label} is sharded, and has values only while its unit runs inside a call of the sharded model. "
+            "To use it elsewhere in the forward pass, leave its module out of `units`; to read it, call full_tensor()"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Where a parameter is registered. A tied parameter has several."""
+
+    module: nn.Module
+    attribute: str
+    name: str  # of the logical parameter
+    placeholder: Placeholder
+
+
+class Unit:
+    def __init__(self, name: str, buckets: Sequence[Bucket], sites: Sequence[Site]) -> None:
+        self.name = name
+        self.buckets = buckets
+        self.sites = sites
+        self.trainable = {
+            p.name: weight for b in buckets if b.trainable for p, weight in zip(b.placements, b.weights, strict=True)
+        }
+        self._weights = {p.name: w for b in buckets for p, w in zip(b.placements, b.weights, strict=True)}
+        self._installed: dict[str, Tensor] = {}
+
+    def install(self, tracked: Mapping[str, Tensor]) -> None:
+        """Put the gathered weights in their modules. `tracked` has those that autograd follows."""
+        self._installed = {**self._weights, **tracked}
+        for site in self.sites:
+            if site.module._parameters.get(site.attribute) is site.placeholder:
+                site.module._parameters[site.attribute] = self._installed[site.name]  # type: ignore[assignment]
+
+    def release(self) -> None:
+        if not self._installed:
+            return
+        for site in self.sites:
+            if site.module._parameters.get(site.attribute) is self._installed[site.name]:
+                site.module._parameters[site.attribute] = site.placeholder
+        self._installed = {}
+        for bucket in self.buckets:
+            bucket.release()
+
+    @property
+    def gathered(self) -> bool:
+        return bool(self._installed)
+
+    def expected(self, site: Site) -> Tensor:
+        return self._installed.get(site.name, site.placeholder)
+
+
+def default_units(module: nn.Module) -> list[nn.Module]:
+    """The members of the ModuleList or Sequential that holds the most parameters: a model's stack of layers."""
+    stacks = [m for m in module.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
+    largest = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=())
+    return list(dict.fromkeys(_callable_members(largest)))
+
+
+def _callable_members(stack: Iterable[nn.Module]) -> Iterable[nn.Module]:
+    for member in stack:
+        if isinstance(member, nn.ModuleList):
+            yield from _callable_members(member)
+        elif member is not None and not isinstance(member, nn.ModuleDict) and any(True for _ in member.parameters()):
+            yield member

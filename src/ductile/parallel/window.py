@@ -1,0 +1,255 @@
+"""The weighted window: the unnormalised gradient sums of one optimizer step."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ductile.errors import InputError, StateError, nearest, require_same
+from ductile.parallel.bucket import Bucket
+from ductile.parallel.model import ShardedModel
+from ductile.state.placement import require_same_placements
+from ductile.state.window_record import WORK_DTYPES, Totals, WindowHeader, WindowRecord, check_window
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """A finished window: this rank's flat piece of each gradient that is present, and the totals."""
+
+    pieces: Mapping[str, Tensor]
+    totals: Totals
+    scale: float = 1.0  # what the pieces are still multiplied by
+
+
+class Window:
+    """Adds up microbatches' gradients in the order of the microbatches, whichever ranks ran them.
+
+    In each round, rank r runs the round's r-th microbatch. The window is whole after every round, and can be saved
+    there. `dtype` is that of the sums, fp32 or fp64. Each loss is multiplied by `scale`, for fp16.
+    """
+
+    def __init__(self, model: ShardedModel, *, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> None:
+        check_window(dtype, scale, Totals())
+        self.model = model
+        self._dtype, self._scale = dtype, float(scale)
+        self._trainable = [name for name, placement in model.placements.items() if placement.trainable]
+        self._empty()
+
+    def _empty(self) -> None:
+        self._totals = Totals()
+        self._present: set[str] = set()
+        self._sums: dict[Bucket, Tensor] = {}
+
+    @property
+    def totals(self) -> Totals:
+        return self._totals
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def scale(self) -> float:
+        """The loss scale. It can be set only between windows."""
+        return self._scale
+
+    @scale.setter
+    def scale(self, scale: float) -> None:
+        check_window(self._dtype, scale, Totals())
+        if self._totals.microbatches and scale != self._scale:
+            raise StateError(f"the loss scale is fixed for a window: it is {self._scale}, and cannot become {scale}")
+        self._scale = float(scale)
+
+    def backward(self, loss: Tensor, *, count: int | Tensor, weight: float | Tensor | None = None) -> None:
+        """Collective. Add this rank's microbatch, and end the round.
+
+        `loss` is the unnormalised, weighted sum over its `count` targets. `weight` is the sum of their weights, by
+        default `count`; it never multiplies the loss. After a refusal the window is unchanged, and the round starts
+        again from its forward pass.
+        """
+        self._run_round((loss, count, weight))
+
+    def idle(self) -> None:
+        """Collective. Take part in a round with no microbatch. Whatever this rank ran in the round is dropped."""
+        self._run_round(None)
+
+    def _run_round(self, microbatch: tuple[Tensor, int | Tensor, float | Tensor | None] | None) -> None:
+        model = self.model
+        ran = model._round is not None
+        round_ = model._round or model._begin(training=True)
+        try:
+            round_.finish_forward()
+            with model.group.together() as vote:
+                model._require_unchanged()
+                vote.value = [self._scale, None]
+                if microbatch is not None:
+                    loss, count, weight = microbatch
+                    count, weight = _count_and_weight(count, weight)
+                    _require_loss(loss, ran)
+                    model._require_same_buffers()
+                    vote.value = [self._scale, [weight, count, 1, loss.item()]]
+            for rank, (scale, _) in enumerate(vote.values):
+                require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
+            active = {rank: Totals(*added) for rank, (_, added) in enumerate(vote.values) if added}
+            totals = self._totals_with(active.values())
+
+            def accumulate(bucket: Bucket, rows: Tensor) -> None:
+                # Keeps the bits: one addition for each microbatch, in order, exactly as a single process makes them.
+                for rank in active if model.exact else [0]:
+                    self._sum_of(bucket).add_(rows[rank])
+
+            round_.backward(microbatch[0] if microbatch else None, self._scale, accumulate)
+            self._mark_present(round_.reached)
+            self._totals = totals
+        finally:
+            model._end()
+
+    def add(
+        self,
+        gradients: Mapping[str, Tensor],
+        *,
+        count: int | Tensor,
+        weight: float | Tensor | None = None,
+        microbatches: int = 1,
+        loss: float = 0.0,
+    ) -> None:
+        """Collective. Add flat pieces of gradients that are already scaled and summed over all ranks.
+
+        The other arguments are their global totals, the same on every rank.
+        """
+        placements = self.model.placements
+        with self.model.group.together() as vote:
+            self.model._require_unchanged()
+            count, weight = _count_and_weight(count, weight)
+            if type(microbatches) is not int or microbatches < 1:
+                raise InputError(f"microbatches must be a positive integer, not {microbatches}")
+            for name, gradient in gradients.items():
+                if name not in placements:
+                    raise InputError(f"the model has no parameter {name}.{nearest(name, placements)}")
+                if not placements[name].trainable:
+                    raise InputError(f"{name} is frozen, and cannot take a gradient")
+                if not (isinstance(gradient, Tensor) and gradient.is_floating_point()):
+                    raise InputError(f"the gradient of {name} is not a floating tensor")
+                placements[name].require_fits("gradient", gradient, gradient.dtype)
+            vote.value = [weight, count, microbatches, repr(float(loss))]
+        vote.agreed("the weight, count, microbatches and loss")
+        self._totals = self._totals_with([Totals(weight, count, microbatches, float(loss))])
+        self._mark_present(gradients)
+        sums = self._pieces()
+        for name, gradient in gradients.items():
+            length = len(placements[name].piece.span)
+            sums[name][:length].add_(gradient.detach()[:length].to(sums[name].device))
+
+    def finish_sums(self) -> Gradients:
+        """Empty the window, and return its sums, still scaled and not divided by the weight."""
+        finished = Gradients(self._pieces(), self._totals, self._scale)
+        self._empty()
+        return finished
+
+    def finish(self) -> Gradients:
+        """Empty the window, and return the gradient of the weighted mean loss. A weight of 0 gives zeros."""
+        if not self._totals.microbatches:
+            raise InputError("a window of no microbatches has no mean")
+        divisor = self._scale * self._totals.weight
+        limits = torch.finfo(self._dtype)
+        for flat in self._sums.values():
+            if not self._totals.weight:
+                flat.zero_()
+            elif limits.tiny <= divisor <= limits.max:
+                flat.div_(flat.new_tensor(divisor))  # by a Python number, CUDA would multiply by the reciprocal
+            else:
+                flat.copy_(flat.double() / self._scale / self._totals.weight)
+        sums = self.finish_sums()
+        return Gradients(sums.pieces, sums.totals)
+
+    def header(self) -> WindowHeader:
+        """The totals and placements alone. `header.join(gradients)` makes a record of them."""
+        return WindowHeader(self.model._floating, self._totals, self._dtype, self._scale)
+
+    def record(self, device: torch.device | str | None = None) -> WindowRecord:
+        """A copy of this rank's window, by default on its own device."""
+        return self._view().to(device or self.model.group.device)
+
+    def load(self, record: WindowRecord) -> None:
+        """Collective. Replace the window with a record of the same placements, work dtype and scale."""
+        with self.model.group.together() as vote:
+            self._check(record)
+            require_same("the record and the window", "the scale", record.header.scale, self._scale)
+            present = sum(1 << index for index, name in enumerate(self._trainable) if name in record.gradients)
+            vote.value = f"{record.header.totals}, present {present:x}"
+        vote.agreed("the window to load")
+        self._adopt(record)
+
+    def _view(self) -> WindowRecord:
+        return WindowRecord(self.header(), self._pieces())
+
+    def _check(self, record: WindowRecord) -> None:
+        record.check()
+        if record.header.replica is not None:
+            raise StateError(f"the record holds only replica {record.header.replica}'s part of the window")
+        require_same("the record and the window", "the work dtype", record.header.dtype, self._dtype)
+        require_same_placements(record.header.placements, self.model._floating)
+
+    def _adopt(self, record: WindowRecord) -> None:
+        self._empty()
+        self._totals, self._scale, self._present = record.header.totals, record.header.scale, set(record.gradients)
+        for name, piece in self._pieces().items():
+            length = len(self.model.placements[name].piece.span)
+            piece[:length].copy_(record.gradients[name].detach()[:length])
+
+    def _sum_of(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._sums:
+            self._sums[bucket] = torch.zeros_like(bucket.flat, dtype=self._dtype)
+        return self._sums[bucket]
+
+    def _pieces(self) -> dict[str, Tensor]:
+        pieces = {}
+        for bucket in self.model._buckets:
+            if any(placement.name in self._present for placement in bucket.placements):
+                pieces.update(bucket.pieces(self._sum_of(bucket)))
+        return {name: pieces[name] for name in self._trainable if name in self._present}
+
+    def _mark_present(self, names: Iterable[str]) -> None:
+        """A gradient that any rank has is present on all."""
+        if absent := [name for name in self._trainable if name not in self._present]:
+            reached = set(names)
+            flags = torch.tensor([name in reached for name in absent], dtype=torch.uint8, device="cpu")
+            found = self.model.group.all_reduce(flags, dist.ReduceOp.MAX).tolist()
+            self._present.update(name for name, flag in zip(absent, found, strict=True) if flag)
+
+    def _totals_with(self, additions: Iterable[Totals]) -> Totals:
+        totals = self._totals
+        for new in additions:  # Keeps the bits: one at a time, in order.
+            microbatches = totals.microbatches + new.microbatches
+            totals = Totals(totals.weight + new.weight, totals.count + new.count, microbatches, totals.loss + new.loss)
+        check_window(self._dtype, self._scale, totals)
+        return totals
+
+
+def _count_and_weight(count: object, weight: object) -> tuple[int, float]:
+    if isinstance(count, Tensor) and count.numel() == 1:
+        count = count.item()
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
+        raise InputError(f"the count must be one integer that is not negative, not {count!r}")
+    if weight is None:
+        weight = count
+    if isinstance(weight, Tensor) and weight.numel() == 1 and weight.dtype in WORK_DTYPES:
+        weight = weight.item()
+    narrow = getattr(weight, "itemsize", 8) < 4
+    if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or narrow or not 0 <= float(weight) < math.inf:
+        raise InputError(f"the weight must be one finite fp32 or fp64 number that is not negative, not {weight!r}")
+    return int(count), float(weight)
+
+
+def _require_loss(loss: object, ran: bool) -> None:
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+        found = f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise InputError(f"the loss must be a floating scalar tensor, not {found}")
+    if not loss.requires_grad:
+        raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
+    if not ran:
+        raise InputError("the loss does not come from a call of the model in this round")

@@ -1,0 +1,1 @@
+"""Records of training state and their migrations. Nothing here communicates."""

@@ -1,0 +1,38 @@
+"""Work on a copy of some state while training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ductile.state.optimizer_record import OptimizerRecord
+from ductile.state.window_record import WindowRecord
+
+T = TypeVar("T")
+
+# One thread, so that work which communicates runs in the same order on every rank.
+_WORKER = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ductile-background")
+
+
+def background(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    """Run `function` on another thread, on the values that its arguments have now.
+
+    Tensors and records among the arguments, also inside lists, tuples and dicts, are copied to host memory before this
+    returns. A `Window` or an `Optimizer` is passed as its record. Calls run one at a time, in order.
+    """
+    return _WORKER.submit(function, *_snapshot(args), **_snapshot(kwargs))
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, WindowRecord | OptimizerRecord):
+        return value.to("cpu")
+    if hasattr(type(value), "record"):
+        return value.record("cpu")
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    return value

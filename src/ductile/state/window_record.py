@@ -1,0 +1,94 @@
+"""A window's pending gradients and totals, as plain data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ductile.errors import StateError
+from ductile.files.durable import PathLike
+from ductile.state.placement import Placement, by_name
+from ductile.state.record_file import RECORD_VERSION, load_record, require_known_version, save_record
+from ductile.state.schema import AnyFloat, DType
+
+WORK_DTYPES = (torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over all ranks' microbatches so far."""
+
+    weight: float = 0.0
+    count: int = 0
+    microbatches: int = 0
+    loss: AnyFloat = 0.0  # the sum of the loss sums, not scaled
+
+    @property
+    def mean_loss(self) -> float | None:
+        return self.loss / self.weight if self.weight else None
+
+
+def check_window(dtype: torch.dtype, scale: float, totals: Totals, has_gradients: bool = False) -> None:
+    if dtype not in WORK_DTYPES:
+        raise StateError(f"the work dtype must be fp32 or fp64, not {dtype}")
+    if not (math.isfinite(scale) and scale > 0):
+        raise StateError(f"the loss scale must be positive and finite, not {scale}")
+    if not (math.isfinite(totals.weight) and totals.weight >= 0):
+        raise StateError(f"the weight must be finite and not negative, not {totals.weight}")
+    if not (0 <= totals.count < 2**63 and 0 <= totals.microbatches < 2**63):
+        raise StateError(f"the count and the microbatches must not be negative and must fit in 64 bits: {totals}")
+    if not totals.microbatches and (totals.count or totals.weight or has_gradients):
+        raise StateError("a window of no microbatches can have no count, no weight and no gradients")
+
+
+@dataclass(frozen=True)
+class WindowHeader:
+    """All of a window's record but its gradients."""
+
+    placements: tuple[Placement, ...]
+    totals: Totals
+    dtype: DType = torch.float32
+    scale: float = 1.0
+    replica: int | None = None  # set if the sums are only this replica's part of the window's
+    version: int = RECORD_VERSION
+
+    def join(self, gradients: Mapping[str, Tensor]) -> "WindowRecord":
+        """The checked record of these totals and these scaled sums, which are not copied."""
+        record = WindowRecord(self, dict(gradients))
+        record.check()
+        return record
+
+
+@dataclass(frozen=True, eq=False)
+class WindowRecord:
+    """One rank's window. `gradients` holds the flat piece of each scaled sum that is present."""
+
+    header: WindowHeader
+    gradients: Mapping[str, Tensor]
+
+    def check(self) -> None:
+        header = self.header
+        require_known_version(header.version)
+        check_window(header.dtype, header.scale, header.totals, bool(self.gradients))
+        placements = by_name(header.placements)
+        for name, gradient in self.gradients.items():
+            if name not in placements:
+                raise StateError(f"{name} has a gradient but no placement")
+            if not placements[name].trainable:
+                raise StateError(f"{name} has a gradient but is frozen")
+            placements[name].require_fits("gradient", gradient, header.dtype)
+
+    def to(self, device: torch.device | str) -> "WindowRecord":
+        """A copy on that device."""
+        return WindowRecord(self.header, {name: g.to(device, copy=True) for name, g in self.gradients.items()})
+
+    def save(self, path: PathLike) -> None:
+        self.check()
+        save_record(path, "window", self.header, {f"window/{name}": g for name, g in self.gradients.items()})
+
+    @staticmethod
+    def load(path: PathLike) -> "WindowRecord":
+        header, tensors = load_record(path, "window", WindowHeader)
+        return header.join({key.removeprefix("window/"): tensor for key, tensor in tensors.items()})
