@@ -1,0 +1,1 @@
+"""Checkpoints: the manifest, and writing, reading, checking and resharding."""

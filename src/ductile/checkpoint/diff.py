@@ -1,0 +1,93 @@
+"""Comparing two checkpoints byte by byte, whatever their layouts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ductile.checkpoint.manifest import Manifest
+from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
+from ductile.files.durable import PathLike
+from ductile.state.schema import to_json
+
+ABOUT = "about"
+"""The key of `extra` that is not compared. It is for notes on a run, such as its folder and its timings."""
+
+_PART_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    description: str
+    largest: float | None = None  # of the absolute differences, if the tensors have one shape
+
+
+def diff(first: PathLike, second: PathLike, progress: Progress = no_progress) -> list[Difference]:
+    """What differs in position, totals, clocks, settings and logical tensors. Empty if the two have the same bits."""
+    left, right = Checkpoint(first), Checkpoint(second)
+    facts, other = (dict(_flatten("", _facts(checkpoint.manifest))) for checkpoint in (left, right))
+    differences = [
+        Difference(key, f"{facts.get(key, 'absent')} and {other.get(key, 'absent')}")
+        for key in {**facts, **other}
+        if facts.get(key) != other.get(key)
+    ]
+    done, total = 0, sum(stored.nbytes for stored in left.stored.values())
+    for key in {**left.stored, **right.stored}:
+        a, b = left.stored.get(key), right.stored.get(key)
+        if a is None or b is None:
+            differences.append(Difference(key, f"only in the {'first' if a else 'second'}"))
+        elif a.piece.shape != b.piece.shape:
+            differences.append(Difference(key, f"the shapes {a.piece.shape} and {b.piece.shape}"))
+        elif difference := _compare(left, right, key):
+            differences.append(difference)
+        done += a.nbytes if a else 0
+        progress(done, total)
+    return differences
+
+
+def _compare(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None:
+    dtypes = left.stored[key].dtype, right.stored[key].dtype
+    count, largest, error_square, square = 0, 0.0, 0.0, 0.0
+    for a, b in zip(left.stream(key, length=_PART_ELEMENTS), right.stream(key, length=_PART_ELEMENTS), strict=True):
+        square += torch.linalg.vector_norm(a.double()).item() ** 2
+        if a.dtype != b.dtype:
+            unequal = a.double() != b.double()
+        elif torch.equal(a.view(torch.uint8), b.view(torch.uint8)):
+            continue
+        else:
+            unequal = (a.view(torch.uint8) != b.view(torch.uint8)).view(len(a), -1).any(dim=1)
+        error = (a.double() - b.double()).where(unequal, 0.0).abs().nan_to_num(math.inf, math.inf)
+        count += int(unequal.sum())
+        largest = max(largest, error.max().item())
+        error_square += error.square().sum().item()
+    if not count and dtypes[0] == dtypes[1]:
+        return None
+    description = f"{count:,} of {left.stored[key].piece.numel:,} values, by at most {largest:.3g}"
+    if square:
+        description += f", {math.sqrt(error_square / square):.3g} of the first's norm"
+    if dtypes[0] != dtypes[1]:
+        description += f"; the dtypes {dtypes[0]} and {dtypes[1]}"
+    return Difference(key, description, largest)
+
+
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    data = to_json(manifest)
+    if data["window"]:
+        del data["window"]["present"]  # its tensors show that
+    return {
+        **{key: value for key, value in manifest.extra.items() if key != ABOUT},
+        "window": data["window"],
+        "optimizer": data["optimizer"],
+        "trainable": {name: entry.trainable for name, entry in manifest.parameters.items()},
+    }
+
+
+def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(f"{prefix}.{key}" if prefix else key, item)
+    elif value is not None:
+        yield prefix, str(value)

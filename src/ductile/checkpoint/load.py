@@ -1,0 +1,95 @@
+"""Loading on any rank count. Each rank reads the bytes of its own pieces, and no others."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.checkpoint.reader import Checkpoint
+from ductile.checkpoint.save import require_same_model
+from ductile.errors import StateError, require_same
+from ductile.files.durable import PathLike
+from ductile.layout.piece import Piece
+from ductile.optim.optimizer import Optimizer
+from ductile.parallel.model import ShardedModel
+from ductile.parallel.window import Window
+from ductile.state.optimizer_record import OptimizerRecord, ParameterState
+from ductile.state.placement import require_same_names
+from ductile.state.window_record import WindowHeader, WindowRecord
+
+
+def load(
+    source: PathLike,
+    model: ShardedModel,
+    optimizer: Optimizer | None = None,
+    window: Window | None = None,
+    *,
+    accept_options: bool = False,
+) -> dict[str, Any]:
+    """Collective. Restore a checkpoint, or the newest of a run folder, and return its `extra`.
+
+    Everything is read and checked before anything is changed. The window takes the saved loss scale. `accept_options`
+    is as for `Optimizer.load`.
+    """
+    with model.group.together() as vote:
+        require_same_model(model, optimizer, window)
+        checkpoint = Checkpoint(source)
+        manifest = checkpoint.manifest
+        require_same_names(str(checkpoint.folder), manifest.parameters, model.placements)
+        for name, placement in manifest.placements().items():
+            placement.require_same_parameter(model.placements[name])
+        buffers = model._buffers()
+        require_same_names(str(checkpoint.folder), manifest.buffers, buffers)
+        for name, entry in manifest.buffers.items():
+            require_same(name, "the shape", entry.shape, tuple(buffers[name].shape))
+        if optimizer is not None and window is None and manifest.window and manifest.window.totals.microbatches:
+            raise StateError(f"{checkpoint.folder} was saved inside a window. Pass a Window, or its gradients are lost")
+
+        if window is not None:
+            window_record = _read_window(checkpoint, model)
+            window._check(window_record)
+        if optimizer is not None:
+            optimizer_record = _read_optimizer(checkpoint, model)
+            optimizer._check_record(optimizer_record, accept_options)
+        weights = {name: _read(checkpoint, f"weights/{name}", p.piece) for name, p in model.placements.items()}
+        saved_buffers = {name: checkpoint.tensor(f"buffers/{name}") for name in buffers}
+        vote.value = manifest.shards[0].digest
+    vote.agreed("which checkpoint to load")
+
+    with torch.no_grad():
+        for name, piece in model.pieces.items():
+            piece.copy_(weights.pop(name))
+        for name, buffer in buffers.items():
+            buffer.copy_(saved_buffers[name])
+    model._has_weights = True
+    if optimizer is not None:
+        optimizer._adopt(optimizer_record)
+    if window is not None:
+        window._adopt(window_record)
+    return manifest.extra
+
+
+def _read(checkpoint: Checkpoint, key: str, piece: Piece) -> Tensor:
+    out = torch.empty(piece.slots, dtype=checkpoint.stored[key].dtype, device="cpu")
+    out[len(piece.span) :] = 0
+    checkpoint.read(key, piece.span, out)
+    return out
+
+
+def _read_window(checkpoint: Checkpoint, model: ShardedModel) -> WindowRecord:
+    if (entry := checkpoint.manifest.window) is None:
+        raise StateError(f"{checkpoint.folder} holds no window")
+    sums = {name: _read(checkpoint, f"window/{name}", model.placements[name].piece) for name in entry.present}
+    return WindowHeader(model._floating, entry.totals, entry.dtype, entry.scale).join(sums)
+
+
+def _read_optimizer(checkpoint: Checkpoint, model: ShardedModel) -> OptimizerRecord:
+    if (entry := checkpoint.manifest.optimizer) is None:
+        raise StateError(f"{checkpoint.folder} holds no optimizer")
+    states = {}
+    for name, clock in entry.clocks.items():
+        placement = model.placements[name]
+        kinds = entry.options.state_dtypes(placement, entry.roles[name])
+        tensors = {kind: _read(checkpoint, f"optimizer/{kind}/{name}", placement.piece) for kind in kinds}
+        states[name] = ParameterState(clock, tensors)
+    return OptimizerRecord(entry.options, model._floating, entry.roles, states)

@@ -1,0 +1,162 @@
+"""The manifest: everything about a checkpoint but its values. docs/checkpoints.md describes the format."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from ductile.errors import DamagedError, InputError, StateError
+from ductile.files.header import Header, Spec, plan_header
+from ductile.files.writer import Seal
+from ductile.layout.piece import Piece, Shape
+from ductile.state.optimizer_record import check_roles
+from ductile.state.options import OptimizerOptions, Role
+from ductile.state.placement import Placement
+from ductile.state.schema import DType, from_json, to_json
+from ductile.state.window_record import Totals, check_window
+
+FORMAT = "ductile-checkpoint"
+VERSION = 1
+MANIFEST = "manifest.json"
+ATTACHMENTS = "attachments"
+MAX_MANIFEST_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    shape: Shape
+    dtype: DType
+    trainable: bool = False
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OptimizerEntry:
+    options: OptimizerOptions
+    roles: dict[str, Role]
+    clocks: dict[str, int]  # of the parameters that have state
+
+
+@dataclass(frozen=True)
+class WindowEntry:
+    dtype: DType
+    scale: float
+    totals: Totals
+    present: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One logical tensor of a checkpoint, and rank 0's piece of it."""
+
+    piece: Piece
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.piece.numel * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Manifest:
+    ranks: int
+    parameters: dict[str, TensorEntry]
+    buffers: dict[str, TensorEntry]
+    optimizer: OptimizerEntry | None
+    window: WindowEntry | None
+    extra: dict[str, Any]
+    attachments: dict[str, Seal] = field(default_factory=dict)
+    shards: tuple[Seal, ...] = ()
+
+    def placements(self, rank: int = 0, world: int = 1) -> dict[str, Placement]:
+        return {
+            name: Placement(name, Piece(entry.shape, rank, world), entry.dtype, entry.trainable, entry.aliases)
+            for name, entry in self.parameters.items()
+        }
+
+    def tensors(self) -> dict[str, Stored]:
+        """Every logical tensor, by its key in the shard files."""
+        placements = self.placements(0, self.ranks)
+        tensors = {f"weights/{name}": Stored(p.piece, p.dtype) for name, p in placements.items()}
+        for name, entry in self.buffers.items():
+            tensors[f"buffers/{name}"] = Stored(Piece(entry.shape, 0, self.ranks), entry.dtype)
+        if optimizer := self.optimizer:
+            for name in optimizer.clocks:
+                for kind, dtype in optimizer.options.state_dtypes(placements[name], optimizer.roles[name]).items():
+                    tensors[f"optimizer/{kind}/{name}"] = Stored(placements[name].piece, dtype)
+        if window := self.window:
+            tensors.update({f"window/{name}": Stored(placements[name].piece, window.dtype) for name in window.present})
+        return tensors
+
+    def shard_header(self) -> Header:
+        return plan_header(Spec(key, stored.dtype, (stored.piece.slots,)) for key, stored in self.tensors().items())
+
+    def check(self) -> None:
+        if len(self.shards) != self.ranks or not self.shards:
+            raise StateError(f"it lists {len(self.shards)} shard files for {self.ranks} ranks")
+        for name in self.attachments:
+            check_attachment_name(name)
+        placements = self.placements()
+        if optimizer := self.optimizer:
+            listed = {name: p for name, p in placements.items() if p.trainable or name in optimizer.roles}
+            check_roles(optimizer.options, listed, optimizer.roles, optimizer.clocks)
+        if window := self.window:
+            check_window(window.dtype, window.scale, window.totals, bool(window.present))
+            for name in window.present:
+                if name not in placements or not placements[name].trainable:
+                    raise StateError(f"{name} has a pending gradient, but is no trainable parameter")
+        self.tensors()
+
+    def encode(self) -> bytes:
+        contents = to_json(self)
+        envelope = {"format": FORMAT, "version": VERSION, "checksum": _checksum(contents), "contents": contents}
+        return json.dumps(envelope, indent=1).encode() + b"\n"
+
+
+def shard_name(rank: int) -> str:
+    return f"shard-{rank:05d}.safetensors"
+
+
+def seal_of(data: bytes) -> Seal:
+    return Seal(len(data), xxhash.xxh3_128_hexdigest(data))
+
+
+def check_attachment_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", name, re.ASCII):
+        raise InputError(f"the attachment name {name!r} is not a plain relative path")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        with path.open("rb") as file:
+            data = file.read(min(path.stat().st_size, MAX_MANIFEST_BYTES) + 1)
+    except OSError as error:
+        raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
+    return decode_manifest(data, path)
+
+
+def decode_manifest(data: bytes, path: Path) -> Manifest:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise DamagedError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB for a manifest")
+    try:
+        envelope = json.loads(data.decode())
+        if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
+            raise ValueError("it is not the manifest of a Ductile checkpoint")
+        if (version := envelope.get("version")) == VERSION:
+            if envelope.get("checksum") != _checksum(envelope.get("contents")):
+                raise ValueError("it fails its checksum")
+            manifest = from_json(Manifest, envelope["contents"])
+            manifest.check()
+            return manifest
+    except (ValueError, KeyError, RecursionError) as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
+    raise InputError(f"{path} has the unknown format version {version!r:.40}. This release reads version {VERSION}")
+
+
+def _checksum(contents: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(contents, separators=(",", ":")).encode())

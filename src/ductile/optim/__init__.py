@@ -1,0 +1,1 @@
+"""AdamW, Muon, the gradient norm and schedules."""
