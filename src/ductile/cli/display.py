@@ -1,0 +1,94 @@
+"""What the user sees: a progress bar on a terminal, and plain lines anywhere else."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from ductile.training.reporter import Reporter
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Users' text stays text: a control character in a name or a row must not drive the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(line: str) -> None:
+    print(plain(line), flush=True)
+
+
+def complain(message: str) -> None:
+    print(f"ductile: {plain(message)}", file=sys.stderr, flush=True)
+
+
+class TrainingDisplay(Reporter):
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._task = TaskID(0)
+
+    def say(self, line: str) -> None:
+        if self._bar:
+            self._bar.console.print(plain(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            say(line)
+
+    def progress(self, steps_done: float, steps: int) -> None:
+        if self._bar is None and sys.stdout.isatty():
+            label = TextColumn("step {task.completed:.1f}/{task.total}")
+            columns = label, BarColumn(), TimeRemainingColumn(), TextColumn("left")
+            # A round can take minutes, and the estimate needs at least two of them.
+            self._bar = Progress(*columns, speed_estimate_period=3600, refresh_per_second=1, transient=True)
+            self._task = self._bar.add_task("", total=steps, completed=int(steps_done))
+            self._bar.start()
+        if self._bar:
+            self._bar.update(self._task, completed=steps_done, refresh=True)
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
+        if metrics.get("skipped"):
+            parts.append("skipped: the gradient was not finite")
+        elif metrics["loss"] is None:
+            parts.append("no targets with weight, so no update")
+        else:
+            parts += [f"loss {metrics['loss']:.4f}", f"grad_norm {metrics['grad_norm']:.3f}", f"lr {metrics['lr']:.2e}"]
+        parts.append(f"{metrics['tokens'] / metrics['seconds']:,.0f} tokens/s")
+        if metrics.get("eval_loss") is not None:
+            parts.append(f"eval_loss {metrics['eval_loss']:.4f}")
+        self.say("  ".join(parts))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+@contextmanager
+def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """On standard error: a bar on a terminal, or else a line for each tenth of a job of a gigabyte or more."""
+    if sys.stderr.isatty():
+        columns = TextColumn(label), BarColumn(), DownloadColumn(), TimeRemainingColumn(), TextColumn("left")
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(label, total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    shown = 0
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if total >= 10**9 and done * 10 // total > shown:
+            shown = done * 10 // total
+            print(f"{label}: {shown * 10}% of {size(total)}", file=sys.stderr, flush=True)
+
+    yield show
+
+
+def size(nbytes: int) -> str:
+    for unit, name in ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.2f} {name}"
+    return f"{nbytes} B"

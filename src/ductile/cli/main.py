@@ -1,0 +1,179 @@
+"""The `ductile` command. Each command imports what it needs when it runs, so that --help answers at once."""
+
+import enum
+import json
+import re
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ductile.cli.display import TrainingDisplay, byte_progress, complain, say, size
+from ductile.cli.tables import summary_lines
+from ductile.errors import DamagedError, DuctileError, InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Source = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A checkpoint folder, or a run folder for its newest checkpoint.")
+]
+Destination = Annotated[str, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value]...", help="Recipe keys by dotted path. Values are YAML.")
+]
+
+
+class Precision(enum.StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"ductile {version('ductile')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ductile(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Sharded training that ends on the same bits on any number of ranks."""
+
+
+@app.command()
+def train(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="What to train, on what, and how.")],
+    overrides: Overrides = None,
+    ranks: Annotated[int | None, typer.Option(metavar="N", help="Start N ranks on this host.")] = None,
+    stop_after_microbatches: Annotated[
+        int | None, typer.Option(metavar="K", help="Do K more microbatches over all ranks, save and stop.")
+    ] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Save and stop after this long, such as 90s, 50m or 1h30m.")
+    ] = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume although the recipe or the data has changed.")
+    ] = False,
+) -> None:
+    """Start a run, or resume it on any number of ranks."""
+    deadline = None if time_limit is None else time.time() + parse_duration(time_limit)
+    if stop_after_microbatches is not None and stop_after_microbatches < 0:
+        raise InputError(f"--stop-after-microbatches must not be negative, and is {stop_after_microbatches}")
+    from ductile.training.recipe_file import read_recipe
+
+    settings = read_recipe(recipe, overrides or ())
+    from ductile.training.job import Request
+    from ductile.training.launch import run
+
+    outcome = run(Request(settings, stop_after_microbatches, deadline, accept_changes), ranks, TrainingDisplay)
+    if outcome.message:
+        complain(outcome.message)
+    raise typer.Exit(outcome.code)
+
+
+@app.command()
+def export(
+    source: Source,
+    destination: Destination,
+    dtype: Annotated[Precision, typer.Option(help="The dtype of the weights. fp32 keeps every bit.")] = Precision.fp32,
+) -> None:
+    """Write a transformers folder, with its tokenizer."""
+    from ductile.files.dtypes import PRECISIONS
+    from ductile.models.export import export
+    from ductile.training.worker import quieten_libraries
+
+    quieten_libraries()
+    with byte_progress("Exporting") as progress:
+        folder = export(source, destination, PRECISIONS[dtype], progress=progress)
+    say(f"Exported to {folder}")
+
+
+@app.command()
+def reshard(
+    source: Source,
+    destination: Destination,
+    ranks: Annotated[int, typer.Option(metavar="N", help="The rank count to write for.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[layout.key=value]...", help="The layout to write for.")
+    ] = None,
+) -> None:
+    """Rewrite a checkpoint for another rank count, with its optimizer state and pending gradients."""
+    from ductile.checkpoint.reshard import reshard
+
+    if overrides:
+        from ductile.training.limits import check_layout
+        from ductile.training.recipe_file import read_layout
+
+        check_layout(read_layout(overrides), ranks)
+    with byte_progress("Resharding") as progress:
+        folder = reshard(source, destination, ranks, progress)
+    say(f"Wrote {folder} for {ranks} rank{'s' if ranks > 1 else ''}")
+
+
+@app.command()
+def inspect(source: Source, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Show a checkpoint's step, window, layout, roles and sizes."""
+    from ductile.checkpoint.reader import Checkpoint
+    from ductile.checkpoint.summary import summarise
+
+    checkpoint = Checkpoint(source)
+    checkpoint.check_files()
+    summary = summarise(checkpoint)
+    for line in [json.dumps(summary, indent=2)] if as_json else summary_lines(summary):
+        say(line)
+
+
+@app.command()
+def verify(source: Source) -> None:
+    """Check every checksum. Exits 1 if anything is damaged."""
+    from ductile.checkpoint.reader import Checkpoint
+
+    try:
+        checkpoint = Checkpoint(source)
+        with byte_progress("Verifying") as progress:
+            problems = checkpoint.verify(progress)
+    except DamagedError as error:
+        problems = [str(error)]
+    for problem in problems:
+        complain(problem)
+    if problems:
+        raise typer.Exit(1)
+    shards = checkpoint.manifest.shards
+    say(f"{checkpoint.folder} is whole: {size(sum(seal.size for seal in shards))} in {len(shards)} shard files")
+
+
+@app.command()
+def diff(first: Source, second: Source) -> None:
+    """Compare two checkpoints byte by byte, whatever their layouts. Exits 1 if they differ."""
+    from ductile.checkpoint.diff import diff
+
+    with byte_progress("Comparing") as progress:
+        differences = diff(first, second, progress)
+    for difference in differences:
+        say(f"{difference.key}: {difference.description}")
+    say(f"Differences: {len(differences)}" if differences else "Same bits")
+    raise typer.Exit(1 if differences else 0)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds."""
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    part = r"([0-9]+(?:\.[0-9]+)?)([dhms])"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise InputError(f"--time-limit must be a time with units, such as 90s, 50m or 1h30m, not {text!r}")
+    return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
+
+
+def main() -> None:
+    try:
+        app(prog_name="ductile")
+    except DuctileError as error:
+        complain(str(error))
+        sys.exit(error.exit_code)

@@ -1,0 +1,95 @@
+"""How the tensors in a transformers model's files become its parameters, found from transformers' own mappings."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from ductile.layout.piece import Box, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    """Some tensors in the files, by `keys`, and the model's tensors that they make, by `shapes`.
+
+    Most are renamed, stacked or joined. Then `boxes` says where each key lies in the one result, and any part can be
+    copied alone. Otherwise it is None, and `run` converts whole tensors.
+    """
+
+    keys: tuple[str, ...]
+    shapes: Mapping[str, Shape]
+    boxes: Mapping[str, Box] | None
+    run: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class _BoxTracer(TorchFunctionMode):
+    """Follows meta tensors through `stack` and `cat`. Any other operation loses the trail."""
+
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.boxes = {tensor: {key: Box.whole(tuple(tensor.shape))} for key, tensor in inputs.items()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.stack, torch.cat) and all(part in self.boxes for part in args[0]):
+            dim = (args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)) % result.ndim
+            placed, offset = {}, 0
+            for part in args[0]:
+                for key, box in self.boxes[part].items():
+                    start, size = list(box.start), list(box.size)
+                    if func is torch.stack:
+                        start.insert(dim, 0)
+                        size.insert(dim, 1)
+                    start[dim] += offset
+                    placed[key] = Box(tuple(start), tuple(size))
+                offset += 1 if func is torch.stack else part.shape[dim]
+            self.boxes[result] = placed
+        return result
+
+
+def plan_conversions(model: Any, shapes: Mapping[str, Shape]) -> list[Conversion]:
+    """From the keys and shapes in the files. Keys that the model has no use for are left out."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    wanted = model.state_dict(keep_vars=True)
+    groups: dict[str, dict[str, str | None]] = {}
+    for key in sorted(shapes, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name in wanted:
+            groups.setdefault(name, {})[key] = pattern
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    return [_plan_group(model, name, patterns, by_pattern, shapes) for name, patterns in groups.items()]
+
+
+def _plan_group(
+    model: Any,
+    name: str,
+    patterns: Mapping[str, str | None],
+    converters: Mapping[str, Any],
+    shapes: Mapping[str, Shape],
+) -> Conversion:
+    first = next(iter(patterns))
+
+    def run(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if (pattern := patterns[first]) is None:
+            return {name: tensors[first]}
+        converter = copy.deepcopy(converters[pattern])
+        for key, tensor in tensors.items():
+            converter.add_tensor(name, key, patterns[key], tensor)
+        results = converter.convert(name, model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    inputs = {key: torch.empty(shapes[key], device="meta") for key in patterns}
+    with _BoxTracer(inputs) as tracer:
+        results = run(inputs)
+    boxes = tracer.boxes.get(next(iter(results.values()))) if len(results) == 1 else None
+    return Conversion(tuple(patterns), {key: tuple(value.shape) for key, value in results.items()}, boxes, run)

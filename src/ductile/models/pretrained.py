@@ -1,0 +1,71 @@
+"""Reading a rank's own part of pretrained weights."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.errors import InputError, some
+from ductile.files.reader import TensorFile
+from ductile.layout.copy import copy_from_whole, copy_overlap
+from ductile.layout.piece import Box, Span
+from ductile.models.conversion import plan_conversions
+from ductile.models.source import refusing
+
+
+class PretrainedWeights:
+    """The `weights` argument of `shard` for a transformers model. Making it reads and checks only the headers."""
+
+    def __init__(self, model: Any, paths: Sequence[Path], origin: str) -> None:
+        self._origin = origin
+        files = [TensorFile(path, checked=False) for path in paths]
+        self._files = {key: file for file in files for key in file.header.entries}
+        with refusing(f"the weights of {origin} do not fit its config"):
+            conversions = plan_conversions(
+                model, {key: file.header.entries[key].spec.shape for key, file in self._files.items()}
+            )
+        self._conversions = {name: conversion for conversion in conversions for name in conversion.shapes}
+
+        tensors = model.state_dict(keep_vars=True)
+        tied: dict[Tensor, list[str]] = defaultdict(list)
+        for name, tensor in tensors.items():
+            if name in self._conversions:
+                tied[tensor].append(name)
+                if (saved := self._conversions[name].shapes[name]) != tuple(tensor.shape):
+                    raise InputError(
+                        f"{name} of {origin} has the shape {saved}, and its config needs {tuple(tensor.shape)}"
+                    )
+        self._saved_as = {name: tied[tensor] for name, tensor in tensors.items()}
+        if missing := [name for name, parameter in model.named_parameters() if not tied[parameter]]:
+            raise InputError(f"the weights of {origin} lack {some(missing)}")
+
+    def __call__(self, name: str, span: Span, out: Tensor) -> None:
+        first, *others = self._saved_as[name]
+        self._read(first, span, out)
+        for other in others:
+            again = torch.empty_like(out[: len(span)])
+            self._read(other, span, again)
+            if not torch.equal(again, out[: len(span)]):
+                raise InputError(
+                    f"the config of {self._origin} ties {first} and {other}, but their weights differ. "
+                    "Set tie_word_embeddings to false in it"
+                )
+
+    def load_buffers(self, model: Any) -> None:
+        for name, buffer in model.named_buffers():
+            if self._saved_as.get(name):
+                self(name, Span.of(Box.whole(tuple(buffer.shape))), buffer.view(-1))
+
+    def _read(self, name: str, span: Span, out: Tensor) -> None:
+        conversion = self._conversions[name]
+        if conversion.boxes is None:
+            copy_from_whole(
+                conversion.run({key: self._files[key].tensor(key) for key in conversion.keys})[name], span, out
+            )
+            return
+        for key, box in conversion.boxes.items():
+            copy_overlap(Span.of(box), functools.partial(self._files[key].read, key), span, out)

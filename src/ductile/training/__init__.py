@@ -1,0 +1,1 @@
+"""The recipe, the launch, the loop and its metrics."""

@@ -1,0 +1,126 @@
+"""Everything that can be checked and prepared before any rank communicates or any file is written."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ductile.checkpoint.history import History
+from ductile.checkpoint.reader import Checkpoint
+from ductile.data.order import Order
+from ductile.data.rows import Rows, read_rows
+from ductile.errors import InputError, some
+from ductile.files.dtypes import PRECISIONS
+from ductile.files.durable import local_path
+from ductile.layout.copy import Fill
+from ductile.models.build import build_on_meta
+from ductile.models.open import weights_for
+from ductile.models.source import Description, find_model
+from ductile.state.options import Role
+from ductile.training import machine
+from ductile.training.limits import check_layout, check_supported
+from ductile.training.recipe import Recipe
+from ductile.training.resume import About, Position, from_checkpoint, review_changes
+from ductile.training.roles import choose_roles, describe_roles
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the command line asked for."""
+
+    recipe: Recipe
+    microbatches: int | None = None  # stop after this many more
+    deadline: float | None = None  # stop at this time since the epoch
+    accept_changes: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    about: About
+    position: Position
+    checkpoint: Path | None  # to resume from
+    description: Description
+    module: Any  # on the meta device
+    weights: Fill | None  # unless there is a checkpoint
+    roles: dict[str, Role]
+    order: Order
+    train: Rows
+    evaluation: Rows | None
+    notices: list[str]
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.about.recipe
+
+    @property
+    def finished(self) -> bool:
+        """And saved in this run's own folder, so that there is nothing to do."""
+        return self.position.step >= self.about.steps and self.checkpoint == History(self.recipe.output).newest()
+
+
+def prepare(request: Request, ranks: int, device: torch.device) -> Job:
+    recipe = request.recipe
+    check_layout(recipe.layout, ranks)
+    check_supported(recipe)
+    for path in filter(None, (recipe.data.train, recipe.data.eval)):
+        if not local_path(path).exists():  # before a download, which may be long
+            raise InputError(f"the data file {path} does not exist")
+
+    source = History(recipe.output).newest() or recipe.checkpoint.resume_from
+    checkpoint = Checkpoint(source) if source else None
+    defaults: dict[str, object]
+    if checkpoint:
+        position, saved = from_checkpoint(checkpoint)
+        description = Description(saved.recipe.model, checkpoint.attachments())
+        defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads}
+    else:
+        position, folder = Position(), find_model(recipe.model)
+        description = Description.read(recipe.model, folder)
+        defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
+    recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
+    if recipe.precision == "fp16" and not recipe.optimizer.masters:
+        raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
+
+    module = build_on_meta(description.config(), PRECISIONS[recipe.precision], recipe.seed)
+    train, evaluation, notices = _read_data(recipe, description, module)
+    order = Order(len(train.rows), recipe.batch.step_rows, recipe.batch.micro_rows, recipe.seed, recipe.data.shuffle)
+    steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
+    about = About(recipe, steps, train.fingerprint, machine.environment(device))
+
+    saved_roles = None
+    if checkpoint:
+        notices += review_changes(saved, about, request.accept_changes)
+        about = replace(about, seconds=saved.seconds)
+        if about.data != saved.data:
+            position = replace(position, row=0)
+        saved_roles = checkpoint.manifest.optimizer.roles if checkpoint.manifest.optimizer else None
+    roles = choose_roles(module, recipe.optimizer, saved_roles)
+    if recipe.optimizer.name == "muon":
+        notices += describe_roles(module, roles)
+    weights = None
+    if not checkpoint:
+        weights = weights_for(module, recipe.model, folder, recipe.seed if recipe.init == "random" else None)
+    resumed = checkpoint.folder if checkpoint else None
+    return Job(about, position, resumed, description, module, weights, roles, order, train, evaluation, notices)
+
+
+def _read_data(recipe: Recipe, description: Description, module: Any) -> tuple[Rows, Rows | None, list[str]]:
+    tokenizer = functools.cache(description.tokenizer)
+    config = module.config.get_text_config()
+    # Rotary and ALiBi positions go on for ever; a table of positions ends.
+    table = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    notices = []
+
+    def read(path: str) -> Rows:
+        rows = read_rows(local_path(path), recipe.data.max_length, config.vocab_size, tokenizer)
+        if table and 0 < table < (longest := max(len(row.input_ids) for row in rows.rows)):
+            raise InputError(
+                f"{path} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
+            )
+        if rows.empty_lines:
+            notices.append(f"{path}: no text to learn from on line {some(map(str, rows.empty_lines))}; left out.")
+        return rows
+
+    return read(recipe.data.train), read(recipe.data.eval) if recipe.data.eval else None, notices

@@ -1,0 +1,20 @@
+"""What the loop tells the user. The command decides how it looks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Reporter:
+    """This one says nothing, as every rank but the first does."""
+
+    def say(self, line: str) -> None:
+        """Something happened, such as a save."""
+
+    def progress(self, steps_done: float, steps: int) -> None:
+        """After each round. A fraction is the part of the open window that is done."""
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        """A line of the metrics."""
+
+    def close(self) -> None:
+        """Nothing more will be reported."""

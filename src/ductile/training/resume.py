@@ -1,0 +1,98 @@
+"""What a checkpoint remembers of its run, and which changes a resume allows."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ductile.checkpoint.diff import ABOUT
+from ductile.checkpoint.reader import Checkpoint
+from ductile.errors import InputError
+from ductile.optim.schedule import LossScale
+from ductile.state.schema import from_json, to_json
+from ductile.training.recipe import Recipe
+
+# The length and the data are compared by what they come to, not by how they are written.
+_FREE = (
+    "output",
+    "layout",
+    "checkpoint",
+    "logging",
+    "recompute",
+    "prefetch",
+    "device",
+    "steps",
+    "epochs",
+    "data.train",
+    "data.eval",
+)
+_FIXED = ("optimizer.name", "optimizer.masters", "optimizer.amsgrad", "optimizer.roles", "optimizer.muon.form")
+_ROUNDING = ("batch.micro_rows", "threads", "exact")
+
+
+@dataclass(frozen=True)
+class Position:
+    """With the window's own totals, all that says where a run is."""
+
+    step: int = 0  # finished steps
+    row: int = 0  # rows used, over all epochs
+    loss_scale: LossScale = field(default_factory=LossScale)
+    spoiled: bool = False  # the open window met a non-finite gradient and will be skipped; its sums were dropped
+
+
+@dataclass(frozen=True)
+class About:
+    recipe: Recipe  # with nothing left `auto` that the bits depend on
+    steps: int
+    data: str  # the fingerprint of the training rows
+    environment: dict[str, str]
+    seconds: float = 0.0  # spent on the open window
+
+
+def to_extra(position: Position, about: About) -> dict[str, Any]:
+    return {"position": to_json(position), ABOUT: to_json(about)}
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
+    try:
+        return from_json(Position, checkpoint.extra["position"]), from_json(About, checkpoint.extra[ABOUT])
+    except (KeyError, ValueError) as error:
+        raise InputError(f"{checkpoint.folder} was not written by `ductile train` ({error})") from None
+
+
+def review_changes(saved: About, now: About, accept: bool) -> list[str]:
+    """Refuse what would change the result, unless it is accepted. Returns the lines to tell the user."""
+    before, after = (dict(_flatten(about.recipe.model_dump(mode="json"))) for about in (saved, now))
+    changes = {
+        key: f"{key} was {before[key]} and is now {after[key]}"
+        for key in after
+        if before[key] != after[key] and key not in _FREE and key.partition(".")[0] not in _FREE
+    }
+    if fixed := [changes[key] for key in _FIXED if key in changes]:
+        raise InputError(f"the saved optimizer state cannot serve this recipe: {'; '.join(fixed)}")
+    if now.steps < saved.steps:
+        changes["steps"] = f"the run had {saved.steps} steps and now has {now.steps}"
+    if now.data != saved.data:
+        changes["data"] = f"the rows of {now.recipe.data.train} are not those that the run has used"
+    if changes and not accept:
+        raise InputError(
+            f"the run cannot resume as it was: {'; '.join(changes.values())}. "
+            "Undo that, use a new `output`, or pass --accept-changes"
+        )
+    rounding = [changes.pop(key) for key in _ROUNDING if key in changes]
+    rounding += [
+        f"{key} was {saved.environment.get(key)} and is now {value}"
+        for key, value in now.environment.items()
+        if saved.environment.get(key) != value
+    ]
+    notices = [f"Accepted: {'; '.join(changes.values())}."] if changes else []
+    if rounding:
+        notices.append(f"From here the run equals an unbroken one only to rounding: {'; '.join(rounding)}.")
+    return notices
+
+
+def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict) and key not in ("roles", "owners", "lora"):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, list(value.items()) if key == "roles" else value  # later patterns win, so order counts

@@ -1,0 +1,109 @@
+"""One rank's part in `ductile train`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+import xxhash
+
+from ductile.errors import DuctileError
+from ductile.training import machine
+from ductile.training.job import Job, Request, prepare
+from ductile.training.reporter import Reporter
+from ductile.training.run_folder import RunFolder
+from ductile.training.signals import noting_signals
+from ductile.training.trainer import Trainer
+from ductile.transport.group import Group
+from ductile.transport.process import start
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a rank ended. The launcher hides exit codes, so ranks return this instead."""
+
+    code: int = 0
+    message: str | None = None
+
+
+def quieten_libraries() -> None:
+    """Their advice is for people who call them directly, and every rank would repeat it."""
+    transformers.logging.set_verbosity_error()
+
+
+def work(request: Request, make_reporter: Callable[[], Reporter]) -> Outcome:
+    """Join the ranks, if there are any, and train. Only rank 0 reports, and only its outcome has the message."""
+    quieten_libraries()
+    first = os.environ.get("RANK", "0") == "0"
+    reporter = make_reporter() if first else Reporter()
+    try:
+        with start(request.recipe.device) as group:
+            signal = train(request, group, reporter)
+    except DuctileError as error:
+        return Outcome(error.exit_code, str(error) if first else None)
+    finally:
+        reporter.close()
+    return Outcome(128 + signal if signal else 0)
+
+
+def train(request: Request, group: Group, reporter: Reporter) -> int:
+    """Collective. Returns the signal that stopped the run, or 0."""
+    with noting_signals() as signals, RunFolder(request.recipe.output) as folder:
+        with group.together():
+            if group.rank == 0:
+                folder.claim()
+        with group.together() as vote:
+            job = prepare(request, group.world, group.device)
+            vote.value = _fingerprint(request, job)
+        vote.agreed("the recipe, the data, the model's files or the checkpoint")
+        if job.finished:
+            reporter.say(finished_line(job))
+            return 0
+        torch.set_num_threads(int(job.recipe.threads))
+        trainer = Trainer(job, group, folder, reporter)
+        with group.together():
+            if group.rank == 0:
+                folder.begin(job.recipe, job.position.step)
+
+        _introduce(job, trainer, group, reporter)
+        signal = trainer.run(request, signals)
+        if trainer.position.step >= job.about.steps:
+            reporter.say(f"Finished {job.about.steps} steps.")
+        else:
+            reporter.say(f"Stopped {_where(trainer)}. Run the same command to go on, on any number of ranks.")
+        return signal
+
+
+def finished_line(job: Job) -> str:
+    return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `steps` to train on."
+
+
+def _fingerprint(request: Request, job: Job) -> str:
+    evaluation = job.evaluation and job.evaluation.fingerprint
+    digest = xxhash.xxh3_64(repr((job.recipe, job.about.data, evaluation, job.position, request.microbatches)).encode())
+    digest.update(job.description.files["config.json"])
+    return digest.hexdigest()
+
+
+def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:
+    recipe = job.recipe
+    values = sum(placement.piece.numel for placement in trainer.model.placements.values())
+    ranks = f"{group.world} {group.device.type.upper()} rank{'s' if group.world > 1 else ''}"
+    reporter.say(
+        f"{recipe.model}: {values:,} parameters in {recipe.precision} on {ranks}; "
+        f"{job.order.rows:,} rows, {recipe.batch.step_rows} a step, {job.about.steps} steps."
+    )
+    for notice in job.notices:
+        reporter.say(notice)
+    used = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(recipe.threads)
+    if group.device.type == "cpu" and not job.checkpoint and used * 2 <= machine.cores():
+        reporter.say(f"This uses {used} of {machine.cores()} cores. More ranks or `threads` would be faster.")
+    if job.checkpoint:
+        reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
+    reporter.progress(job.position.step, job.about.steps)
+
+
+def _where(trainer: Trainer) -> str:
+    step, microbatches = trainer.position.step, trainer.window.totals.microbatches
+    return f"inside step {step + 1}, after microbatch {microbatches}" if microbatches else f"after step {step}"
