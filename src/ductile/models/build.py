@@ -10,8 +10,10 @@ from torch import nn
 
 from ductile.layout.copy import Fill
 from ductile.models.source import refusing
+from ductile.nn.attention import with_fast_attention
 from ductile.nn.initial import random_weights
 from ductile.nn.seeds import derive_seed
+from ductile.parallel.unit import default_units
 
 
 def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0) -> Any:
@@ -42,6 +44,9 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("buffers", seed))
         model.initialize_weights()
+    if dtype == torch.bfloat16:
+        for layer in default_units(model):
+            layer.forward = with_fast_attention(layer.forward)
     return model.train()
 
 

@@ -64,7 +64,8 @@ class Bucket:
         self._storage.resize_(0)
 
     def holds(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.untyped_storage() is self._storage
+        with torch._C.DisableTorchFunctionSubclass():  # asking must not wake a lazy tensor
+            return tensor.layout == torch.strided and tensor.untyped_storage() is self._storage
 
     def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
         """Send each rank its slice of these whole gradients. Gives one row for each rank, or if not exact their sum."""

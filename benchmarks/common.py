@@ -1,0 +1,108 @@
+"""The job that both sides of a training benchmark run, and how each side is started."""
+
+import json
+import platform
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+from ductile.training import machine
+
+ROOT = Path(__file__).parent.parent
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Work:
+    folder: str
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    optimizer: str = "adamw"
+    ranks: int = 2
+    steps: int = 5
+    step_rows: int = 8
+    length: int = 512
+    lr: float = 1e-4
+
+    @property
+    def data(self) -> Path:
+        return Path(self.folder, "rows.jsonl")
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    steps: list[dict[str, float]]  # lines of metrics
+
+    def median(self, key: str) -> float:
+        return statistics.median(step[key] for step in self.steps[WARM_UP_STEPS:])
+
+    @property
+    def tokens_a_second(self) -> float:
+        return self.median("tokens") / self.median("seconds")
+
+    @property
+    def memory_mb(self) -> float:
+        return self.steps[-1]["peak_memory_mb"]
+
+    @property
+    def loss(self) -> float:
+        return self.steps[-1]["loss"]
+
+
+def write_rows(work: Work) -> None:
+    """The speeches, cut into full rows, so that neither side pads."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    lines = (ROOT / "examples/data/speeches-train.jsonl").read_text().splitlines()
+    ids = [token for line in lines for token in tokenizer(json.loads(line)["text"])["input_ids"]]
+    needed = work.steps * work.step_rows * work.length
+    ids *= -(-needed // len(ids))
+    rows = (ids[start : start + work.length] for start in range(0, needed, work.length))
+    work.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+
+
+def run_ductile(work: Work, name: str = "Ductile", *overrides: str) -> Result:
+    """The command, as a user runs it, with its default settings."""
+    output = Path(work.folder, "".join(filter(str.isalnum, name)))
+    recipe = {
+        "model": work.model,
+        "output": str(output),
+        "steps": work.steps,
+        "precision": "bf16",
+        "threads": 1,
+        "data": {"train": str(work.data), "max_length": work.length, "shuffle": False},
+        "batch": {"step_rows": work.step_rows},
+        "optimizer": {"name": work.optimizer, "lr": work.lr},
+    }
+    (path := Path(work.folder, "recipe.yaml")).write_text(json.dumps(recipe))
+    _run("-m", "ductile", "train", str(path), *overrides, "--ranks", str(work.ranks))
+    return Result(name, [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()])
+
+
+def run_fsdp2(work: Work, name: str, *flags: str) -> Result:
+    launcher = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={work.ranks}"
+    _run(*launcher, "-m", "benchmarks.fsdp2", json.dumps(asdict(work)), *flags)
+    return Result(name, json.loads(Path(work.folder, "fsdp2.json").read_text()))
+
+
+def _run(*arguments: str) -> None:
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
+def require_same_loss(results: list[Result]) -> None:
+    """Or the sides did not do the same work."""
+    losses = [result.loss for result in results]
+    if max(losses) - min(losses) > 0.01 * min(losses):
+        sys.exit(f"the final losses differ by more than 1%: {losses}")
+
+
+def describe_machine() -> str:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    facts = machine.environment(device)
+    return f"{machine.cores()} cores, Python {platform.python_version()}, " + ", ".join(map(" ".join, facts.items()))

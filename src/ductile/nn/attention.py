@@ -1,0 +1,117 @@
+"""Causal attention from plain bf16 matrix products, which on a CPU with bf16 instructions beat torch's fused kernel.
+
+Queries go in blocks, each against only the keys up to its end. As in the fused kernel, nothing quadratic in the length
+is kept: backward computes the probabilities again.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_BLOCK = 128
+
+
+def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer's forward, with those calls of `scaled_dot_product_attention` replaced that mean exactly this."""
+    if not torch.cpu._is_avx512_bf16_supported():
+        return forward
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        on_cpu = bool(args) and isinstance(args[0], Tensor) and args[0].is_cpu
+        with _Replacing() if on_cpu else nullcontext():
+            return forward(*args, **kwargs)
+
+    return run
+
+
+class _Replacing(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_attention if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    plain = is_causal and attn_mask is None and not dropout_p and query.dtype == torch.bfloat16 and query.ndim == 4
+    if plain and key.shape[:-1] == value.shape[:-1] and (len(key), key.shape[2]) == (len(query), query.shape[2]):
+        return causal_attention(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale).transpose(1, 2)
+    return F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads."""
+    return _CausalAttention.apply(query, key, value, scale)
+
+
+class _CausalAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        rows, heads, length, _ = query.shape
+        out = query.new_empty(rows, length, heads, value.shape[-1])
+        keys, values = key.flatten(0, 1), value.flatten(0, 1)
+        for block in _blocks(length):
+            probabilities = _probabilities(_grouped(query, block, len(keys)), keys, block, scale)
+            _ungroup(torch.bmm(probabilities, values[:, : block.stop]), out.transpose(1, 2), block)
+        ctx.save_for_backward(query, key, value)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value = ctx.saved_tensors
+        keys, values = key.flatten(0, 1), value.flatten(0, 1)
+        d_query = torch.empty_like(query)
+        d_keys, d_values = (t.new_zeros(t.shape, dtype=torch.float32) for t in (keys, values))
+        for block in _blocks(query.shape[2]):
+            seen = slice(block.stop)
+            queries, d_block = _grouped(query, block, len(keys)), _grouped(d_out.transpose(1, 2), block, len(keys))
+            probabilities = _probabilities(queries, keys, block, ctx.scale)
+            d_values[:, seen] += torch.bmm(probabilities.mT, d_block)
+            d_probabilities = torch.bmm(d_block, values[:, seen].mT)
+            d_scores = torch._softmax_backward_data(d_probabilities, probabilities, -1, probabilities.dtype)
+            _ungroup(torch.bmm(d_scores, keys[:, seen]).mul_(ctx.scale), d_query, block)
+            d_keys[:, seen] += torch.bmm(d_scores.mT, queries)
+        return (
+            d_query,
+            d_keys.mul_(ctx.scale).to(key.dtype).view(key.shape),
+            d_values.to(key.dtype).view(value.shape),
+            None,
+        )
+
+
+def _blocks(length: int) -> Iterator[slice]:
+    return (slice(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK))
+
+
+def _grouped(heads: Tensor, block: slice, groups: int) -> Tensor:
+    """A block of all the heads that share a key head, as the rows of one matrix."""
+    return heads[:, :, block].reshape(groups, -1, heads.shape[-1])
+
+
+def _ungroup(grouped: Tensor, heads: Tensor, block: slice) -> None:
+    target = heads[:, :, block]
+    target.copy_(grouped.view(target.shape))
+
+
+def _probabilities(queries: Tensor, keys: Tensor, block: slice, scale: float) -> Tensor:
+    size = block.stop - block.start
+    scores = torch.baddbmm(queries.new_empty(()), queries, keys[:, : block.stop].mT, beta=0, alpha=scale)
+    future = queries.new_full((size, size), -torch.inf).triu_(1)
+    scores.view(-1, size, block.stop)[:, :, block].add_(future)
+    return scores.softmax(dim=-1)
