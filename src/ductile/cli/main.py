@@ -3,6 +3,7 @@
 import enum
 import json
 import re
+import signal
 import sys
 import time
 from importlib.metadata import version
@@ -76,6 +77,15 @@ def train(
     if outcome.message:
         complain(outcome.message)
     raise typer.Exit(outcome.code)
+
+
+@app.command(hidden=True)
+def rank(mailbox: Path) -> None:
+    """One of the processes that `train --ranks` starts."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save or to explain
+    from ductile.training.launch import serve
+
+    serve(mailbox, TrainingDisplay)
 
 
 @app.command()

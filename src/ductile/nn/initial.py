@@ -123,7 +123,10 @@ def _substituted(module: nn.Module, values: dict[str, Tensor], seed: int) -> Ite
     standing = {p: nn.Parameter(values[name], requires_grad=False) for name, p in module.named_parameters()}
     originals = [(member, dict(member._parameters), dict(member._buffers)) for member in module.modules()]
     for member, parameters, buffers in originals:
-        member._parameters.update({key: standing[p] for key, p in parameters.items() if p is not None})
+        for key, p in parameters.items():
+            if p is not None:  # a tied parameter is initialised by its first module only
+                spare = nn.Parameter(torch.empty(p.shape, device="meta"), requires_grad=False)
+                member._parameters[key] = standing.pop(p, spare)
         member._buffers.update({key: b.to("meta") for key, b in buffers.items() if b is not None})
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):

@@ -34,9 +34,7 @@ class Matrix:
         return slice(first, last)
 
 
-def plan_exchanges(
-    pieces: Sequence[tuple[str, Piece]], world: int, budget: int = EXCHANGE_ELEMENTS
-) -> list[list[Matrix]]:
+def plan_exchanges(pieces: Sequence[tuple[str, Piece]], world: int, budget: int | None = None) -> list[list[Matrix]]:
     """Balance the matrices over the ranks, and group them so that no rank sends or receives much more than `budget`."""
     found = []
     for name, piece in pieces:
@@ -68,7 +66,7 @@ def plan_exchanges(
         done[worker] += cost
     queue.sort(key=lambda item: item[0])
 
-    limit = max([budget, *(math.prod(piece.shape[-2:]) + world for _, piece in pieces)])
+    limit = max([budget or EXCHANGE_ELEMENTS, *(math.prod(piece.shape[-2:]) + world for _, piece in pieces)])
     exchanges: list[list[Matrix]] = []
     sent, received = [0] * world, [0] * world
     for _, matrix in queue:

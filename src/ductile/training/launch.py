@@ -1,11 +1,20 @@
-"""Starting local ranks through torch's elastic launcher."""
+"""Starting local ranks through torch's elastic launcher.
 
+The launcher hides its workers' exit codes. So it leaves them the request in a folder, and rank 0 leaves its outcome
+there.
+"""
+
+import ctypes
+import json
 import logging
 import os
 import signal
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -13,6 +22,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from ductile.errors import InputError
+from ductile.state.schema import from_json, to_json
 from ductile.training.job import Request, prepare
 from ductile.training.reporter import Reporter
 from ductile.training.run_folder import RunFolder
@@ -22,6 +32,8 @@ from ductile.transport.process import choose_device
 
 MAX_LOCAL_RANKS = 256
 _GRACE_SECONDS = 600  # between passing a signal on and killing a rank that is still saving
+_REQUEST, _OUTCOME = "request.json", "outcome.json"
+_PR_SET_PDEATHSIG = 1
 
 
 def run(request: Request, ranks: int | None, make_reporter: Callable[[], Reporter]) -> Outcome:
@@ -42,35 +54,46 @@ def run(request: Request, ranks: int | None, make_reporter: Callable[[], Reporte
         make_reporter().say(finished_line(job))
         return Outcome()
     del job
-    return _launch(request, ranks, make_reporter)
+    with tempfile.TemporaryDirectory(prefix="ductile-") as mailbox:
+        return _launch(request, ranks, Path(mailbox))
 
 
-def _launch(request: Request, ranks: int, make_reporter: Callable[[], Reporter]) -> Outcome:
+def serve(mailbox: Path, make_reporter: Callable[[], Reporter]) -> None:
+    """What each launched process does."""
+    if sys.platform == "linux":  # if the launcher is killed, save and stop as for any other signal
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    outcome = work(from_json(Request, json.loads((mailbox / _REQUEST).read_text())), make_reporter)
+    if os.environ["RANK"] == "0":
+        with suppress(FileNotFoundError):
+            (mailbox / _OUTCOME).write_text(json.dumps(to_json(outcome)))
+
+
+def _launch(request: Request, ranks: int, mailbox: Path) -> Outcome:
+    (mailbox / _REQUEST).write_text(json.dumps(to_json(request)))
     logging.disable(logging.ERROR)  # the launcher narrates every signal and exit; the outcome says it in one line
-    with tempfile.TemporaryDirectory(prefix="ductile-") as logs:
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=ranks,
-            run_id=uuid.uuid4().hex,
-            rdzv_backend="c10d",
-            rdzv_endpoint="localhost:0",
-            local_addr="localhost",
-            max_restarts=0,
-            logs_specs=DefaultLogsSpecs(logs),
-        )
-        # Set as attributes, which older releases of torch ignore.
-        config.signals_to_handle = ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT))
-        config.shutdown_timeout = _GRACE_SECONDS
-        try:
-            return elastic_launch(config, work)(request, make_reporter)[0]
-        except SignalException as error:
-            return Outcome(128 + error.sigval)
-        except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
-            details = (
-                failure.message["extraInfo"]["py_callstack"] if isinstance(failure.message, dict) else failure.message
-            )
-            return Outcome(
-                1, f"rank {rank} failed. Run the same command to go on from the newest checkpoint.\n{details}"
-            )
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=ranks,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="localhost",
+        max_restarts=0,
+        logs_specs=DefaultLogsSpecs(str(mailbox)),
+    )
+    # Set as attributes, which older releases of torch ignore.
+    config.signals_to_handle = ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT))
+    config.shutdown_timeout = _GRACE_SECONDS
+    outcome = Outcome(1, "the ranks ended without a result")
+    try:
+        elastic_launch(config, sys.executable)("-P", "-m", "ductile", "rank", str(mailbox))
+    except SignalException as error:
+        outcome = Outcome(128 + error.sigval)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed"
+        outcome = Outcome(1, f"rank {rank} {how}. Run the same command to go on from the newest checkpoint")
+    with suppress(FileNotFoundError, ValueError):
+        outcome = from_json(Outcome, json.loads((mailbox / _OUTCOME).read_text()))
+    return outcome

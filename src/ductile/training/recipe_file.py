@@ -136,7 +136,7 @@ def _explain(kind: type[BaseModel], problem: Any, problems: Sequence[Any]) -> st
             (synonym and f" Did you mean {synonym}?")
             or (elsewhere and f" Did you mean {elsewhere[0]}?")
             or nearest(location[-1], siblings).replace("mean ", f"mean {prefix}")
-            or nearest(key, known)
+            or nearest(location[-1], known)
             or f" The keys here are {', '.join(name for name in siblings if '.' not in name)}."
         )
         return f"unknown key {key}.{hint}"

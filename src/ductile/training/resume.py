@@ -24,6 +24,7 @@ _FREE = (
     "epochs",
     "data.train",
     "data.eval",
+    "optimizer.non_finite",
 )
 _FIXED = ("optimizer.name", "optimizer.masters", "optimizer.amsgrad", "optimizer.roles", "optimizer.muon.form")
 _ROUNDING = ("batch.micro_rows", "threads", "exact")

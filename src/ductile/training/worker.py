@@ -21,7 +21,7 @@ from ductile.transport.process import start
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a rank ended. The launcher hides exit codes, so ranks return this instead."""
+    """The exit code, and what to tell the user."""
 
     code: int = 0
     message: str | None = None
@@ -49,7 +49,7 @@ def work(request: Request, make_reporter: Callable[[], Reporter]) -> Outcome:
 
 def train(request: Request, group: Group, reporter: Reporter) -> int:
     """Collective. Returns the signal that stopped the run, or 0."""
-    with noting_signals() as signals, RunFolder(request.recipe.output) as folder:
+    with RunFolder(request.recipe.output) as folder:
         with group.together():
             if group.rank == 0:
                 folder.claim()
@@ -66,8 +66,9 @@ def train(request: Request, group: Group, reporter: Reporter) -> int:
             if group.rank == 0:
                 folder.begin(job.recipe, job.position.step)
 
-        _introduce(job, trainer, group, reporter)
-        signal = trainer.run(request, signals)
+        with noting_signals() as signals:
+            _introduce(job, trainer, group, reporter)
+            signal = trainer.run(request, signals)
         if trainer.position.step >= job.about.steps:
             reporter.say(f"Finished {job.about.steps} steps.")
         else:
