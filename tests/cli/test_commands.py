@@ -1,0 +1,207 @@
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import ductile
+from ductile.cli.main import main, parse_duration
+from tests import tiny
+from tests.checkpoint.scenario import files_of, flip
+from tests.training.runs import Runs
+
+DUCTILE = [sys.executable, "-m", "ductile"]
+
+
+@pytest.fixture
+def runs(ranks, tmp_path, llama, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Runs(ranks, tmp_path, llama)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """The command in this process: its exit code, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["ductile", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["optimizer.lrr=1"], "unknown key optimizer.lrr. Did you mean optimizer.lr?"),
+        (["lr"], "not of the form key=value"),
+        (["model=./nowhere"], "the model folder ./nowhere does not exist"),
+        (["data.train=nowhere.jsonl"], "the data file nowhere.jsonl does not exist"),
+        (["data.eval=bad.jsonl"], "bad.jsonl, line 2: `input_ids` holds the token 500"),
+        (["data.train=text.jsonl"], "has no tokenizer"),
+        (["layout.tensor=2"], "does not divide 3 ranks"),
+        (["layout.expert=2"], "must divide the 3 shard ranks: 1, 3"),
+        (["quantize=nf4"], "quantize is reserved"),
+        (["optimizer={name: muon, roles: {'*.mpl.*': adamw}}"], "matches no parameter"),
+        (["optimizer={name: muon, roles: {'*norm*': muon}}"], "Muon needs a matrix"),
+        (["checkpoint.resume_from=nowhere"], "nowhere does not exist"),
+        (["output=bad.jsonl/run"], "bad.jsonl is a file"),
+        (["output=s3://bucket/run"], "is a URL"),
+        (["--ranks", "0"], "--ranks must be from 1"),
+        (["--time-limit", "soon"], "such as 90s"),
+        (['data.train="\\e[31m"'], "\\x1b[31m does not exist"),
+    ],
+    ids=str,
+)
+def test_bad_input_gets_one_message_and_exit_2_before_anything_is_written(runs, command, arguments, message):
+    tiny.write_rows(runs.folder / "bad.jsonl", [{"input_ids": [1]}, {"input_ids": [500]}])
+    tiny.write_rows(runs.folder / "text.jsonl", [{"text": "a"}])
+    before = sorted(runs.folder.rglob("*"))
+    code, out, err = command("train", "recipe.yaml", "--ranks", 3, *arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert sorted(runs.folder.rglob("*")) == before
+
+
+def test_a_changed_recipe_or_data_file_at_resume_exits_2_and_writes_nothing(runs, command):
+    assert command("train", "recipe.yaml", "--stop-after-microbatches", 2)[0] == 0
+    before = files_of(runs.folder / "run")
+    code, _, err = command("train", "recipe.yaml", "seed=3", "--ranks", 2)
+    assert (code, err.count("\n"), "seed was 0 and is now 3" in err) == (2, 1, True)
+    tiny.write_rows(runs.data, tiny.random_rows(36))
+    code, _, err = command("train", "recipe.yaml", "--ranks", 2)
+    assert (code, err.count("\n"), "rows.jsonl are not those" in err) == (2, 1, True)
+    assert files_of(runs.folder / "run") == before
+
+
+def test_the_launcher_torchrun_and_one_process_take_turns_and_end_on_the_same_bits(runs, command):
+    arguments = "train", "recipe.yaml", "--stop-after-microbatches", "8"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "ductile"]
+    launched = subprocess.run([*DUCTILE, *arguments, "--ranks", "3"], capture_output=True, text=True, timeout=200)
+    assert (launched.returncode, launched.stderr) == (0, "")
+    assert launched.stdout.count("step 1/4  loss") == 1 and "\x1b" not in launched.stdout
+    assert "Stopped inside step 2, after microbatch 2" in launched.stdout
+    subprocess.run([*torchrun, *arguments], check=True, timeout=200)
+    assert "Finished 4 steps" in command(*arguments)[1]
+    assert command("train", "recipe.yaml", "output=unbroken")[0] == 0
+    assert command("diff", "run", "unbroken") == (0, "Same bits\n", "")
+    assert runs.metrics("run") == runs.metrics("unbroken")
+    assert "is finished" in command("train", "recipe.yaml", "--ranks", 2)[1]
+
+
+def test_damage_that_only_a_worker_finds_is_still_one_message_and_exit_2(runs):
+    runs.train("run", 2, stop=8)
+    flip(ductile.History("run").newest() / "shard-00001.safetensors", 50_000)
+    done = subprocess.run(
+        [*DUCTILE, "train", "recipe.yaml", "--ranks", "2"], capture_output=True, text=True, timeout=200
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "shard-00001.safetensors is damaged" in done.stderr
+
+
+def test_a_second_job_is_refused_and_a_signal_saves_the_first(runs, command):
+    metrics = runs.folder / "run/metrics.jsonl"
+    with subprocess.Popen(
+        [*DUCTILE, "train", "recipe.yaml", "steps=100000", "--ranks", "2"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+    ) as first:
+        try:
+            wait_until(lambda: metrics.exists() and metrics.stat().st_size, first)
+            for ranks in (1, 2):
+                code, _, err = command("train", "recipe.yaml", "--ranks", ranks)
+                assert (code, err) == (2, f"ductile: another job is using the run folder {runs.folder / 'run'}\n")
+            first.terminate()
+            assert (first.wait(100), first.stderr.read()) == (128 + signal.SIGTERM, b"")
+        finally:
+            first.kill()
+    assert ductile.Checkpoint("run").extra["position"]["step"] == len(runs.metrics("run"))
+
+
+def test_a_time_limit_saves_and_exits_0(runs, command):
+    code, out, _ = command("train", "recipe.yaml", "steps=100000", "--time-limit", "0.5s")
+    assert (code, "Stopped" in out, ductile.Checkpoint("run").verify()) == (0, True, [])
+    assert parse_duration("1h30m") == 5400
+
+
+def test_a_terminal_gets_a_progress_bar_with_the_time_left(runs):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*DUCTILE, "train", "recipe.yaml"], stdout=theirs, env=environment) as process:
+        shown = b""
+        while process.poll() is None or select.select([ours], [], [], 0)[0]:
+            shown += os.read(ours, 1 << 16) if select.select([ours], [], [], 0.1)[0] else b""
+    os.close(ours)
+    os.close(theirs)
+    assert process.returncode == 0
+    assert all(part in shown.decode() for part in ("step 2.5/4", "0:00:0", " left", "step 4/4  loss"))
+
+
+def test_the_offline_commands(runs, command):
+    runs.train("run", 2, "optimizer.name=muon", stop=9)
+    assert command("reshard", "run", "three", "--ranks", 3)[:2] == (0, "Wrote three for 3 ranks\n")
+    assert command("reshard", "run", "three", "--ranks", 3)[0] == 2
+    assert "Did you mean layout.tensor?" in command("reshard", "run", "other", "--ranks", 3, "layout.tensr=1")[2]
+
+    summary = json.loads(command("inspect", "three", "--json")[1])
+    assert (summary["step"], summary["row"], summary["window"]["microbatches"], summary["layout"]) == (
+        1,
+        9,
+        3,
+        {"ranks": 3},
+    )
+    assert summary["parameters"]["model.embed_tokens.weight"]["aliases"] == ["lm_head.weight"]
+    assert summary["bytes"]["weights"] == 4 * sum(parameter["values"] for parameter in summary["parameters"].values())
+    text = command("inspect", "three")[1]
+    assert all(part in text for part in ("after step 1, row 9", "3 microbatches", "ranks 3", "muon: 14 tensors"))
+
+    assert command("diff", "run", "three")[0] == 0
+    runs.train("run", 2, "optimizer.name=muon", stop=1)
+    code, out, _ = command("diff", "run", "three")
+    assert (code, "position.row: 10 and 9" in out, "window/model.norm.weight: 38 of 38 values" in out) == (
+        1,
+        True,
+        True,
+    )
+    assert "weights/" not in out
+
+    assert command("export", "three", "exported", "--dtype", "fp16")[0] == 0
+    assert json.loads((runs.folder / "exported/config.json").read_text())["dtype"] == "float16"
+    assert command("verify", "three")[0] == 0
+    flip(runs.folder / "three/shard-00002.safetensors", 30_000)
+    (runs.folder / "three/shard-00000.safetensors").unlink()
+    code, _, err = command("verify", "three")
+    assert (code, "shard-00000.safetensors is missing" in err, "shard-00002.safetensors is damaged" in err) == (
+        1,
+        True,
+        True,
+    )
+    assert command("verify", "nowhere")[0] == 2
+
+
+def modules_imported_by(*arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *DUCTILE[1:], *arguments], capture_output=True, text=True, check=True
+    )
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_needs_no_torch_and_resharding_no_model_code(runs):
+    runs.train("run", 1, stop=1)
+    assert "torch" not in modules_imported_by("--help")
+    assert "transformers" not in modules_imported_by("reshard", "run", "two", "--ranks", "2", "layout.tensor=1")

@@ -1,0 +1,211 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import ductile
+from ductile import InputError, Role
+from ductile.models import causal_lm
+from tests import tiny
+from tests.sharded import whole
+from tests.toy import assert_close, assert_same_bits
+
+EXPERTS = {"num_experts_per_tok": 2, "tie_word_embeddings": False}
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama with YaRN": ("llama", {"rope_parameters": YARN}),
+    "GPT-2, which stores its matrices transposed": ("gpt2", {"resid_pdrop": 0, "attn_pdrop": 0, "embd_pdrop": 0}),
+    "Gemma 2, which caps": (
+        "gemma2",
+        {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.5, "sliding_window": 4},
+    ),
+    "Granite, which divides": ("granite", {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "hidden_size": 40}),
+    "Cohere, which multiplies": ("cohere", {"logit_scale": 0.3}),
+    "Phi, whose head has a bias": ("phi", {"tie_word_embeddings": False, "head_dim": None, "hidden_size": 40}),
+    "Mixtral, one tensor an expert": ("mixtral", {"num_local_experts": 5, **EXPERTS}),
+    "GPT-OSS": ("gpt_oss", {"num_local_experts": 5, **EXPERTS}),
+    "Mamba": ("mamba", {"intermediate_size": None}),
+}
+ROWS = tiny.random_rows(5)
+
+
+def tensors_of(row):
+    ids = torch.tensor([row["input_ids"]])
+    labels = torch.tensor([row.get("labels", row["input_ids"])])
+    return ids, labels, torch.tensor([row.get("token_weights", [row.get("weight", 1.0)] * ids.shape[1])])
+
+
+def gradients(group, folder, rows=ROWS, saving_to=None, dtype=torch.float32, random_seed=None, **options):
+    opened = ductile.open_model(str(folder), dtype, random_seed=random_seed)
+    assert all(parameter.is_meta for parameter in opened.module.parameters())
+    model = ductile.shard(opened.module, group, weights=opened.weights, storage_dtype=torch.float32, **options)
+    window, loss = ductile.Window(model), ductile.CausalLoss(model)
+    for first in range(0, len(rows), group.world):
+        if first + group.rank < len(rows):
+            ids, labels, weights = tensors_of(rows[first + group.rank])
+            targets = weights[:, 1:][labels[:, 1:] != -100]
+            window.backward(loss(ids, labels, weights), count=len(targets), weight=targets.sum())
+        else:
+            window.idle()
+    if saving_to:
+        ductile.save(saving_to, model, attachments=opened.files)
+    mean = window.finish()
+    return mean.totals.mean_loss, whole(model, mean.pieces)
+
+
+def files_in(folder):
+    return {key: t for path in folder.glob("*.safetensors") for key, t in safetensors.torch.load_file(path).items()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_equal_the_stock_models_and_export_returns_the_input(ranks, family, tmp_path):
+    kind, settings = FAMILIES[family]
+    folder = tiny.save_model(tmp_path / "model", kind, **settings)
+    loss, actual = ranks.run(3, gradients, folder, saving_to=tmp_path / "saved", recompute=True)[2]
+    expected_loss, expected = tiny.gradients(tiny.load_model(folder), ROWS)
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert_close(actual, expected, 1e-5)
+
+    exported = ductile.export(tmp_path / "saved", tmp_path / "exported", shard_bytes=20_000)
+    assert (exported / "model.safetensors.index.json").exists()
+    assert_same_bits(files_in(exported), files_in(folder))
+    assert tiny.mean_loss(tiny.load_model(exported), ROWS).item() == expected_loss
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_head_is_chunked_for_every_family(alone, family, tmp_path, monkeypatch):
+    monkeypatch.delattr(causal_lm, "cross_entropy_sum")
+    folder = tiny.save_model(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
+    loss, actual = gradients(alone, folder, dtype=torch.bfloat16)
+    expected_loss, expected = tiny.gradients(tiny.load_model(folder), ROWS)
+    assert loss == pytest.approx(expected_loss, rel=5e-3)
+    assert actual.keys() == expected.keys()
+
+
+def test_bf16_gradients_are_close_to_the_stock_models(alone, tmp_path):
+    folder = tiny.save_model(tmp_path, "llama")
+    assert_close(
+        gradients(alone, folder, dtype=torch.bfloat16)[1], tiny.gradients(tiny.load_model(folder), ROWS)[1], 0.03
+    )
+
+
+@pytest.mark.parametrize(
+    "after_head", [lambda z: z - z.roll(1, 1), lambda z: z.mul_(2), lambda z: z[..., :], lambda z: z * z]
+)
+def test_maths_after_the_head_that_is_not_plainly_elementwise_falls_back_to_the_models_forward(tmp_path, after_head):
+    folder = tiny.save_model(tmp_path, "llama")
+    opened, stock = ductile.open_model(str(folder)), tiny.load_model(folder)
+    for module in (opened.module, stock):
+        module.lm_head.register_forward_hook(lambda _, inputs, logits: after_head(logits))
+    model = ductile.shard(opened.module, weights=opened.weights)
+    window, (ids, labels, weights) = ductile.Window(model), tensors_of(ROWS[0])
+    window.backward(ductile.CausalLoss(model)(ids, labels, weights), count=ids.shape[1] - 1)
+    assert_close(whole(model, window.finish().pieces), tiny.gradients(stock, ROWS[:1])[1], 1e-5)
+
+
+def test_dynamic_rope_does_not_remember_which_rows_a_rank_has_seen(ranks, tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 50.0, "factor": 4.0}
+    folder = tiny.save_model(tmp_path, "llama", rope_parameters=rope, max_position_embeddings=4)
+    rows = [{"input_ids": list(range(3, 3 + length))} for length in (14, 6, 9, 5)]
+    assert_same_bits(ranks.run(1, gradients, folder, rows)[0][1], ranks.run(4, gradients, folder, rows)[0][1])
+
+
+@pytest.mark.parametrize("family", ["llama", "GPT-2, which stores its matrices transposed", "Mamba"])
+def test_random_weights_are_the_same_on_any_rank_count_and_drawn_as_transformers_draws_them(ranks, family, tmp_path):
+    kind, settings = FAMILIES[family]
+    folder = tiny.save_model(tmp_path / "model", kind, **settings)
+    for world in (1, 3):
+        ranks.run(world, gradients, folder, saving_to=tmp_path / str(world), random_seed=5)
+    assert ductile.diff(tmp_path / "1", tmp_path / "3") == []
+    checkpoint = ductile.Checkpoint(tmp_path / "3")
+    for name, stock in tiny.load_model(folder).named_parameters():
+        ours = checkpoint.tensor(f"weights/{name}")
+        assert torch.equal(ours == 0, stock == 0), name
+        assert (ours.std().item(), ours.mean().item()) == pytest.approx(
+            (stock.std().item(), stock.mean().item()), abs=5 * stock.std().item() / stock.numel() ** 0.5
+        ), name
+
+
+def rewritten(tmp_path, change):
+    folder = tiny.save_model(tmp_path, "llama")
+    safetensors.torch.save_file(change(files_in(folder)), folder / "model.safetensors")
+    return folder
+
+
+def test_weights_saved_from_the_base_model_with_extra_keys_are_loaded(alone, tmp_path):
+    def strip(tensors):
+        return {key.removeprefix("model."): tensor for key, tensor in tensors.items()} | {"unused": torch.ones(1)}
+
+    expected = gradients(alone, tiny.save_model(tmp_path / "plain", "llama"))[1]
+    assert_same_bits(gradients(alone, rewritten(tmp_path / "stripped", strip))[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: {k: t for k, t in tensors.items() if k != "model.norm.weight"}, "lack model.norm.weight"),
+        (
+            lambda tensors: tensors | {"model.norm.weight": torch.ones(3)},
+            r"has the shape \(3,\), and its config needs \(38,\)",
+        ),
+        (lambda tensors: tensors | {"lm_head.weight": torch.ones(101, 38)}, "their weights differ"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(alone, tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        gradients(alone, rewritten(tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "has no config.json"),
+        ("{", "config.json .* cannot be used"),
+        ({"model_type": "t5"}, "no causal language model"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "needs remote code"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        (tiny.config_of("llama").to_dict(), "pickled weights are never read"),
+    ],
+)
+def test_a_folder_that_cannot_be_trained_is_refused(tmp_path, config, message):
+    (tmp_path / "pytorch_model.bin").write_bytes(b"")
+    if config:
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    with pytest.raises(InputError, match=message):
+        ductile.open_model(str(tmp_path))
+
+
+def test_export_narrows_the_dtype_and_says_so_in_the_config(alone, llama, tmp_path):
+    gradients(alone, llama, saving_to=tmp_path / "saved")
+    exported = ductile.export(tmp_path / "saved", tmp_path / "exported", torch.bfloat16)
+    assert_same_bits(files_in(exported), {key: tensor.bfloat16() for key, tensor in files_in(llama).items()})
+    assert transformers.AutoModelForCausalLM.from_pretrained(exported).dtype == torch.bfloat16
+    with pytest.raises(InputError, match="already exists"):
+        ductile.export(tmp_path / "saved", exported)
+
+
+def roles_in_first_layer(kind, **settings):
+    with torch.device("meta"):
+        roles = ductile.muon_roles(transformers.AutoModelForCausalLM.from_config(tiny.config_of(kind, **settings)))
+    assert all(".0." in name or ".1." in name for name in roles)
+    return {name.partition(".0.")[2].removesuffix(".weight"): role for name, role in roles.items() if ".0." in name}
+
+
+def test_muon_gets_the_hidden_matrices_by_what_their_modules_are():
+    attention = {f"self_attn.{name}_proj": Role("muon") for name in "qkvo"}
+    assert roles_in_first_layer("llama") == attention | {f"mlp.{n}_proj": Role("muon") for n in ("gate", "up", "down")}
+    assert set(roles_in_first_layer("gpt2").values()) == {Role("muon", transposed=True)}
+    assert roles_in_first_layer("phi3", head_dim=None, hidden_size=40)["mlp.gate_up_proj"] == Role("muon", parts=2)
+    assert roles_in_first_layer("mixtral", num_local_experts=5) == attention | {
+        "mlp.experts.gate_up_proj": Role("muon", stack=True, parts=2),
+        "mlp.experts.down_proj": Role("muon", stack=True),
+    }
+    fused = roles_in_first_layer("gpt_oss", num_local_experts=5)["mlp.experts.gate_up_proj"]
+    assert fused == Role("muon", stack=True, transposed=True, parts=2, interleaved=True)
+    assert [name for name in roles_in_first_layer("qwen2_moe", num_experts=5) if name.endswith("gate")] == []
+    assert [
+        name for name in roles_in_first_layer("jamba", num_experts=5, expert_layer_offset=0) if "router" in name
+    ] == []

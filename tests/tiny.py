@@ -1,0 +1,82 @@
+"""Tiny transformers models and data files, and the stock way to get their gradients. Nothing here imports Ductile."""
+
+import json
+import random
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+VOCABULARY = 101
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 38,
+    "intermediate_size": 22,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 10,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "tie_word_embeddings": True,
+}
+
+
+def config_of(kind, **settings):
+    fields = {key: value for key, value in (SIZES | settings).items() if value is not None}
+    return transformers.AutoConfig.for_model(kind, **fields)
+
+
+def save_model(folder, kind, **settings):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config_of(kind, **settings)).save_pretrained(folder)
+    return folder
+
+
+def load_model(folder, dtype=torch.float32):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+
+
+def random_rows(count, seed=0):
+    """Rows of unequal length: plain, weighted, with ignored labels, and with a weight for each token."""
+    generator = random.Random(seed)
+    rows = []
+    for index in range(count):
+        ids = [generator.randrange(3, VOCABULARY) for _ in range(generator.randint(3, 14))]
+        extras = [
+            {},
+            {"weight": generator.uniform(0.1, 2)},
+            {"labels": [-100, -100, *ids[2:]]},
+            {"token_weights": [generator.random() for _ in ids]},
+        ]
+        rows.append({"input_ids": ids, **extras[index % 4]})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def mean_loss(model, rows):
+    """sum(weight x cross-entropy) / sum(weight), a row at a time, from the model's full logits."""
+    total = weight = 0.0
+    for row in rows:
+        ids = torch.tensor([row["input_ids"]])
+        labels = torch.tensor(row.get("labels", row["input_ids"]))[1:]
+        weights = torch.tensor(row.get("token_weights", [row.get("weight", 1.0)] * ids.shape[1]))[1:] * (labels != -100)
+        logits = model(input_ids=ids, use_cache=False).logits[0, :-1].float()
+        total = total + (F.cross_entropy(logits, labels, reduction="none") * weights).sum()
+        weight += weights.sum().item()
+    return total / weight
+
+
+def gradients(model, rows):
+    model.zero_grad()
+    loss = mean_loss(model, rows)
+    loss.backward()
+    return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
