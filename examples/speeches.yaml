@@ -1,7 +1,7 @@
 # SmolLM2-135M learns the style of State of the Union addresses. Run it from the repository's root.
 model: HuggingFaceTB/SmolLM2-135M
 output: runs/speeches
-steps: 10
+steps: 8
 data:
   train: examples/data/speeches-train.jsonl
   eval: examples/data/speeches-eval.jsonl

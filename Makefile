@@ -1,0 +1,40 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+DEMO := $(BIN)/ductile train examples/speeches.yaml output=runs/demo
+
+.PHONY: install demo test test-slow lint benchmarks
+
+install: .venv/installed
+
+# torch goes first and pinned, so that nothing else pulls in another build of it.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: install
+	rm -rf runs/demo
+	$(DEMO) --ranks 2 --stop-after-microbatches 35
+	$(BIN)/ductile inspect runs/demo
+	$(DEMO) --ranks 3
+	$(BIN)/ductile export runs/demo runs/demo/export
+	$(BIN)/python examples/compare_loss.py HuggingFaceTB/SmolLM2-135M runs/demo/export examples/data/speeches-eval.jsonl
+
+test: install
+	$(BIN)/pytest -q
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: install
+	$(BIN)/python -m benchmarks.dense
+	$(BIN)/python -m benchmarks.muon
+	$(BIN)/python -m benchmarks.reshard
