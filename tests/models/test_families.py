@@ -178,6 +178,23 @@ def test_a_folder_that_cannot_be_trained_is_refused(tmp_path, config, message):
         ductile.open_model(str(tmp_path))
 
 
+@pytest.mark.parametrize(("kind", "switch"), [("bert", "is_decoder"), ("llama", "is_causal"), ("xlm", "causal")])
+@pytest.mark.parametrize("random_seed", [None, 0])
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path, kind, switch, random_seed):
+    ductile.open_model(str(tiny.save_model(tmp_path, kind, **{switch: True})), random_seed=random_seed)
+    with pytest.raises(InputError, match=f"is not causal.* Set {switch} to true"):
+        ductile.open_model(str(tiny.save_model(tmp_path, kind, **{switch: False})), random_seed=random_seed)
+
+
+def test_random_weights_keep_what_only_a_constructor_sets(alone, tmp_path):
+    folder = tiny.save_model(tmp_path, "apertus")
+    opened, stock = ductile.open_model(str(folder), random_seed=0), tiny.load_model(folder).state_dict()
+    model = ductile.shard(opened.module, weights=opened.weights)
+    ours = whole(model) | dict(opened.module.named_buffers())
+    for name in (f"model.layers.1.mlp.act_fn.{key}" for key in ("alpha_p", "alpha_n", "beta", "eps")):
+        assert ours[name].item() == stock[name].item() != 0
+
+
 def test_export_narrows_the_dtype_and_says_so_in_the_config(alone, llama, tmp_path):
     gradients(alone, llama, saving_to=tmp_path / "saved")
     exported = ductile.export(tmp_path / "saved", tmp_path / "exported", torch.bfloat16)

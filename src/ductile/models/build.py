@@ -1,12 +1,15 @@
 """Building a transformers model whose parameters take no memory."""
 
 import copy
+import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ductile.layout.copy import Fill
 from ductile.models.source import refusing
@@ -16,15 +19,19 @@ from ductile.nn.seeds import derive_seed
 from ductile.parallel.unit import default_units
 
 
-def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0) -> Any:
-    """The model as `from_pretrained(dtype=dtype)` makes it, with real buffers and meta parameters."""
+def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any = None) -> Any:
+    """The model as `from_pretrained(dtype=dtype)` makes it, with real buffers and meta parameters.
+
+    To build a model again, give its class as `architecture`: its config may be only the text part of the original.
+    """
     config = copy.deepcopy(config)
     # The stock grouped experts need aligned sizes, and sdpa cannot cap attention logits.
     options = {"experts_implementation": "eager"}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     with refusing(f"the {config.model_type} model cannot be built from its config"), torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+        auto = functools.partial(transformers.AutoModelForCausalLM.from_config, trust_remote_code=False)
+        model = (architecture._from_config if architecture else auto)(config, dtype=dtype, **options)
 
     in_fp32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
 
@@ -51,9 +58,30 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0) -> Any:
 
 
 def initial_weights(model: Any, seed: int) -> Fill:
-    """Random weights with the distributions of the model's own initialiser."""
+    """Random weights with the distributions of the model's own initialiser. Buffers are set at once."""
     owners: dict[nn.Module, Any] = {}
     for module in model.modules():  # outermost first, so that the innermost model wins
         if isinstance(module, transformers.PreTrainedModel):
             owners.update(dict.fromkeys(module.modules(), module))
-    return random_weights(model, seed, lambda module: owners[module]._init_weights(module))
+    construct = functools.partial(_constructed, model, seed)
+    if unwritten := [name for name, buffer in model.named_buffers() if not buffer._version and not buffer.any()]:
+        for name, value in construct(unwritten).items():
+            model.get_buffer(name).copy_(value)
+    return random_weights(model, seed, lambda module: owners[module]._init_weights(module), construct)
+
+
+def _constructed(model: Any, seed: int, names: Collection[str]) -> dict[str, Tensor]:
+    """Tensors that only their module's constructor fills. It runs again, and other parameters are dropped as made."""
+    kept = {(type(model.get_submodule(path)), key) for path, _, key in (name.rpartition(".") for name in names)}
+
+    def drop(module: nn.Module, key: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta or (type(module), key) in kept:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(drop), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(derive_seed("constructed", seed))
+        with refusing(f"the {model.config.model_type} model cannot be given random weights"):
+            again = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    tensors = dict(again.named_parameters(remove_duplicate=False)) | dict(again.named_buffers(remove_duplicate=False))
+    return {name: tensors[name].detach() for name in names if not tensors[name].is_meta}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -40,7 +41,8 @@ def export(
         raise InputError(f"{checkpoint.folder} has no {CONFIG} attached, so it is not of a transformers model")
     checkpoint.check_files()
     description = Description(str(checkpoint.folder), checkpoint.attachments())
-    model = build_on_meta(description.config(), dtype)
+    config = description.config()
+    model = build_on_meta(config, dtype)
     require_same_names(description.origin, checkpoint.manifest.parameters, dict(model.named_parameters()))
     keys = {key.partition("/")[2]: key for key in checkpoint.stored if key.startswith(("weights/", "buffers/"))}
     specs, conversions = _on_disk_form(model, keys)
@@ -62,8 +64,12 @@ def export(
                     done += entry.spec.nbytes
                     progress(done, total)
                 writer.finish()
-        model.config.architectures = [type(model).__name__]
-        files = {**description.files, CONFIG: model.config.to_json_string().encode()}
+        # The text part of a multimodal model is written alone, unless transformers finds it only through the whole.
+        if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            config = model.config
+        config.architectures = [type(model).__name__]
+        config.dtype = config.get_text_config().dtype = dtype
+        files = {**description.files, CONFIG: config.to_json_string().encode()}
         if len(shards) > 1:
             weight_map = {spec.name: name for name, shard in zip(names, shards, strict=True) for spec in shard}
             files[INDEX] = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()

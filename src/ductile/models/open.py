@@ -9,6 +9,7 @@ import torch
 
 from ductile.layout.copy import Fill
 from ductile.models.build import build_on_meta, initial_weights
+from ductile.models.limits import require_causal
 from ductile.models.pretrained import PretrainedWeights
 from ductile.models.source import Description, find_model, find_weights
 
@@ -32,6 +33,7 @@ def open_model(model: str, dtype: torch.dtype = torch.float32, *, random_seed: i
 
 
 def weights_for(module: Any, model: str, folder: Path, random_seed: int | None) -> Fill:
+    require_causal(module)
     if random_seed is not None:
         return initial_weights(module, random_seed)
     weights = PretrainedWeights(module, find_weights(model, folder), model)

@@ -6,7 +6,7 @@ parameter.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,7 @@ from ductile.layout.piece import Box, Span
 from ductile.nn.seeds import derive_seed
 
 Initialise = Callable[[nn.Module], None]
+Construct = Callable[[Collection[str]], Mapping[str, Tensor]]
 
 _CHUNK = 1 << 18
 _REPLAYABLE = {"normal_": (0.0, 1.0), "uniform_": (0.0, 1.0), "fill_": (0.0,), "zero_": ()}  # with default arguments
@@ -82,10 +83,13 @@ def _reset_parameters(module: nn.Module) -> None:
         reset()
 
 
-def random_weights(module: nn.Module, seed: int, initialise: Initialise = _reset_parameters) -> Fill:
+def random_weights(
+    module: nn.Module, seed: int, initialise: Initialise = _reset_parameters, construct: Construct | None = None
+) -> Fill:
     """The `weights` argument of `shard` for a module on the meta device. Values depend on the seed and the name alone.
 
     `initialise` is applied to each submodule, children first, and by default calls its `reset_parameters`.
+    `construct` gives whole values for the parameters that it never writes.
     """
     shells: dict[str, Tensor] = {name: torch.empty(p.shape, device="meta") for name, p in module.named_parameters()}
     recorder = _Recorder(shells)
@@ -96,6 +100,8 @@ def random_weights(module: nn.Module, seed: int, initialise: Initialise = _reset
 
     with _substituted(module, shells, seed), recorder, _SkipDetector(recorder):
         module.apply(record)
+    unwritten = [name for name in shells if not recorder.writes[name]]
+    constructed = construct(unwritten) if construct and unwritten else {}
 
     def fill(name: str, span: Span, out: Tensor) -> None:
         shape, writes = tuple(shells[name].shape), recorder.writes[name]
@@ -103,11 +109,19 @@ def random_weights(module: nn.Module, seed: int, initialise: Initialise = _reset
         covering = [i for i, write in enumerate(writes) if write.op and write.stop - write.start == numel]
         if covering and all(write.op for write in writes[covering[-1] :]):
             _replay(writes[covering[-1] :], (seed, name), Box.whole(shape), span, out)
+        elif name in constructed:
+            copy_from_whole(constructed[name], span, out)
         elif numel:
             whole = torch.full(shape, torch.nan, device="cpu")
             path = name.split(".")
             parents = [module.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path)))]
-            with _substituted(module, {**shells, name: whole}, derive_seed("weights", seed, name)):
+            # An initialiser may compute one parameter on the device of another, so small neighbours are real too.
+            beside = {
+                other: torch.zeros(shell.shape, device="cpu")
+                for other, shell in shells.items()
+                if other.split(".")[:-1] == path[:-1] and shell.numel() <= _CHUNK
+            }
+            with _substituted(module, {**shells, **beside, name: whole}, derive_seed("weights", seed, name)):
                 for member in dict.fromkeys([*parents, *(write.module for write in writes)]):
                     initialise(member)
             if whole.isnan().any():

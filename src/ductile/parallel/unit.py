@@ -95,6 +95,13 @@ class Unit:
 def default_units(module: nn.Module) -> list[nn.Module]:
     """The members of the ModuleList or Sequential that holds the most parameters: a model's stack of layers."""
     stacks = [m for m in module.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
+    # A transformers model's image or audio tower has a config of its own, and never runs on text, however large it is.
+    config: Any = getattr(module, "config", None)
+    if hasattr(config, "get_text_config"):
+        own = (type(config), type(config.get_text_config()))
+        towers = [m for m in module.modules() if not isinstance(getattr(m, "config", config), own)]
+        inside = {m for tower in towers for m in tower.modules()}
+        stacks = [stack for stack in stacks if stack not in inside] or stacks
     largest = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=())
     return list(dict.fromkeys(_callable_members(largest)))
 

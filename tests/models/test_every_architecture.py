@@ -1,0 +1,109 @@
+"""Every causal language model of transformers, shrunk, against the stock model."""
+
+import math
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import ductile
+from ductile import InputError
+from ductile.models.limits import looks_ahead, position_limit
+from tests import tiny
+from tests.models.shrink import POSITIONS, tiny_configs
+from tests.sharded import whole
+from tests.toy import assert_close, assert_same_bits
+
+pytestmark = pytest.mark.slow
+
+ROWS = [{"input_ids": [5, 9, 33, 7, 61, 18, 90, 44, 12, 70, 3]}, {"input_ids": [8, 21, 54, 6, 87, 40]}]
+REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "is not causal")
+REFUSED["reformer"] = "has values only while its unit runs"  # its backward runs the layers again by itself
+
+
+def stock_model(kind, folder):
+    """The first tiny config that transformers itself can save, load and train, with its loss and gradients."""
+    reasons = []
+    for make in tiny_configs(kind):
+        try:
+            with torch.device("meta"):
+                size = transformers.AutoModelForCausalLM.from_config(make()).num_parameters()
+            if size > 5_000_000:
+                raise ValueError(f"{size} parameters")
+            torch.manual_seed(0)
+            built = transformers.AutoModelForCausalLM.from_config(make())
+            built.save_pretrained(folder)
+            if type(built.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                make().save_pretrained(folder)  # the text part of a model that is published whole
+            stock = tiny.load_model(folder).train()
+            for name, parameter in built.named_parameters():  # from_pretrained unfreezes sinusoidal tables
+                stock.get_parameter(name).requires_grad_(parameter.requires_grad)
+            loss, gradients = tiny.gradients(stock, ROWS)
+            if not all(gradient.isfinite().all() for gradient in gradients.values()):
+                raise ValueError("its gradients are not finite")
+            return stock, loss, gradients
+        except Exception as error:
+            reasons.append(f"{type(error).__name__}: {' '.join(str(error).split())[:150]}")
+    pytest.skip(f"the stock {kind} cannot run tiny: {'; '.join(dict.fromkeys(reasons))}")
+
+
+def runs_in_bf16(folder):
+    try:
+        tiny.mean_loss(tiny.load_model(folder, torch.bfloat16).train(), ROWS)
+    except RuntimeError:
+        return False
+    return True
+
+
+def sharded(folder, dtype=torch.float32, **options):
+    opened = ductile.open_model(str(folder), dtype, **options)
+    return opened, ductile.shard(opened.module, weights=opened.weights, storage_dtype=torch.float32, recompute=True)
+
+
+def gradients(model, *microbatches):
+    window, loss = ductile.Window(model), ductile.CausalLoss(model)
+    for rows in microbatches:
+        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], True, -100)
+        window.backward(loss(labels.clamp(min=0), labels), count=int((labels[:, 1:] != -100).sum()))
+    mean = window.finish()
+    return mean.totals.mean_loss, whole(model, mean.pieces)
+
+
+@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_an_architecture_trains_as_the_stock_model_does_or_is_refused(kind, tmp_path):
+    folder = tmp_path / "model"
+    stock, expected_loss, expected = stock_model(kind, folder)
+    if kind in REFUSED:
+        with pytest.raises(InputError, match=REFUSED[kind]):
+            gradients(sharded(folder)[1], ROWS)
+        return
+
+    opened, model = sharded(folder)
+    assert looks_ahead(opened.module) is False
+    for microbatches in ([ROWS[:1], ROWS[1:]], [ROWS]):
+        loss, actual = gradients(model, *microbatches)
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert_close(actual, expected, 1e-4)
+
+    ductile.save(tmp_path / "saved", model, attachments=opened.files)
+    exported = tiny.load_model(ductile.export(tmp_path / "saved", tmp_path / "exported"))
+    assert_same_bits(exported.state_dict(), stock.state_dict())
+
+    if runs_in_bf16(folder):
+        loss, actual = gradients(sharded(folder, torch.bfloat16)[1], ROWS)
+        assert loss == pytest.approx(expected_loss, rel=2e-2)
+        assert all(gradient.isfinite().all() for gradient in actual.values())
+
+    drawn = sharded(folder, random_seed=0)[1]
+    assert all(weight.isfinite().all() for weight in whole(drawn).values())
+    buffers = dict(stock.named_buffers())
+    assert [name for name, buffer in drawn.module.named_buffers() if buffer.any() != buffers[name].any()] == []
+    assert ductile.muon_roles(opened.module).keys() & expected.keys()
+
+    # The longest row and the highest token that the command lets through.
+    limit = position_limit(opened.module) or math.inf
+    ids = torch.full((1, min(limit, POSITIONS + 8)), 5)
+    ids[0, 0] = opened.module.config.get_text_config().vocab_size - 1
+    with torch.no_grad():
+        assert stock(input_ids=ids, use_cache=False).logits.shape[-1] > ids[0, 0]
