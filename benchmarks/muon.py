@@ -1,6 +1,7 @@
 """The Muon update of SmolLM2-135M, beside torch.optim.Muon on FSDP2: python -m benchmarks.muon
 
-An update is the gradient norm, the clipping and both optimizers. Its cost does not depend on the rows, so they are short.
+An update is the gradient norm, the clipping and both optimizers. Its cost does not depend on the rows, so they are
+short.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""Offline resharding, beside a plain synced copy of the same files: python -m benchmarks.reshard
+"""Resharding from 2 to 3 ranks, beside a plain synced copy of the same files: python -m benchmarks.reshard
 
 The checkpoint has SmolLM2-135M's weights and AdamW state. The large one has each tensor ten times as long, and needs
 about 35 GB of disk. Each measurement runs in a new process, after its imports, on files that are not in the page cache.
@@ -81,9 +81,7 @@ def beside_a_copy(source: Path, label: str, repeats: int) -> None:
     copy, seconds = statistics.median(copies), statistics.median(seconds for seconds, _ in reshards)
     size = sum(path.stat().st_size for path in source.iterdir()) / 1e9
     memory = max(memory for _, memory in reshards)
-    print(
-        f"{label}, {size:.2f} GB, 2 to 3 ranks: {seconds:.2f} s, {seconds / copy:.2f} of a copy's {copy:.2f} s, {memory:.0f} MB"
-    )
+    print(f"{label}, {size:.2f} GB: {seconds:.2f} s, {seconds / copy:.2f} of a copy's {copy:.2f} s, {memory:.0f} MB")
 
 
 def there_and_back(source: Path, ranks: int) -> None:

@@ -23,6 +23,17 @@ SIZES = {
     "pad_token_id": 0,
     "tie_word_embeddings": True,
 }
+_LATENT = {"kv_lora_rank": 6, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 10}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 22},
+    "olmoe": {"num_experts": 5, "head_dim": None, "hidden_size": 36},
+    "granitemoe": {"num_local_experts": 5, "logits_scaling": 2.0},
+    "deepseek_v3": _LATENT
+    | {"n_routed_experts": 5, "moe_intermediate_size": 22, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": None},
+    "gpt_oss": {"num_local_experts": 5},
+}
 
 
 def config_of(kind, **settings):
@@ -33,6 +44,18 @@ def config_of(kind, **settings):
 def save_model(folder, kind, **settings):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config_of(kind, **settings)).save_pretrained(folder)
+    return folder
+
+
+def save_mixture(folder, kind, **settings):
+    """Five experts, with biases that are not all zero."""
+    torch.manual_seed(0)
+    config = config_of(kind, **{"num_experts_per_tok": 2} | MIXTURES[kind] | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias"):
+            tensor.normal_(std=0.1)
+    model.save_pretrained(folder)
     return folder
 
 

@@ -13,6 +13,7 @@ from .errors import NonFiniteError as NonFiniteError
 from .errors import StateError as StateError
 from .errors import StorageError as StorageError
 from .layout.copy import copy_overlap as copy_overlap
+from .layout.owners import Ownership as Ownership
 from .layout.piece import Box as Box
 from .layout.piece import Piece as Piece
 from .layout.piece import Span as Span
@@ -20,6 +21,8 @@ from .models.causal_lm import CausalLoss as CausalLoss
 from .models.export import export as export
 from .models.open import open_model as open_model
 from .models.roles import muon_roles as muon_roles
+from .models.routers import Routers as Routers
+from .nn.experts import Experts as Experts
 from .nn.initial import random_weights as random_weights
 from .nn.seeds import seed_microbatch as seed_microbatch
 from .optim.optimizer import Optimizer as Optimizer
@@ -30,9 +33,11 @@ from .parallel.shard import shard as shard
 from .parallel.window import Gradients as Gradients
 from .parallel.window import Window as Window
 from .state.background import background as background
-from .state.migrate import Target as Target
+from .state.migrate import change_owners as change_owners
 from .state.migrate import move_optimizer as move_optimizer
+from .state.migrate import move_storage as move_storage
 from .state.migrate import move_window as move_window
+from .state.moves import Target as Target
 from .state.optimizer_record import OptimizerRecord as OptimizerRecord
 from .state.optimizer_record import ParameterState as ParameterState
 from .state.options import AdamW as AdamW
@@ -41,6 +46,9 @@ from .state.options import Muon as Muon
 from .state.options import OptimizerOptions as OptimizerOptions
 from .state.options import Role as Role
 from .state.placement import Placement as Placement
+from .state.storage_record import Inventory as Inventory
+from .state.storage_record import StorageHeader as StorageHeader
+from .state.storage_record import StorageRecord as StorageRecord
 from .state.window_record import Totals as Totals
 from .state.window_record import WindowHeader as WindowHeader
 from .state.window_record import WindowRecord as WindowRecord

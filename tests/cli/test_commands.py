@@ -56,6 +56,9 @@ def wait_until(condition, process):
         (["data.train=text.jsonl"], "has no tokenizer"),
         (["layout.tensor=2"], "does not divide 3 ranks"),
         (["layout.expert=2"], "must divide the 3 shard ranks: 1, 3"),
+        (["layout.expert=3"], "layout.expert must be 1 and layout.owners null: this model has no experts"),
+        (["moe.balance_loss=0.1"], "no experts that can be balanced"),
+        (["freeze=['*']"], "leaves no parameter to train"),
         (["quantize=nf4"], "quantize is reserved"),
         (["optimizer={name: muon, roles: {'*.mpl.*': adamw}}"], "matches no parameter"),
         (["optimizer={name: muon, roles: {'*norm*': muon}}"], "Muon needs a matrix"),
@@ -133,6 +136,19 @@ def test_a_second_job_is_refused_and_a_signal_saves_the_first(runs, command):
     assert ductile.Checkpoint("run").extra["position"]["step"] == len(runs.metrics("run"))
 
 
+def test_a_closed_pipe_and_a_hang_up_still_end_in_a_save(runs):
+    with subprocess.Popen([*DUCTILE, "train", "recipe.yaml", "steps=100000"], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            process.stdout.close()
+            wait_until(lambda: len(runs.metrics("run")) > 2, process)
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(100) == 128 + signal.SIGHUP
+        finally:
+            process.kill()
+    assert ductile.Checkpoint("run").extra["position"]["step"] == len(runs.metrics("run"))
+
+
 def test_a_time_limit_saves_and_exits_0(runs, command):
     code, out, _ = command("train", "recipe.yaml", "steps=100000", "--time-limit", "0.5s")
     assert (code, "Stopped" in out, ductile.Checkpoint("run").verify()) == (0, True, [])
@@ -154,7 +170,10 @@ def test_a_terminal_gets_a_progress_bar_with_the_time_left(runs):
 
 def test_the_offline_commands(runs, command):
     runs.train("run", 2, "optimizer.name=muon", stop=9)
-    assert command("reshard", "run", "three", "--ranks", 3)[:2] == (0, "Wrote three for 3 ranks\n")
+    assert command("reshard", "run", "three", "--ranks", 3)[:2] == (
+        0,
+        "Wrote three for 3 ranks. Train from it with checkpoint.resume_from.\n",
+    )
     assert command("reshard", "run", "three", "--ranks", 3)[0] == 2
     assert "Did you mean layout.tensor?" in command("reshard", "run", "other", "--ranks", 3, "layout.tensr=1")[2]
 
@@ -171,6 +190,7 @@ def test_the_offline_commands(runs, command):
     assert all(part in text for part in ("after step 1, row 9", "3 microbatches", "ranks 3", "muon: 14 tensors"))
 
     assert command("diff", "run", "three")[0] == 0
+    assert "three is a checkpoint. Set checkpoint.resume_from" in command("train", "recipe.yaml", "output=three")[2]
     runs.train("run", 2, "optimizer.name=muon", stop=1)
     code, out, _ = command("diff", "run", "three")
     assert (code, "position.row: 10 and 9" in out, "window/model.norm.weight: 38 of 38 values" in out) == (

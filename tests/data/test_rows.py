@@ -88,6 +88,8 @@ def test_any_edit_of_the_rows_changes_the_fingerprint(read, edit):
         ('{"input_ids": [1, 2], "weight": NaN}', "finite"),
         ('{"input_ids": [1, 2], "weight": 1, "token_weights": [1, 1]}', "not both"),
         ('{"input_ids": [1, 0], "attention_mask": [1, 0]}', "padding"),
+        ('{"input_ids": [1, 2], "loss_mask": [0, 1]}', "Rename it to `token_weights`"),
+        ('{"text": "a", "Weight": 2}', "Rename it to `weight`"),
         ("[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],

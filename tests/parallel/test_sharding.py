@@ -185,6 +185,50 @@ def test_a_meta_model_cannot_run_until_it_has_weights():
         ductile.shard(module)(BATCHES[0][0])
 
 
+def out_of_order_on_rank_1(group):
+    model = ductile.shard(Toy(), group)
+    window, (tokens, _, _) = ductile.Window(model), BATCHES[1]
+    with pytest.raises(InputError, match=r"on rank 1: the unit blocks\.0 ran after"):
+        window.backward(model(tokens, [1, 0] if group.rank else [0, 1]), count=15)
+    with pytest.raises(InputError, match="on rank 1"), torch.no_grad():
+        model(tokens, [1, 0] if group.rank else [0, 1])
+    run_rounds(model, window, BATCHES)
+    return whole(model, window.finish_sums().pieces)
+
+
+def test_misuse_on_one_rank_is_refused_on_all_and_training_can_go_on(ranks):
+    assert_same_bits(ranks.run(2, out_of_order_on_rank_1)[0], gradient_sums(Toy(), BATCHES)[0])
+
+
+def test_a_window_whose_backward_failed_half_way_is_refused_until_it_is_cleared(tmp_path):
+    model = ductile.shard(Toy())
+    window = ductile.Window(model)
+    failing = model.module.blocks[0].up.register_full_backward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_rounds(model, window, BATCHES)
+    failing.remove()
+    for use in (
+        window.finish_sums,
+        window.record,
+        window.idle,
+        lambda: ductile.save(tmp_path / "a", model, None, window),
+    ):
+        with pytest.raises(InputError, match="failed half way"):
+            use()
+    window.clear()
+    run_rounds(model, window, BATCHES)
+    assert_same_bits(whole(model, window.finish_sums().pieces), gradient_sums(Toy(), BATCHES)[0])
+
+
+def test_a_buffer_that_the_forward_changes_behind_autograds_back_is_refused():
+    module = nn.Linear(3, 3)
+    module.register_buffer("average", torch.zeros(3))
+    module.register_forward_hook(lambda module, _, out: out + module.average.data.add_(1))
+    model = ductile.shard(module)
+    with pytest.raises(InputError, match="changed the buffer average"):
+        ductile.Window(model).backward(model(torch.ones(3)).sum(), count=1)
+
+
 def test_a_buffer_that_the_forward_changes_is_refused():
     model = ductile.shard(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
     with pytest.raises(InputError, match=r"changed the buffer 1\."):

@@ -32,6 +32,14 @@ def test_overrides_are_yaml_by_dotted_path(read):
     assert (recipe.steps, recipe.epochs, recipe.data.train) == (None, 3, "t")
 
 
+def test_numbers_are_decimal_and_text_stays_as_it_was_typed(read):
+    recipe = read(
+        LEAST, "steps=010", "output=1.10", "seed=1_000", "model=2026-01-02", "layout.owners={1: [0, 2], 2: local}"
+    )
+    assert (recipe.steps, recipe.output, recipe.seed, recipe.model) == (10, "1.10", 1000, "2026-01-02")
+    assert recipe.layout.owners == {1: (0, 2), 2: "local"}
+
+
 @pytest.mark.parametrize("saved", [LEAST.encode("utf-8-sig"), LEAST.encode("utf-16"), LEAST.replace("\n", "\r\n")])
 def test_the_way_a_recipe_was_saved_does_not_matter(read, saved):
     assert read(saved) == read(LEAST)
@@ -56,7 +64,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
         (LEAST.replace("steps: 2", ""), "set either `steps` or `epochs`"),
         (LEAST.replace("2", "yes"), "steps is True: should be a number"),
         (LEAST + "precision: half", "precision is 'half': should be 'auto', 'fp32', 'bf16' or 'fp16'"),
-        (LEAST + "optimizer: {lr: .nan}", "optimizer.lr is nan"),
+        (LEAST + "optimizer: {lr: .nan}", "optimizer.lr is '.nan'"),
         (LEAST + "optimizer: {muon: {gram: true}}", "need `name: muon`"),
         (LEAST + "optimizer: adamw", "optimizer must hold keys and values"),
         (LEAST + "steps: 3", "line 5: not valid YAML: the key steps is repeated"),

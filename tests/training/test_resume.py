@@ -37,6 +37,8 @@ def test_a_change_that_the_saved_state_cannot_serve_is_never_accepted(runs):
     runs.train("run", 1, stop=8)
     with pytest.raises(InputError, match=r"cannot serve this recipe: optimizer\.name was adamw and is now muon"):
         runs.train("run", 1, "optimizer.name=muon", accept=True)
+    with pytest.raises(InputError, match="and is now other/model"):
+        runs.train("run", 1, "model=other/model", accept=True)
 
 
 def test_an_edited_data_file_is_noticed_and_a_moved_one_is_not(runs):
@@ -51,6 +53,7 @@ def test_an_edited_data_file_is_noticed_and_a_moved_one_is_not(runs):
 
 def test_a_resume_needs_no_model_folder_keeps_what_auto_settled_and_may_be_longer(ranks, tmp_path, llama):
     runs = Runs(ranks, tmp_path, shutil.copytree(llama, tmp_path / "model"))
+    (tmp_path / "model/chat_template.jinja~").write_text("an editor's backup")
     runs.train("run", 1, "precision=fp16", "threads=2", "steps=1")
     shutil.rmtree(tmp_path / "model")
     runs.train("run", 2, "precision=auto", "threads=auto", "steps=2")

@@ -39,8 +39,8 @@ def diff(first: PathLike, second: PathLike, progress: Progress = no_progress) ->
         a, b = left.stored.get(key), right.stored.get(key)
         if a is None or b is None:
             differences.append(Difference(key, f"only in the {'first' if a else 'second'}"))
-        elif a.piece.shape != b.piece.shape:
-            differences.append(Difference(key, f"the shapes {a.piece.shape} and {b.piece.shape}"))
+        elif a.shape != b.shape:
+            differences.append(Difference(key, f"the shapes {a.shape} and {b.shape}"))
         elif difference := _compare(left, right, key):
             differences.append(difference)
         done += a.nbytes if a else 0
@@ -65,7 +65,7 @@ def _compare(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None
         error_square += error.square().sum().item()
     if not count and dtypes[0] == dtypes[1]:
         return None
-    description = f"{count:,} of {left.stored[key].piece.numel:,} values, by at most {largest:.3g}"
+    description = f"{count:,} of {left.stored[key].numel:,} values, by at most {largest:.3g}"
     if square:
         description += f", {math.sqrt(error_square / square):.3g} of the first's norm"
     if dtypes[0] != dtypes[1]:

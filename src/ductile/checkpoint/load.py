@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ductile.checkpoint.reader import Checkpoint
 from ductile.checkpoint.save import require_same_model
-from ductile.errors import StateError, require_same
+from ductile.errors import StateError
 from ductile.files.durable import PathLike
 from ductile.layout.piece import Piece
 from ductile.optim.optimizer import Optimizer
@@ -38,10 +38,7 @@ def load(
         require_same_names(str(checkpoint.folder), manifest.parameters, model.placements)
         for name, placement in manifest.placements().items():
             placement.require_same_parameter(model.placements[name])
-        buffers = model._buffers()
-        require_same_names(str(checkpoint.folder), manifest.buffers, buffers)
-        for name, entry in manifest.buffers.items():
-            require_same(name, "the shape", entry.shape, tuple(buffers[name].shape))
+        model._check_buffers(str(checkpoint.folder), {name: entry.shape for name, entry in manifest.buffers.items()})
         if optimizer is not None and window is None and manifest.window and manifest.window.totals.microbatches:
             raise StateError(f"{checkpoint.folder} was saved inside a window. Pass a Window, or its gradients are lost")
 
@@ -52,16 +49,11 @@ def load(
             optimizer_record = _read_optimizer(checkpoint, model)
             optimizer._check_record(optimizer_record, accept_options)
         weights = {name: _read(checkpoint, f"weights/{name}", p.piece) for name, p in model.placements.items()}
-        saved_buffers = {name: checkpoint.tensor(f"buffers/{name}") for name in buffers}
+        buffers = {name: checkpoint.tensor(f"buffers/{name}") for name in manifest.buffers}
         vote.value = manifest.shards[0].digest
     vote.agreed("which checkpoint to load")
 
-    with torch.no_grad():
-        for name, piece in model.pieces.items():
-            piece.copy_(weights.pop(name))
-        for name, buffer in buffers.items():
-            buffer.copy_(saved_buffers[name])
-    model._has_weights = True
+    model._adopt(weights, buffers)
     if optimizer is not None:
         optimizer._adopt(optimizer_record)
     if window is not None:

@@ -1,6 +1,7 @@
 """The manifest: everything about a checkpoint but its values. docs/checkpoints.md describes the format."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,11 @@ import xxhash
 from ductile.errors import DamagedError, InputError, StateError
 from ductile.files.header import Header, Spec, plan_header
 from ductile.files.writer import Seal
-from ductile.layout.piece import Piece, Shape
+from ductile.layout.owners import Ownership
+from ductile.layout.piece import Box, Piece, Shape, Span
 from ductile.state.optimizer_record import check_roles
 from ductile.state.options import OptimizerOptions, Role
-from ductile.state.placement import Placement
+from ductile.state.placement import Placement, expert_counts
 from ductile.state.schema import DType, from_json, to_json
 from ductile.state.window_record import Totals, check_window
 
@@ -32,6 +34,7 @@ class TensorEntry:
     dtype: DType
     trainable: bool = False
     aliases: tuple[str, ...] = ()
+    layer: int | None = None  # set if its first dim counts that layer's experts
 
 
 @dataclass(frozen=True)
@@ -51,14 +54,23 @@ class WindowEntry:
 
 @dataclass(frozen=True)
 class Stored:
-    """One logical tensor of a checkpoint, and rank 0's piece of it."""
+    """One logical tensor of a checkpoint."""
 
-    piece: Piece
+    shape: Shape
     dtype: torch.dtype
+    layer: int | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return self.piece.numel * self.dtype.itemsize
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def whole(self) -> Span:
+        return Span.of(Box.whole(self.shape))
 
 
 @dataclass(frozen=True)
@@ -71,29 +83,43 @@ class Manifest:
     extra: dict[str, Any]
     attachments: dict[str, Seal] = field(default_factory=dict)
     shards: tuple[Seal, ...] = ()
+    ownership: Ownership = field(default_factory=Ownership)
 
-    def placements(self, rank: int = 0, world: int = 1) -> dict[str, Placement]:
+    def placements(self) -> dict[str, Placement]:
+        """Of the whole tensors, as a single rank would hold them."""
         return {
-            name: Placement(name, Piece(entry.shape, rank, world), entry.dtype, entry.trainable, entry.aliases)
+            name: Placement(name, Piece(entry.shape), entry.dtype, entry.trainable, entry.aliases, entry.layer)
             for name, entry in self.parameters.items()
         }
 
     def tensors(self) -> dict[str, Stored]:
         """Every logical tensor, by its key in the shard files."""
-        placements = self.placements(0, self.ranks)
-        tensors = {f"weights/{name}": Stored(p.piece, p.dtype) for name, p in placements.items()}
+        placements = self.placements()
+
+        def like(name: str, dtype: torch.dtype) -> Stored:
+            return Stored(self.parameters[name].shape, dtype, self.parameters[name].layer)
+
+        tensors = {f"weights/{name}": like(name, p.dtype) for name, p in placements.items()}
         for name, entry in self.buffers.items():
-            tensors[f"buffers/{name}"] = Stored(Piece(entry.shape, 0, self.ranks), entry.dtype)
+            tensors[f"buffers/{name}"] = Stored(Piece(entry.shape).shape, entry.dtype)
         if optimizer := self.optimizer:
             for name in optimizer.clocks:
                 for kind, dtype in optimizer.options.state_dtypes(placements[name], optimizer.roles[name]).items():
-                    tensors[f"optimizer/{kind}/{name}"] = Stored(placements[name].piece, dtype)
+                    tensors[f"optimizer/{kind}/{name}"] = like(name, dtype)
         if window := self.window:
-            tensors.update({f"window/{name}": Stored(placements[name].piece, window.dtype) for name in window.present})
+            tensors.update({f"window/{name}": like(name, window.dtype) for name in window.present})
         return tensors
 
-    def shard_header(self) -> Header:
-        return plan_header(Spec(key, stored.dtype, (stored.piece.slots,)) for key, stored in self.tensors().items())
+    def piece(self, stored: Stored, rank: int) -> Piece:
+        return self.ownership.piece(stored.shape, stored.layer, rank, self.ranks)
+
+    def owner_of(self, rank: int) -> range:
+        """The ranks of this rank's owner, whose files all have one header."""
+        size = self.ranks // self.ownership.degree
+        return range(rank - rank % size, rank - rank % size + size)
+
+    def shard_header(self, rank: int = 0) -> Header:
+        return plan_header(Spec(key, s.dtype, (self.piece(s, rank).slots,)) for key, s in self.tensors().items())
 
     def check(self) -> None:
         if len(self.shards) != self.ranks or not self.shards:
@@ -101,6 +127,7 @@ class Manifest:
         for name in self.attachments:
             check_attachment_name(name)
         placements = self.placements()
+        self.ownership.check(expert_counts(placements.values()), self.ranks)
         if optimizer := self.optimizer:
             listed = {name: p for name, p in placements.items() if p.trainable or name in optimizer.roles}
             check_roles(optimizer.options, listed, optimizer.roles, optimizer.clocks)
@@ -125,8 +152,12 @@ def seal_of(data: bytes) -> Seal:
     return Seal(len(data), xxhash.xxh3_128_hexdigest(data))
 
 
+def is_attachment_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", name, re.ASCII))
+
+
 def check_attachment_name(name: str) -> None:
-    if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", name, re.ASCII):
+    if not is_attachment_name(name):
         raise InputError(f"the attachment name {name!r} is not a plain relative path")
 
 

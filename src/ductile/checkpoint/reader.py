@@ -38,7 +38,8 @@ class Checkpoint:
         self.manifest = read_manifest(self.folder)
         self.stored = self.manifest.tensors()
         self._files: dict[int, TensorFile] = {}
-        self._header = self.manifest.shard_header()
+        self._header = functools.cache(self.manifest.shard_header)
+        self._groups = functools.cache(self.manifest.ownership.groups)
 
     @property
     def extra(self) -> Mapping[str, Any]:
@@ -54,20 +55,21 @@ class Checkpoint:
         if key not in self.stored:
             raise InputError(f"{self.folder} holds no {key}.{nearest(key, self.stored)}")
         stored = self.stored[key]
-        out = torch.empty(stored.piece.shape, dtype=stored.dtype, device="cpu")
-        self.read(key, Span.of(*stored.piece.boxes), out.view(-1))
+        out = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.read(key, stored.whole, out.view(-1))
         return out
 
     def read(self, key: str, span: Span, out: Tensor) -> None:
         """Write a span of a logical tensor to the first slots of the flat `out`, reading only its own bytes."""
-        piece = self.stored[key].piece
-        for rank in source_ranks(piece, span):
-            copy_overlap(piece.span_of(rank), functools.partial(self._file(rank).read, key), span, out)
+        stored = self.stored[key]
+        for first, piece in self._groups(stored.shape, stored.layer, self.manifest.ranks):
+            for rank in source_ranks(piece, span):
+                copy_overlap(piece.span_of(rank), functools.partial(self._file(first + rank).read, key), span, out)
 
     def stream(self, key: str, span: Span | None = None, length: int | None = None) -> Iterator[Tensor]:
         """A span (by default all) of a logical tensor, in small flat parts. Each part is valid until the next."""
         stored = self.stored[key]
-        span = Span.of(*stored.piece.boxes) if span is None else span
+        span = stored.whole if span is None else span
         length = length or _PART_BYTES // stored.dtype.itemsize
         buffer = torch.empty(min(length, len(span)), dtype=stored.dtype, device="cpu")
         for offset in range(0, len(span), length):
@@ -129,6 +131,6 @@ class Checkpoint:
                 if seal.digest == file.digest:
                     raise DamagedError(f"{file.path} is mixed up: it holds what {shard_name(other)} should")
             raise DamagedError(f"{file.path} is foreign: it belongs to another checkpoint")
-        if file.header.raw != self._header.raw:
+        if file.header.raw != self._header(self.manifest.owner_of(rank).start).raw:
             raise DamagedError(f"{file.path} does not hold the tensors that the manifest lists")
         return file

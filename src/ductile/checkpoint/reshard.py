@@ -1,53 +1,78 @@
 """Rewriting a checkpoint for another rank count, in one process and a few megabytes."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ductile.checkpoint.manifest import shard_name
+from ductile.checkpoint.manifest import Manifest, shard_name
 from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
 from ductile.checkpoint.save import write_manifest
 from ductile.errors import InputError
 from ductile.files.durable import PathLike, local_path, new_folder
 from ductile.files.header import CHECKSUMS
 from ductile.files.writer import Seal, TensorWriter
+from ductile.layout.owners import Ownership
+from ductile.state.placement import expert_counts
 
 MAX_RANKS = 100_000
 _OPEN_FILES = 128  # written side by side, so that a source chunk is read once for all the small pieces in it
 
 
-def reshard(source: PathLike, destination: PathLike, ranks: int, progress: Progress = no_progress) -> Path:
-    """Write the checkpoint that `ranks` ranks would have saved. The source is only read; the result appears whole."""
+def reshard(
+    source: PathLike,
+    destination: PathLike,
+    ranks: int,
+    progress: Progress = no_progress,
+    *,
+    ownership: Ownership | None = None,
+) -> Path:
+    """Write the checkpoint that `ranks` ranks would have saved, by default with the same expert owners.
+
+    The source is only read, and the result appears whole.
+    """
     if not 1 <= ranks <= MAX_RANKS:
         raise InputError(f"the rank count must be from 1 to {MAX_RANKS:,}, not {ranks}")
     checkpoint, folder = Checkpoint(source), local_path(destination)
     require_outside(folder, checkpoint)
+    manifest = replace(checkpoint.manifest, ranks=ranks, ownership=ownership or checkpoint.manifest.ownership)
+    manifest.ownership.check(expert_counts(manifest.placements().values()), ranks)
     checkpoint.check_files()
     attachments = checkpoint.attachments()
-    manifest = replace(checkpoint.manifest, ranks=ranks)
-    header, tensors = manifest.shard_header(), manifest.tensors()
-    done, total = 0, sum(stored.nbytes for stored in tensors.values())
+    done, total = 0, sum(stored.nbytes for stored in checkpoint.stored.values())
     seals: list[Seal] = []
     with new_folder(folder) as partial:
-        for first in range(0, ranks, _OPEN_FILES):
-            with ExitStack() as stack:
-                batch = range(first, min(first + _OPEN_FILES, ranks))
-                writers = [stack.enter_context(TensorWriter(partial / shard_name(rank), header)) for rank in batch]
-                for key in (key for key in header.entries if key != CHECKSUMS):
-                    piece, slots = tensors[key].piece, tensors[key].piece.slots
-                    for rank, writer in zip(batch, writers, strict=True):
-                        span = piece.span_of(rank)
-                        for part in checkpoint.stream(key, span):
-                            writer.write(part)
-                            done += part.nbytes
-                        if len(span) < slots:
-                            writer.write(torch.zeros(slots - len(span), dtype=tensors[key].dtype))
-                    progress(done, total)
-                seals += [writer.finish() for writer in writers]
+        while len(seals) < ranks:
+            owner = manifest.owner_of(len(seals))
+            batch = range(len(seals), min(len(seals) + _OPEN_FILES, owner.stop))
+            for nbytes in _write_files(checkpoint, manifest, batch, partial, seals):
+                done += nbytes
+                progress(done, total)
         write_manifest(partial, replace(manifest, shards=tuple(seals)), attachments)
     return folder
+
+
+def _write_files(
+    checkpoint: Checkpoint, manifest: Manifest, ranks: range, folder: Path, seals: list[Seal]
+) -> Iterator[int]:
+    """For some ranks of one owner. Yields the bytes of values copied for each tensor, and appends the files' seals."""
+    header = manifest.shard_header(ranks.start)
+    with ExitStack() as stack:
+        writers = [stack.enter_context(TensorWriter(folder / shard_name(rank), header)) for rank in ranks]
+        for key in (key for key in header.entries if key != CHECKSUMS):
+            stored = checkpoint.stored[key]
+            piece, copied = manifest.piece(stored, ranks.start), 0
+            for rank, writer in enumerate(writers, piece.rank):
+                span = piece.span_of(rank)
+                for part in checkpoint.stream(key, span):
+                    writer.write(part)
+                if padding := piece.slots - len(span):
+                    writer.write(torch.zeros(padding, dtype=stored.dtype))
+                copied += len(span) * stored.dtype.itemsize
+            yield copied
+        seals += [writer.finish() for writer in writers]
 
 
 def require_outside(destination: Path, checkpoint: Checkpoint) -> None:

@@ -87,13 +87,15 @@ def _collect(
         folder = local_path(path)
         require_same_model(model, optimizer, window)
         model._require_weights()
+        if window is not None:
+            window._require_whole()
         for name in files:
             check_attachment_name(name)
         try:
             data = json.loads(json.dumps(dict(extra or {}), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise InputError(f"`extra` must be JSON data: {error}") from None
-        vote.value = [folder.name, optimizer is not None, window and repr(window.totals)]
+        vote.value = [folder.name, optimizer is not None, window and window.totals.microbatches]
     vote.agreed("what to save, or where")
 
     tensors = {f"weights/{name}": piece for name, piece in model.pieces.items()}
@@ -102,7 +104,10 @@ def _collect(
     for name, buffer in buffers.items():
         piece = Piece(tuple(buffer.shape), group.rank, group.world)
         tensors[f"buffers/{name}"] = buffer.new_zeros(piece.slots)
-        copy_from_whole(buffer, piece.span, tensors[f"buffers/{name}"])
+        # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
+        copy_from_whole(
+            group.broadcast(buffer.clone(memory_format=torch.contiguous_format)), piece.span, tensors[f"buffers/{name}"]
+        )
     optimizer_entry = window_entry = None
     if optimizer is not None:
         states = optimizer._view().states
@@ -120,11 +125,15 @@ def _collect(
 
     manifest = Manifest(
         group.world,
-        {name: TensorEntry(p.piece.shape, p.dtype, p.trainable, p.aliases) for name, p in model.placements.items()},
+        {
+            name: TensorEntry(p.piece.shape, p.dtype, p.trainable, p.aliases, p.layer)
+            for name, p in model.placements.items()
+        },
         {name: TensorEntry(tuple(buffer.shape), buffer.dtype) for name, buffer in buffers.items()},
         optimizer_entry,
         window_entry,
         data,
+        ownership=model.ownership,
     )
     tensors |= trained
     return folder, manifest, {key: tensors[key] for key in manifest.tensors()}, files

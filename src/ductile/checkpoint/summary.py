@@ -15,6 +15,8 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     optimizer, window = manifest.optimizer, manifest.window
     position = manifest.extra.get("position")
     position = position if isinstance(position, dict) else {}
+    ownership = manifest.ownership
+    owners = {"expert": ownership.degree, "owners": to_json(ownership)["layers"]}
     sizes = Counter(dict.fromkeys(("weights", "buffers", "optimizer", "window"), 0))
     for key, stored in checkpoint.stored.items():
         sizes[key.partition("/")[0]] += stored.nbytes
@@ -31,7 +33,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
             "scale": window.scale,
             "gradients": len(window.present),
         },
-        "layout": {"ranks": manifest.ranks},
+        "layout": {"ranks": manifest.ranks, **(owners if ownership.layers else {})},
         "optimizer": optimizer and to_json(optimizer.options),
         "bytes": {**sizes, "files": sum(seal.size for seal in (*manifest.shards, *manifest.attachments.values()))},
         "parameters": {

@@ -1,9 +1,10 @@
 """What the user sees: a progress bar on a terminal, and plain lines anywhere else."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -20,7 +21,10 @@ def plain(text: str) -> str:
 
 
 def say(line: str) -> None:
-    print(plain(line), flush=True)
+    try:
+        print(plain(line), flush=True)
+    except OSError:  # Ctrl-C also ends the reader of a pipe, and the save that follows must still happen
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def complain(message: str) -> None:
@@ -34,7 +38,8 @@ class TrainingDisplay(Reporter):
 
     def say(self, line: str) -> None:
         if self._bar:
-            self._bar.console.print(plain(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
+            with suppress(OSError):  # the terminal may have been closed
+                self._bar.console.print(plain(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
             say(line)
 
@@ -47,7 +52,8 @@ class TrainingDisplay(Reporter):
             self._task = self._bar.add_task("", total=steps, completed=int(steps_done))
             self._bar.start()
         if self._bar:
-            self._bar.update(self._task, completed=steps_done, refresh=True)
+            with suppress(OSError):
+                self._bar.update(self._task, completed=steps_done, refresh=True)
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
@@ -57,6 +63,8 @@ class TrainingDisplay(Reporter):
             parts.append("no targets with weight, so no update")
         else:
             parts += [f"loss {metrics['loss']:.4f}", f"grad_norm {metrics['grad_norm']:.3f}", f"lr {metrics['lr']:.2e}"]
+        if metrics.get("balance_loss") is not None:
+            parts.append(f"balance {metrics['balance_loss']:.3f}")
         parts.append(f"{metrics['tokens'] / metrics['seconds']:,.0f} tokens/s")
         if metrics.get("eval_loss") is not None:
             parts.append(f"eval_loss {metrics['eval_loss']:.4f}")
@@ -64,7 +72,8 @@ class TrainingDisplay(Reporter):
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
 
 @contextmanager

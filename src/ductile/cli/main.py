@@ -114,17 +114,15 @@ def reshard(
         list[str] | None, typer.Argument(metavar="[layout.key=value]...", help="The layout to write for.")
     ] = None,
 ) -> None:
-    """Rewrite a checkpoint for another rank count, with its optimizer state and pending gradients."""
+    """Rewrite a checkpoint for another rank count or other owners, with its optimizer state and pending gradients."""
     from ductile.checkpoint.reshard import reshard
+    from ductile.training.ownership import owners_for_reshard
+    from ductile.training.recipe_file import read_layout
 
-    if overrides:
-        from ductile.training.limits import check_layout
-        from ductile.training.recipe_file import read_layout
-
-        check_layout(read_layout(overrides), ranks)
+    ownership = owners_for_reshard(read_layout(overrides or ()), ranks, source)
     with byte_progress("Resharding") as progress:
-        folder = reshard(source, destination, ranks, progress)
-    say(f"Wrote {folder} for {ranks} rank{'s' if ranks > 1 else ''}")
+        folder = reshard(source, destination, ranks, progress, ownership=ownership)
+    say(f"Wrote {folder} for {ranks} rank{'s' if ranks > 1 else ''}. Train from it with checkpoint.resume_from.")
 
 
 @app.command()

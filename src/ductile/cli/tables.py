@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ductile.cli.display import size
+from ductile.layout.owners import describe_owners
 
 
 def summary_lines(summary: Mapping[str, Any]) -> Iterator[str]:
@@ -18,7 +19,9 @@ def summary_lines(summary: Mapping[str, Any]) -> Iterator[str]:
             if window["microbatches"]
             else "empty"
         )
-    rows["layout"] = ", ".join(f"{key} {value}" for key, value in summary["layout"].items())
+    rows["layout"] = ", ".join(f"{key} {value}" for key, value in summary["layout"].items() if key != "owners")
+    if owners := summary["layout"].get("owners"):
+        rows["owners"] = describe_owners(owners)
     tensors: Counter[str] = Counter()
     values: Counter[str] = Counter()
     for parameter in summary["parameters"].values():

@@ -13,6 +13,8 @@ MAX_LINE_CHARACTERS = 1 << 26
 
 def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object. Blank lines are skipped."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"the data file {path} is a folder or a pipe. Give one JSONL file")
     try:
         with path.open("rb") as raw:
             encoding = encoding_of(raw.read(4))

@@ -56,6 +56,7 @@ class Microbatch:
     input_ids: Tensor
     labels: Tensor
     weights: Tensor
+    tokens: Tensor  # false at padding
     count: int
     weight: float
 
@@ -75,6 +76,7 @@ def collate(rows: Sequence[Row]) -> Microbatch:
         torch.from_numpy(input_ids),
         torch.from_numpy(labels),
         torch.from_numpy(weights),
+        torch.arange(shape[1]) < torch.tensor([[len(row.input_ids)] for row in rows]),
         len(targets),
         math.fsum(targets),
     )

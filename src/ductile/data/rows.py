@@ -16,6 +16,11 @@ from ductile.data.jsonl import read_objects
 from ductile.errors import InputError, some
 from ductile.nn.loss import IGNORED
 
+_MODIFIERS = ("labels", "weight", "token_weights")
+_KEYS = ("text", "input_ids", *_MODIFIERS)
+_NEAR_MISSES = dict.fromkeys(
+    ("weights", "token_weight", "loss_mask", "completion_mask", "assistant_masks"), "token_weights"
+)
 _TEXTS_A_BATCH = 1000
 _MAX_WEIGHT = float(np.finfo(np.float32).max)
 
@@ -51,6 +56,7 @@ def read_rows(path: Path, max_length: int, vocabulary: int, tokenizer: Callable[
     while batch := list(itertools.islice(objects, _TEXTS_A_BATCH)):
         texts = {}
         for line, fields in batch:
+            _at_line(path, line, _refuse_near_misses, tuple(fields))
             if fields.get("input_ids") is None:
                 texts[line] = _at_line(path, line, _text_of, fields)
         encoded = dict(zip(texts, _encode(list(texts.values()), tokenizer()), strict=True)) if texts else {}
@@ -71,6 +77,15 @@ def _at_line(path: Path, line: int, parse: Callable[..., Any], *args: Any) -> An
         return parse(*args)
     except ValueError as error:
         raise InputError(f"{path}, line {line}: {error}") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _refuse_near_misses(keys: tuple[str, ...]) -> None:
+    """Other keys are the user's own business, but these were meant to change the loss, and silently would not."""
+    for key in keys:
+        meant = _NEAR_MISSES.get(key.lower(), key.lower())
+        if meant != key and meant in _KEYS and (meant in _MODIFIERS or meant not in keys):
+            raise ValueError(f"the key `{key}` would be ignored. Rename it to `{meant}`, or remove it")
 
 
 def _text_of(fields: dict[str, Any]) -> str:
@@ -103,6 +118,8 @@ def _text_rows(ids: list[int], fields: dict[str, Any], max_length: int, vocabula
 
 def _tokenised_row(fields: dict[str, Any], max_length: int, vocabulary: int) -> Row:
     ids = labels = _ids(fields["input_ids"], "`input_ids`", vocabulary)
+    if isinstance(fields.get("label"), list):
+        raise ValueError("the key `label` would be ignored. Rename it to `labels`, or remove it")
     if not len(ids):
         raise ValueError("`input_ids` is empty")
     if len(ids) > max_length:

@@ -17,7 +17,7 @@ _PARTIAL = ".ductile-partial"
 def local_path(path: PathLike) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)):
         raise InputError(f"{path} is a URL. Only local and mounted folders are supported")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ductile.layout.copy import Fill
+from ductile.models.experts import route_experts
 from ductile.models.source import refusing
 from ductile.nn.attention import with_fast_attention
 from ductile.nn.initial import random_weights
@@ -51,6 +52,7 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("buffers", seed))
         model.initialize_weights()
+    route_experts(model)
     if dtype == torch.bfloat16:
         for layer in default_units(model):
             layer.forward = with_fast_attention(layer.forward)
@@ -64,7 +66,8 @@ def initial_weights(model: Any, seed: int) -> Fill:
         if isinstance(module, transformers.PreTrainedModel):
             owners.update(dict.fromkeys(module.modules(), module))
     construct = functools.partial(_constructed, model, seed)
-    if unwritten := [name for name, buffer in model.named_buffers() if not buffer._version and not buffer.any()]:
+    saved = model.state_dict(keep_vars=True)  # Keeps the bits: a resume would not bring any other buffer back.
+    if unwritten := [name for name, b in model.named_buffers() if name in saved and not b._version and not b.any()]:
         for name, value in construct(unwritten).items():
             model.get_buffer(name).copy_(value)
     return random_weights(model, seed, lambda module: owners[module]._init_weights(module), construct)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ductile.models.experts import is_fused_experts
 from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 
@@ -16,8 +17,9 @@ _FUSED_GATE_AND_UP = ("gate_up_proj", "input_linear")  # what transformers calls
 def muon_roles(model: Any) -> dict[str, Role]:
     """The linear layers and experts inside the layers. Embeddings, the head, routers and vectors are left to AdamW."""
     found = {parameter: role for layer in default_units(model) for parameter, role in _matrices(layer, "", set())}
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for module in model.modules():
-        if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
+        if isinstance(module, nn.Embedding) or module is head:
             found.pop(module.weight, None)
     return {name: found[p] for name, p in model.named_parameters() if p in found and p.requires_grad}
 
@@ -28,18 +30,13 @@ def _matrices(module: Any, attribute: str, expert_counts: set[int]) -> Iterator[
         outputs = module.weight.shape[transposed]
         if module.weight.ndim == 2 and outputs > 1 and outputs not in expert_counts:  # else a router or a gate
             yield module.weight, Role("muon", transposed=transposed, parts=2 if attribute in _FUSED_GATE_AND_UP else 1)
-    elif _is_experts(module):
+    elif is_fused_experts(module):
         stack = Role("muon", stack=True, transposed=module.is_transposed)
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.ndim == 3:
                 fused = name in _FUSED_GATE_AND_UP
                 yield parameter, replace(stack, parts=2, interleaved=not module.is_concatenated) if fused else stack
-    counts = {len(p) for child in module.children() if _is_experts(child) for p in child.parameters(recurse=False)}
+    counts = {len(p) for child in module.children() if is_fused_experts(child) for p in child.parameters(recurse=False)}
     for name, child in module.named_children():
         routing = "gate" in name.split("_")[-1:] or "router" in name
         yield from _matrices(child, name, expert_counts | counts if routing else expert_counts)
-
-
-def _is_experts(module: nn.Module) -> bool:
-    """transformers marks its fused experts with how they are laid out."""
-    return hasattr(module, "is_transposed") and hasattr(module, "is_concatenated")

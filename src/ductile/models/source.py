@@ -13,6 +13,7 @@ from typing import Any
 import huggingface_hub
 import transformers
 
+from ductile.checkpoint.manifest import is_attachment_name
 from ductile.errors import InputError
 
 CONFIG = "config.json"
@@ -63,8 +64,9 @@ class Description:
     @staticmethod
     def read(origin: str, folder: Path) -> "Description":
         paths = sorted({path for pattern in _DESCRIPTION for path in folder.glob(pattern) if path.is_file()})
+        names = filter(is_attachment_name, (path.relative_to(folder).as_posix() for path in paths))  # no editor backups
         with refusing(f"the model {origin} cannot be read"):
-            return Description(origin, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+            return Description(origin, {name: (folder / name).read_bytes() for name in names})
 
     def config(self) -> Any:
         if CONFIG not in self.files:

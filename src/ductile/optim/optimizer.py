@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from ductile.parallel.window import Gradients
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState, require_same_options
 from ductile.state.options import AdamW, Clip, Muon, OptimizerOptions, Role
 from ductile.state.placement import require_same_placements
+from ductile.transport.group import Group
 
 _DEFAULT_ADAMW = AdamW()
 
@@ -46,7 +48,7 @@ class Optimizer:
     ) -> None:
         self.model = model
         self._states: dict[str, ParameterState] = {}
-        self._plan = functools.lru_cache(maxsize=2)(self._make_plan)
+        self._plan = functools.lru_cache(maxsize=4)(self._make_plan)
         with model.group.together() as vote:
             self.options = OptimizerOptions(adamw, muon, clip if isinstance(clip, Clip) else Clip(norm=clip), masters)
             for name in roles or {}:
@@ -75,19 +77,21 @@ class Optimizer:
         pieces = {name: gradients.pieces[name][:length] for name, length in lengths.items()}
         norm = clip_gradients(pieces, options.clip, model.group)
 
-        for_muon = {}
+        for_muon: dict[Group, dict[str, MuonParameter]] = defaultdict(dict)
         for name, gradient in pieces.items():
             state = self._states[name] = self._ticked(name)
             tensors = {kind: tensor[: lengths[name]] for kind, tensor in state.tensors.items()}
             weight, role = tensors.get("master", model.pieces[name][: lengths[name]]), self.roles[name]
             if options.muon and role.kind == "muon":
                 momentum = tensors[f"{options.muon.form}_momentum"]
-                for_muon[name] = MuonParameter(weight, gradient, momentum, state.clock == 1, role)
+                for_muon[model._groups[name]][name] = MuonParameter(weight, gradient, momentum, state.clock == 1, role)
             else:
                 decay = options.adamw.weight_decay if role.decay else 0.0
                 adamw_update(weight, gradient, tensors, state.clock, options.adamw, options.adamw.lr * lr_factor, decay)
-        if options.muon:
-            muon_update(for_muon, self._plan(tuple(for_muon)), options.muon, options.muon.lr * lr_factor, model.group)
+        for group, parameters in for_muon.items():  # An owner's experts stay among its own ranks.
+            assert options.muon
+            plan = self._plan(tuple(parameters), group.world)
+            muon_update(parameters, plan, options.muon, options.muon.lr * lr_factor, group)
         for name in pieces:
             if (master := self._states[name].tensors.get("master")) is not None:
                 model.pieces[name].copy_(master)
@@ -157,8 +161,8 @@ class Optimizer:
         }
         return ParameterState(1, tensors)
 
-    def _make_plan(self, names: tuple[str, ...]) -> list[list[Matrix]]:
-        return plan_exchanges([(name, self.model.placements[name].piece) for name in names], self.model.group.world)
+    def _make_plan(self, names: tuple[str, ...], world: int) -> list[list[Matrix]]:
+        return plan_exchanges([(name, self.model.placements[name].piece) for name in names], world)
 
 
 def _digest(*values: object) -> str:

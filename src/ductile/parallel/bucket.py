@@ -29,6 +29,7 @@ class Bucket:
         self.trainable = placements[0].trainable
         self.compute_dtype = compute_dtype
         self.group = group
+        self.of_experts = placements[0].layer is not None
         slots = [placement.piece.slots for placement in placements]
         *starts, length = _offsets(slots, _PIECE_ALIGNMENT)
         self._columns = [slice(start, start + n) for start, n in zip(starts, slots, strict=True)]
@@ -43,7 +44,7 @@ class Bucket:
         self._rows = [whole[a : a + group.world * n].view(group.world, n) for a, n in zip(starts, slots, strict=True)]
         # Made by set_, each has its own version counter, so that refilling does not look like a change in place.
         self.weights = [
-            whole.new_empty(0).set_(self._storage, start, placement.piece.shape)  # type: ignore[call-overload]
+            whole.new_empty(0).set_(self._storage, start, placement.piece.boxes[0].size)  # type: ignore[call-overload]
             for start, placement in zip(starts, placements, strict=True)
         ]
         self.release()
@@ -53,7 +54,8 @@ class Bucket:
         return {p.name: flat[columns] for p, columns in zip(self.placements, self._columns, strict=True)}
 
     def start_gather(self) -> Pending:
-        return self.group.all_gather(self.flat.to(self.compute_dtype))
+        # Alone there is nothing to send, and `fill` casts as it copies.
+        return self.group.all_gather(self.flat if self.group.world == 1 else self.flat.to(self.compute_dtype))
 
     def fill(self, gathered: Tensor) -> None:
         self._storage.resize_(self._nbytes)

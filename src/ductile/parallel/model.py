@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from ductile.errors import InputError, nearest
+from ductile.errors import InputError, nearest, require_same
+from ductile.layout.copy import copy_overlap
+from ductile.layout.owners import Ownership
+from ductile.layout.piece import Box, Span
 from ductile.parallel.round import Round
 from ductile.parallel.unit import Unit
-from ductile.state.placement import STORAGE_DTYPES, Placement
+from ductile.state.placement import STORAGE_DTYPES, Placement, require_same_names, require_same_placements
+from ductile.state.storage_record import Inventory, StorageHeader, StorageRecord
 from ductile.transport.group import Group
 
 
@@ -29,7 +33,9 @@ class ShardedModel:
         module: nn.Module,
         group: Group,
         units: Mapping[nn.Module, Unit],
+        ownership: Ownership,
         *,
+        architecture: str,
         input_dtype: torch.dtype | None,
         recompute: bool,
         prefetch: bool,
@@ -38,12 +44,14 @@ class ShardedModel:
         self.module = module
         self.group = group
         self.exact = exact
+        self.ownership = ownership
+        self._architecture = architecture
         self._units = list(units.values())
         self._input_dtype, self._prefetch = input_dtype, prefetch
         self._buckets = [bucket for unit in self._units for bucket in unit.buckets]
         self._round: Round | None = None
         self._has_weights = False
-        self._buffer_marks: dict[str, tuple[Tensor, int]] = {}
+        self._buffer_marks: dict[str, Tensor] = {}
 
         found = {p.name: p for bucket in self._buckets for p in bucket.placements}
         self.placements: Mapping[str, Placement] = {name: found[name] for name, _ in module.named_parameters()}
@@ -51,6 +59,7 @@ class ShardedModel:
         held = {name: piece for bucket in self._buckets for name, piece in bucket.pieces(bucket.flat).items()}
         self.pieces: Mapping[str, Tensor] = {name: held[name] for name in self.placements}
         """This rank's flat piece of each parameter."""
+        self._groups = {p.name: bucket.group for bucket in self._buckets for p in bucket.placements}
         # Records describe floating parameters only; others, such as packed words, have no gradients or state.
         self._floating = tuple(p for p in self.placements.values() if p.dtype in STORAGE_DTYPES)
 
@@ -69,11 +78,19 @@ class ShardedModel:
     def forward_pass(self) -> Iterator[None]:
         """One round's forward, for code that does more than call the module: the root unit is gathered throughout."""
         round_ = self._begin(training=torch.is_grad_enabled())
-        self._buffer_marks = self._mark_buffers()
+        self._buffer_marks = {name: buffer.clone() for name, buffer in self._buffers().items() if self.exact}
         try:
-            round_.enter(0)
-            yield
+            refusal = None
+            try:
+                round_.enter(0)
+                yield
+            except InputError as error:
+                refusal = error
             round_.finish_forward()
+            if refusal or not round_.training:
+                with self.group.together():  # In a training round, the others' side of this vote is in the window.
+                    if refusal:
+                        raise refusal
         except BaseException:
             self._end()
             raise
@@ -82,11 +99,45 @@ class ShardedModel:
 
     def idle(self) -> None:
         """Take part in a round that the other ranks run under `torch.no_grad()`."""
-        round_ = self._begin(training=False)
-        try:
-            round_.finish_forward()
-        finally:
-            self._end()
+        with torch.no_grad(), self.forward_pass():
+            pass
+
+    def inventory(self) -> Inventory:
+        """Which names belong to owners' experts, and which do not. It gathers nothing."""
+        return Inventory.of(len(self._units) - 1, self.ownership, self.placements.values())
+
+    def record(self, device: torch.device | str | None = None) -> StorageRecord:
+        """A copy of this rank's pieces and buffers, by default on their own device."""
+        self._require_weights()
+        return StorageRecord(self._header(), self.pieces, self._buffers()).to(device or self.group.device)
+
+    def load(self, record: StorageRecord) -> None:
+        """Collective. Restore a record of the same model and layout. All is checked before anything is written."""
+        with self.group.together():
+            record.check()
+            record.header.require_same_model(self._header())
+            require_same_placements(record.header.placements, self.placements.values())
+            self._check_buffers("the record", {name: tuple(buffer.shape) for name, buffer in record.buffers.items()})
+        self._adopt(dict(record.pieces), record.buffers)
+
+    def _header(self) -> StorageHeader:
+        return StorageHeader(self._architecture, len(self._units) - 1, self.ownership, (*self.placements.values(),))
+
+    def _check_buffers(self, what: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        buffers = self._buffers()
+        require_same_names(what, shapes, buffers)
+        for name, shape in shapes.items():
+            require_same(name, "the shape", shape, tuple(buffers[name].shape))
+
+    @torch.no_grad()
+    def _adopt(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
+        """Empties `pieces`, so that each can be freed once it is copied."""
+        for name, piece in self.pieces.items():
+            length = len(self.placements[name].piece.span)
+            piece[:length].copy_(pieces.pop(name)[:length])
+        for name, buffer in self._buffers().items():
+            buffer.copy_(buffers[name])
+        self._has_weights = True
 
     def full_tensor(self, name: str, piece: Tensor | None = None) -> Tensor:
         """Collective. The whole of a parameter, or of a piece that is laid out like it, such as its gradient."""
@@ -96,9 +147,14 @@ class ShardedModel:
             piece = self.pieces[name] if piece is None else piece
             self.placements[name].require_fits("piece", piece, piece.dtype)
         vote.agreed("which tensor to gather")
-        layout = self.placements[name].piece
-        gathered = self.group.all_gather(piece.to(self.group.device, copy=True)).wait()
-        return gathered.view(-1)[: layout.numel].view(layout.shape)
+        shape, layer, ranks = self.placements[name].piece.shape, self.placements[name].layer, self.group.world
+        layouts = [self.ownership.piece(shape, layer, rank, ranks) for rank in range(ranks)]
+        mine = piece.new_zeros(max(1, *(layout.slots for layout in layouts)), device=self.group.device)
+        mine[: len(piece)] = piece
+        whole = mine.new_empty(shape)
+        for layout, held in zip(layouts, self.group.all_gather(mine).wait(), strict=True):
+            copy_overlap(layout.span, held, Span.of(Box.whole(shape)), whole.view(-1))
+        return whole
 
     def _buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a checkpoint. Every rank holds them whole."""
@@ -108,9 +164,6 @@ class ShardedModel:
             for name, buffer in member._buffers.items()
             if buffer is not None and name not in member._non_persistent_buffers_set
         }
-
-    def _mark_buffers(self) -> dict[str, tuple[Tensor, int]]:
-        return {name: (buffer, buffer._version) for name, buffer in self._buffers().items()} if self.exact else {}
 
     def _require_weights(self) -> None:
         if not self._has_weights:
@@ -124,9 +177,7 @@ class ShardedModel:
                 "and run calls that are not trained under torch.no_grad()"
             )
         self._buffer_marks = {}
-        self._round = Round(
-            self._units, self.group.device, training=training, prefetch=self._prefetch, exact=self.exact
-        )
+        self._round = Round(self._units, self.group, training=training, prefetch=self._prefetch)
         return self._round
 
     def _end(self) -> None:
@@ -152,8 +203,8 @@ class ShardedModel:
 
     def _require_same_buffers(self) -> None:
         now = self._buffers() if self._buffer_marks else {}
-        for name, (buffer, version) in self._buffer_marks.items():
-            if now.get(name) is not buffer or buffer._version != version:
+        for name, before in self._buffer_marks.items():
+            if name not in now or not torch.equal(*(b.reshape(-1).view(torch.uint8) for b in (before, now[name]))):
                 raise InputError(
                     f"the forward pass changed the buffer {name}, which would then depend on the microbatches that "
                     "each rank ran. Put its module in eval mode, or shard with exact=False"

@@ -10,18 +10,16 @@ own computation needs. It takes part in the steps of the units that it skips, an
 ranks may use different parameters, or none, and still never mistake one collective for another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ductile.errors import InputError
-from ductile.parallel.bucket import Bucket
+from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.unit import Unit
-from ductile.transport.group import Pending
-
-Accumulate = Callable[[Bucket, Tensor], None]
+from ductile.transport.group import Group, Pending
 
 
 class _Enter(torch.autograd.Function):
@@ -46,24 +44,25 @@ class _Enter(torch.autograd.Function):
 
 
 class Round:
-    def __init__(self, units: Sequence[Unit], device: torch.device, *, training: bool, prefetch: bool, exact: bool):
+    def __init__(self, units: Sequence[Unit], group: Group, *, training: bool, prefetch: bool) -> None:
         self.units = units
         self.training = training
-        self.reached: set[str] = set()  # the parameters that got a gradient on this rank
-        self.token = torch.zeros((), device=device, requires_grad=training)
-        self._prefetch, self._exact = prefetch, exact
+        self.token = torch.zeros((), device=group.device, requires_grad=training)
+        self._ranks, self._prefetch = range(group.world), prefetch
         self._at = -1  # the unit whose step was the last
         self._tracked: dict[int, dict[str, Tensor]] = {}  # for each unit that this rank ran
         self._gathers: dict[int, list[Pending]] = {}
-        self._exchanges: list[tuple[Bucket, Pending]] = []
-        self._accumulate: Accumulate | None = None
+        self._accumulator: Accumulator | None = None
+        self._dispatches = [unit.dispatch for unit in units if unit.dispatch]
+        for dispatch in self._dispatches:
+            dispatch.reset(training=training)
 
     def enter(self, index: int) -> None:
         """This rank is about to run a unit."""
         unit = self.units[index]
         if index == self._at and index in self._tracked:
             return  # called again at once, or recomputed during its own backward
-        if index <= self._at or self._accumulate:
+        if index <= self._at or self._accumulator:
             raise InputError(
                 f"the unit {unit.name} ran after {self.units[self._at].name}. Units must run in the order that they "
                 "are listed in; leave a module that runs at several points out of `units`"
@@ -79,10 +78,13 @@ class Round:
 
     def finish_forward(self) -> None:
         self._forward_to(len(self.units) - 1, wanted=False)
+        self._serve_experts()
 
-    def backward(self, loss: Tensor | None, scale: float, accumulate: Accumulate) -> None:
-        """Run the second half of the schedule. `accumulate` gets each bucket's gradient slices, one row a rank."""
-        self._accumulate = accumulate
+    def backward(self, loss: Tensor | None, scale: float, accumulator: Accumulator) -> None:
+        """Run the second half of the schedule."""
+        self._accumulator = accumulator
+        for dispatch in self._dispatches:
+            dispatch.begin_backward(accumulator)
         self._start_gather(self._at - 1, backward=True)
         if loss is None:
             self._tracked.clear()
@@ -91,7 +93,7 @@ class Round:
             # One thread, so that the order of nodes that _Enter relies on also holds across devices.
             with torch.autograd.set_multithreading_enabled(False):
                 torch.autograd.backward([loss, self.token], [torch.full_like(loss, scale), torch.ones_like(self.token)])
-        self._finish_exchanges()
+        accumulator.finish()
 
     def leave(self, index: int, gradients: Sequence[Tensor | None]) -> None:
         """This rank's backward has finished a unit."""
@@ -103,40 +105,43 @@ class Round:
     def close(self) -> None:
         for unit in self.units:
             unit.release()
+        for dispatch in self._dispatches:
+            dispatch.reset(training=False)
         self._tracked.clear()
         self.token = self.token.detach()  # the graph points back at this round
 
     def _forward_to(self, index: int, *, wanted: bool) -> None:
         while self._at < index:
             if self._at > 0:
+                self._serve_experts()
                 self.units[self._at].release()
             self._at += 1
             self._gather(self._at, wanted=wanted and self._at == index, backward=False)
+
+    def _serve_experts(self) -> None:
+        if dispatch := self.units[self._at].dispatch:
+            dispatch.finish_forward()
 
     def _skip_back(self) -> None:
         while self._at >= 0 and self._at not in self._tracked:
             self._step_back({})
 
     def _step_back(self, gradients: dict[str, Tensor]) -> None:
-        unit = self.units[self._at]
+        unit, accumulator = self.units[self._at], self._accumulator
+        assert accumulator
+        if unit.dispatch:
+            unit.dispatch.finish_backward()
         unit.release()
-        self._finish_exchanges()
-        self.reached.update(gradients)
+        accumulator.finish()
+        accumulator.reached.update(gradients)
         for bucket in unit.buckets:
-            if bucket.trainable:
-                whole = [gradients.get(placement.name) for placement in bucket.placements]
-                self._exchanges.append((bucket, bucket.start_exchange(whole, self._exact)))
+            if bucket.trainable and not bucket.of_experts:
+                accumulator.exchange(bucket, [gradients.get(p.name) for p in bucket.placements], self._ranks)
         self._at -= 1
         if self._at > 0:
             self._gather(self._at, wanted=self._at in self._tracked, backward=True)
             if self._at in self._tracked:
                 self.units[self._at].install(self._tracked[self._at])
-
-    def _finish_exchanges(self) -> None:
-        for bucket, pending in self._exchanges:
-            assert self._accumulate
-            self._accumulate(bucket, pending.wait())
-        self._exchanges.clear()
 
     def _start_gather(self, index: int, *, backward: bool) -> None:
         """Prefetch. The root stays gathered from forward to backward."""
@@ -148,6 +153,6 @@ class Round:
         started = self._gathers.pop(index, None) or [bucket.start_gather() for bucket in buckets]
         for bucket, pending in zip(buckets, started, strict=True):
             gathered = pending.wait()
-            if wanted:
+            if wanted or bucket.of_experts:  # other ranks may need this one's experts
                 bucket.fill(gathered)
         self._start_gather(index - 1 if backward else index + 1, backward=backward)

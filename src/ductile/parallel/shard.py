@@ -1,8 +1,8 @@
 """Turning a module into a sharded model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import xxhash
@@ -10,8 +10,12 @@ from torch import nn
 
 from ductile.errors import InputError
 from ductile.layout.copy import Fill, copy_from_whole
+from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
+from ductile.nn.experts import Routing
 from ductile.parallel.bucket import Bucket
+from ductile.parallel.dispatch import Dispatch
+from ductile.parallel.grid import ExpertGrid, count_experts, find_experts
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
 from ductile.state.placement import STORAGE_DTYPES, Placement
@@ -38,6 +42,9 @@ def shard(
     recompute: bool = False,
     prefetch: bool = True,
     exact: bool = True,
+    expert_degree: int = 1,
+    owners: Owners | Ownership = None,
+    architecture: str | None = None,
 ) -> ShardedModel:
     """Collective. Spread a module's parameters over the ranks, and take them out of the module.
 
@@ -52,27 +59,59 @@ def shard(
         recompute: Drop each unit's activations, and compute them again in backward.
         prefetch: Gather the next unit while this one runs.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
+        expert_degree: How many owners share each layer's `Experts`. It must divide the rank count.
+        owners: `expert_degree` + 1 boundaries, such as [0, 5, 5, 8]; a map from a unit's number to such a list or to
+            "local"; or a whole `Ownership`. By default experts are split evenly.
+        architecture: The id that storage records carry. By default, the name of the module's class.
     """
     group = group or Group()
     with group.together() as vote:
         members = _name_units(module, default_units(module) if units is None else units)
-        parameters = _find_parameters(module, list(members), group, compute_dtype, storage_dtype)
+        routings = find_experts(list(members))
+        counts = {layer: count_experts(routing) for layer, routing in routings.items()}
+        ownership = (
+            owners if isinstance(owners, Ownership) else choose_owners(counts, group.world, expert_degree, owners)
+        )
+        ownership.check(counts, group.world)
+        parameters = _find_parameters(module, list(members), routings, ownership, group, compute_dtype, storage_dtype)
         for name, buffer in module.named_buffers():
             if buffer.is_meta:
-                raise InputError(
-                    f"the buffer {name} is on the meta device. Buffers are not sharded: give it its values"
-                )
-        schema = [(p.placement.moved(0, 1), p.compute_dtype, p.unit, p.value.is_meta) for p in parameters]
-        vote.value = xxhash.xxh3_64_hexdigest(repr((schema, weights is None, prefetch, exact)).encode())
+                raise InputError(f"the buffer {name} is on the meta device. Buffers are not sharded: fill it in")
+        if architecture == "":
+            raise InputError("the architecture id must not be empty")
+        schema = [
+            (replace(p.placement, piece=Piece(p.placement.piece.shape)), p.compute_dtype, p.unit, p.value.is_meta)
+            for p in parameters
+        ]
+        settings = ownership, weights is None, recompute and bool(routings), prefetch, exact
+        vote.value = xxhash.xxh3_64_hexdigest(repr((schema, settings)).encode())
     vote.agreed("the model's parameters or how to shard them")
 
+    grid = ExpertGrid(group, ownership)
     built = {}
     sharing: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
     for p in parameters:
-        sharing[p.unit][p.placement.dtype, p.compute_dtype, p.placement.trainable].append(p)
-    for (member, name), kinds in zip(members.items(), sharing, strict=True):
-        buckets = [Bucket([p.placement for p in same], same[0].compute_dtype, group) for same in kinds.values()]
-        built[member] = Unit(name, buckets, [site for same in kinds.values() for p in same for site in _sites(p)])
+        sharing[p.unit][p.placement.dtype, p.compute_dtype, p.placement.trainable, p.placement.layer].append(p)
+    for layer, ((member, name), kinds) in enumerate(zip(members.items(), sharing, strict=True), -1):
+        buckets = [
+            Bucket([p.placement for p in same], same[0].compute_dtype, grid.data_ranks(same[0].placement.layer))
+            for same in kinds.values()
+        ]
+        held = [p for same in kinds.values() for p in same]
+        dispatch = None
+        if routing := routings.get(layer):
+            local = {value: local_name for local_name, value in routing.module.named_parameters()}
+            dispatch = Dispatch(
+                layer,
+                routing.expert,
+                {p.placement.name: local[p.value] for p in held if p.value in local},
+                [bucket for bucket in buckets if bucket.of_experts],
+                ownership.layers[layer] or (0, counts[layer]),
+                grid.peers(layer),
+                recompute=recompute,
+                exact=exact,
+            )
+        built[member] = Unit(name, buckets, [site for p in held for site in _sites(p)], dispatch)
     pieces = {name: piece for unit in built.values() for b in unit.buckets for name, piece in b.pieces(b.flat).items()}
 
     if weights is not None:
@@ -88,11 +127,22 @@ def shard(
     # Nothing can be refused any more, so the module may change.
     for site in (site for unit in built.values() for site in unit.sites):
         site.module._parameters[site.attribute] = site.placeholder
+    for layer, unit in enumerate(built.values(), -1):
+        if unit.dispatch:
+            routings[layer].visit = unit.dispatch.visit
     for member in module.modules():
-        for name, held in member._buffers.items():
-            member._buffers[name] = None if held is None else held.to(group.device)
+        for name, on_host in member._buffers.items():
+            member._buffers[name] = None if on_host is None else on_host.to(group.device)
     model = ShardedModel(
-        module, group, built, input_dtype=compute_dtype, recompute=recompute, prefetch=prefetch, exact=exact
+        module,
+        group,
+        built,
+        ownership,
+        architecture=architecture or type(module).__name__,
+        input_dtype=compute_dtype,
+        recompute=recompute,
+        prefetch=prefetch,
+        exact=exact,
     )
     for buffer in model._buffers().values():
         buffer.copy_(group.broadcast(buffer.contiguous()))
@@ -119,6 +169,8 @@ def _name_units(module: nn.Module, units: Sequence[nn.Module]) -> dict[nn.Module
 def _find_parameters(
     module: nn.Module,
     members: Sequence[nn.Module],
+    routings: Mapping[int, Routing],
+    ownership: Ownership,
     group: Group,
     compute_dtype: torch.dtype | None,
     storage_dtype: torch.dtype | None,
@@ -140,16 +192,20 @@ def _find_parameters(
     visit(module, "", 0)
     if compute_dtype is not None and not compute_dtype.is_floating_point:
         raise InputError(f"compute_dtype must be a floating dtype, not {compute_dtype}")
+    layers = {value: layer for layer, routing in routings.items() for value in routing.module.parameters()}
     parameters = []
     for value, used in uses.items():
         name, *aliases = (use[0] for use in used)
         stored = (storage_dtype or value.dtype) if value.requires_grad else value.dtype
         if value.requires_grad and stored not in STORAGE_DTYPES:
             raise InputError(f"{name}: storage must be fp32, fp16 or bf16, not {stored}. Set storage_dtype")
-        piece = Piece(tuple(value.shape), group.rank, group.world)
-        placement = Placement(name, piece, stored, value.requires_grad, tuple(aliases))
+        layer = layers.get(value)
+        piece = ownership.piece(tuple(value.shape), layer, group.rank, group.world)
+        placement = Placement(name, piece, stored, value.requires_grad, tuple(aliases), layer)
         # Keeps the bits: a parameter that units share belongs to the root, so its gradient is exchanged once a round.
         unit = used[0][1] if len({use[1] for use in used}) == 1 else 0
+        if layer is not None and not unit:
+            raise InputError(f"{name} holds experts, and is tied to {aliases[0]} in another unit")
         computed = (compute_dtype or value.dtype) if value.is_floating_point() else value.dtype
         parameters.append(_Parameter(value, placement, computed, unit, list(dict.fromkeys(u[2:] for u in used))))
     return parameters

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ductile.errors import InputError
 from ductile.parallel.bucket import Bucket
+from ductile.parallel.dispatch import Dispatch
 
 _METADATA = {
     "__get__",
@@ -57,14 +58,13 @@ class Site:
 
 
 class Unit:
-    def __init__(self, name: str, buckets: Sequence[Bucket], sites: Sequence[Site]) -> None:
-        self.name = name
-        self.buckets = buckets
-        self.sites = sites
-        self.trainable = {
-            p.name: weight for b in buckets if b.trainable for p, weight in zip(b.placements, b.weights, strict=True)
-        }
-        self._weights = {p.name: w for b in buckets for p, w in zip(b.placements, b.weights, strict=True)}
+    """Its experts, if it has any, are its `dispatch`'s business: they never enter their module."""
+
+    def __init__(self, name: str, buckets: Sequence[Bucket], sites: Sequence[Site], dispatch: Dispatch | None) -> None:
+        self.name, self.buckets, self.sites, self.dispatch = name, buckets, sites, dispatch
+        dense = [(p, w) for b in buckets if not b.of_experts for p, w in zip(b.placements, b.weights, strict=True)]
+        self.trainable = {placement.name: weight for placement, weight in dense if placement.trainable}
+        self._weights = {placement.name: weight for placement, weight in dense}
         self._installed: dict[str, Tensor] = {}
 
     def install(self, tracked: Mapping[str, Tensor]) -> None:
@@ -72,21 +72,15 @@ class Unit:
         self._installed = {**self._weights, **tracked}
         for site in self.sites:
             if site.module._parameters.get(site.attribute) is site.placeholder:
-                site.module._parameters[site.attribute] = self._installed[site.name]  # type: ignore[assignment]
+                site.module._parameters[site.attribute] = self.expected(site)  # type: ignore[assignment]
 
     def release(self) -> None:
-        if not self._installed:
-            return
         for site in self.sites:
-            if site.module._parameters.get(site.attribute) is self._installed[site.name]:
+            if site.module._parameters.get(site.attribute) is self.expected(site):
                 site.module._parameters[site.attribute] = site.placeholder
         self._installed = {}
         for bucket in self.buckets:
             bucket.release()
-
-    @property
-    def gathered(self) -> bool:
-        return bool(self._installed)
 
     def expected(self, site: Site) -> Tensor:
         return self._installed.get(site.name, site.placeholder)

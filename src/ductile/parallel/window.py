@@ -1,19 +1,19 @@
 """The weighted window: the unnormalised gradient sums of one optimizer step."""
 
-import math
-import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ductile.errors import InputError, StateError, nearest, require_same
+from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.bucket import Bucket
+from ductile.parallel.contribution import Contribution, count_and_weight
 from ductile.parallel.model import ShardedModel
 from ductile.state.placement import require_same_placements
-from ductile.state.window_record import WORK_DTYPES, Totals, WindowHeader, WindowRecord, check_window
+from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_window
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +37,7 @@ class Window:
         self.model = model
         self._dtype, self._scale = dtype, float(scale)
         self._trainable = [name for name, placement in model.placements.items() if placement.trainable]
-        self._empty()
-
-    def _empty(self) -> None:
-        self._totals = Totals()
-        self._present: set[str] = set()
-        self._sums: dict[Bucket, Tensor] = {}
+        self.clear()
 
     @property
     def totals(self) -> Totals:
@@ -64,49 +59,78 @@ class Window:
             raise StateError(f"the loss scale is fixed for a window: it is {self._scale}, and cannot become {scale}")
         self._scale = float(scale)
 
-    def backward(self, loss: Tensor, *, count: int | Tensor, weight: float | Tensor | None = None) -> None:
+    def backward(
+        self,
+        loss: Tensor,
+        *,
+        count: int | Tensor,
+        weight: float | Tensor | None = None,
+        auxiliary: Tensor | None = None,
+        tally: Tensor | None = None,
+    ) -> None:
         """Collective. Add this rank's microbatch, and end the round.
 
         `loss` is the unnormalised, weighted sum over its `count` targets. `weight` is the sum of their weights, by
-        default `count`; it never multiplies the loss. After a refusal the window is unchanged, and the round starts
-        again from its forward pass.
+        default `count`; it never multiplies the loss. `auxiliary` is a further loss on the same scale, totalled apart.
+        `tally` is a vector of integers to add up, such as router counts. After a refusal the window is unchanged, and
+        the round starts again from its forward pass.
         """
-        self._run_round((loss, count, weight))
+        self._run_round(Contribution(loss, count, weight, auxiliary, tally))
 
     def idle(self) -> None:
         """Collective. Take part in a round with no microbatch. Whatever this rank ran in the round is dropped."""
         self._run_round(None)
 
-    def _run_round(self, microbatch: tuple[Tensor, int | Tensor, float | Tensor | None] | None) -> None:
+    def clear(self) -> None:
+        """Drop everything in the window. Do it on all ranks."""
+        self._totals = Totals()
+        self._present: set[str] = set()
+        self._sums: dict[Bucket, Tensor] = {}
+        self._interrupted = False
+
+    def _run_round(self, microbatch: Contribution | None) -> None:
         model = self.model
         ran = model._round is not None
         round_ = model._round or model._begin(training=True)
         try:
             round_.finish_forward()
             with model.group.together() as vote:
+                self._require_whole()
                 model._require_unchanged()
-                vote.value = [self._scale, None]
-                if microbatch is not None:
-                    loss, count, weight = microbatch
-                    count, weight = _count_and_weight(count, weight)
-                    _require_loss(loss, ran)
+                if microbatch:
                     model._require_same_buffers()
-                    vote.value = [self._scale, [weight, count, 1, loss.item()]]
+                vote.value = [self._scale, microbatch and microbatch.ballot(ran)]
             for rank, (scale, _) in enumerate(vote.values):
                 require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
-            active = {rank: Totals(*added) for rank, (_, added) in enumerate(vote.values) if added}
-            totals = self._totals_with(active.values())
+            active = {rank: ballot for rank, (_, ballot) in enumerate(vote.values) if ballot}
+            totals = self._totals_with(Totals(*ballot[:-1]) for ballot in active.values())
+            tally = self._tally_with(
+                microbatch.tally if microbatch else None, {ballot[-1] for ballot in active.values()}
+            )
 
-            def accumulate(bucket: Bucket, rows: Tensor) -> None:
-                # Keeps the bits: one addition for each microbatch, in order, exactly as a single process makes them.
-                for rank in active if model.exact else [0]:
-                    self._sum_of(bucket).add_(rows[rank])
-
-            round_.backward(microbatch[0] if microbatch else None, self._scale, accumulate)
-            self._mark_present(round_.reached)
-            self._totals = totals
+            accumulator = Accumulator(self._sum_of, active, model.exact)
+            self._interrupted = True  # until the last unit's gradients are in
+            round_.backward(microbatch.objective() if microbatch else None, self._scale, accumulator)
+            self._mark_present(accumulator.reached)
+            self._totals, self._interrupted = replace(totals, tally=tally), False
         finally:
             model._end()
+
+    def _require_whole(self) -> None:
+        if self._interrupted:
+            raise StateError(
+                "a backward pass failed half way, so the window's sums are wrong. Load or clear the window"
+            )
+
+    def _tally_with(self, mine: Tensor | None, lengths: set[int]) -> tuple[int, ...]:
+        """Collective, if any rank has a tally."""
+        if not lengths - {0}:
+            return self._totals.tally
+        if len(lengths := (lengths | {len(self._totals.tally)}) - {0}) > 1:
+            raise InputError(f"a window's tallies must have one length, not {sorted(lengths)}")
+        added = torch.zeros(*lengths, dtype=torch.int64) if mine is None else mine.to("cpu", torch.int64, copy=True)
+        self.model.group.all_reduce(added, dist.ReduceOp.SUM)
+        return tuple((added + torch.tensor(self._totals.tally or 0)).tolist())
 
     def add(
         self,
@@ -123,8 +147,9 @@ class Window:
         """
         placements = self.model.placements
         with self.model.group.together() as vote:
+            self._require_whole()
             self.model._require_unchanged()
-            count, weight = _count_and_weight(count, weight)
+            count, weight = count_and_weight(count, weight)
             if type(microbatches) is not int or microbatches < 1:
                 raise InputError(f"microbatches must be a positive integer, not {microbatches}")
             for name, gradient in gradients.items():
@@ -147,11 +172,12 @@ class Window:
     def finish_sums(self) -> Gradients:
         """Empty the window, and return its sums, still scaled and not divided by the weight."""
         finished = Gradients(self._pieces(), self._totals, self._scale)
-        self._empty()
+        self.clear()
         return finished
 
     def finish(self) -> Gradients:
         """Empty the window, and return the gradient of the weighted mean loss. A weight of 0 gives zeros."""
+        self._require_whole()
         if not self._totals.microbatches:
             raise InputError("a window of no microbatches has no mean")
         divisor = self._scale * self._totals.weight
@@ -195,7 +221,7 @@ class Window:
         require_same_placements(record.header.placements, self.model._floating)
 
     def _adopt(self, record: WindowRecord) -> None:
-        self._empty()
+        self.clear()
         self._totals, self._scale, self._present = record.header.totals, record.header.scale, set(record.gradients)
         for name, piece in self._pieces().items():
             length = len(self.model.placements[name].piece.span)
@@ -207,6 +233,7 @@ class Window:
         return self._sums[bucket]
 
     def _pieces(self) -> dict[str, Tensor]:
+        self._require_whole()
         pieces = {}
         for bucket in self.model._buckets:
             if any(placement.name in self._present for placement in bucket.placements):
@@ -224,32 +251,7 @@ class Window:
     def _totals_with(self, additions: Iterable[Totals]) -> Totals:
         totals = self._totals
         for new in additions:  # Keeps the bits: one at a time, in order.
-            microbatches = totals.microbatches + new.microbatches
-            totals = Totals(totals.weight + new.weight, totals.count + new.count, microbatches, totals.loss + new.loss)
+            added = ("weight", "count", "microbatches", "loss", "auxiliary")
+            totals = replace(totals, **{key: getattr(totals, key) + getattr(new, key) for key in added})
         check_window(self._dtype, self._scale, totals)
         return totals
-
-
-def _count_and_weight(count: object, weight: object) -> tuple[int, float]:
-    if isinstance(count, Tensor) and count.numel() == 1:
-        count = count.item()
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
-        raise InputError(f"the count must be one integer that is not negative, not {count!r}")
-    if weight is None:
-        weight = count
-    if isinstance(weight, Tensor) and weight.numel() == 1 and weight.dtype in WORK_DTYPES:
-        weight = weight.item()
-    narrow = getattr(weight, "itemsize", 8) < 4
-    if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or narrow or not 0 <= float(weight) < math.inf:
-        raise InputError(f"the weight must be one finite fp32 or fp64 number that is not negative, not {weight!r}")
-    return int(count), float(weight)
-
-
-def _require_loss(loss: object, ran: bool) -> None:
-    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
-        found = f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise InputError(f"the loss must be a floating scalar tensor, not {found}")
-    if not loss.requires_grad:
-        raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
-    if not ran:
-        raise InputError("the loss does not come from a call of the model in this round")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ductile.state.optimizer_record import OptimizerRecord
+from ductile.state.storage_record import StorageRecord
 from ductile.state.window_record import WindowRecord
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ def background(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Futu
     """Run `function` on another thread, on the values that its arguments have now.
 
     Tensors and records among the arguments, also inside lists, tuples and dicts, are copied to host memory before this
-    returns. A `Window` or an `Optimizer` is passed as its record. Calls run one at a time, in order.
+    returns. A `ShardedModel`, `Window` or `Optimizer` is passed as its record. Calls run one at a time, in order.
     """
     return _WORKER.submit(function, *_snapshot(args), **_snapshot(kwargs))
 
@@ -27,7 +28,7 @@ def background(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Futu
 def _snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
-    if isinstance(value, WindowRecord | OptimizerRecord):
+    if isinstance(value, WindowRecord | OptimizerRecord | StorageRecord):
         return value.to("cpu")
     if hasattr(type(value), "record"):
         return value.record("cpu")

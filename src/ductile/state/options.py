@@ -7,12 +7,14 @@ from typing import Literal
 import torch
 
 from ductile.errors import InputError, StateError
-from ductile.state.placement import STORAGE_DTYPES, Placement
+from ductile.state.placement import Placement
 from ductile.state.schema import DType
 
 Coefficients = tuple[float, float, float]
 
 JORDAN: Coefficients = (3.4445, -4.775, 2.0315)
+
+_MUON_DTYPES = (torch.bfloat16, torch.float32, torch.float64)  # small gradients would underflow in fp16
 
 
 def _require(holds: bool, message: str) -> None:
@@ -71,7 +73,7 @@ class Muon:
         _require(1 <= self.steps <= 100, f"steps must be from 1 to 100, not {self.steps}")
         valid = all(len(triple) == 3 and all(map(math.isfinite, triple)) for triple in self.coefficients)
         _require(valid and bool(self.coefficients), "coefficients must be one or more triples of finite numbers")
-        _require(self.dtype in (*STORAGE_DTYPES, torch.float64), f"Muon cannot iterate in {self.dtype}")
+        _require(self.dtype in _MUON_DTYPES, f"Muon iterates in bf16, fp32 or fp64, not {self.dtype}")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ductile.errors import StateError, require_same, some
 from ductile.files.dtypes import PRECISIONS
+from ductile.layout.owners import Ownership
 from ductile.layout.piece import Piece
 from ductile.state.schema import DType
 
@@ -23,6 +24,10 @@ class Placement:
     dtype: DType = torch.float32
     trainable: bool = True
     aliases: tuple[str, ...] = ()  # the other names of a tied parameter
+    layer: int | None = None  # set if its first dim counts that layer's experts
+
+    def is_owned(self, ownership: Ownership) -> bool:
+        return ownership.layers.get(self.layer) is not None if self.layer is not None else False
 
     def moved(self, rank: int, world: int) -> "Placement":
         return replace(self, piece=replace(self.piece, rank=rank, world=world))
@@ -33,19 +38,31 @@ class Placement:
         require_same(self.name, "the storage dtype", self.dtype, other.dtype)
         require_same(self.name, "trainability", self.trainable, other.trainable)
         require_same(self.name, "the list of tied names", self.aliases, other.aliases)
+        require_same(self.name, "the layer whose experts it holds", self.layer, other.layer)
 
     def require_fits(self, what: str, tensor: Tensor, dtype: torch.dtype) -> None:
         require_same(self.name, f"the shape of its {what} and of its piece", tuple(tensor.shape), (self.piece.slots,))
         require_same(self.name, f"the dtype of its {what} and the one required", tensor.dtype, dtype)
 
 
-def by_name(placements: Iterable[Placement]) -> dict[str, Placement]:
-    """Index the placements of a record, which are of floating parameters, each once."""
+def expert_counts(placements: Iterable[Placement]) -> dict[int, int]:
+    """Each layer's number of experts."""
+    counts: dict[int, int] = {}
+    for placement in placements:
+        if placement.layer is not None:
+            count = placement.piece.shape[0] if placement.piece.shape else 0
+            first = counts.setdefault(placement.layer, count)
+            require_same(placement.name, "the number of experts in its layer and in it", first, count)
+    return counts
+
+
+def by_name(placements: Iterable[Placement], *, packed_too: bool = False) -> dict[str, Placement]:
+    """Index the placements of a record. Only storage records hold packed words, which have no gradients or state."""
     named = {}
     for placement in placements:
         if placement.name in named:
             raise StateError(f"{placement.name} is listed twice in one record")
-        if placement.dtype not in STORAGE_DTYPES:
+        if placement.dtype not in STORAGE_DTYPES and (placement.trainable or not packed_too):
             raise StateError(f"{placement.name}: storage must be fp32, fp16 or bf16, not {placement.dtype}")
         named[placement.name] = placement
     return named
@@ -60,7 +77,7 @@ def require_same_names(what: str, saved: Iterable[str], live: Iterable[str]) -> 
 
 
 def require_same_placements(saved: Iterable[Placement], live: Iterable[Placement]) -> None:
-    theirs, ours = by_name(saved), by_name(live)
+    theirs, ours = by_name(saved, packed_too=True), by_name(live, packed_too=True)
     require_same_names("the record", theirs, ours)
     for name, placement in theirs.items():
         placement.require_same_parameter(ours[name])

@@ -24,6 +24,8 @@ class Totals:
     count: int = 0
     microbatches: int = 0
     loss: AnyFloat = 0.0  # the sum of the loss sums, not scaled
+    auxiliary: AnyFloat = 0.0  # the same for the terms that are trained with the loss and logged apart from it
+    tally: tuple[int, ...] = ()  # whatever the caller counts, such as each expert's tokens
 
     @property
     def mean_loss(self) -> float | None:
@@ -39,7 +41,7 @@ def check_window(dtype: torch.dtype, scale: float, totals: Totals, has_gradients
         raise StateError(f"the weight must be finite and not negative, not {totals.weight}")
     if not (0 <= totals.count < 2**63 and 0 <= totals.microbatches < 2**63):
         raise StateError(f"the count and the microbatches must not be negative and must fit in 64 bits: {totals}")
-    if not totals.microbatches and (totals.count or totals.weight or has_gradients):
+    if not totals.microbatches and (totals.count or totals.weight or totals.tally or has_gradients):
         raise StateError("a window of no microbatches can have no count, no weight and no gradients")
 
 

@@ -1,6 +1,7 @@
 """Everything that can be checked and prepared before any rank communicates or any file is written."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,21 @@ from ductile.errors import InputError, some
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import local_path
 from ductile.layout.copy import Fill
+from ductile.layout.owners import Ownership, describe_owners
 from ductile.models.build import build_on_meta
+from ductile.models.limits import position_limit
 from ductile.models.open import weights_for
+from ductile.models.routers import Routers
 from ductile.models.source import Description, find_model
+from ductile.parallel.grid import count_experts, find_experts
+from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.limits import check_layout, check_supported
+from ductile.training.ownership import resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.training.resume import About, Position, from_checkpoint, review_changes
-from ductile.training.roles import choose_roles, describe_roles
+from ductile.training.roles import choose_roles, describe_roles, matching
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Job:
     module: Any  # on the meta device
     weights: Fill | None  # unless there is a checkpoint
     roles: dict[str, Role]
+    ownership: Ownership
     order: Order
     train: Rows
     evaluation: Rows | None
@@ -84,6 +92,10 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
 
     module = build_on_meta(description.config(), PRECISIONS[recipe.precision], recipe.seed)
+    _freeze(module, recipe.freeze)
+    experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
+    ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
+    Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     train, evaluation, notices = _read_data(recipe, description, module)
     order = Order(len(train.rows), recipe.batch.step_rows, recipe.batch.micro_rows, recipe.seed, recipe.data.shuffle)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
@@ -97,25 +109,38 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
             position = replace(position, row=0)
         saved_roles = checkpoint.manifest.optimizer.roles if checkpoint.manifest.optimizer else None
     roles = choose_roles(module, recipe.optimizer, saved_roles)
+    if checkpoint and recipe.checkpoint.resume_from and source != recipe.checkpoint.resume_from:
+        notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
+    if ownership.degree > 1:
+        notices.append(f"Expert owners: {describe_owners(ownership.layers)}.")
     if recipe.optimizer.name == "muon":
         notices += describe_roles(module, roles)
     weights = None
     if not checkpoint:
         weights = weights_for(module, recipe.model, folder, recipe.seed if recipe.init == "random" else None)
     resumed = checkpoint.folder if checkpoint else None
-    return Job(about, position, resumed, description, module, weights, roles, order, train, evaluation, notices)
+    return Job(
+        about, position, resumed, description, module, weights, roles, ownership, order, train, evaluation, notices
+    )
+
+
+def _freeze(module: Any, patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        for name in matching(module, pattern, "freeze"):
+            module.get_parameter(name).requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise InputError("`freeze` leaves no parameter to train")
 
 
 def _read_data(recipe: Recipe, description: Description, module: Any) -> tuple[Rows, Rows | None, list[str]]:
     tokenizer = functools.cache(description.tokenizer)
     config = module.config.get_text_config()
-    # Rotary and ALiBi positions go on for ever; a table of positions ends.
-    table = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    table = position_limit(module)
     notices = []
 
     def read(path: str) -> Rows:
         rows = read_rows(local_path(path), recipe.data.max_length, config.vocab_size, tokenizer)
-        if table and 0 < table < (longest := max(len(row.input_ids) for row in rows.rows)):
+        if table and table < (longest := max(len(row.input_ids) for row in rows.rows)):
             raise InputError(
                 f"{path} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
             )

@@ -26,7 +26,7 @@ from ductile.state.schema import from_json, to_json
 from ductile.training.job import Request, prepare
 from ductile.training.reporter import Reporter
 from ductile.training.run_folder import RunFolder
-from ductile.training.signals import STOP_SIGNALS
+from ductile.training.signals import stop_signals
 from ductile.training.worker import Outcome, finished_line, quieten_libraries, work
 from ductile.transport.process import choose_device
 
@@ -83,7 +83,7 @@ def _launch(request: Request, ranks: int, mailbox: Path) -> Outcome:
         logs_specs=DefaultLogsSpecs(str(mailbox)),
     )
     # Set as attributes, which older releases of torch ignore.
-    config.signals_to_handle = ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT))
+    config.signals_to_handle = ",".join(number.name for number in (*stop_signals(), signal.SIGQUIT))
     config.shutdown_timeout = _GRACE_SECONDS
     outcome = Outcome(1, "the ranks ended without a result")
     try:

@@ -1,33 +1,24 @@
 """Recipes that are well formed and still cannot run."""
 
 from ductile.errors import InputError
-from ductile.training.recipe import Layout, Moe, Recipe
+from ductile.layout.owners import check_degree
+from ductile.training.recipe import Layout, Recipe
 
 
 def check_layout(layout: Layout, ranks: int) -> None:
-    cell = layout.tensor * layout.replicas
-    if ranks % cell:
+    if ranks % (cell := layout.tensor * layout.replicas):
         raise InputError(f"layout.tensor x layout.replicas is {cell}, which does not divide {ranks} ranks")
-    shard_ranks = ranks // cell
-    if layout.expert != "all" and shard_ranks % layout.expert:
-        divisors = ", ".join(str(n) for n in range(1, shard_ranks + 1) if shard_ranks % n == 0)
-        raise InputError(f"layout.expert is {layout.expert}, and must divide the {shard_ranks} shard ranks: {divisors}")
-    for key, value in layout:
-        if value != getattr(Layout(), key):
-            raise _unsupported(f"layout.{key}")
+    if layout.expert != "all":
+        check_degree(layout.expert, ranks // cell)
+    _refuse_reserved({"layout.tensor": layout.tensor > 1, "layout.replicas": layout.replicas > 1})
 
 
 def check_supported(recipe: Recipe) -> None:
-    asked = {
-        "data.pack": recipe.data.pack,
-        "moe": recipe.moe != Moe(),
-        "lora": recipe.lora is not None,
-        "quantize": recipe.quantize,
-    }
-    for key, value in asked.items():
-        if value:
-            raise _unsupported(key)
+    _refuse_reserved(
+        {"data.pack": recipe.data.pack, "lora": recipe.lora is not None, "quantize": bool(recipe.quantize)}
+    )
 
 
-def _unsupported(key: str) -> InputError:
-    return InputError(f"{key} is reserved: this release supports only its default")
+def _refuse_reserved(asked: dict[str, bool]) -> None:
+    for key in filter(asked.__getitem__, asked):
+        raise InputError(f"{key} is reserved: this release supports only its default")

@@ -22,6 +22,7 @@ Amount = Annotated[float, Number, Field(ge=0)]
 Limit = Annotated[float, Number, Field(gt=0)]
 Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Edges = tuple[Annotated[int, Number], ...]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
@@ -57,7 +58,7 @@ class MuonSettings(Section):
     scaling: Literal["adamw", "shape"] = "adamw"
     steps: Positive = 5
     coefficients: tuple[Coefficients, ...] = (JORDAN,)
-    dtype: Precision | None = None
+    dtype: Literal["fp32", "bf16"] | None = None
     gram: bool = False
 
 
@@ -97,7 +98,7 @@ class OptimizerSettings(Section):
             return None
         shared = {"lr": self.lr, "weight_decay": self.weight_decay, "cautious": self.cautious}
         fields: dict[str, Any] = shared | self.muon.model_dump(exclude_none=True)
-        fields["dtype"] = PRECISIONS[self.muon.dtype or precision]
+        fields["dtype"] = PRECISIONS[self.muon.dtype or ("bf16" if precision == "bf16" else "fp32")]
         return Muon(**fields)
 
     def clip_options(self) -> Clip:
@@ -111,7 +112,7 @@ class Moe(Section):
 
 class Layout(Section):
     expert: Positive | Literal["all"] = 1
-    owners: Any = None
+    owners: Literal["balanced"] | Edges | dict[Count, Edges | Literal["local"]] | None = None
     tensor: Positive = 1
     replicas: Positive = 1
 
@@ -141,6 +142,7 @@ class Recipe(Section):
     exact: bool = True
     recompute: bool = False
     prefetch: bool = True
+    freeze: tuple[Text, ...] = ()
     data: Data
     batch: Batch = Batch()
     optimizer: OptimizerSettings = OptimizerSettings()

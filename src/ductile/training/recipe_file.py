@@ -44,6 +44,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# Numbers stay text until the recipe says what each key is. YAML would read 010 as 8, and 1.10 as 1.1.
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
 def _size(node: Any, limit: int) -> int:
     """How many nodes this one expands to, counted no further than just past the limit."""
     count, waiting = 0, [node]

@@ -26,7 +26,16 @@ _FREE = (
     "data.eval",
     "optimizer.non_finite",
 )
-_FIXED = ("optimizer.name", "optimizer.masters", "optimizer.amsgrad", "optimizer.roles", "optimizer.muon.form")
+_FIXED = (
+    "model",
+    "init",
+    "freeze",
+    "optimizer.name",
+    "optimizer.masters",
+    "optimizer.amsgrad",
+    "optimizer.roles",
+    "optimizer.muon.form",
+)
 _ROUNDING = ("batch.micro_rows", "threads", "exact")
 
 
@@ -38,6 +47,7 @@ class Position:
     row: int = 0  # rows used, over all epochs
     loss_scale: LossScale = field(default_factory=LossScale)
     spoiled: bool = False  # the open window met a non-finite gradient and will be skipped; its sums were dropped
+    loads: dict[int, list[int]] = field(default_factory=dict)  # each expert's recent tokens, by layer
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
         if before[key] != after[key] and key not in _FREE and key.partition(".")[0] not in _FREE
     }
     if fixed := [changes[key] for key in _FIXED if key in changes]:
-        raise InputError(f"the saved optimizer state cannot serve this recipe: {'; '.join(fixed)}")
+        raise InputError(f"the saved state cannot serve this recipe: {'; '.join(fixed)}. Use a new `output`")
     if now.steps < saved.steps:
         changes["steps"] = f"the run had {saved.steps} steps and now has {now.steps}"
     if now.data != saved.data:

@@ -24,7 +24,7 @@ def choose_roles(module: Any, settings: OptimizerSettings, saved: Mapping[str, R
         matrices = muon_roles(module) if settings.name == "muon" else {}
         roles = {name: matrices.get(name, Role()) for name, p in parameters.items() if p.is_floating_point()}
         for pattern, kind in settings.roles.items():
-            for name in matching(module, pattern, "optimizer.roles"):
+            for name in (n for n in matching(module, pattern, "optimizer.roles") if parameters[n].requires_grad):
                 roles[name] = matrices.get(name, Role("muon")) if kind == "muon" else Role()
                 roles[name].check(
                     Placement(name, Piece(parameters[name].shape), trainable=parameters[name].requires_grad)

@@ -10,6 +10,7 @@ from typing import IO, Any, Self
 import yaml
 
 from ductile.checkpoint.history import History
+from ductile.checkpoint.manifest import MANIFEST
 from ductile.errors import InputError
 from ductile.files.durable import local_path, replace_file, writing
 from ductile.training.recipe import Recipe
@@ -40,6 +41,10 @@ class RunFolder:
             raise InputError(f"the output {self.path} cannot be a folder, because {existing} is a file")
         if not os.access(existing, os.W_OK):
             raise InputError(f"the output {self.path} cannot be written: {existing} is read-only")
+        if (self.path / MANIFEST).exists():
+            raise InputError(
+                f"the output {self.path} is a checkpoint. Set checkpoint.resume_from to it, and choose a new output"
+            )
         if (self.path / LOCK).exists():
             self._take_lock()
         elif (self.path / METRICS).exists() and not (self.path / RECIPE).exists() and not self.history.newest():

@@ -12,6 +12,7 @@ from ductile.checkpoint.save import save
 from ductile.data.order import Microbatch, collate
 from ductile.errors import NonFiniteError
 from ductile.models.causal_lm import CausalLoss
+from ductile.models.routers import Routers
 from ductile.nn.seeds import seed_microbatch
 from ductile.optim.optimizer import Optimizer
 from ductile.optim.schedule import Schedule
@@ -39,8 +40,10 @@ class Trainer:
             recompute=recipe.recompute,
             prefetch=recipe.prefetch,
             exact=recipe.exact,
+            owners=job.ownership,
         )
         self.loss = CausalLoss(self.model)
+        self.routers = Routers(job.module)
         self.window = Window(self.model)
         self.optimizer = Optimizer(
             self.model,
@@ -97,7 +100,13 @@ class Trainer:
         if self.group.rank < len(microbatches):
             batch = collate([job.train.rows[job.order.row_at(position)] for position in microbatches[self.group.rank]])
             seed_microbatch(job.recipe.seed, self.position.step + 1, window.totals.microbatches + self.group.rank)
-            window.backward(self._loss_of(batch), count=batch.count, weight=batch.weight)
+            with self.routers.watch() as routes:
+                loss = self._loss_of(batch)
+            tally = self.routers.tally(routes, batch.tokens) if self.routers else None
+            balance = None
+            if tally is not None and (strength := job.recipe.moe.balance_loss):
+                balance = self.routers.balance(routes, batch.tokens, tally) * (strength * batch.weight)
+            window.backward(loss, count=batch.count, weight=batch.weight, auxiliary=balance, tally=tally)
         else:
             window.idle()
         self.position = replace(self.position, row=microbatches[-1].stop)
@@ -135,6 +144,8 @@ class Trainer:
             metrics["loss_scale"] = scale
         if skipped:
             metrics["skipped"] = True
+        if totals.tally:
+            metrics |= self._balance(totals, updated=norm is not None)
         last = step == self.job.about.steps
         if self.job.evaluation and (last or (logging.eval_every_steps and step % logging.eval_every_steps == 0)):
             metrics["eval_loss"] = self._evaluate()
@@ -143,6 +154,22 @@ class Trainer:
                 self.folder.log(metrics)
         if last or skipped or "eval_loss" in metrics or step % logging.every_steps == 0:
             self.reporter.step(metrics, self.job.about.steps)
+
+    def _balance(self, totals: Totals, *, updated: bool) -> dict[str, Any]:
+        """The routers' part of a step. Returns its metrics."""
+        moe, loads = self.job.recipe.moe, self.routers.loads(totals.tally)
+        if updated and moe.bias_rate:
+            self.routers.move_biases(totals.tally, moe.bias_rate)
+        recent = {
+            layer: [
+                new + old * 7 // 8
+                for new, old in zip(counts, self.position.loads.get(layer, [0] * len(counts)), strict=True)
+            ]
+            for layer, counts in loads.items()
+        }
+        self.position = replace(self.position, loads=recent)
+        term = totals.auxiliary / totals.weight / moe.balance_loss if moe.balance_loss and totals.weight else None
+        return {**({"balance_loss": term} if moe.balance_loss else {}), "expert_load": loads}
 
     def _update(self, step: int, factor: float) -> float | None:
         """The gradient norm, or None if the window changed nothing."""

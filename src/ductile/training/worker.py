@@ -1,5 +1,6 @@
 """One rank's part in `ductile train`."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ def _fingerprint(request: Request, job: Job) -> str:
 
 def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:
     recipe = job.recipe
-    values = sum(placement.piece.numel for placement in trainer.model.placements.values())
+    values = sum(math.prod(placement.piece.shape) for placement in trainer.model.placements.values())
     ranks = f"{group.world} {group.device.type.upper()} rank{'s' if group.world > 1 else ''}"
     reporter.say(
         f"{recipe.model}: {values:,} parameters in {recipe.precision} on {ranks}; "

@@ -1,5 +1,6 @@
 """A set of ranks, and the collectives between them. One rank needs no process group."""
 
+import copy
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,20 @@ class Group:
     def background(self) -> "Group":
         """The same ranks on their own connections, for the background thread. The first use is collective."""
         return self if self.world == 1 else Group(self._new_host_group())
+
+    def split(self, parts: Sequence[Sequence[int]]) -> "Group":
+        """Collective. Divide the ranks into these ascending parts, and give the group of this rank's."""
+        (mine,) = (part for part in parts if self.rank in part)
+        if len(mine) == self.world:
+            return self
+        if len(mine) == 1:
+            alone = copy.copy(self)
+            vars(alone).pop("background", None)
+            alone._group, alone._host, alone.rank, alone.world = None, None, 0, 1
+            return alone
+        assert self._group is not None
+        ranks = dist.get_process_group_ranks(self._group)
+        return Group(dist.new_group([ranks[rank] for rank in mine], use_local_synchronization=True), self.device)
 
     def all_gather(self, shard: Tensor) -> Pending:
         """Gives [world, len(shard)]."""

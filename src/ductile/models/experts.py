@@ -1,0 +1,54 @@
+"""The fused experts of transformers models, run one expert at a time through transformers' experts hook."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from ductile.nn.experts import Routing
+from ductile.parallel.unit import default_units
+
+_IMPLEMENTATION = "ductile"
+
+
+def is_fused_experts(module: nn.Module) -> bool:
+    """transformers marks the modules that use its hook with how they are laid out."""
+    return hasattr(module, "is_transposed") and hasattr(module, "is_concatenated")
+
+
+def route_experts(model: Any) -> None:
+    """Make the model's experts ones that `shard` can give to owners, if all have the hook's plain form.
+
+    The model's routers and shared experts stay its own. Otherwise nothing changes, and its own forward runs.
+    """
+    found = [module for module in model.modules() if is_fused_experts(module)]
+    by_layer = [[module for module in layer.modules() if is_fused_experts(module)] for layer in default_units(model)]
+    if found and found == [modules[0] for modules in by_layer if modules] and all(map(_is_plain, found)):
+        ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
+        for module in found:
+            vars(module)["routing"] = Routing(module, functools.partial(_expert, module))
+        model.set_experts_implementation(_IMPLEMENTATION)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    return module.routing(hidden_states, top_k_index, top_k_weights)
+
+
+def _projections(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _is_plain(module: Any) -> bool:
+    expected = {name + suffix for name in _projections(module) for suffix in ("", "_bias")[: 1 + module.has_bias]}
+    return expected == dict(module.named_parameters()).keys() and not getattr(module, "has_post_expert_norm", False)
+
+
+def _expert(module: Any, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
+    def project(name: str, x: Tensor) -> Tensor:
+        return F.linear(x, weights[name].T if module.is_transposed else weights[name], weights.get(f"{name}_bias"))
+
+    up, down = _projections(module)
+    return project(down, (module._apply_gate if module.has_gate else module.act_fn)(project(up, rows)))

@@ -1,0 +1,136 @@
+"""Watching and balancing the routers of a transformers mixture-of-experts model."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ductile.errors import InputError
+from ductile.nn.experts import balance_term, bias_step, routing_of
+from ductile.parallel.unit import default_units
+
+_BIAS = "e_score_correction_bias"
+
+
+@dataclass(frozen=True, eq=False)
+class _Layer:
+    number: int
+    count: int
+    block: nn.Module  # holds the experts and their router
+    experts: nn.Module
+    router: nn.Module | None
+
+    @property
+    def bias(self) -> Tensor | None:
+        """It only selects experts, and gets no gradient."""
+        return next((buffer for name, buffer in self.block.named_buffers() if name.endswith(_BIAS)), None)
+
+
+@dataclass(eq=False)
+class Routes:
+    """What the routers did in one forward pass, by layer."""
+
+    chosen: dict[_Layer, Tensor] = field(default_factory=dict)
+    logits: dict[_Layer, Tensor] = field(default_factory=dict)
+
+
+class Routers:
+    """Counts experts' tokens, computes the balancing loss and moves selection biases. False for a dense model."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = [
+            _Layer(number, count, block, experts, _router_of(block, experts, count))
+            for number, layer in enumerate(default_units(module))
+            for block in layer.modules()
+            for experts in block.children()
+            if routing_of(experts)
+            for count in [next(experts.parameters()).shape[0]]
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._layers)
+
+    def require(self, *, balance: bool, bias: bool) -> None:
+        """Refuse what this model's routers cannot do."""
+        if (balance or bias) and not self._layers:
+            raise InputError("the model has no experts that can be balanced")
+        if balance and not all(layer.router for layer in self._layers):
+            raise InputError("the model's routers do not show their logits, which a balancing loss needs")
+        if bias and all(layer.bias is None for layer in self._layers):
+            raise InputError("the model's routers have no selection bias to move. Use a balancing loss instead")
+
+    @contextmanager
+    def watch(self) -> Iterator[Routes]:
+        """Around a forward pass. It ends before backward, so a recomputed layer is not counted again."""
+        routes = Routes()
+
+        def note_choices(layer: _Layer, _: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+            routes.chosen[layer] = args[1] if len(args) > 1 else kwargs["top_k_index"]
+
+        def note_logits(layer: _Layer, _: nn.Module, args: Any, output: Any) -> None:
+            outputs = output if isinstance(output, tuple) else (output,)
+            scores = (
+                t for t in outputs if isinstance(t, Tensor) and t.is_floating_point() and t.shape[-1] == layer.count
+            )
+            if (logits := next(scores, None)) is not None:
+                routes.logits[layer] = logits.reshape(-1, layer.count)
+
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hook = layer.experts.register_forward_pre_hook(functools.partial(note_choices, layer), with_kwargs=True)
+                hooks.enter_context(hook)
+                if layer.router:
+                    hooks.enter_context(layer.router.register_forward_hook(functools.partial(note_logits, layer)))
+            yield routes
+
+    def tally(self, routes: Routes, tokens: Tensor) -> Tensor:
+        """How often each expert was chosen, layer after layer, by the tokens that the mask keeps."""
+        kept = tokens.flatten().cpu()
+        counts = [
+            routes.chosen[layer].cpu()[kept].flatten().bincount(minlength=layer.count)
+            if layer in routes.chosen
+            else torch.zeros(layer.count, dtype=torch.int64)
+            for layer in self._layers
+        ]
+        return torch.cat(counts)
+
+    def balance(self, routes: Routes, tokens: Tensor, tally: Tensor) -> Tensor:
+        """The mean of the layers' balance terms over those tokens."""
+        self.require(balance=True, bias=False)
+        positions, terms = tokens.flatten().nonzero()[:, 0], []
+        for layer, counts in zip(self._layers, self._by_layer(tally), strict=True):
+            if layer in routes.chosen and layer not in routes.logits:
+                raise InputError(
+                    f"the router of layer {layer.number} does not show its logits, which a balancing loss needs"
+                )
+            if (logits := routes.logits.get(layer)) is not None:
+                logits = logits.index_select(0, positions.to(logits.device)).float()
+                # Routers with a selection bias score each expert alone, with a sigmoid.
+                scores = logits if layer.bias is None else torch.nn.functional.logsigmoid(logits)
+                terms.append(balance_term(scores.softmax(dim=1), counts.to(logits.device)))
+        return torch.stack(terms).mean()
+
+    def loads(self, tally: Sequence[int]) -> dict[int, list[int]]:
+        """A window's tally, by layer number."""
+        parts = self._by_layer(torch.tensor(tally))
+        return {layer.number: counts.tolist() for layer, counts in zip(self._layers, parts, strict=True)}
+
+    def move_biases(self, tally: Sequence[int], rate: float) -> None:
+        """Once a step, on every rank: towards the experts that the window used less than the mean."""
+        for layer, counts in zip(self._layers, self._by_layer(torch.tensor(tally)), strict=True):
+            if (bias := layer.bias) is not None:
+                bias.add_(bias_step(counts).to(bias).view(bias.shape) * rate)
+
+    def _by_layer(self, tally: Tensor) -> Sequence[Tensor]:
+        return tally.split([layer.count for layer in self._layers])
+
+
+def _router_of(block: nn.Module, experts: nn.Module, count: int) -> nn.Module | None:
+    """The experts' one sibling that has a row of weights for each of them."""
+    weights = {child: getattr(child, "weight", None) for child in block.children() if child is not experts}
+    found = [child for child, w in weights.items() if isinstance(w, Tensor) and w.ndim == 2 and w.shape[0] == count]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,68 @@
+"""Experts: a stack of equal layers, of which each token visits a few."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+Expert = Callable[[Mapping[str, Tensor], Tensor], Tensor]
+"""`expert(weights, rows)` applies one expert, given its slice of each parameter by name, to [rows, width]."""
+
+
+class Routing:
+    """Sends tokens to a module's experts and combines the results. `shard` finds it as the module's `routing`."""
+
+    def __init__(self, module: nn.Module, expert: Expert) -> None:
+        self.module, self.expert = module, expert
+        self.visit: Callable[[Tensor, Tensor], Tensor] = self._visit_here  # sharding replaces this
+
+    def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        # Keeps the bits: a token's experts are added in the order of its choices, wherever they ran.
+        return (self.visit(tokens, chosen) * weights[..., None]).sum(dim=1).to(tokens.dtype)
+
+    def _visit_here(self, tokens: Tensor, chosen: Tensor) -> Tensor:
+        """[tokens, choices, width]: the output of each chosen expert."""
+        stacks = {name: stack.unbind() for name, stack in self.module.named_parameters()}
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(next(iter(stacks.values())))).tolist()
+        groups = tokens.index_select(0, order // chosen.shape[1]).split(counts)
+        outputs = [self.expert({name: s[e] for name, s in stacks.items()}, rows) for e, rows in enumerate(groups)]
+        return torch.cat(outputs).index_select(0, order.argsort()).view(*chosen.shape, tokens.shape[1])
+
+
+class Experts(nn.Module):
+    """The base of your own experts. Give every parameter the experts as its first dim, and implement `expert`.
+
+    It works alone, and under `shard` its experts can be given to owners.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.routing = Routing(self, self.expert)
+
+    def expert(self, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
+        """One expert on [rows, width], to the same shape. Each row's result must depend on that row alone."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`tokens` is [tokens, width]. The router's `chosen` experts and their `weights` are [tokens, choices]."""
+        return self.routing(tokens, chosen, weights)
+
+
+def routing_of(module: nn.Module) -> Routing | None:
+    routing = vars(module).get("routing")
+    return routing if isinstance(routing, Routing) else None
+
+
+def balance_term(probabilities: Tensor, counts: Tensor) -> Tensor:
+    """E x sum over experts of (choices a token) x (mean probability). An even router gives the choices a token.
+
+    `probabilities` is [tokens, E], and `counts` says how often those tokens chose each expert.
+    """
+    tokens, experts = probabilities.shape
+    return experts * (probabilities.sum(dim=0) * counts).sum() / max(tokens, 1) ** 2
+
+
+def bias_step(counts: Tensor) -> Tensor:
+    """1 for an expert with less than the mean of these integer counts, -1 for one with more, else 0."""
+    return (counts.sum() - counts * len(counts)).sign()

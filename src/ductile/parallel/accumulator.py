@@ -1,0 +1,30 @@
+"""Adding one round's gradients to a window's sums."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from torch import Tensor
+
+from ductile.parallel.bucket import Bucket
+from ductile.transport.group import Pending
+
+
+class Accumulator:
+    def __init__(self, sum_of: Callable[[Bucket], Tensor], active: Collection[int], exact: bool) -> None:
+        self.sum_of = sum_of
+        self.active = active  # the ranks that have a microbatch
+        self.reached: set[str] = set()  # the parameters that this rank's microbatch gave a gradient
+        self._exact = exact
+        self._exchanges: list[tuple[Bucket, Pending, range]] = []
+
+    def exchange(self, bucket: Bucket, gradients: Sequence[Tensor | None], sources: range) -> None:
+        """Collective in the bucket's group, whose ranks hold the gradients of the ranks `sources`, in order."""
+        self._exchanges.append((bucket, bucket.start_exchange(gradients, self._exact), sources))
+
+    def finish(self) -> None:
+        """Wait for the exchanges that were started, and add their results."""
+        for bucket, pending, sources in self._exchanges:
+            # Keeps the bits: one addition for each microbatch, in order, exactly as a single process makes them.
+            for row, source in zip(pending.wait(), sources, strict=self._exact):
+                if source in self.active or not self._exact:
+                    self.sum_of(bucket).add_(row)
+        self._exchanges.clear()

@@ -1,0 +1,62 @@
+"""What one microbatch brings to a window, checked before backward."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ductile.errors import InputError
+from ductile.state.window_record import WORK_DTYPES
+
+
+@dataclass(frozen=True, eq=False)
+class Contribution:
+    loss: Tensor
+    count: int | Tensor
+    weight: float | Tensor | None
+    auxiliary: Tensor | None
+    tally: Tensor | None
+
+    def ballot(self, ran: bool) -> list[float]:
+        """The scalars of its `Totals`, and then the length of its tally. `ran` says whether the model was called."""
+        count, weight = count_and_weight(self.count, self.weight)
+        _require_scalar(self.loss, "loss")
+        if not self.loss.requires_grad:
+            raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
+        if not ran:
+            raise InputError("the loss does not come from a call of the model in this round")
+        if self.auxiliary is not None:
+            _require_scalar(self.auxiliary, "auxiliary loss")
+        tally = self.tally
+        if tally is not None and not (
+            isinstance(tally, Tensor) and tally.ndim == 1 and len(tally) and tally.dtype in (torch.int32, torch.int64)
+        ):
+            raise InputError("the tally must be a vector of integers")
+        auxiliary = 0.0 if self.auxiliary is None else self.auxiliary.item()
+        return [weight, count, 1, self.loss.item(), auxiliary, 0 if tally is None else len(tally)]
+
+    def objective(self) -> Tensor:
+        return self.loss if self.auxiliary is None else self.loss + self.auxiliary
+
+
+def count_and_weight(count: object, weight: object) -> tuple[int, float]:
+    if isinstance(count, Tensor) and count.numel() == 1:
+        count = count.item()
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
+        raise InputError(f"the count must be one integer that is not negative, not {count!r}")
+    if weight is None:
+        weight = count
+    if isinstance(weight, Tensor) and weight.numel() == 1 and weight.dtype in WORK_DTYPES:
+        weight = weight.item()
+    narrow = getattr(weight, "itemsize", 8) < 4
+    if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or narrow or not 0 <= float(weight) < math.inf:
+        raise InputError(f"the weight must be one finite fp32 or fp64 number that is not negative, not {weight!r}")
+    return int(count), float(weight)
+
+
+def _require_scalar(loss: object, what: str) -> None:
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+        found = f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise InputError(f"the {what} must be a floating scalar tensor, not {found}")

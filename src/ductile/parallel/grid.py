@@ -1,0 +1,54 @@
+"""Where a module's experts are, and which ranks talk to each other about them."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from ductile.errors import InputError
+from ductile.layout.owners import Ownership
+from ductile.nn.experts import Routing, routing_of
+from ductile.transport.group import Group
+
+
+def find_experts(members: Sequence[nn.Module]) -> dict[int, Routing]:
+    """By layer number, from the root and then its units."""
+    root, *units = members
+    found = {}
+    for layer, unit in enumerate(units):
+        routings = [routing for module in unit.modules() if (routing := routing_of(module))]
+        if len(routings) > 1:
+            raise InputError(
+                f"layer {layer} has {len(routings)} modules of experts. Make each part of a unit of its own"
+            )
+        if routings:
+            found[layer] = routings[0]
+    for name, module in root.named_modules():
+        if (routing := routing_of(module)) and routing not in found.values():
+            raise InputError(f"the experts {name or 'at the root'} must be inside one of the units")
+    return found
+
+
+def count_experts(routing: Routing) -> int:
+    counts = {name: p.shape[0] if p.ndim else 0 for name, p in routing.module.named_parameters()}
+    if len(set(counts.values())) != 1:
+        raise InputError(f"the first dim of every parameter of experts must count them, and they have {counts}")
+    return next(iter(counts.values()))
+
+
+class ExpertGrid:
+    """The ranks as owners x data ranks. Making one is collective."""
+
+    def __init__(self, group: Group, ownership: Ownership) -> None:
+        ranks, size = range(group.world), group.world // ownership.degree
+        self._all, self._ownership = group, ownership
+        self._alone = group.split([[rank] for rank in ranks])
+        self._data_ranks = group.split([ranks[first : first + size] for first in ranks[::size]])
+        self._peers = group.split([ranks[first::size] for first in range(size)])
+
+    def data_ranks(self, layer: int | None) -> Group:
+        """The ranks that this rank's part of that layer's experts is sharded over; with None, any other parameter."""
+        return self._all if self._ownership.boundaries(layer) is None else self._data_ranks
+
+    def peers(self, layer: int) -> Group:
+        """One rank of each owner, between which tokens travel."""
+        return self._alone if self._ownership.boundaries(layer) is None else self._peers

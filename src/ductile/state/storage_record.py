@@ -1,0 +1,101 @@
+"""A rank's pieces of a model, as plain data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ductile.errors import StateError, require_same
+from ductile.files.durable import PathLike
+from ductile.layout.owners import Ownership
+from ductile.state.placement import Placement, by_name, expert_counts
+from ductile.state.record_file import RECORD_VERSION, load_record, require_known_version, save_record
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A model's names, aliases included and sorted, by whether they belong to an owner's experts.
+
+    Parameters are floating. State also has the packed words. Routers, shared experts and local layers are not owned.
+    """
+
+    layers: int
+    ownership: Ownership
+    owned_parameters: tuple[str, ...]
+    owned_state: tuple[str, ...]
+    other_parameters: tuple[str, ...]
+    other_state: tuple[str, ...]
+
+    @staticmethod
+    def of(layers: int, ownership: Ownership, placements: Iterable[Placement]) -> "Inventory":
+        listed = list(placements)
+
+        def names(owned: bool, packed_too: bool) -> tuple[str, ...]:
+            chosen = (p for p in listed if p.is_owned(ownership) == owned and (packed_too or p.dtype.is_floating_point))
+            return tuple(sorted(name for p in chosen for name in (p.name, *p.aliases)))
+
+        return Inventory(
+            layers, ownership, names(True, False), names(True, True), names(False, False), names(False, True)
+        )
+
+
+@dataclass(frozen=True)
+class StorageHeader:
+    architecture: str
+    layers: int
+    ownership: Ownership
+    placements: tuple[Placement, ...]
+    version: int = RECORD_VERSION
+
+    def require_same_model(self, other: "StorageHeader") -> None:
+        require_same("the model", "the architecture", self.architecture, other.architecture)
+        require_same("the model", "the number of layers", self.layers, other.layers)
+        require_same("the model", "the ownership", self.ownership, other.ownership)
+
+
+@dataclass(frozen=True, eq=False)
+class StorageRecord:
+    """One rank's flat piece of each parameter, floating or packed, and the whole of each persistent buffer."""
+
+    header: StorageHeader
+    pieces: Mapping[str, Tensor]
+    buffers: Mapping[str, Tensor]
+
+    def check(self) -> None:
+        header = self.header
+        require_known_version(header.version)
+        if not header.architecture:
+            raise StateError("a storage record needs an architecture id")
+        placements = by_name(header.placements, packed_too=True)
+        if unmatched := sorted(placements.keys() ^ self.pieces.keys()):
+            raise StateError(f"{unmatched[0]} needs both a placement and a piece")
+        for name, piece in self.pieces.items():
+            placements[name].require_fits("piece", piece, placements[name].dtype)
+        counts = expert_counts(header.placements)
+        layers = {layer: edges for layer, edges in header.ownership.layers.items() if layer in counts}
+        replace(header.ownership, layers=layers).check(counts, header.ownership.degree)
+
+    def to(self, device: torch.device | str) -> "StorageRecord":
+        """A copy on that device."""
+        pieces, buffers = (
+            {n: t.to(device, copy=True) for n, t in held.items()} for held in (self.pieces, self.buffers)
+        )
+        return StorageRecord(self.header, pieces, buffers)
+
+    def save(self, path: PathLike) -> None:
+        self.check()
+        kinds = {"weights": self.pieces, "buffers": self.buffers}
+        tensors = {f"{kind}/{name}": tensor for kind, held in kinds.items() for name, tensor in held.items()}
+        save_record(path, "storage", self.header, tensors)
+
+    @staticmethod
+    def load(path: PathLike) -> "StorageRecord":
+        header, tensors = load_record(path, "storage", StorageHeader)
+        pieces, buffers = (
+            {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+            for prefix in ("weights/", "buffers/")
+        )
+        record = StorageRecord(header, pieces, buffers)
+        record.check()
+        return record
