@@ -35,6 +35,8 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmarks: install
+	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks.dense
+	$(BIN)/python -m benchmarks.moe
 	$(BIN)/python -m benchmarks.muon
 	$(BIN)/python -m benchmarks.reshard

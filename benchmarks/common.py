@@ -1,6 +1,7 @@
 """The job that both sides of a training benchmark run, and how each side is started."""
 
 import json
+import os
 import platform
 import statistics
 import subprocess
@@ -83,16 +84,31 @@ def run_ductile(work: Work, name: str = "Ductile", *overrides: str) -> Result:
     return Result(name, [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()])
 
 
-def run_fsdp2(work: Work, name: str, *flags: str) -> Result:
+def run_fsdp2(work: Work, name: str, *flags: str, environment: dict[str, str] | None = None) -> Result:
     launcher = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={work.ranks}"
-    _run(*launcher, "-m", "benchmarks.fsdp2", json.dumps(asdict(work)), *flags)
+    _run(*launcher, "-m", "benchmarks.fsdp2", json.dumps(asdict(work)), *flags, environment=environment)
     return Result(name, json.loads(Path(work.folder, "fsdp2.json").read_text()))
 
 
-def _run(*arguments: str) -> None:
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+def _run(*arguments: str, environment: dict[str, str] | None = None) -> None:
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=os.environ | (environment or {}), capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
+
+
+def print_throughput(results: list[Result]) -> None:
+    print(describe_machine())
+    print(f"{'':60}{'tokens/s':>10}{'MB a rank':>11}{'last loss':>11}")
+    for result in results:
+        print(f"{result.name:60}{result.tokens_a_second:10.0f}{result.memory_mb:11.0f}{result.loss:11.4f}")
+    require_same_loss(results)
+
+
+def print_ratios(ours: Result, peers: list[Result]) -> None:
+    print(f"speed:  {ours.tokens_a_second / max(peer.tokens_a_second for peer in peers):.2f} of the fastest peer's")
+    print(f"memory: {ours.memory_mb / min(peer.memory_mb for peer in peers):.2f} of the smallest peer's")
 
 
 def require_same_loss(results: list[Result]) -> None:

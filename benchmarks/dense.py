@@ -3,7 +3,8 @@
 import argparse
 import tempfile
 
-from benchmarks.common import Work, describe_machine, require_same_loss, run_ductile, run_fsdp2, write_rows
+from benchmarks.common import Work, print_ratios, print_throughput, run_ductile, run_fsdp2, write_rows
+from ductile.training.launch import HUGE_PAGES
 
 
 def main() -> None:
@@ -16,13 +17,11 @@ def main() -> None:
         write_rows(work)
         ours = run_ductile(work)
         peers = [run_fsdp2(work, "FSDP2"), run_fsdp2(work, "FSDP2, weights kept, one reduction a step", "--keep")]
-    print(describe_machine())
-    print(f"{'':44}{'tokens/s':>10}{'MB a rank':>11}{'last loss':>11}")
-    for result in (ours, *peers):
-        print(f"{result.name:44}{result.tokens_a_second:10.0f}{result.memory_mb:11.0f}{result.loss:11.4f}")
-    require_same_loss([ours, *peers])
-    print(f"speed:  {ours.tokens_a_second / max(peer.tokens_a_second for peer in peers):.2f} of the faster peer's")
-    print(f"memory: {ours.memory_mb / min(peer.memory_mb for peer in peers):.2f} of the smaller peer's")
+        # Not a setting that FSDP2 documents. It shows how much of the lead is the allocator's.
+        tunables = {"GLIBC_TUNABLES": f"{HUGE_PAGES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**31 - 1}"}
+        tuned = run_fsdp2(work, "the same, with Ductile's allocator settings", "--keep", environment=tunables)
+    print_throughput([ours, *peers, tuned])
+    print_ratios(ours, peers)
 
 
 if __name__ == "__main__":

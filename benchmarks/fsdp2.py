@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.distributed import DistributedConfig
 
 from benchmarks.common import Work
 from ductile.training.machine import peak_memory_mb
@@ -20,6 +22,8 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("work")
     parser.add_argument("--keep", action="store_true", help="keep weights gathered, and reduce once a step")
+    parser.add_argument("--experts", help="transformers' implementation of the experts")
+    parser.add_argument("--expert-parallel", action="store_true", help="transformers' own, on top of FSDP2")
     arguments = parser.parse_args()
     work = Work(**json.loads(arguments.work))
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
@@ -29,14 +33,22 @@ def main() -> None:
     mesh = init_device_mesh(device.type, (work.ranks,))
     rank = dist.get_rank()
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32).train()
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    for layer in model.model.layers:
-        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=not arguments.keep)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
+    options = {"experts_implementation": arguments.experts} if arguments.experts else {}
+    if arguments.expert_parallel:
+        sizes = {"fsdp_size": work.ranks, "ep_size": work.ranks}
+        options["distributed_config"] = DistributedConfig(**sizes, fsdp_mixed_precision=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32, **options).train()
+    if not arguments.expert_parallel:
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        for layer in model.model.layers:
+            fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=not arguments.keep)
+        fully_shard(model, mesh=mesh, mp_policy=policy)
+    by_mesh = defaultdict(list)  # neither the norm nor the fused update can mix meshes
+    for parameter in model.parameters():
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
     muon = work.optimizer == "muon"
     matrices = [p for p in model.model.layers.parameters() if muon and p.ndim == 2]
-    others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    others = [{"params": [p for p in same if not any(p is m for m in matrices)]} for same in by_mesh.values()]
     optimizers = [torch.optim.AdamW(others, lr=work.lr, weight_decay=0.0, fused=True)]
     if muon:
         optimizers.append(torch.optim.Muon(matrices, lr=work.lr, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"))
@@ -56,7 +68,9 @@ def main() -> None:
             total += loss.detach()
         dist.all_reduce(total)
         updating = _now(device)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norms = [torch.nn.utils.get_total_norm([p.grad for p in same]).full_tensor() for same in by_mesh.values()]
+        for same in by_mesh.values():
+            torch.nn.utils.clip_grads_with_norm_(same, 1.0, torch.stack(norms).norm())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

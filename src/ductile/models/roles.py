@@ -20,7 +20,7 @@ def muon_roles(model: Any) -> dict[str, Role]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for module in model.modules():
         if isinstance(module, nn.Embedding) or module is head:
-            found.pop(module.weight, None)
+            found = {p: role for p, role in found.items() if p is not getattr(module, "weight", None)}
     return {name: found[p] for name, p in model.named_parameters() if p in found and p.requires_grad}
 
 

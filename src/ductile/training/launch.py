@@ -31,6 +31,7 @@ from ductile.training.worker import Outcome, finished_line, quieten_libraries, w
 from ductile.transport.process import choose_device
 
 MAX_LOCAL_RANKS = 256
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _GRACE_SECONDS = 600  # between passing a signal on and killing a rank that is still saving
 _REQUEST, _OUTCOME = "request.json", "outcome.json"
 _PR_SET_PDEATHSIG = 1
@@ -70,6 +71,8 @@ def serve(mailbox: Path, make_reporter: Callable[[], Reporter]) -> None:
 
 def _launch(request: Request, ranks: int, mailbox: Path) -> Outcome:
     (mailbox / _REQUEST).write_text(json.dumps(to_json(request)))
+    # Huge pages for the heap, which save a CPU rank about a tenth of its time. glibc reads this only at start-up.
+    os.environ.setdefault("GLIBC_TUNABLES", HUGE_PAGES)
     logging.disable(logging.ERROR)  # the launcher narrates every signal and exit; the outcome says it in one line
     config = LaunchConfig(
         min_nodes=1,
