@@ -24,6 +24,7 @@ class OurExperts(ductile.Experts):
 
 class PlainExperts(nn.Module):
     def forward(self, tokens, chosen, weights):
+        torch.randint(2**62, ())  # Ductile draws the experts' seed here, which moves later dropout
         visits = tokens[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)
         outputs = torch.zeros_like(visits)
         for expert in range(EXPERTS):

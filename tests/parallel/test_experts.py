@@ -29,7 +29,8 @@ def sums_of(group, module, owners, batches=BATCHES, threads=1, **options):
 
 
 def test_experts_work_without_sharding():
-    assert_close(gradient_sums(mixture(), BATCHES)[0], gradient_sums(mixture(PlainExperts), BATCHES)[0], 1e-6)
+    ours, plain = mixture().eval(), mixture(PlainExperts).eval()
+    assert_close(gradient_sums(ours, BATCHES)[0], gradient_sums(plain, BATCHES)[0], 1e-6)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -48,6 +49,14 @@ def test_dropout_inside_an_expert_does_not_depend_on_its_owner(ranks, options):
     assert not torch.equal(expected["blocks.0.experts.up"], without["blocks.0.experts.up"])
     for world, owners in LAYOUTS[2:5]:
         assert_same_bits(ranks.run(world, sums_of, module, owners, recompute=True, **options)[0], expected)
+
+
+def test_dropout_inside_an_expert_is_new_in_each_call():
+    module = mixture().eval()
+    module.blocks[0].experts.dropout = 0.3
+    model = ductile.shard(module)
+    with torch.no_grad():
+        assert model(BATCHES[1][0]) != model(BATCHES[1][0])
 
 
 @pytest.mark.parametrize(("world", "owners"), LAYOUTS[1:5], ids=str)
@@ -78,9 +87,9 @@ def test_an_owner_serves_a_layer_that_it_skips_and_a_layer_that_all_skip_has_no_
     assert_same_bits(ranks.run(2, sums_of, mixture(), [0, 2, 5], batches, recompute=recompute)[1], expected)
 
 
-def with_a_dropped_row_and_evaluation(group, recompute):
+def with_a_dropped_row_and_evaluation(group, **options):
     module = mixture()
-    model = moe.shard(module, group, [0, 3, 5], recompute=recompute)
+    model = moe.shard(module, group, [0, 3, 5], **options)
     window = ductile.Window(model)
     with torch.no_grad():
         torch.manual_seed(0)
@@ -96,11 +105,31 @@ def with_a_dropped_row_and_evaluation(group, recompute):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_idle_ranks_own_row_is_dropped_even_if_it_is_nan(ranks, recompute):
-    loss, sums = ranks.run(2, with_a_dropped_row_and_evaluation, recompute)[0]
+    loss, sums = ranks.run(2, with_a_dropped_row_and_evaluation, recompute=recompute)[0]
     assert_same_bits(sums, gradient_sums(mixture(PlainExperts), BATCHES[1:2])[0])
     plain = mixture(PlainExperts)
     torch.manual_seed(0)
     assert loss == plain(BATCHES[1][0]).item()
+
+
+def test_an_idle_ranks_nan_row_is_dropped_from_merged_groups_too(ranks):
+    _, sums = ranks.run(2, with_a_dropped_row_and_evaluation, exact=False)[0]
+    assert_close(sums, gradient_sums(mixture(PlainExperts), BATCHES[1:2])[0], 1e-5)
+
+
+def after_a_group_of_the_users_own(group):
+    dist.new_group([0, 1])
+    return sums_of(group, mixture(), [0, 3, 5])
+
+
+def test_the_users_own_process_groups_do_not_confuse_the_grid(ranks):
+    assert_same_bits(ranks.run(4, after_a_group_of_the_users_own)[0], gradient_sums(mixture(PlainExperts), BATCHES)[0])
+
+
+def test_muon_never_mixes_experts_even_where_each_has_only_a_vector():
+    with pytest.raises(InputError, match="holds experts"):
+        roles = {"blocks.0.experts.bias": ductile.Role("muon")}
+        ductile.Optimizer(ductile.shard(mixture()), muon=ductile.Muon(), roles=roles)
 
 
 def muon_step(group, owners):

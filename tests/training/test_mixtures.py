@@ -129,6 +129,25 @@ def test_the_balancing_loss_is_transformers_own_for_each_layer_and_is_logged_apa
     assert (line["loss"], line["balance_loss"]) == pytest.approx((loss.item(), term.item()), rel=1e-6)
 
 
+def test_a_sigmoid_router_is_balanced_on_its_normalised_scores(ranks, tmp_path):
+    folder, rows = tiny.save_mixture(tmp_path / "model", "deepseek_v3", num_hidden_layers=2), tiny.random_rows(1)
+    runs = Runs(ranks, tmp_path, folder, rows)
+    runs.train("run", 1, "steps=1", BALANCING)
+    model, seen = tiny.load_model(folder), []
+    model.model.layers[1].mlp.gate.register_forward_hook(lambda _, inputs, outputs: seen.extend(outputs))
+    tiny.mean_loss(model, rows)
+    logits, _, chosen = seen
+    shares = (logits.sigmoid() / logits.sigmoid().sum(dim=1, keepdim=True)).mean(dim=0)
+    expected = 5 * (chosen.flatten().bincount(minlength=5) / len(chosen) * shares).sum()
+    assert runs.metrics("run")[0]["balance_loss"] == pytest.approx(expected.item(), rel=1e-6)
+
+
+def test_a_selection_bias_is_fp32_even_where_transformers_narrows_it(tmp_path):
+    folder = tiny.save_model(tmp_path, "minimax_m2", num_local_experts=5, num_experts_per_tok=2)
+    buffers = ductile.open_model(str(folder), torch.bfloat16).module.named_buffers()
+    assert {buffer.dtype for name, buffer in buffers if "bias" in name} == {torch.float32}
+
+
 def test_frozen_parameters_keep_their_values_and_get_no_state(runs, deepseek):
     settings = "freeze=['*.1.mlp.experts.*', 'lm_head.*']", "optimizer.name=muon", layout(2)
     runs.train("run", 2, *settings)

@@ -11,6 +11,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ductile.nn.experts import Routing
 from ductile.parallel.unit import default_units
 
+SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")  # what transformers calls them
 _IMPLEMENTATION = "ductile"
 
 
@@ -30,6 +31,10 @@ def route_experts(model: Any) -> None:
         ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
         for module in found:
             vars(module)["routing"] = Routing(module, functools.partial(_expert, module))
+        for owner in model.modules():  # in 16 bits, a step of the bias would round away
+            owner._buffers.update(
+                {n: b.float() for n, b in owner._buffers.items() if n in SELECTION_BIASES and b is not None}
+            )
         model.set_experts_implementation(_IMPLEMENTATION)
 
 

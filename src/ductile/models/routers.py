@@ -1,7 +1,8 @@
 """Watching and balancing the routers of a transformers mixture-of-experts model."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ductile.errors import InputError
+from ductile.models.experts import SELECTION_BIASES
 from ductile.nn.experts import balance_term, bias_step, routing_of
 from ductile.parallel.unit import default_units
-
-_BIAS = "e_score_correction_bias"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,20 @@ class _Layer:
     @property
     def bias(self) -> Tensor | None:
         """It only selects experts, and gets no gradient."""
-        return next((buffer for name, buffer in self.block.named_buffers() if name.endswith(_BIAS)), None)
+        named = (buffer for name, buffer in self.block.named_buffers() if name.rpartition(".")[2] in SELECTION_BIASES)
+        return next((buffer for buffer in named if buffer.numel() == self.count), None)
+
+    @property
+    def scoring(self) -> Callable[[Tensor], Tensor] | None:
+        """From logits to probabilities, by the function that the router's own forward calls. None if that is unclear."""
+        called = inspect.unwrap(type(self.router).forward).__code__.co_names if self.router else ()
+        match [name for name in ("softmax", "sigmoid", "score_fn") if name in called]:
+            case ["softmax"]:
+                return lambda logits: logits.softmax(dim=1)
+            case [name]:
+                score = getattr(self.router, "score_fn", torch.sigmoid) if name == "score_fn" else torch.sigmoid
+                return lambda logits: torch.nn.functional.normalize(score(logits), p=1, dim=1, eps=1e-20)
+        return None
 
 
 @dataclass(eq=False)
@@ -58,10 +71,12 @@ class Routers:
         """Refuse what this model's routers cannot do."""
         if (balance or bias) and not self._layers:
             raise InputError("the model has no experts that can be balanced")
-        if balance and not all(layer.router for layer in self._layers):
-            raise InputError("the model's routers do not show their logits, which a balancing loss needs")
+        if balance and not all(layer.scoring for layer in self._layers):
+            raise InputError("a balancing loss needs routers that show their logits and score them in one known way")
         if bias and all(layer.bias is None for layer in self._layers):
-            raise InputError("the model's routers have no selection bias to move. Use a balancing loss instead")
+            raise InputError(
+                "the model's routers keep no selection bias for each expert in a buffer, so none can be moved"
+            )
 
     @contextmanager
     def watch(self) -> Iterator[Routes]:
@@ -69,7 +84,9 @@ class Routers:
         routes = Routes()
 
         def note_choices(layer: _Layer, _: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-            routes.chosen[layer] = args[1] if len(args) > 1 else kwargs["top_k_index"]
+            given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs
+            # Some routers turn a choice of no expert into one of any expert, with no weight.
+            routes.chosen[layer] = given["top_k_index"].where(given["top_k_weights"] != 0, layer.count)
 
         def note_logits(layer: _Layer, _: nn.Module, args: Any, output: Any) -> None:
             outputs = output if isinstance(output, tuple) else (output,)
@@ -91,7 +108,7 @@ class Routers:
         """How often each expert was chosen, layer after layer, by the tokens that the mask keeps."""
         kept = tokens.flatten().cpu()
         counts = [
-            routes.chosen[layer].cpu()[kept].flatten().bincount(minlength=layer.count)
+            routes.chosen[layer].cpu()[kept].flatten().bincount(minlength=layer.count)[: layer.count]
             if layer in routes.chosen
             else torch.zeros(layer.count, dtype=torch.int64)
             for layer in self._layers
@@ -107,11 +124,9 @@ class Routers:
                 raise InputError(
                     f"the router of layer {layer.number} does not show its logits, which a balancing loss needs"
                 )
-            if (logits := routes.logits.get(layer)) is not None:
+            if (logits := routes.logits.get(layer)) is not None and (scoring := layer.scoring):
                 logits = logits.index_select(0, positions.to(logits.device)).float()
-                # Routers with a selection bias score each expert alone, with a sigmoid.
-                scores = logits if layer.bias is None else torch.nn.functional.logsigmoid(logits)
-                terms.append(balance_term(scores.softmax(dim=1), counts.to(logits.device)))
+                terms.append(balance_term(scoring(logits), counts.to(logits.device)))
         return torch.stack(terms).mean()
 
     def loads(self, tally: Sequence[int]) -> dict[int, list[int]]:

@@ -12,6 +12,7 @@ layer. So at the end of the unit the round calls `finish_forward` and `finish_ba
 owed.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,8 +39,9 @@ class _Rows:
 
     source: int
     expert: int  # counted from this owner's first
-    slices: list[slice]  # of the received rows
-    graph: tuple[Tensor, dict[str, Tensor], Tensor] | None = None  # the input, the trainable weights and the output
+    seed: int
+    slices: dict[int, slice]  # of the received rows, by source
+    graph: tuple[Tensor, dict[str, Tensor], Tensor] | None = None  # the input, the weights and the output
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,21 +119,16 @@ class Dispatch:
 
     def _forward(self, tokens: Tensor, chosen: Tensor) -> Tensor:
         keep = self._training and (self._backward_owed or not self._recompute)
-        route, seeds = self._plan(chosen, tokens.shape[1])
+        route = self._plan(chosen, tokens.shape[1])
         self._route, self._forward_owed = route if keep else None, False
         rows = (
             tokens.to(self._dtype).index_select(0, route.order // chosen.shape[1]).view(len(route.order), route.width)
         )
         arrived = self._peers.all_to_all(rows, route.sent, route.received).wait()
         results = torch.empty_like(arrived)
-        # These graphs are for `_backward` alone. The hooks hide them from a checkpoint around the unit.
-        with torch.set_grad_enabled(keep), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
-            for group in route.groups:
-                inputs, weights = self._take(arrived, group).requires_grad_(keep), self._weights_of(group.expert, keep)
-                with seeded(inputs.device, seeds[group.source], self._layer, self._first + group.expert):
-                    output = self._expert(weights, inputs)
-                _put(output.detach(), results, group)
-                group.graph = (inputs, {n: w for n, w in weights.items() if w.requires_grad}, output) if keep else None
+        weights_of = functools.cache(lambda expert: self._weights_of(expert, keep))
+        for group in route.groups:
+            _put(self._run(group, self._take(arrived, group), weights_of(group.expert), keep), results, group)
         return self._send_home(results, route)
 
     def _backward(self, d_out: Tensor | None) -> Tensor:
@@ -151,10 +148,9 @@ class Dispatch:
             # An owner of one rank adds straight to its sums. One of several exchanges a gradient for each source, never
             # their sum. Keeps the bits: either way, each sum grows by one microbatch at a time, in order.
             stacks = {self._names[name]: s for b in trained for name, s in self._gradient_stacks(b, accumulator)}
-            if source * size + self._data_ranks.rank in accumulator.active or not self._exact:
+            if self._rank_of(source) in accumulator.active or not self._exact:
                 for group in (group for group in route.groups if group.source == source):
-                    assert group.graph
-                    (inputs, weights, output), group.graph = group.graph, None
+                    inputs, weights, output = self._graph_of(group, accumulator)
                     d_inputs, *d_weights = torch.autograd.grad(
                         output, [inputs, *weights.values()], self._take(arrived, group), materialize_grads=True
                     )
@@ -168,14 +164,43 @@ class Dispatch:
                     accumulator.exchange(bucket, gradients, range(source * size, (source + 1) * size))
         return self._send_home(results, route)
 
-    def _plan(self, chosen: Tensor, width: int) -> tuple[_Route, list[int]]:
-        """Collective. Also gives each source's random seed."""
+    def _run(self, group: _Rows, inputs: Tensor, weights: dict[str, Tensor], keep: bool) -> Tensor:
+        # The graph is for `_backward` alone. The hooks hide it from a checkpoint around the unit.
+        with (
+            torch.set_grad_enabled(keep),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+            seeded(inputs.device, group.seed, self._layer, self._first + group.expert),
+        ):
+            output = self._expert(weights, inputs.requires_grad_(keep))
+        group.graph = (inputs, weights, output) if keep else None
+        return output.detach()
+
+    def _graph_of(self, group: _Rows, accumulator: Accumulator) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """A group's input, trainable weights and output, which it then forgets."""
+        assert group.graph
+        idle = [self._rank_of(source) not in accumulator.active for source in group.slices]
+        if any(idle):  # A merged group holds an idle rank's rows. Drop them: zero times their NaN would be NaN.
+            inputs = group.graph[0].detach().clone()
+            lengths = [part.stop - part.start for part in group.slices.values()]
+            for rows in itertools.compress(inputs[: sum(lengths)].split(lengths), idle):
+                rows.zero_()
+            self._run(group, inputs, group.graph[1], keep=True)
+        (inputs, weights, output), group.graph = group.graph, None
+        return inputs, {name: weight for name, weight in weights.items() if weight.requires_grad}, output
+
+    def _rank_of(self, source: int) -> int:
+        return source * self._data_ranks.world + self._data_ranks.rank
+
+    def _plan(self, chosen: Tensor, width: int) -> _Route:
+        """Collective."""
         experts = self._boundaries[-1]
         choices = chosen.flatten().cpu()  # an all-to-all needs its sizes on the host
         if len(choices) and not 0 <= choices.min() <= choices.max() < experts:
             raise InputError(f"the router of layer {self._layer} chose an expert outside 0 to {experts - 1}")
         mine = choices.bincount(minlength=experts).tolist()
-        counts, widths, seeds = zip(*self._peers.gather([mine, width, torch.initial_seed()]), strict=True)
+        # Keeps the bits: dropout in an expert follows the stream of the rows' own microbatch, wherever it runs.
+        seed = int(torch.randint(2**62, (), device="cpu")) if len(choices) else 0
+        counts, widths, seeds = zip(*self._peers.gather([mine, width, seed]), strict=True)
         sent = [sum(mine[a:b]) for a, b in itertools.pairwise(self._boundaries)]
         groups: dict[tuple[int, int], _Rows] = {}
         offset = 0
@@ -184,10 +209,12 @@ class Dispatch:
                 if count:
                     # Keeps the bits: products and activations change when rows are regrouped, so each group runs alone.
                     key = source if self._exact else 0, expert
-                    groups.setdefault(key, _Rows(*key, [])).slices.append(slice(offset, offset + count))
+                    groups.setdefault(key, _Rows(*key, seeds[source], {})).slices[source] = slice(
+                        offset, offset + count
+                    )
                     offset += count
         received = [sum(theirs[self._first : self._last]) for theirs in counts]
-        return _Route(chosen.flatten().argsort(stable=True), sent, received, [*groups.values()], max(widths)), [*seeds]
+        return _Route(chosen.flatten().argsort(stable=True), sent, received, [*groups.values()], max(widths))
 
     def _send_home(self, results: Tensor, route: _Route) -> Tensor:
         """Collective. Each rank gets the rows of its own choices back, in their order."""
@@ -196,7 +223,7 @@ class Dispatch:
 
     def _take(self, rows: Tensor, group: _Rows) -> Tensor:
         """Keeps the bits: a fresh copy has the same alignment wherever the group lay among the received rows."""
-        parts = [rows[part] for part in group.slices]
+        parts = [rows[part] for part in group.slices.values()]
         if rows.is_cpu and rows.dtype.itemsize == 2:
             parts.append(rows.new_zeros(-sum(map(len, parts)) % _CPU_ROWS, rows.shape[1]))
         return torch.cat(parts)
@@ -219,7 +246,7 @@ class Dispatch:
 
 def _put(values: Tensor, rows: Tensor, group: _Rows) -> None:
     offset = 0
-    for part in group.slices:
+    for part in group.slices.values():
         length = part.stop - part.start
         rows[part] = values[offset : offset + length]
         offset += length

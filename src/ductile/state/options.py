@@ -108,6 +108,8 @@ class Role:
             return
         if not placement.trainable:
             raise StateError(f"{name} is frozen, so its role cannot be muon")
+        if placement.layer is not None and not self.stack:
+            raise StateError(f"{name} holds experts, so Muon can take it only as a stack of matrices")
         if len(shape) < 3 if self.stack else len(shape) != 2:
             needed = "a stack of matrices" if self.stack else "a matrix or a declared stack"
             raise StateError(f"{name}: Muon needs {needed}, and its shape is {shape}")

@@ -35,7 +35,13 @@ class Pending:
 class Group:
     """The ranks that share a model. `ductile.start()` makes one; `Group(process_group)` wraps your own."""
 
-    def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str | None = None):
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        *,
+        _host: dist.ProcessGroup | None = None,
+    ):
         if process_group is None and dist.is_initialized():
             process_group = dist.group.WORLD
         self._group = process_group
@@ -45,33 +51,45 @@ class Group:
         self.device = torch.device(device or ("cuda" if "nccl" in backend else "cpu"))
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
+        self._backend = backend
+        self._splits: dict[tuple[tuple[int, ...], ...], Group] = {}
         # Messages stay on the host, so that agreeing on something never waits for a device.
-        self._host = process_group if backend == "gloo" or self.world == 1 else self._new_host_group()
+        self._host = process_group
+        if backend != "gloo" and self.world > 1:
+            self._host = _host or self._new_group([range(self.world)], "gloo")
 
-    def _new_host_group(self) -> dist.ProcessGroup:
+    def _new_group(self, parts: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup:
+        """Collective. The process group of this rank's part."""
         assert self._group is not None
         ranks = dist.get_process_group_ranks(self._group)
-        partial = len(ranks) < dist.get_world_size()
-        return dist.new_group(ranks, backend="gloo", use_local_synchronization=partial)
+        # Groups that only their members make get names that depend on what else each member has made, so that is the
+        # last resort, for when the other processes are not here to take part.
+        local = len(ranks) < dist.get_world_size()
+        for part in parts:
+            if self.rank in part or not local:
+                made = dist.new_group([ranks[rank] for rank in part], backend=backend, use_local_synchronization=local)
+                if self.rank in part:
+                    mine = made
+        return mine
 
     @functools.cached_property
     def background(self) -> "Group":
         """The same ranks on their own connections, for the background thread. The first use is collective."""
-        return self if self.world == 1 else Group(self._new_host_group())
+        return self if self.world == 1 else Group(self._new_group([range(self.world)], "gloo"))
 
     def split(self, parts: Sequence[Sequence[int]]) -> "Group":
-        """Collective. Divide the ranks into these ascending parts, and give the group of this rank's."""
-        (mine,) = (part for part in parts if self.rank in part)
-        if len(mine) == self.world:
+        """Collective. Divide the ranks into these ascending parts of equal size, and give the group of this rank's."""
+        if len(parts) == 1:
             return self
-        if len(mine) == 1:
-            alone = copy.copy(self)
-            vars(alone).pop("background", None)
-            alone._group, alone._host, alone.rank, alone.world = None, None, 0, 1
-            return alone
-        assert self._group is not None
-        ranks = dist.get_process_group_ranks(self._group)
-        return Group(dist.new_group([ranks[rank] for rank in mine], use_local_synchronization=True), self.device)
+        if (key := tuple(map(tuple, parts))) not in self._splits:
+            if len(parts) == self.world:
+                part = self._splits[key] = copy.copy(self)
+                vars(part).pop("background", None)
+                part._group, part._host, part.rank, part.world = None, None, 0, 1
+            else:
+                host = None if self._backend == "gloo" else self._new_group(parts, "gloo")
+                self._splits[key] = Group(self._new_group(parts, self._backend), self.device, _host=host)
+        return self._splits[key]
 
     def all_gather(self, shard: Tensor) -> Pending:
         """Gives [world, len(shard)]."""

@@ -1,0 +1,48 @@
+"""What each released format version stored still opens, whole. The fixtures are never regenerated."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import xxhash
+
+import ductile
+from tests import tiny
+from tests.training.runs import train_here
+
+FIXTURE = Path(__file__).parent / "fixtures/format-1"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+
+
+def digests(checkpoint):
+    tensors = {key: checkpoint.tensor(key).flatten().view(torch.uint8) for key in checkpoint.stored}
+    return {key: xxhash.xxh3_64_hexdigest(tensor.numpy().tobytes()) for key, tensor in tensors.items()}
+
+
+def test_every_tensor_of_a_version_1_checkpoint_is_read_and_resharded(tmp_path):
+    checkpoint = ductile.Checkpoint(FIXTURE / "checkpoint")
+    assert checkpoint.verify() == []
+    assert digests(checkpoint) == EXPECTED["digests"]
+    assert digests(ductile.Checkpoint(ductile.reshard(checkpoint.folder, tmp_path / "two", 2))) == EXPECTED["digests"]
+    assert tiny.load_model(ductile.export(checkpoint.folder, tmp_path / "exported")).config.model_type == "deepseek_v3"
+
+
+def test_a_version_1_run_resumes_inside_its_window(alone, tmp_path, monkeypatch):
+    monkeypatch.chdir(FIXTURE)
+    said = train_here(alone, Path("recipe.yaml"), [f"output={tmp_path}", "checkpoint.resume_from=checkpoint"])
+    assert "Resuming inside step 2, after microbatch 3" in said
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    for key in ("loss", "grad_norm", "weight"):  # to rounding, since the machine and the libraries may differ
+        assert [line[key] for line in lines] == pytest.approx(EXPECTED[key], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", [ductile.WindowRecord, ductile.OptimizerRecord, ductile.StorageRecord])
+def test_version_1_records_load(kind):
+    record = kind.load(FIXTURE / f"{kind.__name__}.safetensors")
+    if kind is ductile.OptimizerRecord:
+        assert (record.states["w"].clock, record.states["w"].tensors["exp_avg"].tolist()) == (1, [0.5, 1.0])
+    elif kind is ductile.WindowRecord:
+        assert (record.header.totals.weight, record.gradients["w"].tolist()) == (0.25, [1.0, 2.0])
+    else:
+        assert (record.header.architecture, record.pieces["w"].tolist()) == ("Module", [3.0, 4.0])
