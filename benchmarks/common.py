@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import statistics
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
@@ -24,7 +23,7 @@ class Work:
     model: str = "HuggingFaceTB/SmolLM2-135M"
     optimizer: str = "adamw"
     ranks: int = 2
-    steps: int = 5
+    steps: int = 6
     step_rows: int = 8
     length: int = 512
     lr: float = 1e-4
@@ -39,12 +38,13 @@ class Result:
     name: str
     steps: list[dict[str, float]]  # lines of metrics
 
-    def median(self, key: str) -> float:
-        return statistics.median(step[key] for step in self.steps[WARM_UP_STEPS:])
+    def least(self, key: str) -> float:
+        """Of the steps after the warm-up. Whatever else runs on the host can only add time."""
+        return min(step[key] for step in self.steps[WARM_UP_STEPS:])
 
     @property
     def tokens_a_second(self) -> float:
-        return self.median("tokens") / self.median("seconds")
+        return self.least("tokens") / self.least("seconds")
 
     @property
     def memory_mb(self) -> float:
@@ -107,8 +107,9 @@ def print_throughput(results: list[Result]) -> None:
 
 
 def print_ratios(ours: Result, peers: list[Result]) -> None:
-    print(f"speed:  {ours.tokens_a_second / max(peer.tokens_a_second for peer in peers):.2f} of the fastest peer's")
-    print(f"memory: {ours.memory_mb / min(peer.memory_mb for peer in peers):.2f} of the smallest peer's")
+    peer = max(peers, key=lambda peer: peer.tokens_a_second)
+    speed, memory = ours.tokens_a_second / peer.tokens_a_second, ours.memory_mb / peer.memory_mb
+    print(f"{ours.name} against {peer.name}: {speed:.2f} of its speed, in {memory:.2f} of its memory")
 
 
 def require_same_loss(results: list[Result]) -> None:

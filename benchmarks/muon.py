@@ -18,8 +18,8 @@ def main() -> None:
     print(describe_machine())
     print(f"{'':28}{'update, s':>11}{'speed':>8}{'MB a rank':>11}{'last loss':>11}")
     for result in results:
-        seconds = result.median("update_seconds")
-        ratio = peer.median("update_seconds") / seconds
+        seconds = result.least("update_seconds")
+        ratio = peer.least("update_seconds") / seconds
         print(f"{result.name:28}{seconds:11.2f}{ratio:7.2f}x{result.memory_mb:11.0f}{result.loss:11.4f}")
     require_same_loss(results)
 

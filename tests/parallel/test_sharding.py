@@ -34,7 +34,9 @@ def test_gradient_sums_have_the_bits_of_one_plain_process(ranks, world, dtype):
     check_against_one_process(ranks, world, Toy(dropout=0.2), BATCHES, dtype)
 
 
-@pytest.mark.parametrize("options", [{"recompute": True}, {"prefetch": False}, {"units": []}, {"per_round": 2}])
+@pytest.mark.parametrize(
+    "options", [{"recompute": True}, {"prefetch": False}, {"keep_gathered": True}, {"units": []}, {"per_round": 2}]
+)
 def test_recompute_prefetch_units_and_short_rounds_keep_the_bits(ranks, options):
     check_against_one_process(ranks, 3, Toy(dropout=0.2), BATCHES, **options)
 
@@ -48,6 +50,11 @@ def test_without_exact_the_sums_are_equal_to_rounding(ranks):
 def test_ranks_may_use_different_parameters_of_equal_size(ranks, recompute):
     batches = microbatches([4, 6, 3, 5, 2, 7], uses=[[0], [1], [2], [], [0, 2], [1, 1]])
     check_against_one_process(ranks, 2, Toy(), batches, recompute=recompute)
+
+
+def test_kept_weights_serve_a_rank_that_skipped_their_unit_before(ranks):
+    batches = microbatches([4, 6, 3, 5, 2], uses=[[0], [1], [1, 2], [0], [0, 1, 2]])
+    check_against_one_process(ranks, 2, Toy(), batches, keep_gathered=True, recompute=True)
 
 
 def test_a_parameter_first_used_last_has_an_fp32_gradient_and_one_never_used_has_none(ranks):

@@ -32,7 +32,7 @@ class _Layer:
 
     @property
     def scoring(self) -> Callable[[Tensor], Tensor] | None:
-        """From logits to probabilities, by the function that the router's own forward calls. None if that is unclear."""
+        """From logits to probabilities, by the function that the router's own forward calls. None if unclear."""
         called = inspect.unwrap(type(self.router).forward).__code__.co_names if self.router else ()
         match [name for name in ("softmax", "sigmoid", "score_fn") if name in called]:
             case ["softmax"]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ductile.optim.chunks import chunks
+from ductile.layout.chunks import chunks
 from ductile.state.options import AdamW
 
 # Keeps the bits: the CPU kernel rounds differently in its scalar tail, so it gets only whole vectors.

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ductile.layout.chunks import chunks
 from ductile.optim.adamw import cautiously
-from ductile.optim.chunks import chunks
 from ductile.optim.muon_plan import Matrix
 from ductile.optim.newton_schulz import orthogonalise
 from ductile.state.options import Muon, Role

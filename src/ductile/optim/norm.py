@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ductile.optim.chunks import chunks
+from ductile.layout.chunks import chunks
 from ductile.transport.group import Group
 
 _BITS = 28  # scaled magnitudes are below 2**28, so that a block of squares is below 2**62

@@ -73,6 +73,7 @@ class Optimizer:
             self._check(gradients, lr_factor)
             vote.value = [lr_factor, _digest(sorted(gradients.pieces))]
         vote.agreed("the learning rate or which gradients are present")
+        model._drop_kept()
         lengths = {name: len(p.piece.span) for name, p in model.placements.items() if name in gradients.pieces}
         pieces = {name: gradients.pieces[name][:length] for name, length in lengths.items()}
         norm = clip_gradients(pieces, options.clip, model.group)

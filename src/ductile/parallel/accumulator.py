@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
+from ductile.layout.chunks import chunks
 from ductile.parallel.bucket import Bucket
 from ductile.transport.group import Pending
 
@@ -23,8 +24,10 @@ class Accumulator:
     def finish(self) -> None:
         """Wait for the exchanges that were started, and add their results."""
         for bucket, pending, sources in self._exchanges:
-            # Keeps the bits: one addition for each microbatch, in order, exactly as a single process makes them.
-            for row, source in zip(pending.wait(), sources, strict=self._exact):
-                if source in self.active or not self._exact:
-                    self.sum_of(bucket).add_(row)
+            rows = zip(pending.wait(), sources, strict=self._exact)
+            if wanted := [row for row, source in rows if source in self.active or not self._exact]:
+                for total, *parts in chunks(self.sum_of(bucket), *wanted):
+                    # Keeps the bits: one addition for each microbatch, in order, as a single process makes them.
+                    for part in parts:
+                        total.add_(part)
         self._exchanges.clear()

@@ -47,6 +47,7 @@ class Bucket:
             whole.new_empty(0).set_(self._storage, start, placement.piece.boxes[0].size)  # type: ignore[call-overload]
             for start, placement in zip(starts, placements, strict=True)
         ]
+        self.kept = False  # the whole weights stay, on every rank, for the rounds to come
         self.release()
 
     def pieces(self, flat: Tensor) -> dict[str, Tensor]:
@@ -63,7 +64,8 @@ class Bucket:
             rows.copy_(gathered[:, columns])
 
     def release(self) -> None:
-        self._storage.resize_(0)
+        if not self.kept:
+            self._storage.resize_(0)
 
     def holds(self, tensor: Tensor) -> bool:
         with torch._C.DisableTorchFunctionSubclass():  # asking must not wake a lazy tensor
@@ -73,11 +75,15 @@ class Bucket:
         """Send each rank its slice of these whole gradients. Gives one row for each rank, or if not exact their sum."""
         dtype = self.compute_dtype if exact else torch.float32
         # An absent gradient travels as zeros. A sum that starts at +0 is never -0, so adding them changes no bit.
-        outgoing = self.flat.new_zeros(self.group.world, len(self.flat), dtype=dtype)
-        for gradient, columns in zip(gradients, self._columns, strict=True):
-            if gradient is not None and gradient.numel():
-                values, slots = gradient.to_dense().reshape(-1), columns.stop - columns.start
-                rows, rest = divmod(len(values), slots)
+        outgoing = self.flat.new_empty(self.group.world, len(self.flat), dtype=dtype)
+        ends = [*(columns.start for columns in self._columns[1:]), len(self.flat)]
+        for gradient, columns, end in zip(gradients, self._columns, ends, strict=True):
+            slots = columns.stop - columns.start
+            rows, rest = divmod(gradient.numel(), slots) if gradient is not None and slots else (0, 0)
+            outgoing[rows:, columns].zero_()
+            outgoing[:, columns.stop : end].zero_()
+            if gradient is not None and slots:
+                values = gradient.to_dense().reshape(-1)
                 outgoing[:rows, columns] = values[: rows * slots].view(rows, slots)
                 if rest:
                     outgoing[rows, columns][:rest] = values[rows * slots :]

@@ -39,6 +39,7 @@ class ShardedModel:
         input_dtype: torch.dtype | None,
         recompute: bool,
         prefetch: bool,
+        keep_gathered: bool,
         exact: bool,
     ) -> None:
         self.module = module
@@ -47,7 +48,7 @@ class ShardedModel:
         self.ownership = ownership
         self._architecture = architecture
         self._units = list(units.values())
-        self._input_dtype, self._prefetch = input_dtype, prefetch
+        self._input_dtype, self._prefetch, self._keep = input_dtype, prefetch, keep_gathered
         self._buckets = [bucket for unit in self._units for bucket in unit.buckets]
         self._round: Round | None = None
         self._has_weights = False
@@ -132,6 +133,7 @@ class ShardedModel:
     @torch.no_grad()
     def _adopt(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
         """Empties `pieces`, so that each can be freed once it is copied."""
+        self._drop_kept()
         for name, piece in self.pieces.items():
             length = len(self.placements[name].piece.span)
             piece[:length].copy_(pieces.pop(name)[:length])
@@ -177,13 +179,21 @@ class ShardedModel:
                 "and run calls that are not trained under torch.no_grad()"
             )
         self._buffer_marks = {}
-        self._round = Round(self._units, self.group, training=training, prefetch=self._prefetch)
+        self._round = Round(self._units, self.group, training=training, prefetch=self._prefetch, keep=self._keep)
         return self._round
 
     def _end(self) -> None:
         if self._round is not None:
             self._round.close()
         self._round = None
+
+    def _drop_kept(self) -> None:
+        """On every rank, whenever the pieces may be about to change."""
+        for bucket in self._buckets:
+            if bucket.kept:
+                bucket.kept = False
+                if self._round is None:  # or the open round still needs them, and frees them itself
+                    bucket.release()
 
     def _require_unchanged(self) -> None:
         known = {(site.module, site.attribute): (unit, site) for unit in self._units for site in unit.sites}

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.parallel.accumulator import Accumulator
+from ductile.parallel.bucket import Bucket
 from ductile.parallel.unit import Unit
 from ductile.transport.group import Group, Pending
 
@@ -44,14 +45,14 @@ class _Enter(torch.autograd.Function):
 
 
 class Round:
-    def __init__(self, units: Sequence[Unit], group: Group, *, training: bool, prefetch: bool) -> None:
+    def __init__(self, units: Sequence[Unit], group: Group, *, training: bool, prefetch: bool, keep: bool) -> None:
         self.units = units
         self.training = training
         self.token = torch.zeros((), device=group.device, requires_grad=training)
-        self._ranks, self._prefetch = range(group.world), prefetch
+        self._ranks, self._prefetch, self._keep = range(group.world), prefetch, keep and training
         self._at = -1  # the unit whose step was the last
         self._tracked: dict[int, dict[str, Tensor]] = {}  # for each unit that this rank ran
-        self._gathers: dict[int, list[Pending]] = {}
+        self._gathers: dict[int, dict[Bucket, Pending]] = {}
         self._accumulator: Accumulator | None = None
         self._dispatches = [unit.dispatch for unit in units if unit.dispatch]
         for dispatch in self._dispatches:
@@ -146,13 +147,15 @@ class Round:
     def _start_gather(self, index: int, *, backward: bool) -> None:
         """Prefetch. The root stays gathered from forward to backward."""
         if self._prefetch and (1 if backward else 0) <= index < len(self.units):
-            self._gathers[index] = [bucket.start_gather() for bucket in self.units[index].buckets]
+            self._gathers[index] = self._start(index)
+
+    def _start(self, index: int) -> dict[Bucket, Pending]:
+        return {bucket: bucket.start_gather() for bucket in self.units[index].buckets if not bucket.kept}
 
     def _gather(self, index: int, *, wanted: bool, backward: bool) -> None:
-        buckets = self.units[index].buckets
-        started = self._gathers.pop(index, None) or [bucket.start_gather() for bucket in buckets]
-        for bucket, pending in zip(buckets, started, strict=True):
+        for bucket, pending in (self._gathers.pop(index, None) or self._start(index)).items():
             gathered = pending.wait()
-            if wanted or bucket.of_experts:  # other ranks may need this one's experts
+            if wanted or self._keep or bucket.of_experts:  # a later round, or another rank's tokens, may need them
                 bucket.fill(gathered)
+                bucket.kept = self._keep
         self._start_gather(index - 1 if backward else index + 1, backward=backward)

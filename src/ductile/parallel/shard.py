@@ -41,6 +41,7 @@ def shard(
     weights: Fill | None = None,
     recompute: bool = False,
     prefetch: bool = True,
+    keep_gathered: bool = False,
     exact: bool = True,
     expert_degree: int = 1,
     owners: Owners | Ownership = None,
@@ -58,6 +59,8 @@ def shard(
         weights: `weights(name, span, out)` fills this rank's part of each parameter. See `random_weights`.
         recompute: Drop each unit's activations, and compute them again in backward.
         prefetch: Gather the next unit while this one runs.
+        keep_gathered: Gather each unit once a window instead of twice a round. Every rank then holds all the weights,
+            in the compute dtype, until the window ends.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
         expert_degree: How many owners share each layer's `Experts`. It must divide the rank count.
         owners: `expert_degree` + 1 boundaries, such as [0, 5, 5, 8]; a map from a unit's number to such a list or to
@@ -83,7 +86,7 @@ def shard(
             (replace(p.placement, piece=Piece(p.placement.piece.shape)), p.compute_dtype, p.unit, p.value.is_meta)
             for p in parameters
         ]
-        settings = ownership, weights is None, recompute and bool(routings), prefetch, exact
+        settings = ownership, weights is None, recompute and bool(routings), prefetch, keep_gathered, exact
         vote.value = xxhash.xxh3_64_hexdigest(repr((schema, settings)).encode())
     vote.agreed("the model's parameters or how to shard them")
 
@@ -142,6 +145,7 @@ def shard(
         input_dtype=compute_dtype,
         recompute=recompute,
         prefetch=prefetch,
+        keep_gathered=keep_gathered,
         exact=exact,
     )
     for buffer in model._buffers().values():

@@ -87,6 +87,7 @@ class Window:
         self._present: set[str] = set()
         self._sums: dict[Bucket, Tensor] = {}
         self._interrupted = False
+        self.model._drop_kept()
 
     def _run_round(self, microbatch: Contribution | None) -> None:
         model = self.model

@@ -142,6 +142,7 @@ class Recipe(Section):
     exact: bool = True
     recompute: bool = False
     prefetch: bool = True
+    keep_gathered: bool = False
     freeze: tuple[Text, ...] = ()
     data: Data
     batch: Batch = Batch()

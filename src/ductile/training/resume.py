@@ -19,6 +19,7 @@ _FREE = (
     "logging",
     "recompute",
     "prefetch",
+    "keep_gathered",
     "device",
     "steps",
     "epochs",

@@ -39,6 +39,7 @@ class Trainer:
             weights=job.weights,
             recompute=recipe.recompute,
             prefetch=recipe.prefetch,
+            keep_gathered=recipe.keep_gathered,
             exact=recipe.exact,
             owners=job.ownership,
         )
