@@ -85,11 +85,22 @@ class Group:
             if len(parts) == self.world:
                 part = self._splits[key] = copy.copy(self)
                 vars(part).pop("background", None)
-                part._group, part._host, part.rank, part.world = None, None, 0, 1
+                part._group, part._host, part._splits, part.rank, part.world = None, None, {}, 0, 1
             else:
                 host = None if self._backend == "gloo" else self._new_group(parts, "gloo")
                 self._splits[key] = Group(self._new_group(parts, self._backend), self.device, _host=host)
         return self._splits[key]
+
+    def forget(self) -> None:
+        """Let go of the process groups, so that destroying them ends their threads.
+
+        A gloo thread that is still freeing a tensor when Python exits aborts the process.
+        """
+        parts, self._splits = [*self._splits.values(), vars(self).pop("background", self)], {}
+        self._group = self._host = None
+        for part in parts:
+            if part is not self:
+                part.forget()
 
     def all_gather(self, shard: Tensor) -> Pending:
         """Gives [world, len(shard)]."""

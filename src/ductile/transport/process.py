@@ -44,10 +44,12 @@ def start(device: str = "auto", *, threads: int = 1) -> Iterator[Group]:
         # After a restart the launcher's store still holds the addresses of the dead ranks.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", store=store, rank=rank, world_size=world)
+    group = Group(device=chosen)
     try:
-        yield Group(device=chosen)
+        yield group
     finally:
         if joining:
+            group.forget()
             dist.destroy_process_group()
 
 
