@@ -1,6 +1,5 @@
 """Everything that can be checked and prepared before any rank communicates or any file is written."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +10,12 @@ import torch
 from ductile.checkpoint.history import History
 from ductile.checkpoint.reader import Checkpoint
 from ductile.data.order import Order
-from ductile.data.rows import Rows, read_rows
-from ductile.errors import InputError, some
+from ductile.data.rows import Rows
+from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
-from ductile.files.durable import local_path
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership, describe_owners
 from ductile.models.build import build_on_meta
-from ductile.models.limits import position_limit
 from ductile.models.open import weights_for
 from ductile.models.routers import Routers
 from ductile.models.source import Description, find_model
@@ -26,6 +23,7 @@ from ductile.parallel.grid import count_experts, find_experts
 from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
+from ductile.training.datasets import check_data_exists, read_data
 from ductile.training.limits import check_layout, check_supported
 from ductile.training.ownership import resolve_owners
 from ductile.training.recipe import Recipe
@@ -72,9 +70,7 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
     recipe = request.recipe
     check_layout(recipe.layout, ranks)
     check_supported(recipe)
-    for path in filter(None, (recipe.data.train, recipe.data.eval)):
-        if not local_path(path).exists():  # before a download, which may be long
-            raise InputError(f"the data file {path} does not exist")
+    check_data_exists(recipe)  # before a download, which may be long
 
     source = History(recipe.output).newest() or recipe.checkpoint.resume_from
     checkpoint = Checkpoint(source) if source else None
@@ -96,7 +92,7 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
-    train, evaluation, notices = _read_data(recipe, description, module)
+    train, evaluation, notices = read_data(recipe, description, module)
     order = Order(len(train.rows), recipe.batch.step_rows, recipe.batch.micro_rows, recipe.seed, recipe.data.shuffle)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
     about = About(recipe, steps, train.fingerprint, machine.environment(device))
@@ -130,22 +126,3 @@ def _freeze(module: Any, patterns: Sequence[str]) -> None:
             module.get_parameter(name).requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("`freeze` leaves no parameter to train")
-
-
-def _read_data(recipe: Recipe, description: Description, module: Any) -> tuple[Rows, Rows | None, list[str]]:
-    tokenizer = functools.cache(description.tokenizer)
-    config = module.config.get_text_config()
-    table = position_limit(module)
-    notices = []
-
-    def read(path: str) -> Rows:
-        rows = read_rows(local_path(path), recipe.data.max_length, config.vocab_size, tokenizer)
-        if table and table < (longest := max(len(row.input_ids) for row in rows.rows)):
-            raise InputError(
-                f"{path} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
-            )
-        if rows.empty_lines:
-            notices.append(f"{path}: no text to learn from on line {some(map(str, rows.empty_lines))}; left out.")
-        return rows
-
-    return read(recipe.data.train), read(recipe.data.eval) if recipe.data.eval else None, notices

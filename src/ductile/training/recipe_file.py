@@ -3,14 +3,15 @@
 import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from ductile.data.jsonl import encoding_of
 from ductile.errors import InputError, nearest
-from ductile.training.recipe import Layout, Recipe, Section
+from ductile.training.recipe import Layout, Recipe
+from ductile.training.section import Section
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -173,5 +174,6 @@ _SYNONYMS = {
 def _keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in kind.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        for member in get_args(field.annotation) or [field.annotation]:
+            if isinstance(member, type) and issubclass(member, BaseModel):
+                yield from _keys(member, f"{prefix}{name}.")

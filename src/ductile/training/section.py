@@ -1,0 +1,31 @@
+"""The kinds of value that a recipe's keys take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Number = BeforeValidator(_not_a_flag)
+Positive = Annotated[int, Number, Field(ge=1, lt=2**62)]
+Count = Annotated[int, Number, Field(ge=0, lt=2**62)]
+Amount = Annotated[float, Number, Field(ge=0)]
+Limit = Annotated[float, Number, Field(gt=0)]
+Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Edges = tuple[Annotated[int, Number], ...]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, value: Any) -> Any:
+        return {} if value is None else value
