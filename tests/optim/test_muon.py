@@ -260,3 +260,13 @@ def test_a_record_loads_only_where_its_state_means_the_same(alone):
 def test_impossible_settings_are_refused(make):
     with pytest.raises(InputError):
         make()
+
+
+@pytest.mark.parametrize("gram", [False, True])
+def test_a_matrix_large_enough_for_banded_products_equals_plain_iterations(gram):
+    matrix = torch.randn(700, 401, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x = matrix.T / matrix.norm()
+    for _ in range(5):
+        square = x @ x.T
+        x = 3.4445 * x + (-4.775 * square + 2.0315 * square @ square) @ x
+    assert_close({"x": orthogonalise(matrix, Muon(gram=gram))}, {"x": x.T}, 1e-11)

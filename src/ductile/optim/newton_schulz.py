@@ -8,6 +8,7 @@ from ductile.state.options import Coefficients, Muon
 _MIN_NORM = 1e-7
 # Squaring the matrix squares its condition number, so the Gram form goes back to the matrix after this many steps.
 _GRAM_STEPS = (2, 3)
+_BAND = 192
 
 
 def orthogonalise(matrix: Tensor, options: Muon) -> Tensor:
@@ -31,13 +32,32 @@ def orthogonalise(matrix: Tensor, options: Muon) -> Tensor:
 
 def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
     """Each step is X = (a + Z)X with Z = bA + cAA and A = XX'. Several share one product with the wide X."""
-    gram = x @ x.T
+    gram = _symmetric(x, x.T)
     a, b, c = schedule[0]
-    z = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+    z = _symmetric(gram, gram, gram, b, c)
     lead, rest = a, z  # the steps so far are lead + rest, kept apart so that the identity costs no precision
     for next_a, b, c in schedule[1:]:
-        half = torch.addmm(gram, gram, z, beta=a)
-        gram = torch.addmm(half, z, half, beta=a)
-        a, z = next_a, torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        lead, rest = lead * a, torch.addmm(rest, z, rest, beta=a).add_(z, alpha=lead)
+        half = _symmetric(gram, z, gram, a)
+        gram = _symmetric(z, half, half, a)
+        a, z = next_a, _symmetric(gram, gram, gram, b, c)
+        lead, rest = lead * a, _symmetric(z, rest, rest, a).add_(z, alpha=lead)
     return torch.addmm(x, rest, x, beta=lead)
+
+
+def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
+    """beta x added + alpha x left right, where that is symmetric, as all polynomials in one Gram matrix are.
+
+    A CPU computes it a band of rows at a time, from the diagonal on, and mirrors the rest.
+    """
+    size = len(left)
+    added = left.new_empty(()).expand(size, size) if added is None else added
+    if not left.is_cpu or size < 2 * _BAND:
+        return torch.addmm(added, left, right, beta=beta, alpha=alpha)
+    out = left.new_empty(size, size)
+    for start in range(0, size, _BAND):
+        band, stop = slice(start, start + _BAND), start + _BAND
+        part = torch.addmm(added[band, start:], left[band], right[:, start:], beta=beta, alpha=alpha)
+        out[band, start:] = part
+        if stop < size:
+            out[stop:, band] = part[:, _BAND:].T
+    return out
