@@ -38,5 +38,6 @@ benchmarks: install
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.moe
+	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.muon
 	$(BIN)/python -m benchmarks.reshard

@@ -98,12 +98,12 @@ def _run(*arguments: str, environment: dict[str, str] | None = None) -> None:
         sys.exit(done.stdout + done.stderr)
 
 
-def print_throughput(results: list[Result]) -> None:
+def print_throughput(results: list[Result], tolerance: float = 0.01) -> None:
     print(describe_machine())
     print(f"{'':60}{'tokens/s':>10}{'MB a rank':>11}{'last loss':>11}")
     for result in results:
         print(f"{result.name:60}{result.tokens_a_second:10.0f}{result.memory_mb:11.0f}{result.loss:11.4f}")
-    require_same_loss(results)
+    require_same_loss(results, tolerance)
 
 
 def print_ratios(ours: Result, peers: list[Result]) -> None:
@@ -112,11 +112,11 @@ def print_ratios(ours: Result, peers: list[Result]) -> None:
     print(f"{ours.name} against {peer.name}: {speed:.2f} of its speed, in {memory:.2f} of its memory")
 
 
-def require_same_loss(results: list[Result]) -> None:
+def require_same_loss(results: list[Result], tolerance: float = 0.01) -> None:
     """Or the sides did not do the same work."""
     losses = [result.loss for result in results]
-    if max(losses) - min(losses) > 0.01 * min(losses):
-        sys.exit(f"the final losses differ by more than 1%: {losses}")
+    if max(losses) - min(losses) > tolerance * min(losses):
+        sys.exit(f"the final losses differ by more than {tolerance:.0%}: {losses}")
 
 
 def describe_machine() -> str:

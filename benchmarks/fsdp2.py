@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--keep", action="store_true", help="keep weights gathered, and reduce once a step")
     parser.add_argument("--experts", help="transformers' implementation of the experts")
     parser.add_argument("--expert-parallel", action="store_true", help="transformers' own, on top of FSDP2")
+    parser.add_argument("--lora", action="store_true", help="PEFT's, of rank 8, on attention and experts")
     arguments = parser.parse_args()
     work = Work(**json.loads(arguments.work))
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
@@ -37,14 +38,17 @@ def main() -> None:
     if arguments.expert_parallel:
         sizes = {"fsdp_size": work.ranks, "ep_size": work.ranks}
         options["distributed_config"] = DistributedConfig(**sizes, fsdp_mixed_precision=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32, **options).train()
+    dtype = torch.bfloat16 if arguments.lora else torch.float32  # frozen weights need no masters
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, **options).train()
+    if arguments.lora:
+        _add_adapters(model)
     if not arguments.expert_parallel:
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
         for layer in model.model.layers:
             fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=not arguments.keep)
         fully_shard(model, mesh=mesh, mp_policy=policy)
     by_mesh = defaultdict(list)  # neither the norm nor the fused update can mix meshes
-    for parameter in model.parameters():
+    for parameter in (p for p in model.parameters() if p.requires_grad):
         by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
     muon = work.optimizer == "muon"
     matrices = [p for p in model.model.layers.parameters() if muon and p.ndim == 2]
@@ -89,6 +93,15 @@ def main() -> None:
     if rank == 0:
         Path(work.folder, "fsdp2.json").write_text(json.dumps(steps))
     dist.destroy_process_group()
+
+
+def _add_adapters(model: torch.nn.Module) -> None:
+    import peft
+
+    torch.manual_seed(0)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=attention, target_parameters=stacks))
 
 
 def _now(device: torch.device) -> float:

@@ -1,6 +1,7 @@
 """Load two models in plain transformers and compare their loss on a JSONL file of `text`.
 
-Usage: python examples/compare_loss.py BEFORE AFTER DATA.jsonl. Exits 1 unless the loss fell.
+Usage: python examples/compare_loss.py BEFORE AFTER DATA.jsonl. AFTER may be a PEFT adapter.
+Exits 1 unless the loss fell.
 """
 
 import json

@@ -27,6 +27,6 @@ def test_the_example_recipes_are_valid():
 
 
 def test_every_public_name_imports_and_is_in_the_manual():
-    manual = (ROOT / "docs/library.md").read_text() + (ROOT / "docs/experts.md").read_text()
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert all(getattr(ductile, name) for name in ductile.__all__)
     assert [name for name in ductile.__all__ if not re.search(rf"`{name}\b", manual)] == []

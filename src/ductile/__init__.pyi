@@ -17,11 +17,14 @@ from .layout.owners import Ownership as Ownership
 from .layout.piece import Box as Box
 from .layout.piece import Piece as Piece
 from .layout.piece import Span as Span
+from .models.adapt import adapt as adapt
+from .models.adaptation import Lora as Lora
 from .models.causal_lm import CausalLoss as CausalLoss
 from .models.export import export as export
 from .models.open import open_model as open_model
 from .models.roles import muon_roles as muon_roles
 from .models.routers import Routers as Routers
+from .nn.awq import AWQ as AWQ
 from .nn.experts import Experts as Experts
 from .nn.initial import random_weights as random_weights
 from .nn.seeds import seed_microbatch as seed_microbatch
@@ -32,6 +35,7 @@ from .parallel.model import ShardedModel as ShardedModel
 from .parallel.shard import shard as shard
 from .parallel.window import Gradients as Gradients
 from .parallel.window import Window as Window
+from .state.adapter_record import AdapterRecord as AdapterRecord
 from .state.background import background as background
 from .state.migrate import change_owners as change_owners
 from .state.migrate import move_optimizer as move_optimizer

@@ -79,6 +79,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         del data["window"]["present"]  # its tensors show that
     return {
         **{key: value for key, value in manifest.extra.items() if key != ABOUT},
+        "base": data["base"],
         "window": data["window"],
         "optimizer": data["optimizer"],
         "trainable": {name: entry.trainable for name, entry in manifest.parameters.items()},

@@ -35,10 +35,20 @@ def load(
         require_same_model(model, optimizer, window)
         checkpoint = Checkpoint(source)
         manifest = checkpoint.manifest
+        vote.value = manifest.shards[0].digest
+    vote.agreed("which checkpoint to load")
+
+    base = model._base() if manifest.base else None
+    with model.group.together():
+        if manifest.base and base:
+            manifest.base.require_same_adapters(base)
         require_same_names(str(checkpoint.folder), manifest.parameters, model.placements)
         for name, placement in manifest.placements().items():
             placement.require_same_parameter(model.placements[name])
-        model._check_buffers(str(checkpoint.folder), {name: entry.shape for name, entry in manifest.buffers.items()})
+        if manifest.base and base:
+            manifest.base.require_identity(base.identity)
+        else:
+            model._check_buffers(str(checkpoint.folder), {name: b.shape for name, b in manifest.buffers.items()})
         if optimizer is not None and window is None and manifest.window and manifest.window.totals.microbatches:
             raise StateError(f"{checkpoint.folder} was saved inside a window. Pass a Window, or its gradients are lost")
 
@@ -48,12 +58,11 @@ def load(
         if optimizer is not None:
             optimizer_record = _read_optimizer(checkpoint, model)
             optimizer._check_record(optimizer_record, accept_options)
-        weights = {name: _read(checkpoint, f"weights/{name}", p.piece) for name, p in model.placements.items()}
+        saved = [p for p in model.placements.values() if p.trainable or not base]
+        weights = {p.name: _read(checkpoint, f"weights/{p.name}", p.piece) for p in saved}
         buffers = {name: checkpoint.tensor(f"buffers/{name}") for name in manifest.buffers}
-        vote.value = manifest.shards[0].digest
-    vote.agreed("which checkpoint to load")
 
-    model._adopt(weights, buffers)
+    model._adopt(weights, None if base else buffers)
     if optimizer is not None:
         optimizer._adopt(optimizer_record)
     if window is not None:

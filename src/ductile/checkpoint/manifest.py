@@ -15,6 +15,7 @@ from ductile.files.header import Header, Spec, plan_header
 from ductile.files.writer import Seal
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Piece, Shape, Span
+from ductile.state.adapter_record import Base
 from ductile.state.optimizer_record import check_roles
 from ductile.state.options import OptimizerOptions, Role
 from ductile.state.placement import Placement, expert_counts
@@ -84,6 +85,7 @@ class Manifest:
     attachments: dict[str, Seal] = field(default_factory=dict)
     shards: tuple[Seal, ...] = ()
     ownership: Ownership = field(default_factory=Ownership)
+    base: Base | None = None  # set if the frozen parameters are only listed, and the buffers are left out
 
     def placements(self) -> dict[str, Placement]:
         """Of the whole tensors, as a single rank would hold them."""
@@ -99,7 +101,9 @@ class Manifest:
         def like(name: str, dtype: torch.dtype) -> Stored:
             return Stored(self.parameters[name].shape, dtype, self.parameters[name].layer)
 
-        tensors = {f"weights/{name}": like(name, p.dtype) for name, p in placements.items()}
+        tensors = {
+            f"weights/{name}": like(name, p.dtype) for name, p in placements.items() if p.trainable or not self.base
+        }
         for name, entry in self.buffers.items():
             tensors[f"buffers/{name}"] = Stored(Piece(entry.shape).shape, entry.dtype)
         if optimizer := self.optimizer:
@@ -128,6 +132,8 @@ class Manifest:
             check_attachment_name(name)
         placements = self.placements()
         self.ownership.check(expert_counts(placements.values()), self.ranks)
+        if self.base:
+            self.base.check(placements.values())
         if optimizer := self.optimizer:
             listed = {name: p for name, p in placements.items() if p.trainable or name in optimizer.roles}
             check_roles(optimizer.options, listed, optimizer.roles, optimizer.clocks)

@@ -52,13 +52,15 @@ def save(
     *,
     extra: Mapping[str, Any] | None = None,
     attachments: Mapping[str, bytes] | None = None,
+    adapters_only: bool = False,
 ) -> Path:
     """Collective. Write a checkpoint to a new folder that all ranks can reach. It appears whole, or not at all.
 
     `extra` is any JSON data, such as your data position, and `attachments` are small files; rank 0's are kept. State
-    that holds an infinity or a NaN raises `NonFiniteError`, and nothing is written.
+    that holds an infinity or a NaN raises `NonFiniteError`, and nothing is written. With `adapters_only`, a hash stands
+    for the frozen weights, and `load` needs a model that already has them.
     """
-    return _write(model.group, *_collect(path, model, optimizer, window, extra, attachments))
+    return _write(model.group, *_collect(path, model, optimizer, window, extra, attachments, adapters_only))
 
 
 def save_in_background(
@@ -69,9 +71,12 @@ def save_in_background(
     *,
     extra: Mapping[str, Any] | None = None,
     attachments: Mapping[str, bytes] | None = None,
+    adapters_only: bool = False,
 ) -> Future[Path]:
     """As `save`, but returns once the state is copied to host memory. Each rank must wait for it before exiting."""
-    return background(_write, model.group.background, *_collect(path, model, optimizer, window, extra, attachments))
+    return background(
+        _write, model.group.background, *_collect(path, model, optimizer, window, extra, attachments, adapters_only)
+    )
 
 
 def _collect(
@@ -81,6 +86,7 @@ def _collect(
     window: Window | None,
     extra: Mapping[str, Any] | None,
     attachments: Mapping[str, bytes] | None,
+    adapters_only: bool,
 ) -> tuple[Path, Manifest, dict[str, Tensor], dict[str, bytes]]:
     group, files = model.group, dict(attachments or {})
     with group.together() as vote:
@@ -95,12 +101,13 @@ def _collect(
             data = json.loads(json.dumps(dict(extra or {}), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise InputError(f"`extra` must be JSON data: {error}") from None
-        vote.value = [folder.name, optimizer is not None, window and window.totals.microbatches]
+        vote.value = [folder.name, optimizer is not None, window and window.totals.microbatches, adapters_only]
     vote.agreed("what to save, or where")
 
     tensors = {f"weights/{name}": piece for name, piece in model.pieces.items()}
     trained = {f"weights/{name}": model.pieces[name] for name, p in model.placements.items() if p.trainable}
-    buffers = model._buffers()
+    base = model._base() if adapters_only else None
+    buffers = {} if base else model._buffers()
     for name, buffer in buffers.items():
         piece = Piece(tuple(buffer.shape), group.rank, group.world)
         tensors[f"buffers/{name}"] = buffer.new_zeros(piece.slots)
@@ -134,6 +141,7 @@ def _collect(
         window_entry,
         data,
         ownership=model.ownership,
+        base=base,
     )
     tensors |= trained
     return folder, manifest, {key: tensors[key] for key in manifest.tensors()}, files

@@ -34,6 +34,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
             "gradients": len(window.present),
         },
         "layout": {"ranks": manifest.ranks, **(owners if ownership.layers else {})},
+        "base": manifest.base and manifest.base.identity,
         "optimizer": optimizer and to_json(optimizer.options),
         "bytes": {**sizes, "files": sum(seal.size for seal in (*manifest.shards, *manifest.attachments.values()))},
         "parameters": {

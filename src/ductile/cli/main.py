@@ -93,15 +93,17 @@ def export(
     source: Source,
     destination: Destination,
     dtype: Annotated[Precision, typer.Option(help="The dtype of the weights. fp32 keeps every bit.")] = Precision.fp32,
+    merge: Annotated[bool, typer.Option("--merge", help="For a LoRA run: write its base plus its adapters.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="For a LoRA run: where its base is now.")] = None,
 ) -> None:
-    """Write a transformers folder, with its tokenizer."""
+    """Write a transformers folder, or for a LoRA run a PEFT adapter, with its tokenizer."""
     from ductile.files.dtypes import PRECISIONS
     from ductile.models.export import export
     from ductile.training.worker import quieten_libraries
 
     quieten_libraries()
     with byte_progress("Exporting") as progress:
-        folder = export(source, destination, PRECISIONS[dtype], progress=progress)
+        folder = export(source, destination, PRECISIONS[dtype], merge=merge, base=base, progress=progress)
     say(f"Exported to {folder}")
 
 

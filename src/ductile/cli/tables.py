@@ -28,6 +28,8 @@ def summary_lines(summary: Mapping[str, Any]) -> Iterator[str]:
         tensors[parameter["role"] or "no optimizer"] += 1
         values[parameter["role"] or "no optimizer"] += parameter["values"]
     rows["roles"] = "; ".join(f"{role}: {count} tensors, {values[role]:,} values" for role, count in tensors.items())
+    if summary["base"]:
+        rows["base"] = f"{summary['base']}: only the adapters are saved"
     rows["sizes"] = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in summary["bytes"].items() if nbytes)
     for label, text in rows.items():
         yield f"{label:<12}{text}"

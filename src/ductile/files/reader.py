@@ -49,6 +49,12 @@ class TensorFile:
             self.read(name, offset + start, staged)
             out[start : start + step].copy_(staged)
 
+    def read_bytes(self, name: str, start: int, out: Tensor) -> None:
+        """Fill a flat uint8 tensor on the host with the named tensor's bytes from `start` on."""
+        entry = self.header.entries[name]
+        assert start + len(out) <= entry.spec.nbytes
+        self._read_checked(entry, start, bytes_of(out))
+
     def tensor(self, name: str) -> Tensor:
         spec = self.header.entries[name].spec
         out = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")

@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
+from ductile.errors import InputError, some
+from ductile.files.header import Spec
 from ductile.layout.piece import Box, Shape
 
 
@@ -68,6 +76,16 @@ def plan_conversions(model: Any, shapes: Mapping[str, Shape]) -> list[Conversion
             groups.setdefault(name, {})[key] = pattern
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     return [_plan_group(model, name, patterns, by_pattern, shapes) for name, patterns in groups.items()]
+
+
+def on_disk_form(model: Any, tensors: Mapping[str, Tensor]) -> tuple[list[Spec], dict[str, Conversion]]:
+    """The files' tensors, and for each how loading would use it, which also says where its values come from."""
+    saved = revert_weight_conversion(model, {name: tensor.to("meta") for name, tensor in tensors.items()})
+    conversions = plan_conversions(model, {key: tuple(tensor.shape) for key, tensor in saved.items()})
+    if lost := tensors.keys() - {name for conversion in conversions for name in conversion.shapes}:
+        raise InputError(f"transformers would not load {some(sorted(lost))} back from this model's on-disk form")
+    by_key = {key: conversion for conversion in conversions for key in conversion.keys}
+    return [Spec(key, saved[key].dtype, tuple(saved[key].shape)) for key in by_key], by_key
 
 
 def _plan_group(

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ductile.nn.experts import Routing
+from ductile.nn.projection import Projection
 from ductile.parallel.unit import default_units
 
 SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")  # what transformers calls them
@@ -30,6 +30,7 @@ def route_experts(model: Any) -> None:
     if found and found == [modules[0] for modules in by_layer if modules] and all(map(_is_plain, found)):
         ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
         for module in found:
+            vars(module)["projections"] = {name: _projection(module, name) for name in _projections(module)}
             vars(module)["routing"] = Routing(module, functools.partial(_expert, module))
         for owner in model.modules():  # in 16 bits, a step of the bias would round away
             owner._buffers.update(
@@ -46,14 +47,19 @@ def _projections(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def _projection(module: Any, name: str) -> Projection:
+    stack, halves = module.get_parameter(name), ("gate_proj", "up_proj") if name == "gate_up_proj" else ()
+    outputs, inputs = stack.shape[:0:-1] if module.is_transposed else stack.shape[1:]
+    layout = module.is_transposed, f"{name}_bias", halves, not module.is_concatenated
+    return Projection(name, outputs, inputs, stack.dtype, (len(stack),), *layout)
+
+
 def _is_plain(module: Any) -> bool:
     expected = {name + suffix for name in _projections(module) for suffix in ("", "_bias")[: 1 + module.has_bias]}
     return expected == dict(module.named_parameters()).keys() and not getattr(module, "has_post_expert_norm", False)
 
 
 def _expert(module: Any, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
-    def project(name: str, x: Tensor) -> Tensor:
-        return F.linear(x, weights[name].T if module.is_transposed else weights[name], weights.get(f"{name}_bias"))
-
-    up, down = _projections(module)
-    return project(down, (module._apply_gate if module.has_gate else module.act_fn)(project(up, rows)))
+    up, down = module.projections.values()
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    return down(weights, activate(up(weights, rows, module.training)), module.training)

@@ -1,8 +1,8 @@
-"""Writing a checkpoint's weights as a transformers folder, a few megabytes at a time."""
+"""Writing a checkpoint's weights as a transformers folder or a PEFT adapter, a few megabytes at a time."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,29 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
 from ductile.checkpoint.reshard import require_outside
-from ductile.errors import InputError, some
+from ductile.errors import InputError
 from ductile.files.durable import PathLike, local_path, new_folder, write_synced
 from ductile.files.header import Spec, plan_header
 from ductile.files.writer import TensorWriter
-from ductile.layout.piece import Span
+from ductile.layout.copy import Fill, copy_from_whole
+from ductile.layout.piece import Box, Span
+from ductile.models.adapt import Plan
+from ductile.models.adaptation import install, new_parameters
 from ductile.models.build import build_on_meta
-from ductile.models.conversion import Conversion, plan_conversions
+from ductile.models.conversion import Conversion, on_disk_form
+from ductile.models.merge import Merged, base_identity
+from ductile.models.open import ADAPTATION, Origin, with_weights
+from ductile.models.peft_export import peft_config, peft_targets
+from ductile.models.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
 from ductile.models.source import CONFIG, INDEX, SINGLE, Description
+from ductile.nn.projection import adapters_of
 from ductile.state.placement import require_same_names
 
 SHARD_BYTES = 5 * 10**9
+_PART_ELEMENTS = 1 << 19
+
+Values = Callable[[str], Iterable[Tensor]]
+"""The parts of the tensor that a file holds under a key."""
 
 
 def export(
@@ -31,73 +43,161 @@ def export(
     destination: PathLike,
     dtype: torch.dtype = torch.float32,
     *,
+    merge: bool = False,
+    base: str | None = None,
     shard_bytes: int = SHARD_BYTES,
     progress: Progress = no_progress,
 ) -> Path:
-    """Write the model of a `ductile train` checkpoint, with its tokenizer, in its published on-disk form."""
+    """Write the model of a `ductile train` checkpoint, with its tokenizer, in its published on-disk form.
+
+    A model with adapters gives a PEFT adapter; or, with `merge`, a floating model of its decoded base plus its
+    adapters. `base` is the base's folder or Hub name, if it is no longer where it was.
+    """
     checkpoint, folder = Checkpoint(source), local_path(destination)
     require_outside(folder, checkpoint)
     if CONFIG not in checkpoint.manifest.attachments:
         raise InputError(f"{checkpoint.folder} has no {CONFIG} attached, so it is not of a transformers model")
     checkpoint.check_files()
     description = Description(str(checkpoint.folder), checkpoint.attachments())
-    config = description.config()
-    model = build_on_meta(config, dtype)
-    require_same_names(description.origin, checkpoint.manifest.parameters, dict(model.named_parameters()))
-    keys = {key.partition("/")[2]: key for key in checkpoint.stored if key.startswith(("weights/", "buffers/"))}
-    specs, conversions = _on_disk_form(model, keys)
-
-    shards = _cut(specs, shard_bytes)
-    names = (
-        [SINGLE]
-        if len(shards) == 1
-        else [f"model-{n + 1:05d}-of-{len(shards):05d}.safetensors" for n in range(len(shards))]
-    )
-    done, total = 0, sum(spec.nbytes for spec in specs)
+    files = {name: data for name, data in description.files.items() if name != ADAPTATION}
+    origin = Origin.of(description)
+    if origin is None and (merge or base):
+        raise InputError(f"{checkpoint.folder} has no adapters, so there is nothing to merge and no base")
     with new_folder(folder) as partial:
-        for name, shard in zip(names, shards, strict=True):
-            header = plan_header(shard, {"format": "pt"}, checked=False)
-            with TensorWriter(partial / name, header) as writer:
-                for key, entry in header.entries.items():
-                    for part in _values(checkpoint, keys, model, conversions[key], key):
-                        writer.write(_narrowed(part, entry.spec))
-                    done += entry.spec.nbytes
-                    progress(done, total)
-                writer.finish()
-        # The text part of a multimodal model is written alone, unless transformers finds it only through the whole.
-        if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            config = model.config
-        config.architectures = [type(model).__name__]
-        config.dtype = config.get_text_config().dtype = dtype
-        files = {**description.files, CONFIG: config.to_json_string().encode()}
-        if len(shards) > 1:
-            weight_map = {spec.name: name for name, shard in zip(names, shards, strict=True) for spec in shard}
-            files[INDEX] = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
+        if origin and origin.adaptation.adapters and not merge:
+            files = {name: data for name, data in files.items() if name not in (CONFIG, "generation_config.json")}
+            files[PEFT_CONFIG] = _write_adapter(partial, checkpoint, description, origin, base, dtype, progress)
+        else:
+            model = build_on_meta(config := description.config(), dtype)
+            if origin:
+                weights = _merged(checkpoint, description, origin, base)
+            else:
+                require_same_names(description.origin, checkpoint.manifest.parameters, dict(model.named_parameters()))
+                weights = _saved(checkpoint, None)
+            files |= _write_model(partial, model, config, weights, dtype, shard_bytes, progress)
         for name, data in files.items():
             write_synced(partial / name, data)
     return folder
 
 
-def _on_disk_form(model: Any, names: Mapping[str, str]) -> tuple[list[Spec], dict[str, Conversion]]:
-    """The files' tensors, and for each how loading would use it, which also says where its values come from."""
-    shells = {name: tensor.to("meta") for name, tensor in model.state_dict().items() if name in names}
-    saved = revert_weight_conversion(model, shells)
-    conversions = plan_conversions(model, {key: tuple(tensor.shape) for key, tensor in saved.items()})
-    if lost := shells.keys() - {name for conversion in conversions for name in conversion.shapes}:
-        raise InputError(f"transformers would not load {some(sorted(lost))} back from this model's on-disk form")
-    by_key = {key: conversion for conversion in conversions for key in conversion.keys}
-    return [Spec(key, saved[key].dtype, tuple(saved[key].shape)) for key in by_key], by_key
+def _saved(checkpoint: Checkpoint, otherwise: Fill | None) -> Fill:
+    def fill(name: str, span: Span, out: Tensor) -> None:
+        if key := next((key for key in (f"weights/{name}", f"buffers/{name}") if key in checkpoint.stored), None):
+            checkpoint.read(key, span, out)
+        elif otherwise:
+            otherwise(name, span, out)
+        else:
+            raise InputError(f"{checkpoint.folder} lacks {name}, which the model has")
+
+    return fill
+
+
+def _rebuild(description: Description, origin: Origin) -> tuple[Any, Plan]:
+    module = build_on_meta(description.config(), origin.dtype, origin.random_seed or 0)
+    return module, Plan(module, saved=origin.adaptation)
+
+
+def _merged(checkpoint: Checkpoint, description: Description, origin: Origin, base: str | None) -> Fill:
+    module, plan = _rebuild(description, origin)
+    manifest = checkpoint.manifest
+    for matrix in (matrix for matrix in plan.changed if matrix.tied):
+        raise InputError(f"{matrix.name} is tied to another weight, which merging its adapter would change too")
+    if manifest.base is None:
+        install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
+        require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
+        return Merged(plan.changed, _saved(checkpoint, None))
+    opened = with_weights(module, description, base or origin.model, origin.dtype, origin.random_seed, plan)
+    require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
+    manifest.base.require_identity(base_identity(manifest, module, opened.weights))
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+
+    def from_base(name: str, span: Span, out: Tensor) -> None:
+        if name in buffers:
+            copy_from_whole(buffers[name], span, out)
+        else:
+            opened.weights(name, span, out)
+
+    return Merged(plan.changed, _saved(checkpoint, from_base))
+
+
+def _write_adapter(
+    folder: Path,
+    checkpoint: Checkpoint,
+    description: Description,
+    origin: Origin,
+    base: str | None,
+    dtype: torch.dtype,
+    progress: Progress,
+) -> bytes:
+    """Returns its config."""
+    module, plan = _rebuild(description, origin)
+    install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
+    require_same_names(description.origin, checkpoint.manifest.parameters, dict(module.named_parameters()))
+    adapters = dict(adapters_of(module))
+    for name in (name for name, entry in checkpoint.manifest.parameters.items() if entry.trainable):
+        if name not in adapters:
+            raise InputError(f"{name} was trained and is no adapter, so only a merged export has the whole result")
+    targets = peft_targets(plan.changed)
+    specs = {spec.name: (spec, target) for target in targets for spec in target.specs(dtype)}
+
+    def values(key: str) -> list[Tensor]:
+        return [specs[key][1].value(key, lambda name: checkpoint.tensor(f"weights/{name}"))]
+
+    _write_files(folder, {PEFT_WEIGHTS: [spec for spec, _ in specs.values()]}, values, progress)
+    return peft_config(targets, base or origin.model)
+
+
+def _write_model(
+    folder: Path, model: Any, config: Any, weights: Fill, dtype: torch.dtype, shard_bytes: int, progress: Progress
+) -> dict[str, bytes]:
+    """Returns the small files that describe it."""
+    names = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name in names}
+    specs, conversions = on_disk_form(model, tensors)
+    cut = _cut(specs, shard_bytes)
+    shards = {f"model-{n + 1:05d}-of-{len(cut):05d}.safetensors" if cut[1:] else SINGLE: s for n, s in enumerate(cut)}
+    _write_files(folder, shards, lambda key: _values(weights, model, tensors, conversions[key], key), progress)
+
+    # The text part of a multimodal model is written alone, unless transformers finds it only through the whole.
+    if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = model.config
+    config.architectures = [type(model).__name__]
+    config.dtype = config.get_text_config().dtype = dtype
+    files = {CONFIG: config.to_json_string().encode()}
+    if len(shards) > 1:
+        weight_map = {spec.name: name for name, shard in shards.items() for spec in shard}
+        index = {"metadata": {"total_size": sum(spec.nbytes for spec in specs)}, "weight_map": weight_map}
+        files[INDEX] = json.dumps(index, indent=2).encode()
+    return files
+
+
+def _write_files(folder: Path, shards: Mapping[str, Sequence[Spec]], values: Values, progress: Progress) -> None:
+    done, total = 0, sum(spec.nbytes for shard in shards.values() for spec in shard)
+    for name, shard in shards.items():
+        header = plan_header(shard, {"format": "pt"}, checked=False)
+        with TensorWriter(folder / name, header) as writer:
+            for key, entry in header.entries.items():
+                for part in values(key):
+                    writer.write(_narrowed(part, entry.spec))
+                done += entry.spec.nbytes
+                progress(done, total)
+            writer.finish()
 
 
 def _values(
-    checkpoint: Checkpoint, keys: Mapping[str, str], model: Any, conversion: Conversion, key: str
+    weights: Fill, model: Any, shells: Mapping[str, Tensor], conversion: Conversion, key: str
 ) -> Iterator[Tensor]:
+    def read(name: str, span: Span) -> Tensor:
+        dtype = torch.promote_types(shell.dtype, torch.float32) if (shell := shells[name]).is_floating_point() else None
+        weights(name, span, out := torch.empty(len(span), dtype=dtype or shell.dtype, device="cpu"))
+        return out
+
     if conversion.boxes is None:
-        whole = {name: checkpoint.tensor(keys[name]) for name in conversion.shapes}
+        whole = {name: read(name, Span.of(Box.whole(shape))).view(shape) for name, shape in conversion.shapes.items()}
         yield revert_weight_conversion(model, whole)[key]
     else:
-        (name,) = conversion.shapes
-        yield from checkpoint.stream(keys[name], Span.of(conversion.boxes[key]))
+        (name,), span = conversion.shapes, Span.of(conversion.boxes[key])
+        yield from (read(name, span.part(offset, _PART_ELEMENTS)) for offset in range(0, len(span), _PART_ELEMENTS))
 
 
 def _narrowed(part: Tensor, spec: Spec) -> Tensor:

@@ -1,17 +1,24 @@
 """A transformers model by name, ready for `shard`."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ductile.errors import InputError
 from ductile.layout.copy import Fill
+from ductile.models.adapt import Plan
+from ductile.models.adaptation import Adaptation, Lora, Quantize
 from ductile.models.build import build_on_meta, initial_weights
 from ductile.models.limits import require_causal
 from ductile.models.pretrained import PretrainedWeights
 from ductile.models.source import Description, find_model, find_weights
+from ductile.state.schema import DType, from_json, to_json
+
+ADAPTATION = "adaptation.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,21 +28,68 @@ class OpenModel:
     files: Mapping[str, bytes]  # the config and the tokenizer: give them to `save` as attachments, and `export` works
 
 
-def open_model(model: str, dtype: torch.dtype = torch.float32, *, random_seed: int | None = None) -> OpenModel:
+@dataclass(frozen=True)
+class Origin:
+    """How an adapted model was made. It is attached to its checkpoints."""
+
+    model: str
+    dtype: DType
+    random_seed: int | None
+    adaptation: Adaptation
+
+    @staticmethod
+    def of(description: Description) -> "Origin | None":
+        try:
+            data = description.files.get(ADAPTATION)
+            return None if data is None else from_json(Origin, json.loads(data))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the {ADAPTATION} of {description.origin} cannot be used: {error}") from None
+
+
+def open_model(
+    model: str,
+    dtype: torch.dtype = torch.float32,
+    *,
+    random_seed: int | None = None,
+    lora: Lora | Sequence[Lora] | None = None,
+    quantize: Quantize = None,
+    seed: int = 0,
+) -> OpenModel:
     """A causal language model from a folder or a Hub name, to compute in `dtype`. No weights are read yet.
 
-    With `random_seed`, its weights are drawn afresh, as its own initialiser would draw them.
+    With `random_seed`, its weights are drawn afresh, as its own initialiser would draw them. `lora`, `quantize` and
+    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays packed.
     """
     folder = find_model(model)
     description = Description.read(model, folder)
     module = build_on_meta(description.config(), dtype, random_seed or 0)
-    return OpenModel(module, weights_for(module, model, folder, random_seed), description.files)
+    plan = Plan(module, lora, quantize) if lora or quantize or description.quantization() else None
+    return with_weights(module, description, model, dtype, random_seed, plan, seed, folder)
 
 
-def weights_for(module: Any, model: str, folder: Path, random_seed: int | None) -> Fill:
+def with_weights(
+    module: Any,
+    description: Description,
+    model: str,
+    dtype: torch.dtype,
+    random_seed: int | None,
+    plan: Plan | None,
+    seed: int = 0,
+    folder: Path | None = None,
+) -> OpenModel:
+    """Find a built model's weights, which may mean a download, and carry out its plan."""
     require_causal(module)
     if random_seed is not None:
-        return initial_weights(module, random_seed)
-    weights = PretrainedWeights(module, find_weights(model, folder), model)
-    weights.load_buffers(module)
-    return weights
+        weights = initial_weights(module, random_seed)
+    else:
+        folder = folder or find_model(model)
+        # At a resume `description` is the checkpoint's, and only the base itself can say how it is packed.
+        stored = Description.read(model, folder).quantization() if plan else {}
+        weights = PretrainedWeights(module, find_weights(model, folder), model, stored)
+        weights.load_buffers(module)
+    if plan is None:
+        return OpenModel(module, weights, description.files)
+    adapted = plan.apply(weights, seed)
+    local = Path(model).expanduser()
+    origin = Origin(str(local.absolute()) if local.is_dir() else model, dtype, random_seed, plan.adaptation)
+    return OpenModel(module, adapted, {**description.files, ADAPTATION: json.dumps(to_json(origin)).encode()})

@@ -1,8 +1,9 @@
 """Reading a rank's own part of pretrained weights."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +15,41 @@ from ductile.files.reader import TensorFile
 from ductile.layout.copy import copy_from_whole, copy_overlap
 from ductile.layout.piece import Box, Span
 from ductile.models.conversion import plan_conversions
+from ductile.models.matrices import Matrix
+from ductile.models.published import assemble, find_published
 from ductile.models.source import refusing
+from ductile.models.words import Words
+from ductile.nn.projection import Packing
 
 
 class PretrainedWeights:
     """The `weights` argument of `shard` for a transformers model. Making it reads and checks only the headers."""
 
-    def __init__(self, model: Any, paths: Sequence[Path], origin: str) -> None:
+    def __init__(self, model: Any, paths: Sequence[Path], origin: str, quantization: Mapping[str, Any]) -> None:
         self._origin = origin
         files = [TensorFile(path, checked=False) for path in paths]
         self._files = {key: file for file in files for key in file.header.entries}
+        self._published = find_published(self._files, quantization, origin)
+        if self._published and not quantization:
+            raise InputError(f"{origin} has packed weights, and its config has no quantization_config")
+        # A packed matrix stands in for its floating weight, and its own tensors are left out.
+        stems = {key.removesuffix(".weight") for key in self._published}
+        shapes = {
+            key: file.header.entries[key].spec.shape
+            for key, file in self._files.items()
+            if re.sub(r"\.(weight\..*|qweight|qzeros|scales)$", "", key) not in stems
+        }
         with refusing(f"the weights of {origin} do not fit its config"):
-            conversions = plan_conversions(
-                model, {key: file.header.entries[key].spec.shape for key, file in self._files.items()}
-            )
+            conversions = plan_conversions(model, shapes | {key: p.shape for key, p in self._published.items()})
         self._conversions = {name: conversion for conversion in conversions for name in conversion.shapes}
+        self._packed = {name for name, c in self._conversions.items() if not self._published.keys().isdisjoint(c.keys)}
 
         tensors = model.state_dict(keep_vars=True)
         tied: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
             if name in self._conversions:
                 tied[tensor].append(name)
-                if (saved := self._conversions[name].shapes[name]) != tuple(tensor.shape):
+                if (saved := self._conversions[name].shapes[name]) != tuple(tensor.shape) and name not in self._packed:
                     raise InputError(
                         f"{name} of {origin} has the shape {saved}, and its config needs {tuple(tensor.shape)}"
                     )
@@ -55,6 +69,19 @@ class PretrainedWeights:
                     "Set tie_word_embeddings to false in it"
                 )
 
+    def packed(self, matrices: Mapping[str, Matrix]) -> dict[str, tuple[Packing, Words]]:
+        """The matrices that the files hold only as words."""
+        by_weight = {matrix.full(matrix.projection.weight): matrix for matrix in matrices.values() if not matrix.tied}
+        for name in sorted(self._packed - by_weight.keys()):
+            raise InputError(
+                f"{name} of {self._origin} is packed, and is not a plain linear layer's or expert's weight"
+            )
+        return {
+            matrix.name: assemble(matrix, self._conversions[name], self._published)
+            for name, matrix in by_weight.items()
+            if name in self._packed
+        }
+
     def load_buffers(self, model: Any) -> None:
         for name, buffer in model.named_buffers():
             if self._saved_as.get(name):
@@ -68,4 +95,5 @@ class PretrainedWeights:
             )
             return
         for key, box in conversion.boxes.items():
-            copy_overlap(Span.of(box), functools.partial(self._files[key].read, key), span, out)
+            if any(box.intersect(wanted) for wanted in span.boxes):
+                copy_overlap(Span.of(box), functools.partial(self._files[key].read, key), span, out)

@@ -69,6 +69,7 @@ class Description:
             return Description(origin, {name: (folder / name).read_bytes() for name in names})
 
     def config(self) -> Any:
+        """Of the floating model, however its weights are stored."""
         if CONFIG not in self.files:
             raise InputError(f"{self.origin} has no {CONFIG}, so it is not a transformers model")
         with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
@@ -77,11 +78,24 @@ class Description:
                 raise InputError(f"the model {self.origin} needs remote code, which Ductile does not run")
             with Description(self.origin, {CONFIG: self.files[CONFIG]})._folder() as folder:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise InputError(f"the model {self.origin} is quantised. Use its floating-point original")
+        self.quantization()
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError(f"the model {self.origin} is a {config.model_type}, which is no causal language model")
         return config
+
+    def quantization(self) -> Mapping[str, Any]:
+        """The config's `quantization_config`, which is empty for a floating model. Other formats are refused."""
+        with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
+            fields = json.loads(self.files[CONFIG])
+            settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
+            if settings and (name := _unsupported_format(settings)):
+                raise InputError(
+                    f"the model {self.origin} is quantised as {name}. Only bitsandbytes' NF4 and AWQ's 4-bit GEMM "
+                    "layout are supported: use such a model, or the floating-point original"
+                )
+        return settings or {}
 
     def tokenizer(self) -> Any:
         if not any(fnmatch.filter(self.files, pattern) for pattern in _VOCABULARIES):
@@ -98,16 +112,35 @@ class Description:
             yield Path(folder)
 
 
+def _unsupported_format(settings: Mapping[str, Any]) -> str | None:
+    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed format")
+    if method == "bitsandbytes":
+        kind = settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "int8"
+        return None if kind == "nf4" else f"bitsandbytes' {kind}"
+    if method != "awq":
+        return str(method)
+    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    if settings.get("backend") == "llm-awq" or not settings.get("zero_point", True):
+        return "AWQ " + ("for llm-awq" if settings.get("zero_point", True) else "without zero points")
+    return None if (bits, layout) == (4, "gemm") else f"{bits}-bit AWQ in the {layout} layout"
+
+
 def find_model(model: str) -> Path:
     """A folder with the model's config and tokenizer. A Hub name is downloaded without its weights."""
-    folder = Path(model).expanduser()
+    return find_folder(model, "model", [*_DESCRIPTION, INDEX])
+
+
+def find_folder(name: str, what: str, patterns: list[str]) -> Path:
+    """A local folder, or those files of a Hub repository."""
+    folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists():
-        raise InputError(f"the model {model} is a file. Give the folder that holds its {CONFIG}")
-    if model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise InputError(f"the model folder {model} does not exist")
-    return _download(model, [*_DESCRIPTION, INDEX], None)
+        raise InputError(f"the {what} {name} is a file. Give the folder that holds its {patterns[0]}")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"the {what} folder {name} does not exist")
+    return _download(name, patterns, None, what)
 
 
 def find_weights(model: str, folder: Path) -> list[Path]:
@@ -128,8 +161,8 @@ def find_weights(model: str, folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _download(model: str, patterns: list[str], revision: str | None) -> Path:
-    with refusing(f"the model {model} is not a folder, and cannot be had from huggingface.co"):
+def _download(model: str, patterns: list[str], revision: str | None, what: str = "model") -> Path:
+    with refusing(f"the {what} {model} is not a folder, and cannot be had from huggingface.co"):
         shown = revision is not None and sys.stderr.isatty()  # only weights take long enough for a progress bar
         with nullcontext() if shown else huggingface_hub.utils.disable_progress_bars():
             return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))

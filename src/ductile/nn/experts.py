@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ductile.nn.projection import projections_of
 
 Expert = Callable[[Mapping[str, Tensor], Tensor], Tensor]
 """`expert(weights, rows)` applies one expert, given its slice of each parameter by name, to [rows, width]."""
@@ -36,6 +39,9 @@ class Experts(nn.Module):
     It works alone, and under `shard` its experts can be given to owners.
     """
 
+    matrices: tuple[str, ...] = ()
+    """The [experts, out, in] parameters that `expert` uses only through `project`. They can be packed and adapted."""
+
     def __init__(self) -> None:
         super().__init__()
         self.routing = Routing(self, self.expert)
@@ -43,6 +49,11 @@ class Experts(nn.Module):
     def expert(self, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
         """One expert on [rows, width], to the same shape. Each row's result must depend on that row alone."""
         raise NotImplementedError
+
+    def project(self, weights: Mapping[str, Tensor], name: str, rows: Tensor) -> Tensor:
+        """`F.linear(rows, weights[name])`, also if that matrix is packed or has an adapter."""
+        projection = projections_of(self).get(name)
+        return projection(weights, rows, self.training) if projection else F.linear(rows, weights[name])
 
     def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`tokens` is [tokens, width]. The router's `chosen` experts and their `weights` are [tokens, choices]."""

@@ -5,6 +5,7 @@ can then be replayed for any fixed-size chunk alone. For anything else the initi
 parameter.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ductile.errors import InputError
 from ductile.layout.copy import Fill, copy_from_whole, copy_overlap
 from ductile.layout.overlap import overlaps
-from ductile.layout.piece import Box, Span
+from ductile.layout.piece import Box, Shape, Span
 from ductile.nn.seeds import derive_seed
 
 Initialise = Callable[[nn.Module], None]
@@ -93,12 +94,13 @@ def random_weights(
     """
     shells: dict[str, Tensor] = {name: torch.empty(p.shape, device="meta") for name, p in module.named_parameters()}
     recorder = _Recorder(shells)
+    structure = {member: dict(member._parameters) for member in module.modules()}  # `adapt` may change it
 
     def record(member: nn.Module) -> None:
         recorder.module = member
         initialise(member)
 
-    with _substituted(module, shells, seed), recorder, _SkipDetector(recorder):
+    with _substituted(module, structure, shells, seed), recorder, _SkipDetector(recorder):
         module.apply(record)
     unwritten = [name for name in shells if not recorder.writes[name]]
     constructed = construct(unwritten) if construct and unwritten else {}
@@ -121,7 +123,7 @@ def random_weights(
                 for other, shell in shells.items()
                 if other.split(".")[:-1] == path[:-1] and shell.numel() <= _CHUNK
             }
-            with _substituted(module, {**shells, **beside, name: whole}, derive_seed("weights", seed, name)):
+            with _substituted(module, structure, {**shells, **beside, name: whole}, derive_seed("weights", seed, name)):
                 for member in dict.fromkeys([*parents, *(write.module for write in writes)]):
                     initialise(member)
             if whole.isnan().any():
@@ -131,13 +133,25 @@ def random_weights(
     return fill
 
 
+def uniform_values(seed: int, name: str, shape: Shape, bound: float) -> Callable[[Span, Tensor], None]:
+    """Fills any span of a tensor that is uniform between -bound and bound."""
+    whole = Box.whole(shape)
+    return functools.partial(
+        _replay, [_Write(nn.Module(), "uniform_", 0, whole.numel, (-bound, bound))], (seed, name), whole
+    )
+
+
 @contextmanager
-def _substituted(module: nn.Module, values: dict[str, Tensor], seed: int) -> Iterator[None]:
+def _substituted(
+    module: nn.Module, structure: Mapping[nn.Module, Mapping[str, Any]], values: dict[str, Tensor], seed: int
+) -> Iterator[None]:
     """Stand other tensors in for the parameters, and keep the buffers and the caller's random state as they are."""
+    originals = [(member, member._parameters, dict(member._buffers)) for member in structure]
+    for member, parameters in structure.items():
+        member._parameters = dict(parameters)
     standing = {p: nn.Parameter(values[name], requires_grad=False) for name, p in module.named_parameters()}
-    originals = [(member, dict(member._parameters), dict(member._buffers)) for member in module.modules()]
-    for member, parameters, buffers in originals:
-        for key, p in parameters.items():
+    for member, _, buffers in originals:
+        for key, p in structure[member].items():
             if p is not None:  # a tied parameter is initialised by its first module only
                 spare = nn.Parameter(torch.empty(p.shape, device="meta"), requires_grad=False)
                 member._parameters[key] = standing.pop(p, spare)
@@ -148,7 +162,7 @@ def _substituted(module: nn.Module, values: dict[str, Tensor], seed: int) -> Ite
             yield
     finally:
         for member, parameters, buffers in originals:
-            member._parameters.update(parameters)
+            member._parameters = parameters
             member._buffers.update(buffers)
 
 

@@ -31,14 +31,16 @@ class Bucket:
         self.group = group
         self.of_experts = placements[0].layer is not None
         slots = [placement.piece.slots for placement in placements]
-        *starts, length = _offsets(slots, _PIECE_ALIGNMENT)
+        # Frozen weights that one rank holds whole, in the dtype that they are used in, are used where they lie.
+        self._in_place = group.world == 1 and not self.trainable and compute_dtype == placements[0].dtype
+        *starts, length = _offsets(slots, _WEIGHT_ALIGNMENT if self._in_place else _PIECE_ALIGNMENT)
         self._columns = [slice(start, start + n) for start, n in zip(starts, slots, strict=True)]
         self.flat = torch.zeros(max(length, 1), dtype=placements[0].dtype, device=group.device)
 
         # The whole weights are views of one storage, which has memory only while they are gathered. Autograd's saved
         # tensors point into it too, so filling it again before backward is all that they need.
         *starts, length = _offsets([n * group.world for n in slots], _WEIGHT_ALIGNMENT)
-        whole = torch.empty(length, dtype=compute_dtype, device=group.device)
+        whole = self.flat if self._in_place else torch.empty(length, dtype=compute_dtype, device=group.device)
         self._storage = whole.untyped_storage()
         self._nbytes = self._storage.nbytes()
         self._rows = [whole[a : a + group.world * n].view(group.world, n) for a, n in zip(starts, slots, strict=True)]
@@ -59,12 +61,14 @@ class Bucket:
         return self.group.all_gather(self.flat if self.group.world == 1 else self.flat.to(self.compute_dtype))
 
     def fill(self, gathered: Tensor) -> None:
+        if self._in_place:
+            return
         self._storage.resize_(self._nbytes)
         for rows, columns in zip(self._rows, self._columns, strict=True):
             rows.copy_(gathered[:, columns])
 
     def release(self) -> None:
-        if not self.kept:
+        if not self.kept and not self._in_place:
             self._storage.resize_(0)
 
     def holds(self, tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ductile.errors import InputError
 from ductile.layout.owners import Boundaries
@@ -41,7 +42,7 @@ class _Rows:
     expert: int  # counted from this owner's first
     seed: int
     slices: dict[int, slice]  # of the received rows, by source
-    graph: tuple[Tensor, dict[str, Tensor], Tensor] | None = None  # the input, the weights and the output
+    graph: tuple[Tensor, dict[str, Tensor], GradientEdge] | None = None  # the input, the weights and the output
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,7 @@ class Dispatch:
         boundaries: Boundaries,
         peers: Group,
         *,
+        dtype: torch.dtype,  # of the rows
         recompute: bool,
         exact: bool,
     ) -> None:
@@ -84,7 +86,7 @@ class Dispatch:
         self._boundaries, self._peers, self._recompute, self._exact = boundaries, peers, recompute, exact
         self._first, self._last = boundaries[peers.rank : peers.rank + 2]
         self._data_ranks = buckets[0].group
-        self._dtype = next(bucket.compute_dtype for bucket in buckets if bucket.compute_dtype.is_floating_point)
+        self._dtype = dtype
         self.reset(training=False)
 
     def reset(self, *, training: bool) -> None:
@@ -152,7 +154,7 @@ class Dispatch:
                 for group in (group for group in route.groups if group.source == source):
                     inputs, weights, output = self._graph_of(group, accumulator)
                     d_inputs, *d_weights = torch.autograd.grad(
-                        output, [inputs, *weights.values()], self._take(arrived, group), materialize_grads=True
+                        [output], [inputs, *weights.values()], [self._take(arrived, group)], materialize_grads=True
                     )
                     _put(d_inputs, results, group)
                     for name, gradient in zip(weights, d_weights, strict=True):
@@ -172,10 +174,10 @@ class Dispatch:
             seeded(inputs.device, group.seed, self._layer, self._first + group.expert),
         ):
             output = self._expert(weights, inputs.requires_grad_(keep))
-        group.graph = (inputs, weights, output) if keep else None
+        group.graph = (inputs, weights, get_gradient_edge(output)) if keep else None  # which holds no values
         return output.detach()
 
-    def _graph_of(self, group: _Rows, accumulator: Accumulator) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+    def _graph_of(self, group: _Rows, accumulator: Accumulator) -> tuple[Tensor, dict[str, Tensor], GradientEdge]:
         """A group's input, trainable weights and output, which it then forgets."""
         assert group.graph
         idle = [self._rank_of(source) not in accumulator.active for source in group.slices]

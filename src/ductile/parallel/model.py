@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from ductile.errors import InputError, nearest, require_same
+from ductile.errors import InputError, StateError, nearest, require_same
 from ductile.layout.copy import copy_overlap
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Span
+from ductile.nn.projection import adapters_of
+from ductile.parallel.base import buffer_terms, frozen_terms
 from ductile.parallel.round import Round
 from ductile.parallel.unit import Unit
+from ductile.state.adapter_record import AdapterRecord, Base, identity_of
 from ductile.state.placement import STORAGE_DTYPES, Placement, require_same_names, require_same_placements
 from ductile.state.storage_record import Inventory, StorageHeader, StorageRecord
 from ductile.transport.group import Group
@@ -52,6 +55,9 @@ class ShardedModel:
         self._buckets = [bucket for unit in self._units for bucket in unit.buckets]
         self._round: Round | None = None
         self._has_weights = False
+        self._scales = {name: adapter.scale for name, adapter in adapters_of(module)}
+        self._frozen_terms: int | None = None
+        self._buffer_terms: dict[str, int] = {}
         self._buffer_marks: dict[str, Tensor] = {}
 
         found = {p.name: p for bucket in self._buckets for p in bucket.placements}
@@ -112,14 +118,39 @@ class ShardedModel:
         self._require_weights()
         return StorageRecord(self._header(), self.pieces, self._buffers()).to(device or self.group.device)
 
-    def load(self, record: StorageRecord) -> None:
+    def adapter_record(self, device: torch.device | str | None = None) -> AdapterRecord:
+        """Collective. A copy of this rank's adapters, with the identity of their base. Nothing else may be trained."""
+        record = AdapterRecord(self._header(), self._base(), {name: self.pieces[name] for name in self._scales})
+        return record.to(device or self.group.device)
+
+    def load(self, record: StorageRecord | AdapterRecord) -> None:
         """Collective. Restore a record of the same model and layout. All is checked before anything is written."""
-        with self.group.together():
+        with self.group.together(type(record).__name__) as vote:
             record.check()
+        vote.agreed("the kind of record to load")
+        base = self._base() if isinstance(record, AdapterRecord) else None
+        with self.group.together():
             record.header.require_same_model(self._header())
+            if isinstance(record, AdapterRecord) and base:
+                record.base.require_same_adapters(base)
             require_same_placements(record.header.placements, self.placements.values())
-            self._check_buffers("the record", {name: tuple(buffer.shape) for name, buffer in record.buffers.items()})
-        self._adopt(dict(record.pieces), record.buffers)
+            if isinstance(record, StorageRecord):
+                self._check_buffers("the record", {name: tuple(b.shape) for name, b in record.buffers.items()})
+            elif base:
+                record.base.require_identity(base.identity)
+        self._adopt(dict(record.pieces), record.buffers if isinstance(record, StorageRecord) else None)
+
+    def _base(self) -> Base:
+        """Collective. The frozen weights are hashed once."""
+        with self.group.together():
+            self._require_weights()
+            Base("", self._scales).check(self.placements.values())
+            for name, term in buffer_terms(self._buffers()).items():
+                if term != self._buffer_terms.get(name):
+                    raise StateError(f"the buffer {name} has changed, so the adapters alone would lose it. Save it all")
+        if self._frozen_terms is None:
+            self._frozen_terms = frozen_terms(self._buckets, self.group)
+        return Base(identity_of([self._frozen_terms, *self._buffer_terms.values()]), dict(self._scales))
 
     def _header(self) -> StorageHeader:
         return StorageHeader(self._architecture, len(self._units) - 1, self.ownership, (*self.placements.values(),))
@@ -131,15 +162,20 @@ class ShardedModel:
             require_same(name, "the shape", shape, tuple(buffers[name].shape))
 
     @torch.no_grad()
-    def _adopt(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
-        """Empties `pieces`, so that each can be freed once it is copied."""
+    def _adopt(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor] | None) -> None:
+        """Empties `pieces`, so that each can be freed once it is copied. Adapters alone come with no buffers."""
         self._drop_kept()
-        for name, piece in self.pieces.items():
+        for name in list(pieces):
             length = len(self.placements[name].piece.span)
-            piece[:length].copy_(pieces.pop(name)[:length])
-        for name, buffer in self._buffers().items():
-            buffer.copy_(buffers[name])
-        self._has_weights = True
+            self.pieces[name][:length].copy_(pieces.pop(name)[:length])
+        if buffers is not None:
+            for name, buffer in self._buffers().items():
+                buffer.copy_(buffers[name])
+            self._note_weights()
+
+    def _note_weights(self) -> None:
+        self._has_weights, self._frozen_terms = True, None
+        self._buffer_terms = buffer_terms(self._buffers()) if self._scales else {}
 
     def full_tensor(self, name: str, piece: Tensor | None = None) -> Tensor:
         """Collective. The whole of a parameter, or of a piece that is laid out like it, such as its gradient."""

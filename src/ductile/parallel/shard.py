@@ -13,6 +13,7 @@ from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.nn.experts import Routing
+from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.dispatch import Dispatch
 from ductile.parallel.grid import ExpertGrid, count_experts, find_experts
@@ -111,6 +112,7 @@ def shard(
                 [bucket for bucket in buckets if bucket.of_experts],
                 ownership.layers[layer] or (0, counts[layer]),
                 grid.peers(layer),
+                dtype=compute_dtype or _own_dtype(routing.module),
                 recompute=recompute,
                 exact=exact,
             )
@@ -150,8 +152,15 @@ def shard(
     )
     for buffer in model._buffers().values():
         buffer.copy_(group.broadcast(buffer.contiguous()))
-    model._has_weights = weights is not None or not any(p.value.is_meta for p in parameters)
+    if weights is not None or not any(p.value.is_meta for p in parameters):
+        model._note_weights()
     return model
+
+
+def _own_dtype(experts: nn.Module) -> torch.dtype:
+    adapters = dict(adapters_of(experts))
+    floating = [p.dtype for name, p in experts.named_parameters() if p.is_floating_point() and name not in adapters]
+    return [*floating, *(projection.dtype for projection in projections_of(experts).values()), torch.float32][0]
 
 
 def _name_units(module: nn.Module, units: Sequence[nn.Module]) -> dict[nn.Module, str]:
@@ -197,6 +206,7 @@ def _find_parameters(
     if compute_dtype is not None and not compute_dtype.is_floating_point:
         raise InputError(f"compute_dtype must be a floating dtype, not {compute_dtype}")
     layers = {value: layer for layer, routing in routings.items() for value in routing.module.parameters()}
+    own_dtype = {name for name, adapter in adapters_of(module) if adapter.dtype}
     parameters = []
     for value, used in uses.items():
         name, *aliases = (use[0] for use in used)
@@ -210,7 +220,9 @@ def _find_parameters(
         unit = used[0][1] if len({use[1] for use in used}) == 1 else 0
         if layer is not None and not unit:
             raise InputError(f"{name} holds experts, and is tied to {aliases[0]} in another unit")
-        computed = (compute_dtype or value.dtype) if value.is_floating_point() else value.dtype
+        computed = (
+            (compute_dtype or value.dtype) if value.is_floating_point() and name not in own_dtype else value.dtype
+        )
         parameters.append(_Parameter(value, placement, computed, unit, list(dict.fromkeys(u[2:] for u in used))))
     return parameters
 

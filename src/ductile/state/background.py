@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ductile.state.adapter_record import AdapterRecord
 from ductile.state.optimizer_record import OptimizerRecord
 from ductile.state.storage_record import StorageRecord
 from ductile.state.window_record import WindowRecord
@@ -28,7 +29,7 @@ def background(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Futu
 def _snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
-    if isinstance(value, WindowRecord | OptimizerRecord | StorageRecord):
+    if isinstance(value, WindowRecord | OptimizerRecord | StorageRecord | AdapterRecord):
         return value.to("cpu")
     if hasattr(type(value), "record"):
         return value.record("cpu")

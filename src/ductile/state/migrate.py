@@ -8,13 +8,15 @@ import torch
 
 from ductile.errors import StateError, require_same
 from ductile.layout.owners import Ownership
+from ductile.state.adapter_record import AdapterRecord
 from ductile.state.moves import Move, Planner, Target, plan, to_owners, to_targets
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState, require_same_options
 from ductile.state.placement import Placement
 from ductile.state.storage_record import StorageRecord
 from ductile.state.window_record import WindowRecord
 
-Record = TypeVar("Record", WindowRecord, OptimizerRecord, StorageRecord)
+Record = TypeVar("Record", WindowRecord, OptimizerRecord, StorageRecord, AdapterRecord)
+Stored = TypeVar("Stored", StorageRecord, AdapterRecord)
 
 
 def move_window(
@@ -45,13 +47,13 @@ def move_optimizer(
 
 
 def move_storage(
-    records: Sequence[StorageRecord],
+    records: Sequence[Stored],
     targets: Sequence[Target] | None = None,
     *,
     rank: int | None = None,
     world: int | None = None,
-) -> StorageRecord:
-    """The same for a model's pieces. Ownership is kept.
+) -> Stored:
+    """The same for a model's pieces, or its adapters'. Ownership is kept.
 
     With several owners, `rank` and `world` repartition the experts of the one owner whose data ranks' records are
     given.
@@ -61,25 +63,23 @@ def move_storage(
         ownership = records[0].header.ownership
         return ownership.degree == 1 or placement.is_owned(ownership)
 
-    return _storage(records, lambda held: to_targets(held, targets, rank, world, wanted))
+    return _stored(records, lambda held: to_targets(held, targets, rank, world, wanted))
 
 
 def change_owners(records: Sequence[Record], ownership: Ownership, *, rank: int, world: int) -> Record:
     """The record that `rank` of `world` would hold under another ownership, from the records of all ranks of all
     owners.
 
-    The records are all of storage, all of an optimizer or all of a window.
+    The records are all of storage, all of adapters, all of an optimizer or all of a window.
     """
 
     def planner(held: Any) -> dict[str, Move]:
         return to_owners(held, ownership, rank, world)
 
-    listed: Any = records
-    if len({type(record) for record in records}) > 1:
-        raise StateError("the records are not all of one kind")
+    listed: Any = _of_one_kind(records)
     moved: Any
-    if records and isinstance(records[0], StorageRecord):
-        moved = _storage(listed, planner)
+    if records and isinstance(records[0], StorageRecord | AdapterRecord):
+        moved = _stored(listed, planner)
         moved = replace(moved, header=replace(moved.header, ownership=ownership))
     elif records and isinstance(records[0], WindowRecord):
         moved = _window(listed, planner, None)
@@ -134,6 +134,30 @@ def _optimizer(records: Sequence[OptimizerRecord], planner: Planner) -> Optimize
             tensors = {kind: move.copy({index: t[kind] for index, t in held.items()}) for kind in state.tensors}
             states[name] = ParameterState(state.clock, tensors)
     return OptimizerRecord(records[0].options, _placements(moves), roles, states)
+
+
+def _of_one_kind(records: Sequence[Any]) -> Sequence[Any]:
+    if len({type(record) for record in records}) > 1:
+        raise StateError("the records are not all of one kind")
+    return records
+
+
+def _stored(records: Sequence[Any], planner: Planner) -> Any:
+    adapters = _of_one_kind(records) and isinstance(records[0], AdapterRecord)
+    return (_adapters if adapters else _storage)(records, planner)
+
+
+def _adapters(records: Sequence[AdapterRecord], planner: Planner) -> AdapterRecord:
+    for record in records:
+        record.check()
+        records[0].header.require_same_model(record.header)
+        records[0].base.require_identity(record.base.identity)
+        records[0].base.require_same_adapters(record.base)
+    moves = plan([record.header.placements for record in records], planner, packed_too=True)
+    scales = {name: scale for name, scale in records[0].base.scales.items() if name in moves}
+    pieces = {name: moves[name].copy({i: records[i].pieces[name] for i in moves[name].sources}) for name in scales}
+    header = replace(records[0].header, placements=_placements(moves))
+    return AdapterRecord(header, replace(records[0].base, scales=scales), pieces)
 
 
 def _storage(records: Sequence[StorageRecord], planner: Planner) -> StorageRecord:

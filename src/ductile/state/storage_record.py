@@ -48,6 +48,16 @@ class StorageHeader:
     placements: tuple[Placement, ...]
     version: int = RECORD_VERSION
 
+    def check(self) -> dict[str, Placement]:
+        """Returns the placements by name."""
+        require_known_version(self.version)
+        if not self.architecture:
+            raise StateError("a storage record needs an architecture id")
+        placements, counts = by_name(self.placements, packed_too=True), expert_counts(self.placements)
+        layers = {layer: edges for layer, edges in self.ownership.layers.items() if layer in counts}
+        replace(self.ownership, layers=layers).check(counts, self.ownership.degree)
+        return placements
+
     def require_same_model(self, other: "StorageHeader") -> None:
         require_same("the model", "the architecture", self.architecture, other.architecture)
         require_same("the model", "the number of layers", self.layers, other.layers)
@@ -63,18 +73,11 @@ class StorageRecord:
     buffers: Mapping[str, Tensor]
 
     def check(self) -> None:
-        header = self.header
-        require_known_version(header.version)
-        if not header.architecture:
-            raise StateError("a storage record needs an architecture id")
-        placements = by_name(header.placements, packed_too=True)
+        placements = self.header.check()
         if unmatched := sorted(placements.keys() ^ self.pieces.keys()):
             raise StateError(f"{unmatched[0]} needs both a placement and a piece")
         for name, piece in self.pieces.items():
             placements[name].require_fits("piece", piece, placements[name].dtype)
-        counts = expert_counts(header.placements)
-        layers = {layer: edges for layer, edges in header.ownership.layers.items() if layer in counts}
-        replace(header.ownership, layers=layers).check(counts, header.ownership.degree)
 
     def to(self, device: torch.device | str) -> "StorageRecord":
         """A copy on that device."""

@@ -15,14 +15,16 @@ from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership, describe_owners
+from ductile.models.adaptation import describe
 from ductile.models.build import build_on_meta
-from ductile.models.open import weights_for
+from ductile.models.open import with_weights
 from ductile.models.routers import Routers
 from ductile.models.source import Description, find_model
 from ductile.parallel.grid import count_experts, find_experts
 from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
+from ductile.training.adapters import plan_adapters
 from ductile.training.datasets import check_data_exists, read_data
 from ductile.training.limits import check_layout, check_supported
 from ductile.training.ownership import resolve_owners
@@ -48,7 +50,7 @@ class Job:
     checkpoint: Path | None  # to resume from
     description: Description
     module: Any  # on the meta device
-    weights: Fill | None  # unless there is a checkpoint
+    weights: Fill | None  # unless a checkpoint holds them all
     roles: dict[str, Role]
     ownership: Ownership
     order: Order
@@ -75,6 +77,7 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
     source = History(recipe.output).newest() or recipe.checkpoint.resume_from
     checkpoint = Checkpoint(source) if source else None
     defaults: dict[str, object]
+    folder = None
     if checkpoint:
         position, saved = from_checkpoint(checkpoint)
         description = Description(saved.recipe.model, checkpoint.attachments())
@@ -87,7 +90,9 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
     if recipe.precision == "fp16" and not recipe.optimizer.masters:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
 
-    module = build_on_meta(description.config(), PRECISIONS[recipe.precision], recipe.seed)
+    dtype = PRECISIONS[recipe.precision]
+    module = build_on_meta(description.config(), dtype, recipe.seed)
+    plan = plan_adapters(recipe, description, module)
     _freeze(module, recipe.freeze)
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
@@ -104,6 +109,11 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
         if about.data != saved.data:
             position = replace(position, row=0)
         saved_roles = checkpoint.manifest.optimizer.roles if checkpoint.manifest.optimizer else None
+    opened = None
+    random_seed = recipe.seed if recipe.init == "random" else None
+    if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
+        opened = with_weights(module, description, recipe.model, dtype, random_seed, plan, recipe.seed, folder)
+        notices += describe(plan.changed)
     roles = choose_roles(module, recipe.optimizer, saved_roles)
     if checkpoint and recipe.checkpoint.resume_from and source != recipe.checkpoint.resume_from:
         notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
@@ -111,9 +121,10 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
         notices.append(f"Expert owners: {describe_owners(ownership.layers)}.")
     if recipe.optimizer.name == "muon":
         notices += describe_roles(module, roles)
-    weights = None
-    if not checkpoint:
-        weights = weights_for(module, recipe.model, folder, recipe.seed if recipe.init == "random" else None)
+    if not checkpoint and not plan:
+        opened = with_weights(module, description, recipe.model, dtype, random_seed, None, folder=folder)
+    weights = opened.weights if opened else None
+    description = replace(description, files=opened.files) if opened else description
     resumed = checkpoint.folder if checkpoint else None
     return Job(
         about, position, resumed, description, module, weights, roles, ownership, order, train, evaluation, notices

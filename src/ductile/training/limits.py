@@ -14,9 +14,7 @@ def check_layout(layout: Layout, ranks: int) -> None:
 
 
 def check_supported(recipe: Recipe) -> None:
-    _refuse_reserved(
-        {"data.pack": recipe.data.pack, "lora": recipe.lora is not None, "quantize": bool(recipe.quantize)}
-    )
+    _refuse_reserved({"data.pack": recipe.data.pack})
 
 
 def _refuse_reserved(asked: dict[str, bool]) -> None:

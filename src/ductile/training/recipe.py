@@ -2,13 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ductile.files.dtypes import PRECISIONS
 from ductile.optim.schedule import ScheduleKind
 from ductile.state.options import JORDAN, AdamW, Clip, Coefficients, Muon
 from ductile.training.data_section import Data
 from ductile.training.section import Amount, Count, Edges, Fraction, Limit, Positive, Precision, Section, Text
+
+
+def _one_or_more(value: object) -> object:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 class Batch(Section):
@@ -49,7 +53,7 @@ class OptimizerSettings(Section):
     decay_steps: Count | None = None
     final_lr_factor: Annotated[Amount, Field(le=1)] = 0.0
     muon: MuonSettings = MuonSettings()
-    roles: dict[Text, Literal["adamw", "muon"]] = {}
+    roles: dict[Text, Literal["adamw", "muon"]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -76,6 +80,16 @@ class OptimizerSettings(Section):
 class Moe(Section):
     balance_loss: Amount = 0.0
     bias_rate: Amount = 0.0
+
+
+class LoraSettings(Section):
+    rank: Annotated[Positive, Field(le=1 << 16)] = 8
+    alpha: Limit = 16.0
+    dropout: Fraction = 0.0
+    targets: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more), Field(min_length=1)] | None = None
+    rslora: bool = False
+    dtype: Precision | None = None
+    adapter: Text | None = None
 
 
 class Layout(Section):
@@ -116,8 +130,8 @@ class Recipe(Section):
     batch: Batch = Batch()
     optimizer: OptimizerSettings = OptimizerSettings()
     moe: Moe = Moe()
-    lora: dict[str, Any] | None = None
-    quantize: str | None = None
+    lora: LoraSettings | None = None
+    quantize: Text | dict[Text, Text | None] | None = None
     layout: Layout = Layout()
     checkpoint: Checkpoints = Checkpoints()
     logging: Logging = Logging()

@@ -167,6 +167,10 @@ _SYNONYMS = {
     "batch_size": "batch.step_rows",
     "micro_batch_size": "batch.micro_rows",
     "max_grad_norm": "optimizer.clip",
+    "r": "lora.rank",
+    "lora_alpha": "lora.alpha",
+    "target_modules": "lora.targets",
+    "load_in_4bit": "quantize",
     "gradient_checkpointing": "recompute",
 }
 

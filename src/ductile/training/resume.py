@@ -27,10 +27,12 @@ _FREE = (
     "data.eval",
     "optimizer.non_finite",
 )
-_FIXED = (
+_FIXED: tuple[str, ...] = (
     "model",
     "init",
     "freeze",
+    "lora",
+    "quantize",
     "optimizer.name",
     "optimizer.masters",
     "optimizer.amsgrad",
@@ -79,7 +81,11 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
         for key in after
         if before[key] != after[key] and key not in _FREE and key.partition(".")[0] not in _FREE
     }
-    if fixed := [changes[key] for key in _FIXED if key in changes]:
+    fixed_keys = _FIXED
+    if saved.recipe.lora and now.recipe.lora:  # Its base is known by a hash, so it may move but not be cast.
+        changes.pop("model", None)
+        fixed_keys += ("precision",)
+    if fixed := [changes[key] for key in fixed_keys if key in changes]:
         raise InputError(f"the saved state cannot serve this recipe: {'; '.join(fixed)}. Use a new `output`")
     if now.steps < saved.steps:
         changes["steps"] = f"the run had {saved.steps} steps and now has {now.steps}"
@@ -104,7 +110,11 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
-        if isinstance(value, dict) and key not in ("roles", "owners", "lora"):
+        if isinstance(value, dict) and key not in ("roles", "owners", "lora", "quantize"):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, list(value.items()) if key == "roles" else value  # later patterns win, so order counts
+            # Later patterns win, so their order counts.
+            yield (
+                prefix + key,
+                list(value.items()) if key in ("roles", "quantize") and isinstance(value, dict) else value,
+            )

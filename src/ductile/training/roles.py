@@ -32,9 +32,8 @@ def choose_roles(module: Any, settings: OptimizerSettings, saved: Mapping[str, R
         if settings.name == "muon" and not any(role.kind == "muon" for role in roles.values()):
             raise InputError("optimizer.name is muon, and no parameter has that role. Name some in optimizer.roles")
     for pattern in settings.no_decay:
-        roles.update(
-            {name: replace(roles[name], decay=False) for name in matching(module, pattern, "optimizer.no_decay")}
-        )
+        names = matching(module, pattern, "optimizer.no_decay")
+        roles.update({name: replace(roles[name], decay=False) for name in names if name in roles})
     return roles
 
 

@@ -213,7 +213,8 @@ class Trainer:
         for attempt in itertools.count():
             extra = to_extra(self.position, replace(self.job.about, seconds=self._seconds))
             try:
-                save(path, self.model, self.optimizer, self.window, extra=extra, attachments=self.job.description.files)
+                files, lora = self.job.description.files, self.job.recipe.lora is not None
+                save(path, self.model, self.optimizer, self.window, extra=extra, attachments=files, adapters_only=lora)
                 break
             except NonFiniteError as error:
                 if attempt or not self._may_skip:

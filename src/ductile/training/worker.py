@@ -10,6 +10,7 @@ import transformers
 import xxhash
 
 from ductile.errors import DuctileError
+from ductile.nn.projection import projections_of
 from ductile.training import machine
 from ductile.training.job import Job, Request, prepare
 from ductile.training.reporter import Reporter
@@ -90,7 +91,8 @@ def _fingerprint(request: Request, job: Job) -> str:
 
 def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:
     recipe = job.recipe
-    values = sum(math.prod(placement.piece.shape) for placement in trainer.model.placements.values())
+    values = sum(math.prod(p.piece.shape) for p in trainer.model.placements.values() if p.dtype.is_floating_point)
+    values += sum(math.prod(p.shape) for m in job.module.modules() for p in projections_of(m).values() if p.packing)
     ranks = f"{group.world} {group.device.type.upper()} rank{'s' if group.world > 1 else ''}"
     reporter.say(
         f"{recipe.model}: {values:,} parameters in {recipe.precision} on {ranks}; "

@@ -1,0 +1,152 @@
+"""A matrix product whose weight may be packed, and may have low-rank adapters beside it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ductile.layout.piece import Shape
+from ductile.nn.awq import AwqFormat
+from ductile.nn.nf4 import Nf4Format
+
+Packing = Nf4Format | AwqFormat
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Adds scale x B A dropout(x) to a projection's output, or to one half of it."""
+
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    rslora: bool = False
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # if it has its own
+    half: int | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """How a module applies one of its weights. Names are those of the module's own parameters."""
+
+    weight: str
+    outputs: int
+    inputs: int
+    dtype: torch.dtype  # of the floating weight, also once it is packed
+    experts: Shape = ()  # the leading dim of a stack
+    transposed: bool = False  # the floating weight is [inputs, outputs]
+    bias: str | None = None
+    halves: tuple[str, ...] = ()  # the names of a fused gate and up
+    interleaved: bool = False  # their outputs alternate
+    packing: Packing | None = None
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        """Of the floating weight."""
+        return (*self.experts, *((self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)))
+
+    @functools.cached_property
+    def words(self) -> dict[str, str]:
+        """The parameter that holds each part of the packing."""
+        parts = self.packing.parts(self.experts, self.outputs, self.inputs) if self.packing else {}
+        return {part: f"{self.weight}_{part}" for part in parts}
+
+    def names_of(self, adapter: Adapter) -> tuple[str, str]:
+        stem = f"{self.weight if adapter.half is None else self.halves[adapter.half]}_" if self.experts else ""
+        return f"{stem}lora_A", f"{stem}lora_B"
+
+    def shapes_of(self, adapter: Adapter) -> tuple[Shape, Shape]:
+        outputs = self.outputs if adapter.half is None else self.outputs // 2
+        return (*self.experts, adapter.rank, self.inputs), (*self.experts, outputs, adapter.rank)
+
+    def outputs_of(self, adapter: Adapter) -> slice:
+        if adapter.half is None:
+            return slice(None)
+        size = self.outputs // 2
+        return (
+            slice(adapter.half, None, 2) if self.interleaved else slice(adapter.half * size, (adapter.half + 1) * size)
+        )
+
+    def matrix(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+        """[outputs, inputs], without the adapters, from one expert's slice of each parameter."""
+        if self.packing is None:
+            return (weights[self.weight].T if self.transposed else weights[self.weight]).to(dtype)
+        words = {part: weights[name] for part, name in self.words.items()}
+        return self.packing.decode(words, self.outputs, self.inputs, dtype)
+
+    def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool) -> Tensor:
+        bias = weights.get(self.bias) if self.bias else None
+        if self.packing is None:
+            out = F.linear(rows, self.matrix(weights, rows.dtype), bias)
+        else:
+            out = _PackedProduct.apply(rows, bias, functools.partial(self.matrix, dict(weights), rows.dtype))
+        for adapter in self.adapters:
+            a, b = (weights[name] for name in self.names_of(adapter))
+            narrow = F.linear(F.dropout(rows.to(a.dtype), adapter.dropout, training), a)
+            if adapter.half is None and a.dtype == out.dtype:
+                out.addmm_(narrow, b.T, alpha=adapter.scale)
+            else:
+                out[:, self.outputs_of(adapter)].add_(F.linear(narrow, b), alpha=adapter.scale)
+        return out
+
+
+class _PackedProduct(torch.autograd.Function):
+    """Decodes again in backward, so that no floating copy of the weight outlives a product."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, bias: Tensor | None, decode: Callable[[], Tensor]) -> Tensor:
+        ctx.decode = decode
+        return F.linear(rows, decode(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        for_rows, for_bias, _ = ctx.needs_input_grad
+        return d_out @ ctx.decode() if for_rows else None, d_out.sum(dim=0) if for_bias else None, None
+
+
+class _ProjectedLinear(nn.Module):
+    """Mixed into the class of a linear layer, which so keeps its place, its hooks and its type."""
+
+    projections: dict[str, Projection]
+
+    def forward(self, x: Tensor) -> Tensor:
+        projection, weights = self.projections["weight"], self._parameters
+        out = projection(weights, x.reshape(-1, projection.inputs), self.training)  # type: ignore[arg-type]
+        return out.view(*x.shape[:-1], projection.outputs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight" or name in self._parameters:
+            return super().__getattr__(name)
+        # Some models read a layer's weight instead of calling the layer.
+        projection, weights = self.projections[name], dict(self.named_parameters())
+        if any(weights[part].is_meta for part in projection.words.values()):
+            return torch.empty(projection.shape, dtype=projection.dtype, device="meta")
+        matrix = projection.matrix(weights, projection.dtype)
+        return matrix.T if projection.transposed else matrix
+
+
+@functools.cache
+def projected_class(linear: type) -> type[nn.Module]:
+    return type(f"Adapted{linear.__name__}", (_ProjectedLinear, linear), {})
+
+
+def projections_of(module: nn.Module) -> dict[str, Projection]:
+    found = vars(module).get("projections")
+    return found if isinstance(found, dict) and all(isinstance(p, Projection) for p in found.values()) else {}
+
+
+def adapters_of(root: nn.Module) -> Iterator[tuple[str, Adapter]]:
+    """Each A and each B, by its name in the model."""
+    for prefix, module in root.named_modules():
+        for projection in projections_of(module).values():
+            for adapter in projection.adapters:
+                yield from ((f"{prefix}.{name}".lstrip("."), adapter) for name in projection.names_of(adapter))
