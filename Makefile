@@ -39,5 +39,6 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.moe
 	$(BIN)/python -m benchmarks.lora
+	$(BIN)/python -m benchmarks.mhc
 	$(BIN)/python -m benchmarks.muon
 	$(BIN)/python -m benchmarks.reshard

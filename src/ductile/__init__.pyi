@@ -21,11 +21,16 @@ from .models.adapt import adapt as adapt
 from .models.adaptation import Lora as Lora
 from .models.causal_lm import CausalLoss as CausalLoss
 from .models.export import export as export
+from .models.indexers import Indexers as Indexers
 from .models.open import open_model as open_model
 from .models.roles import muon_roles as muon_roles
 from .models.routers import Routers as Routers
 from .nn.awq import AWQ as AWQ
 from .nn.experts import Experts as Experts
+from .nn.hyper import HyperConnection as HyperConnection
+from .nn.hyper import HyperLayer as HyperLayer
+from .nn.hyper import HyperModel as HyperModel
+from .nn.hyper import HyperStack as HyperStack
 from .nn.initial import random_weights as random_weights
 from .nn.seeds import seed_microbatch as seed_microbatch
 from .optim.optimizer import Optimizer as Optimizer

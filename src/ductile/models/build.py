@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ductile.layout.copy import Fill
-from ductile.models.experts import route_experts
+from ductile.models.connections import use_our_connections
+from ductile.models.experts import fill_hash_tables, route_experts
 from ductile.models.source import refusing
 from ductile.nn.attention import with_fast_attention
 from ductile.nn.initial import random_weights
@@ -53,6 +54,7 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: 
         torch.default_generator.manual_seed(derive_seed("buffers", seed))
         model.initialize_weights()
     route_experts(model)
+    use_our_connections(model)
     if dtype == torch.bfloat16:
         for layer in default_units(model):
             layer.forward = with_fast_attention(layer.forward)
@@ -70,6 +72,7 @@ def initial_weights(model: Any, seed: int) -> Fill:
     if unwritten := [name for name, b in model.named_buffers() if name in saved and not b._version and not b.any()]:
         for name, value in construct(unwritten).items():
             model.get_buffer(name).copy_(value)
+    fill_hash_tables(model, seed)
     return random_weights(model, seed, lambda module: owners[module]._init_weights(module), construct)
 
 

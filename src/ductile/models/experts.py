@@ -4,14 +4,18 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ductile.nn.experts import Routing
 from ductile.nn.projection import Projection
+from ductile.nn.seeds import derive_seed
 from ductile.parallel.unit import default_units
 
 SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")  # what transformers calls them
+HASH_TABLE = "tid2eid"  # and the experts of each token id, in a router that does not choose
 _IMPLEMENTATION = "ductile"
 
 
@@ -37,6 +41,21 @@ def route_experts(model: Any) -> None:
                 {n: b.float() for n, b in owner._buffers.items() if n in SELECTION_BIASES and b is not None}
             )
         model.set_experts_implementation(_IMPLEMENTATION)
+
+
+def fill_hash_tables(model: nn.Module, seed: int) -> None:
+    """transformers leaves them zero, which sends every token to expert 0.
+
+    Each run of as many token ids as there are experts uses all experts equally, in an order of its own. Neighbouring
+    ids are about equally frequent, so the load is even too. No token has an expert twice.
+    """
+    for name, router in model.named_modules():
+        if (table := router._buffers.get(HASH_TABLE)) is not None:
+            (tokens, choices), experts = table.shape, len(router.get_parameter("weight"))
+            generator = np.random.default_rng(derive_seed("hash table", seed, name))
+            orders = generator.permuted(np.tile(np.arange(experts), (-(-tokens // experts), 1)), axis=1)
+            rows = np.stack([np.roll(orders, shift, axis=1) for shift in range(choices)], axis=-1)
+            table.copy_(torch.from_numpy(rows.reshape(-1, choices)[:tokens]))
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

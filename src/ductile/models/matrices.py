@@ -42,8 +42,9 @@ def find_matrices(root: nn.Module) -> dict[str, Matrix]:
     holders = Counter(p for module in root.modules() for p in module.parameters(recurse=False))
     attending = {
         inner
-        for module in root.modules()
-        if re.search("Attention|Attn|DeltaNet", type(module).__name__) and not _has_feed_forward(module)
+        for path, module in root.named_modules()
+        if re.search("Attention|Attn|DeltaNet", type(module).__name__) or path.endswith((".attention", ".attn"))
+        if not _has_feed_forward(module)
         for inner in module.modules()
     }
     found = {}

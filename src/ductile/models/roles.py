@@ -38,7 +38,14 @@ def _matrices(module: Any, attribute: str, expert_counts: set[int]) -> Iterator[
         transposed, weight = isinstance(module, Conv1D), module._parameters.get("weight")
         # A router has an output for each expert, and a gate has one.
         if weight is not None and weight.ndim == 2 and weight.shape[transposed] not in {1, *expert_counts}:
-            yield weight, Role("muon", transposed=transposed, parts=2 if attribute in _FUSED_GATE_AND_UP else 1)
+            yield (
+                weight,
+                Role(
+                    "muon",
+                    transposed=transposed,
+                    parts=2 if attribute in _FUSED_GATE_AND_UP else getattr(module, "n_groups", 1),
+                ),
+            )
     elif is_fused_experts(module):
         stack = Role("muon", stack=True, transposed=module.is_transposed)
         for name, parameter in module.named_parameters(recurse=False):

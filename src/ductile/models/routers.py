@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ductile.errors import InputError
-from ductile.models.experts import SELECTION_BIASES
+from ductile.models.experts import HASH_TABLE, SELECTION_BIASES
 from ductile.nn.experts import balance_term, bias_step, routing_of
 from ductile.parallel.unit import default_units
 
@@ -29,6 +29,11 @@ class _Layer:
         """It only selects experts, and gets no gradient."""
         named = (buffer for name, buffer in self.block.named_buffers() if name.rpartition(".")[2] in SELECTION_BIASES)
         return next((buffer for buffer in named if buffer.numel() == self.count), None)
+
+    @property
+    def learned(self) -> bool:
+        """A table's choices cannot be balanced."""
+        return not hasattr(self.router, HASH_TABLE)
 
     @property
     def scoring(self) -> Callable[[Tensor], Tensor] | None:
@@ -69,7 +74,7 @@ class Routers:
 
     def require(self, *, balance: bool, bias: bool) -> None:
         """Refuse what this model's routers cannot do."""
-        if (balance or bias) and not self._layers:
+        if (balance or bias) and not any(layer.learned for layer in self._layers):
             raise InputError("the model has no experts that can be balanced")
         if balance and not all(layer.scoring for layer in self._layers):
             raise InputError("a balancing loss needs routers that show their logits and score them in one known way")
@@ -124,7 +129,7 @@ class Routers:
                 raise InputError(
                     f"the router of layer {layer.number} does not show its logits, which a balancing loss needs"
                 )
-            if (logits := routes.logits.get(layer)) is not None and (scoring := layer.scoring):
+            if (logits := routes.logits.get(layer)) is not None and layer.learned and (scoring := layer.scoring):
                 logits = logits.index_select(0, positions.to(logits.device)).float()
                 terms.append(balance_term(scoring(logits), counts.to(logits.device)))
         return torch.stack(terms).mean()

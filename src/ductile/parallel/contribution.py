@@ -3,6 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,26 +20,36 @@ class Contribution:
     auxiliary: Tensor | None
     tally: Tensor | None
 
-    def ballot(self, ran: bool) -> list[float]:
-        """The scalars of its `Totals`, and then the length of its tally. `ran` says whether the model was called."""
+    def ballot(self, ran: bool) -> list[Any]:
+        """The scalars of its `Totals`, their terms, and the length of its tally. `ran` says whether the model was
+        called."""
         count, weight = count_and_weight(self.count, self.weight)
         _require_scalar(self.loss, "loss")
         if not self.loss.requires_grad:
             raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
         if not ran:
             raise InputError("the loss does not come from a call of the model in this round")
+        several = isinstance(self.auxiliary, Tensor) and self.auxiliary.ndim == 1
         if self.auxiliary is not None:
-            _require_scalar(self.auxiliary, "auxiliary loss")
+            _require_scalar(self.auxiliary.sum() if several else self.auxiliary, "auxiliary loss")
         tally = self.tally
         if tally is not None and not (
             isinstance(tally, Tensor) and tally.ndim == 1 and len(tally) and tally.dtype in (torch.int32, torch.int64)
         ):
             raise InputError("the tally must be a vector of integers")
-        auxiliary = 0.0 if self.auxiliary is None else self.auxiliary.item()
-        return [weight, count, 1, self.loss.item(), auxiliary, 0 if tally is None else len(tally)]
+        terms = [] if self.auxiliary is None else self.auxiliary.reshape(-1).tolist()
+        return [
+            weight,
+            count,
+            1,
+            self.loss.item(),
+            sum(terms, 0.0),
+            terms if several else [],
+            0 if tally is None else len(tally),
+        ]
 
     def objective(self) -> Tensor:
-        return self.loss if self.auxiliary is None else self.loss + self.auxiliary
+        return self.loss if self.auxiliary is None else self.loss + self.auxiliary.sum()
 
 
 def count_and_weight(count: object, weight: object) -> tuple[int, float]:

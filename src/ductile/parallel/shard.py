@@ -55,7 +55,8 @@ def shard(
         group: By default, all ranks.
         units: The submodules to gather one at a time, in the order that they run; by default the largest stack of
             layers. Ranks may skip any. Other parameters, and any that units share, are gathered for the whole round.
-        compute_dtype: What floating parameters and inputs are cast to when used. By default, a parameter's own dtype.
+        compute_dtype: What floating parameters and inputs are cast to when used. By default, a parameter's own dtype,
+            which is also kept inside any module whose `keeps_dtype` is true.
         storage_dtype: What trainable parameters are kept in. By default, their own dtype.
         weights: `weights(name, span, out)` fills this rank's part of each parameter. See `random_weights`.
         recompute: Drop each unit's activations, and compute them again in backward.
@@ -207,6 +208,9 @@ def _find_parameters(
         raise InputError(f"compute_dtype must be a floating dtype, not {compute_dtype}")
     layers = {value: layer for layer, routing in routings.items() for value in routing.module.parameters()}
     own_dtype = {name for name, adapter in adapters_of(module) if adapter.dtype}
+    for prefix, member in module.named_modules():
+        if getattr(member, "keeps_dtype", False):
+            own_dtype.update(name for name, _ in member.named_parameters(prefix))
     parameters = []
     for value, used in uses.items():
         name, *aliases = (use[0] for use in used)

@@ -1,5 +1,6 @@
 """The weighted window: the unnormalised gradient sums of one optimizer step."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -71,7 +72,8 @@ class Window:
         """Collective. Add this rank's microbatch, and end the round.
 
         `loss` is the unnormalised, weighted sum over its `count` targets. `weight` is the sum of their weights, by
-        default `count`; it never multiplies the loss. `auxiliary` is a further loss on the same scale, totalled apart.
+        default `count`; it never multiplies the loss. `auxiliary` is a further loss on the same scale, totalled apart;
+        or a vector of them, each of which also gets a total in `terms`.
         `tally` is a vector of integers to add up, such as router counts. After a refusal the window is unchanged, and
         the round starts again from its forward pass.
         """
@@ -104,7 +106,7 @@ class Window:
             for rank, (scale, _) in enumerate(vote.values):
                 require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
             active = {rank: ballot for rank, (_, ballot) in enumerate(vote.values) if ballot}
-            totals = self._totals_with(Totals(*ballot[:-1]) for ballot in active.values())
+            totals = self._totals_with(replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in active.values())
             tally = self._tally_with(
                 microbatch.tally if microbatch else None, {ballot[-1] for ballot in active.values()}
             )
@@ -254,5 +256,7 @@ class Window:
         for new in additions:  # Keeps the bits: one at a time, in order.
             added = ("weight", "count", "microbatches", "loss", "auxiliary")
             totals = replace(totals, **{key: getattr(totals, key) + getattr(new, key) for key in added})
+            pairs = itertools.zip_longest(totals.terms, new.terms, fillvalue=0.0)
+            totals = replace(totals, terms=tuple(a + b for a, b in pairs))
         check_window(self._dtype, self._scale, totals)
         return totals

@@ -102,6 +102,7 @@ def _window(records: Sequence[WindowRecord], planner: Planner, replica: int | No
         require_same(subject, "the weight", first.totals.weight, header.totals.weight)
         require_same(subject, "the loss", repr(float(first.totals.loss)), repr(float(header.totals.loss)))
         require_same(subject, "the auxiliary loss", *(repr(float(h.totals.auxiliary)) for h in (first, header)))
+        require_same(subject, "the auxiliary terms", repr(first.totals.terms), repr(header.totals.terms))
         require_same(subject, "the tally", first.totals.tally, header.totals.tally)
     gradients = {}
     for name, move in moves.items():

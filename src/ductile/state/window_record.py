@@ -26,6 +26,7 @@ class Totals:
     loss: AnyFloat = 0.0  # the sum of the loss sums, not scaled
     auxiliary: AnyFloat = 0.0  # the same for the terms that are trained with the loss and logged apart from it
     tally: tuple[int, ...] = ()  # whatever the caller counts, such as each expert's tokens
+    terms: tuple[AnyFloat, ...] = ()  # the parts of `auxiliary`, where it was given as a vector
 
     @property
     def mean_loss(self) -> float | None:

@@ -17,6 +17,7 @@ from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership, describe_owners
 from ductile.models.adaptation import describe
 from ductile.models.build import build_on_meta
+from ductile.models.indexers import Indexers
 from ductile.models.open import with_weights
 from ductile.models.routers import Routers
 from ductile.models.source import Description, find_model
@@ -97,6 +98,8 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
+    if recipe.indexer_loss:
+        Indexers(module).require()
     train, evaluation, notices = read_data(recipe, description, module)
     order = Order(len(train.rows), recipe.batch.step_rows, recipe.batch.micro_rows, recipe.seed, recipe.data.shuffle)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch

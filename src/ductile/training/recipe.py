@@ -130,6 +130,7 @@ class Recipe(Section):
     batch: Batch = Batch()
     optimizer: OptimizerSettings = OptimizerSettings()
     moe: Moe = Moe()
+    indexer_loss: Amount = 0.0
     lora: LoraSettings | None = None
     quantize: Text | dict[Text, Text | None] | None = None
     layout: Layout = Layout()

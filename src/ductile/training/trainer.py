@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ductile.checkpoint.save import save
 from ductile.data.order import Microbatch, collate
 from ductile.errors import NonFiniteError
 from ductile.models.causal_lm import CausalLoss
+from ductile.models.indexers import Indexers
 from ductile.models.routers import Routers
 from ductile.nn.seeds import seed_microbatch
 from ductile.optim.optimizer import Optimizer
@@ -45,6 +47,7 @@ class Trainer:
         )
         self.loss = CausalLoss(self.model)
         self.routers = Routers(job.module)
+        self.indexers = Indexers(job.module if recipe.indexer_loss else torch.nn.Module())
         self.window = Window(self.model)
         self.optimizer = Optimizer(
             self.model,
@@ -101,13 +104,16 @@ class Trainer:
         if self.group.rank < len(microbatches):
             batch = collate([job.train.rows[job.order.row_at(position)] for position in microbatches[self.group.rank]])
             seed_microbatch(job.recipe.seed, self.position.step + 1, window.totals.microbatches + self.group.rank)
-            with self.routers.watch() as routes:
+            with self.routers.watch() as routes, self.indexers.watch() as seen:
                 loss = self._loss_of(batch)
             tally = self.routers.tally(routes, batch.tokens) if self.routers else None
-            balance = None
+            auxiliary = None
             if tally is not None and (strength := job.recipe.moe.balance_loss):
-                balance = self.routers.balance(routes, batch.tokens, tally) * (strength * batch.weight)
-            window.backward(loss, count=batch.count, weight=batch.weight, auxiliary=balance, tally=tally)
+                auxiliary = self.routers.balance(routes, batch.tokens, tally) * (strength * batch.weight)
+            if self.indexers:
+                term = self.indexers.loss(seen, batch.tokens) * (job.recipe.indexer_loss * batch.weight)
+                auxiliary = torch.stack([torch.zeros_like(term) if auxiliary is None else auxiliary, term])
+            window.backward(loss, count=batch.count, weight=batch.weight, auxiliary=auxiliary, tally=tally)
         else:
             window.idle()
         self.position = replace(self.position, row=microbatches[-1].stop)
@@ -147,6 +153,10 @@ class Trainer:
             metrics["skipped"] = True
         if totals.tally:
             metrics |= self._balance(totals, updated=norm is not None)
+        if strength := self.job.recipe.indexer_loss:
+            metrics["indexer_loss"] = (
+                totals.terms[1] / totals.weight / strength if totals.weight and totals.terms else None
+            )
         last = step == self.job.about.steps
         if self.job.evaluation and (last or (logging.eval_every_steps and step % logging.eval_every_steps == 0)):
             metrics["eval_loss"] = self._evaluate()
@@ -169,7 +179,8 @@ class Trainer:
             for layer, counts in loads.items()
         }
         self.position = replace(self.position, loads=recent)
-        term = totals.auxiliary / totals.weight / moe.balance_loss if moe.balance_loss and totals.weight else None
+        total = totals.terms[0] if totals.terms else totals.auxiliary
+        term = total / totals.weight / moe.balance_loss if moe.balance_loss and totals.weight else None
         return {**({"balance_loss": term} if moe.balance_loss else {}), "expert_load": loads}
 
     def _update(self, step: int, factor: float) -> float | None:

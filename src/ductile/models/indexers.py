@@ -1,0 +1,75 @@
+"""Training the indexers of DeepSeek-V4's compressed sparse attention.
+
+An indexer only picks blocks, so the language loss gives it no gradient. It learns to predict the attention itself.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ductile.errors import InputError
+
+Seen = dict[nn.Module, dict[str, Tensor]]
+
+
+class Indexers:
+    """Computes the indexers' loss, which trains nothing else. False for a model that has none."""
+
+    def __init__(self, module: nn.Module) -> None:
+        found = {m: getattr(getattr(m, "compressor", None), "indexer", None) for m in module.modules()}
+        self._indexers: dict[nn.Module, Any] = {
+            m: indexer for m, indexer in found.items() if hasattr(indexer, "scorer")
+        }
+        for indexer in self._indexers.values():
+            if _detach not in indexer._forward_pre_hooks.values():  # It stays, for a layer that is computed again.
+                indexer.register_forward_pre_hook(_detach, with_kwargs=True)
+
+    def __bool__(self) -> bool:
+        return bool(self._indexers)
+
+    def require(self) -> None:
+        if not self._indexers:
+            raise InputError("indexer_loss needs a model with compressed sparse attention, and this has no indexer")
+
+    @contextmanager
+    def watch(self) -> Iterator[Seen]:
+        """Around a forward pass."""
+        seen: Seen = {}
+
+        def note(attention: nn.Module, what: str, _: nn.Module, args: Any, output: Any) -> None:
+            notes = seen.setdefault(attention, {})
+            if what == "mass":  # The blocks are the last keys.
+                output = output[1].detach()[..., -notes["scores"].shape[-1] :].sum(dim=1, dtype=torch.float32)
+            notes[what] = output
+
+        with ExitStack() as hooks:
+            for attention, indexer in self._indexers.items():
+                for what, module in (("scores", indexer.scorer), ("chosen", indexer), ("mass", attention)):
+                    hooks.enter_context(module.register_forward_hook(functools.partial(note, attention, what)))
+            yield seen
+
+    def loss(self, seen: Seen, tokens: Tensor) -> Tensor:
+        """The mean, over the layers and the tokens that the mask keeps, of KL(attention || softmax of the scores).
+
+        Both are over a token's chosen blocks, and the attention is summed over the heads.
+        """
+        self.require()
+        terms = []
+        for notes in seen.values():
+            chosen = notes["chosen"].long()
+            valid = (chosen >= 0) & tokens.to(chosen.device)[..., None]
+            scores, mass = (notes[what].gather(-1, chosen.clamp(min=0)) for what in ("scores", "mass"))
+            target = nn.functional.normalize(mass * valid, p=1, dim=-1, eps=1e-30)
+            # Not minus infinity, which would give NaN for a token that has no block yet.
+            logs = scores.masked_fill(~valid, -1e30).log_softmax(dim=-1)
+            terms.append((target.xlogy(target) - target * logs).sum())
+        return torch.stack(terms).mean() / max(int(tokens.sum()), 1)
+
+
+def _detach(_: nn.Module, args: Any, kwargs: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.detach, (args, kwargs))
