@@ -25,8 +25,16 @@ SETTINGS = {
     "intermediate_size": None,
     "partial_rotary_factor": 0.4,
     "tie_word_embeddings": False,
-    "n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 22, "sliding_window": 4,
-    "q_lora_rank": 8, "o_groups": 2, "o_lora_rank": 6, "index_n_heads": 4, "index_head_dim": 6, "index_topk": 3,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "sliding_window": 4,
+    "q_lora_rank": 8,
+    "o_groups": 2,
+    "o_lora_rank": 6,
+    "index_n_heads": 4,
+    "index_head_dim": 6,
+    "index_topk": 3,
 }
 
 

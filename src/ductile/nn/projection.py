@@ -33,6 +33,14 @@ class Adapter:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
 
+class SharedWeights(dict[str, Tensor]):
+    """One expert's weights for several products in a row. Each matrix is decoded once, until `decoded` is cleared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.decoded: dict[tuple[str, torch.dtype], Tensor] = {}
+
+
 @dataclass(frozen=True)
 class Projection:
     """How a module applies one of its weights. Names are those of the module's own parameters."""
@@ -80,15 +88,19 @@ class Projection:
         """[outputs, inputs], without the adapters, from one expert's slice of each parameter."""
         if self.packing is None:
             return (weights[self.weight].T if self.transposed else weights[self.weight]).to(dtype)
-        words = {part: weights[name] for part, name in self.words.items()}
-        return self.packing.decode(words, self.outputs, self.inputs, dtype)
+        decoded = weights.decoded if isinstance(weights, SharedWeights) else {}
+        if (self.weight, dtype) not in decoded:
+            words = {part: weights[name] for part, name in self.words.items()}
+            decoded[self.weight, dtype] = self.packing.decode(words, self.outputs, self.inputs, dtype)
+        return decoded[self.weight, dtype]
 
     def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool) -> Tensor:
         bias = weights.get(self.bias) if self.bias else None
         if self.packing is None:
             out = F.linear(rows, self.matrix(weights, rows.dtype), bias)
         else:
-            out = _PackedProduct.apply(rows, bias, functools.partial(self.matrix, dict(weights), rows.dtype))
+            kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
+            out = _PackedProduct.apply(rows, bias, functools.partial(self.matrix, kept, rows.dtype))
         for adapter in self.adapters:
             a, b = (weights[name] for name in self.names_of(adapter))
             narrow = F.linear(F.dropout(rows.to(a.dtype), adapter.dropout, training), a)

@@ -106,7 +106,9 @@ class Window:
             for rank, (scale, _) in enumerate(vote.values):
                 require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
             active = {rank: ballot for rank, (_, ballot) in enumerate(vote.values) if ballot}
-            totals = self._totals_with(replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in active.values())
+            totals = self._totals_with(
+                replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in active.values()
+            )
             tally = self._tally_with(
                 microbatch.tally if microbatch else None, {ballot[-1] for ballot in active.values()}
             )

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
