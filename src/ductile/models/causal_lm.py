@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ductile.models.deferred import DeferredLogits, deferring
+from ductile.models.packing import require_packable
 from ductile.nn.loss import IGNORED, cross_entropy_sum, head_cross_entropy_sum
 from ductile.parallel.model import ShardedModel
 
@@ -28,32 +29,47 @@ class CausalLoss:
         ]
 
     def __call__(
-        self, input_ids: Tensor, labels: Tensor, weights: Tensor | None = None, *, scale: float = 1.0
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        weights: Tensor | None = None,
+        *,
+        scale: float = 1.0,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """One round's forward. Pass the window's `scale`.
 
         The tensors are [rows, length], padded on the right. Labels are not shifted, and -100 marks those to ignore.
+        For packed rows, `positions` starts again from 0 at each document. Documents then neither see nor predict each
+        other, and a model that cannot keep them apart is refused.
         """
         length, device = input_ids.shape[1], self._model.group.device
-        rows, before = (labels[:, 1:] != IGNORED).nonzero(as_tuple=True)
-        positions = (rows * length + before).to(device)
+        wanted, packed = labels[:, 1:] != IGNORED, {}
+        if positions is not None:
+            wanted, packed = wanted & (positions[:, 1:] != 0), {"position_ids": positions.to(device)}
+        rows, before = wanted.nonzero(as_tuple=True)
+        places = (rows * length + before).to(device)
         targets = labels[rows, before + 1].to(device, torch.int64)
         factors = torch.ones(len(rows)) if weights is None else weights[rows, before + 1]
         factors = factors.to(device, torch.float32)
 
         self._reset_rotaries()
         with self._model.forward_pass():
+            if packed:
+                require_packable(self._model.module)
             with deferring(self._head):
-                # No mask is needed: padding comes last, and no position sees a later one.
-                logits = self._model.module(input_ids=input_ids.to(device), use_cache=False, return_dict=True).logits
+                # No mask is needed: padding comes last, and no position sees a later one. With a mask or a cache,
+                # transformers would also stop telling documents apart by their positions.
+                ids = input_ids.to(device)
+                logits = self._model.module(input_ids=ids, use_cache=False, return_dict=True, **packed).logits
             if isinstance(logits, DeferredLogits):
                 if logits.value is None and logits.shape[:-1] == input_ids.shape:
                     head = logits.head
                     transform = head.transform if head.operations else None
-                    hidden = _at(head.hidden, positions)
+                    hidden = _at(head.hidden, places)
                     return head_cross_entropy_sum(hidden, head.weight, head.bias, targets, factors, transform, scale)
                 logits = logits.computed()
-            return cross_entropy_sum(_at(logits[:, -length:], positions), targets, factors)
+            return cross_entropy_sum(_at(logits[:, -length:], places), targets, factors)
 
     def _reset_rotaries(self) -> None:
         """Keeps the bits: dynamic RoPE remembers the longest row that this rank has seen."""
