@@ -1,37 +1,22 @@
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ductile import InputError
+from ductile import Checkpoint, InputError
+from ductile.checkpoint.diff import ABOUT
 from ductile.data.order import Order, collate
-from ductile.data.rows import read_rows
-
-
-class Letters:
-    eos_token_id = 2
-
-    def __call__(self, texts, **_):
-        return {"input_ids": [[ord(letter) % 90 + 10 for letter in text] for text in texts]}
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    path = tmp_path_factory.mktemp("data") / "rows.jsonl"
-
-    def read(content, max_length=8):
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_rows(path, max_length, 101, Letters)
-
-    return read
+from tests.data.support import shown
 
 
 def test_a_text_gets_an_end_token_and_is_split_not_cut(read):
-    rows = read('{"text": "abcdefghij", "weight": 0.5}\n{"text": " "}\n')
-    assert [row.input_ids.tolist() for row in rows.rows] == [list(range(17, 25)), [25, 26, 2]]
-    assert (collate(rows.rows).count, collate(rows.rows).weight, rows.empty_lines) == (9, 4.5, [2])
+    corpus = read('{"text": "abcdefgxy", "weight": 0.5}\n{"text": " "}\n', max_length=8)
+    assert shown(corpus) == ["<s>⟦abcdefg⟧x0.5 ", "x⟦y</s>⟧x0.5 "]
+    assert (collate(corpus.rows).count, collate(corpus.rows).weight, corpus.summary.splits) == (9, 4.5, 1)
+    assert corpus.summary.drops["empty"].examples == [(0, "line 2")]
 
 
 def test_fully_labelled_rows_of_5_3_and_1_tokens_have_6_targets(read):
@@ -61,12 +46,12 @@ CLEAN = '{"text": "a\u2028b\x85c"}\n{"input_ids": [1, 2]}\n'
     ],
 )
 def test_the_way_a_file_was_saved_does_not_change_its_rows(read, saved):
-    assert read(saved).fingerprint == read(CLEAN).fingerprint
+    assert read(saved).summary.fingerprint == read(CLEAN).summary.fingerprint
 
 
 @pytest.mark.parametrize("edit", [("2]", "3]"), ("2]", '2], "weight": 2'), ("2]", '2], "labels": [1, -100]')])
 def test_any_edit_of_the_rows_changes_the_fingerprint(read, edit):
-    assert read(CLEAN.replace(*edit)).fingerprint != read(CLEAN).fingerprint
+    assert read(CLEAN.replace(*edit)).summary.fingerprint != read(CLEAN).summary.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -74,11 +59,11 @@ def test_any_edit_of_the_rows_changes_the_fingerprint(read, edit):
     [
         ('{"input_ids": [1, 2', "cut off"),
         ("[1]", "one JSON object"),
-        ('{"content": "a"}', "needs `text` or `input_ids`, and this has 'content'"),
-        ('{"text": 5}', "must be a string"),
+        ('{"content": "a"}', "needs one of: `input_ids`; `text`; .* This has 'content'"),
+        ('{"text": true}', "must be a string"),
         ('{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
-        ('{"input_ids": [1, 101]}', "token 101, outside the model's vocabulary of 101"),
+        ('{"input_ids": [1, 265]}', "token 265, outside the model's vocabulary of 265"),
         ('{"input_ids": [1, -100]}', "token -100"),
         ('{"input_ids": [1, 2.0]}', "integers"),
         ('{"input_ids": []}', "empty"),
@@ -89,14 +74,19 @@ def test_any_edit_of_the_rows_changes_the_fingerprint(read, edit):
         ('{"input_ids": [1, 2], "weight": 1, "token_weights": [1, 1]}', "not both"),
         ('{"input_ids": [1, 0], "attention_mask": [1, 0]}', "padding"),
         ('{"input_ids": [1, 2], "loss_mask": [0, 1]}', "Rename it to `token_weights`"),
-        ('{"text": "a", "Weight": 2}', "Rename it to `weight`"),
+        ('{"text": "a", "Weight": 2, "weight": 3}', "both `Weight` and `weight`"),
+        ('{"input_ids": [1, 2], "label": [1, 2]}', "Rename it to `labels`"),
+        ('{"text": "a", "labels": [1]}', "goes with `input_ids`"),
+        ('{"text": "a", "text": "b"}', "`text` is there twice"),
+        ('{"text": "a", "weight": "0,5"}', "decimal point"),
+        ('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "the limit is 100 levels"),
         ("[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_row_is_refused_with_its_file_and_line(read, line, message):
     with pytest.raises(InputError, match=rf"rows\.jsonl, line 3: .*{message}"):
-        read(b'{"text": "ab"}\n\n' + (line if isinstance(line, bytes) else line.encode()))
+        read(b'{"text": "ab"}\n\n' + (line if isinstance(line, bytes) else line.encode()), max_length=8)
 
 
 scalars = st.none() | st.booleans() | st.integers(-200, 200) | st.floats() | st.text(max_size=3) | st.just(10**400)
@@ -107,6 +97,12 @@ keys = st.sampled_from(["text", "input_ids", "labels", "weight", "token_weights"
 def test_any_line_is_read_or_refused(read, content):
     with contextlib.suppress(InputError):
         assert collate(read(content).rows).weight >= 0
+
+
+def test_the_first_release_gave_the_same_fingerprint(read):
+    fixture = Path(__file__).parents[1] / "fixtures/format-1"
+    saved = Checkpoint(fixture / "checkpoint").extra[ABOUT]["data"]
+    assert read.path(fixture / "rows.jsonl").summary.fingerprint == saved
 
 
 def windows(order, count):
@@ -132,3 +128,19 @@ def test_each_epoch_has_each_row_once_and_any_microbatch_can_be_resumed_from(row
     assert rows < 12 or seen[:rows] != seen[rows:]
     first = order.rest_of_window(rows)
     assert all(order.rest_of_window(microbatch.start) == first[index:] for index, microbatch in enumerate(first))
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0.1, 1.0, 2.5, 7.0])), min_size=2, max_size=4))
+def test_a_mixture_keeps_to_its_weights_and_each_source_finishes_its_rows_before_it_repeats_one(shares):
+    sizes, weights = zip(*shares, strict=True)
+    order = Order(sum(sizes), 4, 1, 3, True, tuple(shares))
+    rows = [order.row_at(position) for position in range(120)]
+    for source, (size, weight) in enumerate(shares):
+        own = range(sum(sizes[:source]), sum(sizes[: source + 1]))
+        for length in (13, 120):
+            due = length * weight / sum(weights)
+            assert abs(sum(row in own for row in rows[:length]) - due) < len(shares) / 2
+        taken = [row for row in rows if row in own]
+        assert all(sorted(taken[at : at + size]) == list(own) for at in range(0, len(taken) - size + 1, size))
+    # A resume asks for one position, with none before it.
+    assert [Order(sum(sizes), 9, 2, 3, True, tuple(shares)).row_at(at) for at in (119, 57)] == [rows[119], rows[57]]

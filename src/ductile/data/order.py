@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ class Order:
     micro_rows: int
     seed: int
     shuffle: bool
+    shares: tuple[tuple[int, float], ...] = ()  # if sources are mixed, each one's number of rows and its weight
+    _shuffled: dict[int, tuple[int, NDArray[np.intp]]] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def steps_an_epoch(self) -> int:
@@ -36,11 +39,39 @@ class Order:
         return [range(start, min(start + self.micro_rows, end)) for start in range(position, end, self.micro_rows)]
 
     def row_at(self, position: int) -> int:
-        epoch, offset = divmod(position, self.rows)
-        return int(_permutation(self.rows, derive_seed("order", self.seed, epoch))[offset]) if self.shuffle else offset
+        """In a mixture, each source goes through its own rows at its own pace, across the mixture's epochs."""
+        if not self.shares:
+            return self._within(0, self.rows, position)
+        first = 0
+        for source, ((rows, _), share) in enumerate(zip(self.shares, self._of_the_rest, strict=True)):
+            # A source takes the positions at which its rounded due goes up, and leaves the others to those after it.
+            taken, then = (math.floor(at * share + Fraction(1, 2)) for at in (position, position + 1))
+            if then > taken:
+                return first + self._within(source, rows, taken)
+            position, first = position - taken, first + rows
+        raise AssertionError("the last source takes all that is left")
+
+    @functools.cached_property
+    def _of_the_rest(self) -> list[Fraction]:
+        shares = proportions([weight for _, weight in self.shares])
+        return [share / sum(shares[source:]) for source, share in enumerate(shares)]
+
+    def _within(self, source: int, rows: int, position: int) -> int:
+        epoch, offset = divmod(position, rows)
+        if not self.shuffle:
+            return offset
+        if source not in self._shuffled or self._shuffled[source][0] != epoch:
+            key = (self.seed, epoch, source) if self.shares else (self.seed, epoch)
+            self._shuffled[source] = epoch, _permutation(rows, derive_seed("order", *key))
+        return int(self._shuffled[source][1][offset])
 
 
-@functools.lru_cache(maxsize=1)
+def proportions(weights: Sequence[float]) -> list[Fraction]:
+    """Exact, and of the weights as they are written, so that 0.7 and 0.3 are 7 and 3."""
+    exact = [Fraction(repr(weight)) for weight in weights]
+    return [weight / sum(exact) for weight in exact]
+
+
 def _permutation(length: int, seed: int) -> NDArray[np.intp]:
     """Keeps the bits: sorting by a fixed hash (SplitMix64), which no library's new release can change."""
     keys = np.arange(1, length + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
@@ -59,6 +90,7 @@ class Microbatch:
     tokens: Tensor  # false at padding
     count: int
     weight: float
+    positions: Tensor | None = None  # if a row holds several documents: each token's place in its own
 
 
 def collate(rows: Sequence[Row]) -> Microbatch:
@@ -79,4 +111,11 @@ def collate(rows: Sequence[Row]) -> Microbatch:
         torch.arange(shape[1]) < torch.tensor([[len(row.input_ids)] for row in rows]),
         len(targets),
         math.fsum(targets),
+        _positions(rows, shape[1]) if any(row.documents for row in rows) else None,
     )
+
+
+def _positions(rows: Sequence[Row], length: int) -> Tensor:
+    """The padding counts as one more document."""
+    parts = ((*(row.documents or [len(row)]), length - len(row)) for row in rows)
+    return torch.from_numpy(np.stack([np.concatenate([np.arange(size) for size in sizes]) for sizes in parts]))

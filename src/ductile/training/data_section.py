@@ -1,15 +1,128 @@
 """The recipe's `data` keys."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
 
-from ductile.training.section import Positive, Section, Text
+from ductile.data import source
+from ductile.data.fields import FIELDS
+from ductile.data.text import check_encoding
+from ductile.errors import nearest
+from ductile.training.section import Limit, Positive, Section, Text
+
+
+def _known_fields(columns: dict[str, str]) -> dict[str, str]:
+    for field in columns.keys() - FIELDS.keys():
+        raise ValueError(
+            f"{field} is no field.{nearest(field, FIELDS)} Write `field: your column`, such as `text: body`"
+        )
+    return columns
+
+
+def _one_character(delimiter: str) -> str:
+    delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter, delimiter)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError("should be one character, or `tab`")
+    return delimiter
+
+
+class Source(Section):
+    path: Text
+    """a file, folder, glob or fsspec URL; or with `format: datasets`, a data set's name or folder"""
+    weight: Limit | None = None
+    """this source's part in a mixture, counted in rows. Give it for every source or for none"""
+    format: source.Format = "auto"
+    """`auto` goes by a file's first bytes and its name. `csv` includes TSV"""
+    shape: source.Shape = "auto"
+    """which fields to train on, where a row has several shapes. `messages` includes ShareGPT"""
+    columns: Annotated[dict[Text, Text], AfterValidator(_known_fields)] = Field(default_factory=dict)
+    """a map from fields to your own columns, such as `{text: body}`"""
+    encoding: Annotated[Text, AfterValidator(check_encoding)] | None = None
+    """of a file that is not Unicode, such as `cp1252`"""
+    delimiter: Annotated[Text, AfterValidator(_one_character)] | None = None
+    """of a table, if it is not a comma, tab, semicolon or bar"""
+    documents: source.Documents = "file"
+    """what one document of a plain text file is"""
+    subset: Text | None = None
+    """a data set's configuration"""
+    split: Text | None = None
+    """a data set's split, `train` by default"""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.subset or self.split) and self.format != "datasets":
+            raise ValueError("`subset` and `split` need `format: datasets`")
+        return self
+
+    def plain(self) -> source.Source:
+        return source.Source(**self.model_dump(exclude={"weight"}))
+
+
+def _as_sources(value: Any, handler: Any) -> Any:
+    """A path stays as it is written. Anything else becomes a list, and is refused in words of its own."""
+    if not isinstance(value, dict | list | tuple):
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError("should be a path, a source or a list of them") from None
+    sources = []
+    for number, item in enumerate([value] if isinstance(value, dict) else value, 1):
+        try:
+            sources.append(Source.model_validate(item if isinstance(item, dict | Source) else {"path": item}))
+        except ValidationError as error:
+            raise ValueError(f"source {number}: {_explain(error)}") from None
+    if not sources:
+        raise ValueError("should have at least one source")
+    if len({one.weight is None for one in sources}) > 1:
+        raise ValueError("give a `weight` for every source or for none")
+    return tuple(sources)
+
+
+def _explain(error: ValidationError) -> str:
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key}." + (
+            nearest(key, Source.model_fields) or f" The keys are {', '.join(Source.model_fields)}."
+        )
+    cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"the key {key} is required" if problem["type"] == "missing" else f"{key}: {cause}".removeprefix(": ")
+
+
+Sources = Annotated[Text | tuple[Source, ...], WrapValidator(_as_sources)]
+
+
+def sources_of(written: Sources) -> tuple[Source, ...]:
+    return (Source(path=written),) if isinstance(written, str) else written
 
 
 class Data(Section):
-    train: Text
-    eval: Text | None = None
+    train: Sources
+    """a path, a source, or a list of them: see [Data](data.md)"""
+    eval: Sources | None = None
+    """the same, without weights. Its loss is logged at the last step"""
     max_length: Annotated[Positive, Field(ge=2)] = 512
+    """tokens a row"""
     pack: bool = False
+    """put several documents in a row, and keep them apart"""
     shuffle: bool = True
+    """a new order each epoch"""
+    train_prompts: bool = False
+    """learn the prompts as well as the answers"""
+    long_chats: source.LongChats = "drop"
+    """for a chat, or a prompt and completion, that is longer than a row. A text is always split"""
+    chat_template: Text | None = None
+    """a Jinja file to use in place of the model's chat template. Exports carry it"""
+    cache: Text | None = None
+    """the folder for tokenised data, `~/.cache/ductile` by default"""
+
+    @model_validator(mode="after")
+    def _each_evaluation_row_counts_once(self) -> Self:
+        if self.eval and sources_of(self.eval)[0].weight is not None:
+            raise ValueError("the sources of `eval` take no `weight`: each of their rows counts once")
+        return self
+
+    @property
+    def name(self) -> str:
+        """Of the training data, for a message."""
+        return ", ".join(one.path for one in sources_of(self.train))

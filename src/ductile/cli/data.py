@@ -1,0 +1,98 @@
+"""`ductile data`: what a recipe's data comes to, with no weights loaded."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import torch
+
+from ductile.cli.display import byte_progress
+from ductile.data.corpus import mix
+from ductile.data.order import proportions
+from ductile.data.rows import Row
+from ductile.errors import InputError, some
+from ductile.models.build import build_on_meta
+from ductile.models.source import Description, find_model
+from ductile.nn.loss import IGNORED
+from ductile.training.datasets import Part, check_data_exists, order_of, read_parts, with_chat_template
+from ductile.training.recipe import Recipe
+from ductile.training.worker import quieten_libraries
+
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def data_lines(recipe: Recipe, row: int) -> list[str]:
+    """`row` counts from 1, in the order of the files."""
+    quieten_libraries()
+    check_data_exists(recipe)
+    description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
+    module = build_on_meta(description.config(), torch.float32)
+    train = read_parts(recipe, recipe.data.train, description, module, byte_progress)
+    held_out = read_parts(recipe, recipe.data.eval, description, module, byte_progress) if recipe.data.eval else []
+    rows = mix([part.corpus for part in train], [part.weight for part in train])
+    if not 1 <= row <= len(rows.rows):
+        raise InputError(f"--row must be from 1 to {len(rows.rows)}, not {row}")
+
+    order = order_of(rows, recipe)
+    table: list[tuple[str, str]] = []
+    for part, share in zip(train, proportions([part.weight for part in train]), strict=True):
+        table += _facts("train", part, recipe.data.max_length)
+        if len(train) > 1:
+            passes = float(share) * order.rows / len(part.corpus.rows)
+            table.append(("  share", f"{float(share):.1%} of the rows: {passes:.2f} passes over it an epoch"))
+    for part in held_out:
+        table += _facts("eval", part, recipe.data.max_length)
+    steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
+    table.append(("steps", f"{steps:,}, at {order.steps_an_epoch:,} an epoch"))
+    table.append(("fingerprint", rows.fingerprint))
+    shown = rows.rows[row - 1]
+    return [
+        *(f"{label:<13}{text}" for label, text in table),
+        "",
+        f"Row {row} has {len(shown):,} tokens. Its {shown.targets:,} targets are between {_OPEN} and {_CLOSE}:",
+        marked(shown, _decoder(description)),
+    ]
+
+
+def marked(row: Row, decode: Callable[[Sequence[int]], str]) -> str:
+    """A weight other than 1 follows its tokens. The documents of a packed row are set apart by a rule."""
+    ids = row.input_ids.tolist()
+    weights = [None if label == IGNORED else weight for label, weight in zip(row.labels, row.weights, strict=True)]
+    weights[0] = None  # nothing comes before it to predict it from
+    documents, start = [], 0
+    for length in row.documents or [len(row)]:
+        text = ""
+        for weight, run in itertools.groupby(weights[start : start + length]):
+            words = decode(ids[start : (start := start + len(list(run)))])
+            words = words.replace(_OPEN, "\\u27e6").replace(_CLOSE, "\\u27e7")  # the user's own are not ours
+            text += words if weight is None else f"{_OPEN}{words}{_CLOSE}" + ("" if weight == 1 else f"x{weight:g} ")
+        documents.append(text)
+    return "\n--------\n".join(documents)
+
+
+def _facts(role: str, part: Part, max_length: int) -> Iterator[tuple[str, str]]:
+    summary, names = part.corpus.summary, part.corpus.names
+    yield role, part.name + (f" ({len(names):,} files)" if len(names) > 1 else "")
+    yield "  shape", ", ".join(f"{shape} ({count:,} rows read)" for shape, count in summary.shapes.items())
+    split = f"; {summary.splits:,} long ones were split" if summary.splits else ""
+    yield (
+        "  rows",
+        f"{summary.rows:,}, which fill {summary.tokens / summary.rows / max_length:.1%} of {max_length:,}{split}",
+    )
+    yield "  tokens", f"{summary.tokens:,}, of which {summary.targets:,} are targets"
+    shares = {"least": 0.0, "median": 0.5, "95%": 0.95, "most": 1.0}
+    yield "  lengths", ", ".join(f"{label} {summary.length_at(share):,}" for label, share in shares.items())
+    for line in [*summary.drop_lines(names)] or ["none"]:
+        yield "  left out", line
+    for line in summary.note_lines(names):
+        yield "  note", line
+    for what, unread in (("columns", summary.unread), ("files", part.corpus.skipped)):
+        if unread:
+            yield "  not read", f"the {what} {some(unread, 10)}"
+
+
+def _decoder(description: Description) -> Callable[[Sequence[int]], str]:
+    with suppress(InputError):
+        tokenizer = description.tokenizer()
+        return lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return lambda ids: "".join(f"<{token}>" for token in ids)

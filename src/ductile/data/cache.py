@@ -1,0 +1,83 @@
+"""The folder of tokenised data. An entry is named by all that went into it, so none is ever stale."""
+
+import fcntl
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import xxhash
+
+from ductile.data.locate import DataFile
+from ductile.data.store import StoredRows
+from ductile.data.summary import Summary
+from ductile.errors import InputError, StorageError
+from ductile.files.durable import local_path, new_folder, remove_folder, replace_file, write_synced, writing
+from ductile.state.schema import from_json, to_json
+
+_SUMMARY = "summary.json"
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def digest(self, file: DataFile) -> str:
+        """Remembered while the file is unchanged, so that a resume need not read it."""
+        if not (stamp := file.stamp()):
+            return file.digest()
+        path = self._folder / "digests" / xxhash.xxh3_128_hexdigest(stamp.encode(errors="surrogateescape"))
+        with suppress(OSError, ValueError):
+            if len(known := path.read_text()) == 32:
+                return known
+        digest = file.digest()
+        with suppress(StorageError):  # another rank may be writing the same
+            replace_file(path, digest.encode())
+        return digest
+
+    def entry(self, inputs: object, fill: Callable[[Path], Summary]) -> tuple[StoredRows, Summary]:
+        """Of the processes that ask at once, one fills it and the others wait."""
+        path = self._folder / xxhash.xxh3_128_hexdigest(ascii((_code(), inputs)).encode())
+        if found := _read(path):
+            return found
+        with writing(path), path.with_suffix(".lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (found := _read(path)):
+                if path.exists():
+                    remove_folder(path)
+                with new_folder(path) as partial:
+                    write_synced(partial / _SUMMARY, json.dumps(to_json(fill(partial))).encode())
+                found = _read(path)
+        assert found
+        return found
+
+
+@contextmanager
+def open_cache(folder: str | None) -> Iterator[Cache]:
+    """Where the home folder is read-only, as in many containers, the default lasts only while its rows are used."""
+    path = local_path(folder or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ductile"))
+    with suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() and os.access(path, os.W_OK):
+        yield Cache(path)
+    elif folder:
+        raise InputError(f"data.cache must be a folder that can be written, and {folder} is not")
+    else:
+        with tempfile.TemporaryDirectory(prefix="ductile-") as temporary:  # a mapped file outlives its name
+            yield Cache(Path(temporary))
+
+
+def _read(path: Path) -> tuple[StoredRows, Summary] | None:
+    with suppress(OSError, ValueError):
+        summary = from_json(Summary, json.loads((path / _SUMMARY).read_bytes()))
+        return StoredRows(path, summary.rows), summary
+    return None
+
+
+@functools.cache
+def _code() -> str:
+    """Another release may read the same file differently."""
+    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))

@@ -1,0 +1,129 @@
+"""From sources to numbered rows: read and tokenised once, and from then on mapped from the cache."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ductile.checkpoint.reader import Progress, no_progress
+from ductile.data.arrow import is_saved_dataset, open_dataset, read_dataset
+from ductile.data.cache import Cache
+from ductile.data.documents import DocumentMaker
+from ductile.data.encode import Vocabulary
+from ductile.data.locate import DataFile, find_files
+from ductile.data.order import proportions
+from ductile.data.packing import pack
+from ductile.data.records import read_records
+from ductile.data.rows import Row, Rows
+from ductile.data.source import Record, Settings, Source
+from ductile.data.store import Chained, write_rows
+from ductile.data.summary import Summary
+from ductile.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """The rows of some sources, one after another."""
+
+    rows: Sequence[Row]
+    summary: Summary
+    names: list[str]  # of the files
+    skipped: list[str]  # files in a folder that are not data
+
+
+@dataclass(frozen=True, eq=False)
+class _Input:
+    """One file, or one data set."""
+
+    name: str
+    source: Source
+    files: list[DataFile]
+    dataset: Any = None
+
+    def records(self, advance: Callable[[float], None], note: Callable[[str], None]) -> Iterator[Record]:
+        if self.dataset is not None:
+            return read_dataset(self.name, self.dataset, advance)
+        return read_records(self.files[0], self.source, advance, note)
+
+
+def is_dataset(source: Source) -> bool:
+    return source.format == "datasets" or (
+        source.format == "auto" and is_saved_dataset(os.path.expanduser(source.path))
+    )
+
+
+def prepare(
+    sources: Sequence[Source],
+    settings: Settings,
+    vocabulary: Vocabulary,
+    cache: Cache,
+    progress: Progress = no_progress,
+) -> Corpus:
+    inputs, skipped = [], []
+    for source in sources:
+        if is_dataset(source):
+            dataset = open_dataset(source)
+            inputs.append(_Input(source.path, source, [DataFile(f["filename"]) for f in dataset.cache_files], dataset))
+        else:
+            files, others = find_files(source.path)
+            inputs += [_Input(file.name, source, [file]) for file in files]
+            skipped += others
+    names = [one.name for one in inputs]
+
+    def contents() -> list[object]:
+        return [(replace(one.source, path=""), [(f.format, cache.digest(f)) for f in one.files]) for one in inputs]
+
+    def fill(folder: Path) -> Summary:
+        summary = Summary()
+        documents = _documents(inputs, DocumentMaker(vocabulary, settings, summary), progress)
+        rows = pack(documents, settings.max_length) if settings.pack else documents
+        summary.fingerprint = write_rows(folder, map(summary.count, rows))
+        whose = ", ".join(source.path for source in sources)
+        if not summary.rows:
+            reasons = "".join(f". Left out: {line}" for line in summary.drop_lines(names))
+            raise InputError(f"the data file {whose} has no rows{reasons}")
+        if contents() != before:
+            raise InputError(f"{whose} changed while it was being read")
+        return summary
+
+    with ExitStack() as downloads:
+        for file in (file for one in inputs for file in one.files):
+            downloads.enter_context(closing(file))
+        before = contents()
+        return Corpus(*cache.entry((before, settings, vocabulary.digest), fill), names, skipped)
+
+
+def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
+    if len(corpora) == 1:
+        return Rows(corpora[0].rows, corpora[0].summary.fingerprint)
+    shares: list[tuple[str, Fraction]] = [
+        (corpus.summary.fingerprint, share) for corpus, share in zip(corpora, proportions(weights), strict=True)
+    ]
+    return Rows(
+        Chained([corpus.rows for corpus in corpora]),
+        xxhash.xxh3_128_hexdigest(" ".join(f"{fingerprint} {share}" for fingerprint, share in shares).encode()),
+        tuple((len(corpus.rows), weight) for corpus, weight in zip(corpora, weights, strict=True)),
+    )
+
+
+def _documents(inputs: Sequence[_Input], maker: DocumentMaker, progress: Progress) -> Iterator[Row]:
+    sizes = [sum(file.size() for file in one.files) for one in inputs]
+    total, done, shown = max(sum(sizes), 1), 0, -1
+
+    def advance(before: int, size: int, share: float) -> None:
+        nonlocal shown
+        if (now := before + int(size * share)) != shown:
+            progress(shown := now, total)
+
+    for number, (one, size) in enumerate(zip(inputs, sizes, strict=True)):
+        records = one.records(functools.partial(advance, done, size), functools.partial(maker.note, file=number))
+        yield from maker.of(number, one.name, records, one.source)
+        done += size
+    yield from maker.rest()
+    progress(total, total)

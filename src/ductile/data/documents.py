@@ -1,0 +1,97 @@
+"""From files' records to documents that fit in a row, counting whatever is left out."""
+
+from collections.abc import Iterable, Iterator
+
+from ductile.data.encode import Draft, Encoder, Vocabulary
+from ductile.data.fields import columns_read, shape_of
+from ductile.data.rows import Row, tokenised_row
+from ductile.data.source import Record, Settings, Source, at
+from ductile.data.summary import Finding, Summary
+from ductile.errors import InputError
+
+# Enough for the tokenizer's threads to share, and all that is ever in memory.
+_BATCH_CHARACTERS = 1 << 21
+_BATCH_ROWS = 2048
+_MAX_UNREAD = 10
+
+_Place = tuple[int, str, str]  # the file's number and name, and the place in it
+
+
+class DocumentMaker:
+    """Give it each file in turn, then take the `rest`. Documents come in the order of the files' rows."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: Settings, summary: Summary) -> None:
+        self._encoder, self._settings, self._summary = Encoder(vocabulary, settings), settings, summary
+        self._waiting: list[tuple[_Place, Draft | Row]] = []
+        self._size = 0
+
+    def of(self, file: int, name: str, records: Iterable[Record], source: Source) -> Iterator[Row]:
+        unseen = dict(source.columns)
+        keys: tuple[str, ...] = ()
+        for place, row in records:
+            with at(name, place):
+                item = self._item((file, name, place), row, source)
+            if keys != (keys := tuple(row)):
+                read = columns_read(keys, source)
+                unseen = {field: column for field, column in unseen.items() if field not in read}
+                unread = dict.fromkeys([*self._summary.unread, *(key[:40] for key in keys if key not in read.values())])
+                self._summary.unread = [*unread][:_MAX_UNREAD]
+            if isinstance(item, str):
+                self._drop(item, (file, name, place))
+                continue
+            self._waiting.append(((file, name, place), item))
+            self._size += len(item.text) if isinstance(item, Draft) else len(item)
+            if self._size >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_ROWS:
+                yield from self.rest()
+        for field, column in unseen.items() if keys else ():
+            raise InputError(f"{name} has no column `{column}`, which `columns` gives for the `{field}`")
+
+    def rest(self) -> Iterator[Row]:
+        waiting, self._waiting, self._size = self._waiting, [], 0
+        encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, Draft)])
+        for where, item in waiting:
+            if isinstance(item, Row):
+                yield item
+                continue
+            with at(*where[1:]):
+                parts = self._fitted(where, item, next(encoded)())
+            yield from parts
+
+    def note(self, what: str, file: int, place: str = "") -> None:
+        self._summary.notes.setdefault(what, Finding()).add(file, place)
+
+    def _item(self, where: _Place, row: dict[str, object], source: Source) -> Draft | Row | str:
+        """A string is the reason to leave the row out."""
+        shapes, fields = shape_of(row, source)
+        if not shapes:
+            return "empty"
+        shape = shapes[0]
+        self._summary.shapes[shape] = self._summary.shapes.get(shape, 0) + 1
+        if shape == "text" and len(shapes) > 1:
+            self.note(
+                f"`text` is learned whole. To learn only the answers, set `shape: {shapes[1]}`", where[0], where[2]
+            )
+        if shape != "tokens":
+            if (draft := self._encoder.draft(shape, fields, row)) is None:
+                return "empty"
+            asks = shape != "alpaca" or any(str(fields.get(key, "")).strip() for key in ("instruction", "input"))
+            return draft if asks else "with no instruction"
+        if isinstance(row.get("label"), list) and "label" not in source.columns.values():
+            raise ValueError("the key `label` would be ignored. Rename it to `labels`, or remove it")
+        return tokenised_row(fields, self._settings)
+
+    def _fitted(self, where: _Place, draft: Draft, row: Row) -> list[Row]:
+        limit, policy = self._settings.max_length, "split" if draft.answers is None else self._settings.long_chats
+        if len(row) > limit and policy == "refuse":
+            raise ValueError(f"the row has {len(row)} tokens, and data.max_length is {limit}")
+        if len(row) > limit and policy == "drop":
+            self._drop(f"longer than data.max_length of {limit}", (*where[:2], f"{where[2]}: {len(row):,} tokens"))
+            return []
+        parts = [part for part in row.split(limit) if part.targets]
+        if not parts:
+            self._drop("with nothing to learn", where)
+        self._summary.splits += bool(parts) and len(row) > limit
+        return parts
+
+    def _drop(self, reason: str, where: _Place) -> None:
+        self._summary.drops.setdefault(reason, Finding()).add(where[0], where[2])

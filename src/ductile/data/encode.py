@@ -1,0 +1,125 @@
+"""From the fields of any shape to tokens, with the weight of each. A row is tokenised once, as a whole."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ductile.data.fields import as_list, as_text, as_weight
+from ductile.data.messages import Chat, alpaca_messages, chat_of, refuse_media
+from ductile.data.rows import Row, token_ids
+from ductile.data.source import Settings, Shape
+from ductile.data.template import Span, Template
+from ductile.nn.loss import IGNORED
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A model's tokenizer, which is loaded only if a row needs it."""
+
+    load: Callable[[], Any]
+    digest: str  # changes whenever the tokens might
+    stop_ids: Collection[int] = ()  # at which the model stops generating
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A row before it is tokenised."""
+
+    text: str
+    weight: float
+    answers: Sequence[Span] | None = None  # None if it is all to be learned
+    templated: bool = False  # so it already has its special tokens
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._vocabulary, self._settings = vocabulary, settings
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return self._vocabulary.load()
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        return Template(self._tokenizer, self._vocabulary.stop_ids)
+
+    def draft(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> Draft | None:
+        """None for a row with nothing in it."""
+        for key in ("labels", "token_weights"):
+            if fields.get(key, "") != "":
+                raise ValueError(f"`{key}` goes with `input_ids`, not with `{shape}`")
+        weight = as_weight(fields.get("weight"), "`weight`")
+        if shape == "text":
+            text = as_text(fields["text"], "`text`")
+            return Draft(text, weight) if text.strip() else None
+        refuse_media(row)
+        if not getattr(self._tokenizer, "is_fast", False):
+            raise ValueError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
+        if shape == "prompt_completion" and not any(isinstance(fields[k], list) for k in ("prompt", "completion")):
+            prompt, completion = (as_text(fields[key], f"`{key}`") for key in ("prompt", "completion"))
+            text = prompt + completion
+            answers = [(len(prompt), len(text), 1.0)] if completion.strip() else []
+            return Draft(text, weight, answers) if text.strip() else None
+        chat = self._chat(shape, fields)
+        if not any(message["content"].strip() or "tool_calls" in message for message in chat.messages):
+            return None
+        text, answers = self._template.write(chat)
+        return Draft(text, weight, answers, templated=True)
+
+    def _chat(self, shape: Shape, fields: Mapping[str, Any]) -> Chat:
+        if shape == "alpaca":
+            return chat_of(fields, [], alpaca_messages(fields))
+        if shape == "messages":
+            return chat_of(fields, [], as_list(fields["messages"], "`messages`") or [])
+        prompt, completion = (
+            fields[key] if isinstance(fields[key], list) else [{"role": role, "content": fields[key]}]
+            for key, role in (("prompt", "user"), ("completion", "assistant"))
+        )
+        if self._settings.train_prompts:
+            return chat_of(fields, [], [*prompt, *completion])
+        return chat_of(fields, prompt, completion)
+
+    def encode(self, drafts: Sequence[Draft]) -> Iterator[Callable[[], Row]]:
+        """Tokenises them together. Each row is finished by a call of its own, so that a refusal can say where."""
+        found: dict[int, tuple[list[int], Any]] = {}
+        kinds = [(draft.templated, draft.answers is not None) for draft in drafts]
+        for templated, masked in set(kinds):
+            chosen = [index for index, kind in enumerate(kinds) if kind == (templated, masked)]
+            encoded = self._tokenizer(
+                [drafts[index].text for index in chosen],
+                add_special_tokens=not templated,
+                return_offsets_mapping=masked,
+                return_attention_mask=False,
+                verbose=False,
+            )
+            offsets = encoded["offset_mapping"] if masked else [None] * len(chosen)
+            found.update(zip(chosen, zip(encoded["input_ids"], offsets, strict=True), strict=True))
+        return (functools.partial(self._row, draft, *found.pop(index)) for index, draft in enumerate(drafts))
+
+    def _row(self, draft: Draft, ids: list[int], offsets: Any) -> Row:
+        end = self._tokenizer.eos_token_id
+        ended = not draft.templated and end is not None
+        if ended and ids[-1:] != [end]:
+            ids = [*ids, end]
+        tokens = token_ids(ids, "the tokenised text", self._settings.vocabulary)
+        if draft.answers is None:
+            return Row(tokens, tokens, np.full(len(tokens), draft.weight))
+
+        # By position, never by value: the end token may also be the padding, and is in the prompt too.
+        factors = np.full(len(tokens), float(self._settings.train_prompts))
+        starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
+        # Special tokens that the tokenizer adds have the offsets (0, 0), wherever they stand.
+        starts, stops = np.maximum.accumulate(starts), np.maximum.accumulate(stops)
+        for start, stop, weight in draft.answers:
+            factors[np.searchsorted(stops, start, "right") : np.searchsorted(starts, stop, "left")] = weight
+        if ended and draft.answers:
+            factors[-1] = draft.answers[-1][2]
+        if not draft.templated and len(ids) > 2 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
+            tokens, factors = tokens[1:], factors[1:]  # the prompt had its own
+        weights = factors * draft.weight
+        if weights.max(initial=0) > np.finfo(np.float32).max:
+            raise ValueError("the row's weight times a message's weight is too large")
+        return Row(tokens, np.where(factors > 0, tokens, np.int32(IGNORED)), weights)

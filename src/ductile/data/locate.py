@@ -1,0 +1,152 @@
+"""Which files a source names, on disk or at a URL, and what is in them, as a digest."""
+
+import glob
+import os
+import posixpath
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import fsspec
+import xxhash
+
+from ductile.data.source import Format, one_line
+from ductile.errors import DuctileError, InputError
+
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    ".parquet": "parquet",
+}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
+_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id")  # by which stores name one content of an object
+_SETTLED_SECONDS = 2  # a file's times are too coarse to tell apart two writes that are nearer than this
+
+
+class DataFile:
+    """A remote file is downloaded when it is first opened, and the copy lasts until `close`."""
+
+    def __init__(self, name: str, remote: tuple[Any, str] | None = None) -> None:
+        self.name = name
+        self._remote, self._copies = remote, ExitStack()
+        self._path = None if remote else os.path.expanduser(name)
+
+    @property
+    def format(self) -> Format | None:
+        """What its name says."""
+        path = self.name.partition("?")[0] if self._remote else self.name
+        return FORMATS.get(posixpath.splitext(path.lower().removesuffix(".gz"))[1])
+
+    def size(self) -> int:
+        with reading(self.name):
+            return os.path.getsize(self._local())
+
+    def open(self) -> IO[bytes]:
+        with reading(self.name):
+            return open(self._local(), "rb")
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        with self.open() as file, reading(self.name):
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def stamp(self) -> str | None:
+        """Something cheap that changes whenever the content does, if there is such a thing."""
+        with reading(self.name):
+            if self._remote:
+                info = self._remote[0].info(self._remote[1])
+                version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), None)
+                return version and repr((self.name, info["size"], version))
+            stat = os.stat(self._local())
+        if time.time() - stat.st_ctime < _SETTLED_SECONDS:
+            return None
+        return repr((os.path.abspath(self._local()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+    def close(self) -> None:
+        self._copies.close()
+
+    def _local(self) -> str:
+        if self._path is None:
+            assert self._remote
+            path = os.path.join(self._copies.enter_context(tempfile.TemporaryDirectory(prefix="ductile-")), "data")
+            self._remote[0].get_file(self._remote[1], path)
+            self._path = path
+        return self._path
+
+
+def find_files(path: str) -> tuple[list[DataFile], list[str]]:
+    """The files, in the order of their names, and the names of those in a folder that are not data."""
+    with reading(path):
+        files, in_folder = _at_url(path) if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) else _on_disk(path)
+    # Keeps the bits: every system lists a folder in an order of its own.
+    files.sort(key=lambda file: file.name)
+    wanted = [not in_folder or _is_data(file) for file in files]
+    if not any(wanted):
+        raise InputError(f"the folder {path} holds no data file. Their names end in {', '.join(FORMATS)}, or .gz")
+    return [f for f, kept in zip(files, wanted, strict=True) if kept], [
+        f.name for f, kept in zip(files, wanted, strict=True) if not kept
+    ]
+
+
+def _is_data(file: DataFile) -> bool:
+    return file.format is not None and not _ABOUT_THE_DATA.match(posixpath.basename(file.name))
+
+
+def _on_disk(path: str) -> tuple[list[DataFile], bool]:
+    whole = os.path.expanduser(path)
+    if os.path.isfile(whole):
+        return [DataFile(path)], False
+    if in_folder := os.path.isdir(whole):
+        whole = os.path.join(glob.escape(whole), "**")
+    elif os.path.exists(whole):
+        raise InputError(
+            f"the data file {path} is a pipe or a device. Give a file, which can be read again at a resume"
+        )
+    elif not glob.has_magic(whole):
+        raise FileNotFoundError
+    names = [name for name in glob.glob(whole, recursive=True) if os.path.isfile(name)]
+    return _matched(path, [DataFile(name) for name in names], in_folder)
+
+
+def _at_url(url: str) -> tuple[list[DataFile], bool]:
+    system, path = fsspec.core.url_to_fs(url)
+    over_http = url.startswith(("http://", "https://"))  # where `?` begins a query, and any page passes for a folder
+    if over_http or system.isfile(path):
+        system.info(path)
+        return [DataFile(url, (system, path))], False
+    if in_folder := not glob.has_magic(path):
+        system.info(path)
+        paths = system.find(path)
+    else:
+        paths = [found for found, info in system.glob(path, detail=True).items() if info["type"] == "file"]
+    # As on disk, hidden files are passed over unless they are asked for.
+    paths = [found for found in paths if found.count("/.") <= path.count("/.")]
+    return _matched(url, [DataFile(system.unstrip_protocol(found), (system, found)) for found in paths], in_folder)
+
+
+def _matched(pattern: str, files: Sequence[DataFile], in_folder: bool) -> tuple[list[DataFile], bool]:
+    if not files and not in_folder:
+        raise InputError(f"no data file matches {pattern}")
+    return list(files), in_folder
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Each of fsspec's stores fails with errors of its own."""
+    try:
+        yield
+    except DuctileError:
+        raise
+    except Exception as error:
+        # Over HTTP, fsspec calls every failure a missing file.
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+        if cause is None or getattr(cause, "status", None) == 404:
+            raise InputError(f"the data file {name} does not exist") from None
+        reason = getattr(cause, "strerror", None) or one_line(cause)
+        raise InputError(f"the data file {name} cannot be read: {reason}") from None

@@ -1,0 +1,85 @@
+"""Rows on disk, written as a stream and read by memory map.
+
+`rows.bin` holds each row as: its length, its number of documents, and whether it has labels and a weight for each token
+(four int32); its one weight or its weights (float64); then its tokens, labels and documents' lengths (int32).
+`index.bin` holds where each row ends, and its checksum (two uint64).
+"""
+
+import bisect
+import itertools
+import os
+import struct
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ductile.data.rows import Row
+from ductile.errors import DamagedError
+
+_ROWS, _INDEX = "rows.bin", "index.bin"
+_HEADER, _ENTRY = struct.Struct("=4i"), struct.Struct("=2Q")
+
+
+def write_rows(folder: Path, rows: Iterable[Row]) -> str:
+    """Returns their fingerprint. Checkpoints hold it, so what goes into it must never change."""
+    digest, end = xxhash.xxh3_128(), 0
+    with (folder / _ROWS).open("wb") as data, (folder / _INDEX).open("wb") as index:
+        for row in rows:
+            ids, labels, weights = row.input_ids.tobytes(), row.labels.tobytes(), row.weights.tobytes()
+            documents = np.array(row.documents, np.int32).tobytes()
+            for part in (len(row).to_bytes(8, "little"), ids, labels, weights, documents):
+                digest.update(part)
+            labelled, weighted = labels != ids, weights != weights[:8] * len(row)
+            header = _HEADER.pack(len(row), len(row.documents), labelled, weighted)
+            record = b"".join((header, weights if weighted else weights[:8], ids, labels * labelled, documents))
+            end += data.write(record)
+            index.write(_ENTRY.pack(end, xxhash.xxh3_64_intdigest(record)))
+        for file in (data, index):
+            file.flush()
+            os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+class StoredRows(Sequence[Row]):
+    """Raises OSError or ValueError unless the folder holds `count` rows."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self._folder = folder
+        self._index = np.memmap(folder / _INDEX, np.uint64, "r").reshape(count, 2)
+        self._data = np.memmap(folder / _ROWS, np.uint8, "r")
+        if self._index[-1, 0] != len(self._data):
+            raise ValueError(f"{folder / _ROWS} is cut short")
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(chosen := range(len(self))[at], range):
+            return [self[one] for one in chosen]
+        end, checksum = self._index[chosen].tolist()
+        record = self._data[int(self._index[chosen - 1, 0]) if chosen else 0 : end].tobytes()
+        if xxhash.xxh3_64_intdigest(record) != checksum:
+            raise DamagedError(f"the cached tokens in {self._folder} are damaged. Remove that folder, and run again")
+        length, documents, labelled, weighted = _HEADER.unpack_from(record)
+        weights = np.frombuffer(record, np.float64, length if weighted else 1, _HEADER.size)
+        numbers = np.frombuffer(record, np.int32, offset=_HEADER.size + weights.nbytes)
+        labels = numbers[length : 2 * length] if labelled else numbers[:length]
+        lengths = tuple(numbers[len(numbers) - documents :].tolist())
+        return Row(numbers[:length], labels, np.broadcast_to(weights, length), lengths)
+
+
+class Chained(Sequence[Row]):
+    def __init__(self, parts: Sequence[Sequence[Row]]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(chosen := range(len(self))[at], range):
+            return [self[one] for one in chosen]
+        part = bisect.bisect_right(self._starts, chosen) - 1
+        return self._parts[part][chosen - self._starts[part]]

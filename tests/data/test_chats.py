@@ -1,0 +1,249 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ductile import InputError
+from ductile.data.encode import Encoder, Vocabulary
+from ductile.data.fields import shape_of
+from ductile.data.messages import MAX_MESSAGES
+from ductile.data.source import Settings, Source
+from tests.data.support import TURNS, VOCABULARY, chat, jsonl, shown, tokenizer
+from tests.data.test_files import parquet, table
+
+ASKED = "<s><turn>user\nq<end>\n<turn>assistant\n"
+
+
+def test_the_targets_are_the_answers_and_their_end_tokens(read):
+    row = chat("q", "a", "a", "b")
+    corpus = read(jsonl(row))
+    assert shown(corpus) == [f"{ASKED}⟦a<end>⟧\n<turn>user\na<end>\n<turn>assistant\n⟦b<end>⟧\n"]
+    assert corpus.rows[0].input_ids.tolist() == tokenizer().apply_chat_template(row["messages"])["input_ids"]
+    assert corpus.rows[0].input_ids.tolist().count(tokenizer().bos_token_id) == 1
+
+
+LOOP = "{% for m in messages %}"
+TEMPLATES = {
+    "the end token is the padding, and ends the prompts too": (
+        TURNS.replace("<end>", "</s>"),
+        "<s><turn>user\nq </s>\n<turn>assistant\n⟦yes</s>⟧\n<turn>user\nr</s>\n<turn>assistant\n⟦no</s>⟧\n",
+    ),
+    "it trims, and the answer's first token begins in the prompt": (
+        LOOP + "{% if m.role == 'user' %}[Q] {{ m.content | trim }} [A] {% else %}{{ m.content }}</s>{% endif %}"
+        "{% endfor %}",
+        "[Q] q [A]⟦ yes</s>⟧[Q] r [A] ⟦no</s>⟧",
+    ),
+    "only the last answer thinks, so a shorter chat does not begin a longer one": (
+        LOOP + "<turn>{{ m.role }}:{% if loop.last and m.role == 'assistant' %}(){% endif %}{{ m.content }}<end>"
+        "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{% endif %}",
+        "<turn>user:q <end><turn>assistant:⟦yes<end>⟧<turn>user:r<end><turn>assistant:⟦()no<end>⟧",
+    ),
+    "it asks with more than it writes, and ends the last answer in another way": (
+        LOOP + "<turn>{{ m.role }}:{{ m.content }}{{ '</s>' if loop.last and m.role != 'user' else '<end>' }}"
+        "{% endfor %}{% if add_generation_prompt %}<turn>assistant:(think){% endif %}",
+        "<turn>user:q <end><turn>assistant:⟦yes<end>⟧<turn>user:r<end><turn>assistant:⟦no</s>⟧",
+    ),
+    "it cannot ask, and has no end token": (
+        LOOP + "{{ m.role }}={{ m.content }}\n\n{% endfor %}",
+        "user=q \n\nassistant=⟦yes⟧\n\nuser=r\n\nassistant=⟦no</s>⟧",
+    ),
+    "it marks its answers itself, and writes today's date": (
+        "{{ strftime_now('%d %b %Y') }}" + LOOP + "<turn>{% if m.role == 'user' %}{{ m.content }}{% else %}"
+        "{% generation %}{{ m.content }}<end>{% endgeneration %}{% endif %}{% endfor %}",
+        "01 Jan 2025<turn>q <turn>⟦yes<end>⟧<turn>r<turn>⟦no<end>⟧",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_answers_are_found_in_a_template_where(read, kind):
+    template, expected = TEMPLATES[kind]
+    assert shown(read(jsonl(chat("q ", "yes", "r", "no")), template=template)) == [expected]
+
+
+def test_a_prompt_whose_tokens_do_not_begin_the_rows_is_masked_by_offsets(read):
+    corpus = read(jsonl({"prompt": "Say: ", "completion": "yes"}, {"prompt": "<s>a", "completion": "b</s>"}))
+    assert shown(corpus) == ["<s>Say:⟦ yes</s>⟧", "<s>a⟦b</s>⟧"]
+    assert corpus.rows[0].input_ids.tolist()[:-1] == tokenizer()("Say: yes")["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "7"}]},
+        {"Messages": [{"Role": "User", "Content": "q"}, {"role": "ASSISTANT", "content": 7, "weight": None}]},
+        {"messages": json.dumps(chat("q", "7")["messages"]), "tools": "", "system": None},
+        chat([{"type": "text", "text": "q"}], [{"type": "text", "text": "7"}], tools=[]),
+        {"instruction": "q", "output": "7"},
+        {"instruction": "q", "input": None, "output": 7},
+        {"instruction": "q", "input": float("nan"), "output": "7"},
+        {"Instruction": "q", "INPUT": "", "Output": "7", "id": 3},
+        {"instruction": "", "input": "q", "output": "7"},
+        {"question": "q", "answer": "7"},
+        {"prompt": chat("q")["messages"], "completion": [{"role": "assistant", "content": "7"}]},
+    ],
+    ids=str,
+)
+def test_every_way_to_write_a_chat_gives_the_same_tokens(read, row):
+    assert shown(read(jsonl(row))) == [f"{ASKED}⟦7<end>⟧\n"]
+
+
+def test_alpaca_has_an_input_a_system_message_and_a_history(read):
+    row = {"system": "s", "history": [["h", "i"]], "instruction": "q", "input": "x", "output": "a"}
+    same = {"messages": [{"role": "system", "content": "s"}, *chat("h", "i", "q\n\nx", "a")["messages"]]}
+    assert read(jsonl(row)).summary.fingerprint == read(jsonl(same)).summary.fingerprint
+
+
+def test_a_row_of_two_shapes_is_text_with_a_note_unless_the_recipe_chooses(read):
+    row = jsonl({"instruction": "q", "output": "a", "text": "qa"})
+    assert shown(read(row)) == ["<s>⟦qa</s>⟧"] and "`shape: alpaca`" in "".join(read(row).summary.notes)
+    assert shown(read(row, shape="alpaca")) == [f"{ASKED}⟦a<end>⟧\n"]
+    assert shown(read(row, columns={"output": "text"})) == [f"{ASKED}⟦qa<end>⟧\n"]
+
+
+def test_a_misspelt_column_does_not_pass_unnoticed(read):
+    rows = jsonl({"instrucion": "q", "input": "x", "output": "a"}, {"instrucion": "q", "input": "", "output": "a"})
+    summary = read(rows).summary
+    assert (summary.unread, [*summary.drop_lines(["a"])]) == (["instrucion"], ["1 with no instruction (a, line 2)"])
+    with pytest.raises(InputError, match="has no column `instruct`, which `columns` gives for the `instruction`"):
+        read(rows, columns={"instruction": "instruct"})
+
+
+def weighted(*weights):
+    row = chat(*"qa" * len(weights))
+    for message, weight in zip(row["messages"][1::2], weights, strict=True):
+        message["weight"] = weight
+    return row
+
+
+def test_an_answer_of_weight_0_is_not_trained_even_when_prompts_are(read):
+    again = "\n<turn>user\nq<end>\n<turn>assistant\n"
+    assert shown(read(jsonl(weighted(0, 0.5) | {"weight": 4}))) == [f"{ASKED}a<end>{again}⟦a<end>⟧x2 \n"]
+    assert shown(read(jsonl(weighted(0, 1)), train_prompts=True)) == [f"<s>⟦{ASKED[3:]}⟧a<end>⟦{again}a<end>\n⟧"]
+
+
+def test_answers_that_follow_each_other_or_come_first_keep_their_own_weights(read):
+    row = {"messages": [{"role": "assistant", "content": "a", "weight": weight} for weight in (2, 0, 1)]}
+    head = "\n<turn>assistant\n"
+    assert shown(read(jsonl(row))) == [f"<s>{head[1:]}⟦a<end>⟧x2 {head}a<end>{head}⟦a<end>⟧\n"]
+
+
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
+
+
+def with_call(arguments, tools=(TOOL,)):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
+    messages = [*chat("q")["messages"], call, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "a"}]
+    return {"messages": messages, "tools": tools}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [TURNS, TURNS.replace("arguments | tojson", "arguments"), TURNS.replace("arguments | tojson", "arguments + ''")],
+    ids=["encodes", "prints", "joins"],
+)
+def test_tool_calls_as_objects_or_as_strings_are_encoded_once(read, template):
+    turns = [("human", "q"), ("function_call", '{"name": "add", "arguments": {"x": "é"}}'), ("observation", 3)]
+    sharegpt = {
+        "conversations": [{"from": role, "value": value} for role, value in (*turns, ("gpt", "a"))],
+        "tools": json.dumps([TOOL["function"]]),
+    }
+    rows = with_call({"x": "é"}), with_call('{"x":"\\u00e9"}', json.dumps([TOOL])), sharegpt
+    expected = (
+        f'<s><turn>tools\n{json.dumps([TOOL])}<end>\n{ASKED[3:]}⟦add({{"x": "é"}})<end>⟧\n'
+        "<turn>tool\n3<end>\n<turn>assistant\n⟦a<end>⟧\n"
+    )
+    assert shown(read(jsonl(*rows), template=template)) == [expected] * 3
+
+
+def test_the_nulls_of_parquet_and_the_cells_of_a_table_give_the_clean_files_tokens(read):
+    rows = [with_call({"x": 1}), with_call({"y": "z"}), weighted(0, 1), {"text": "t"}, {"input_ids": [1, 2]}]
+    clean = read(jsonl(*rows)).summary.fingerprint
+    assert read(parquet(rows), "a.parquet").summary.fingerprint == clean
+    cells = [[json.dumps(row[key]) if key in row else "" for key in ("messages", "tools")] for row in rows[:3]]
+    assert shown(read(table([["messages", "tools"], *cells]), "a.csv")) == shown(read(jsonl(*rows[:3])))
+
+
+def test_rows_that_are_too_long_or_teach_nothing_are_counted_by_reason_with_examples(read):
+    rows = jsonl(chat("q", "a"), chat("q" * 99, "a"), chat("q"), weighted(0), chat("q", " "), {"messages": []}, {})
+    corpus = read(rows, "a.jsonl", max_length=40)
+    assert len(corpus.rows) == 1
+    assert sorted(corpus.summary.drop_lines(["a"])) == [
+        "1 longer than data.max_length of 40 (a, line 2: 122 tokens)",
+        "2 empty (a, line 6; a, line 7)",
+        "3 with nothing to learn (a, line 3; a, line 4; a, line 5)",
+    ]
+    with pytest.raises(InputError, match=r"line 2: the row has 122 tokens, and data\.max_length is 40"):
+        read(rows, max_length=40, long_chats="refuse")
+    with pytest.raises(InputError, match=r"has no rows\. Left out: 1 longer than data\.max_length of 9"):
+        read(jsonl(chat("q", "a")), max_length=9)
+    long = jsonl({"prompt": "p" * 10, "completion": "abcdefgx"})
+    assert shown(read(long, max_length=8, long_chats="split")) == ["ppp⟦abcde⟧", "f⟦gx</s>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "message"),
+    [
+        (chat([{"type": "image_url", "image_url": {}}], "a"), TURNS, "message 1: it has a part of type 'image_url'"),
+        (chat("q", "a", images=["a.png"]), TURNS, "it has `images`"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, TURNS, "the role 'narrator' is unknown"),
+        ({"messages": [{"role": "assistant", "contents": "a"}]}, TURNS, "no `content` or `value`, but 'contents'"),
+        ({"messages": [{"role": "assistant", "content": "a", "train": False}]}, TURNS, "`train` would be ignored"),
+        (with_call("{x: 1}"), TURNS, "`arguments` is text, and is not JSON"),
+        (chat(*"a" * (MAX_MESSAGES + 1)), TURNS, "limit of 10,000 messages"),
+        (chat("q", "a"), None, "the model has no chat template"),
+        (chat("q", "a"), "{{ raise_exception('never') }}", "chat template refuses it: never"),
+        (with_call({}), LOOP + "{{ m.content }}</s>{% endfor %}", "leaves out the tool 'add'"),
+        (with_call({}), TURNS.replace("m.tool_calls", "[]"), "leaves out the call of 'add'"),
+        (
+            chat("q", "a", system="s"),
+            TURNS.replace("in messages", "in messages if m.role != 'system'"),
+            "leaves out the system message",
+        ),
+    ],
+    ids=lambda value: str(value)[-25:],
+)
+def test_a_chat_that_cannot_be_trained_as_it_is_written_is_refused(read, row, template, message):
+    with pytest.raises(InputError, match=rf"rows\.jsonl, line 1: .*{message}"):
+        read(jsonl(row), template=template)
+
+
+def encoded(row):
+    encoder = Encoder(Vocabulary(tokenizer, ""), Settings(512, VOCABULARY))
+    shapes, fields = shape_of(row, Source(""))
+    draft = encoder.draft(shapes[0], fields, row) if shapes else None
+    return draft and next(encoder.encode([draft]))()
+
+
+contents = st.lists(st.sampled_from(["a", " ", "\n", "\\n", " yes", "é", "<end>", "assistant\n"]), max_size=3).map(
+    "".join
+)
+
+
+@given(st.lists(st.tuples(contents, contents.filter(str.strip)), min_size=1, max_size=3))
+def test_whatever_the_messages_say_the_targets_are_the_answers(turns):
+    row = encoded(chat(*(content for turn in turns for content in turn)))
+    learned = tokenizer().decode(row.input_ids[row.labels != -100])
+    assert learned == "".join(f"{answer}<end>" for _, answer in turns)
+
+
+words = st.sampled_from(["role", "content", "tool_calls", "function", "name", "arguments", "type", "text", "weight"])
+anything = st.recursive(
+    st.none() | st.integers(-1, 2) | st.sampled_from(["user", "assistant", "tool", "text", "", "{}", "[1]"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(words, inner, max_size=3),
+    max_leaves=4,
+)
+messages = st.builds(
+    lambda role, more: {"role": role, "content": "a"} | more,
+    st.sampled_from(["user", "assistant", "tool", "system"]),
+    st.dictionaries(words, anything, max_size=1),
+)
+
+
+@given(st.lists(messages, max_size=4), st.dictionaries(st.sampled_from(["tools", "system"]), anything, max_size=1))
+def test_any_chat_is_read_or_refused(messages, more):
+    with contextlib.suppress(ValueError):
+        row = encoded({"messages": messages} | more)
+        assert row is None or len(row.labels) == len(row.weights) == len(row)
