@@ -1,0 +1,23 @@
+"""`ductile report`."""
+
+import os
+
+from ductile.errors import InputError
+from ductile.files.durable import local_path, replace_file
+from ductile.report.page import render
+from ductile.report.run import read_run
+from ductile.training.journal import write_file
+
+REPORT = "report.html"
+
+
+def write_report(run: str, destination: str | None) -> str:
+    """Returns where the page is."""
+    if destination and not destination.lower().endswith((".html", ".htm")):
+        raise InputError(f"--output must be a file whose name ends in .html, not {destination}")
+    page = render(read_run(run)).encode(errors="backslashreplace")
+    if destination:
+        replace_file(local_path(destination), page)
+    else:
+        write_file(run, REPORT, page)
+    return destination or os.path.join(run, REPORT)

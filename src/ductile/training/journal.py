@@ -1,0 +1,77 @@
+"""A run's record of its starts, and reading a run folder's records back."""
+
+import datetime
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ductile.errors import InputError
+from ductile.files.durable import local_path, replace_file
+from ductile.layout.owners import describe_owners
+from ductile.state.schema import from_json, to_json
+from ductile.transport.group import Group
+
+if TYPE_CHECKING:
+    from ductile.training.job import Job
+
+EVENTS = "events.jsonl"
+
+
+@dataclass(frozen=True)
+class Start:
+    """A job began to train."""
+
+    time: str
+    step: int  # finished before it
+    microbatches: int  # of the open window, likewise
+    resumed: bool
+    layout: dict[str, int | str]
+
+
+def note_start(job: "Job", group: Group, microbatches: int) -> None:
+    """On rank 0, with the run folder locked. A job that found no checkpoint starts the record afresh."""
+    output, resumed = job.recipe.output, job.checkpoint is not None
+    layout: dict[str, int | str] = {"ranks": group.world, "device": group.device.type}
+    layout |= {key: size for key in ("tensor", "replicas") if (size := getattr(job.recipe.layout, key)) > 1}
+    if job.ownership.degree > 1:
+        layout["expert owners"] = describe_owners(job.ownership.layers)
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    starts = [*(read_starts(output) if resumed else ()), Start(now, job.position.step, microbatches, resumed, layout)]
+    lines = (json.dumps({"event": "start", **to_json(start)}) + "\n" for start in starts)
+    write_file(output, EVENTS, "".join(lines).encode())
+
+
+def read_starts(output: str) -> list[Start]:
+    starts = []
+    for fields in read_objects(output, EVENTS):
+        with suppress(ValueError):
+            starts.append(from_json(Start, fields))
+    return starts
+
+
+def read_objects(output: str, name: str) -> Iterator[dict[str, Any]]:
+    """A job may be writing the last line just now, so what is not a whole object is passed over."""
+    for line in read_lines(output, name):
+        with suppress(ValueError, RecursionError):
+            if isinstance(fields := json.loads(line), dict):
+                yield fields
+
+
+# These two are all that touches the folder.
+
+
+def read_lines(output: str, name: str) -> Iterator[bytes]:
+    """Nothing, if there is no such file."""
+    try:
+        with (local_path(output) / name).open("rb") as file:
+            yield from file
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise InputError(f"{name} of {output} cannot be read: {error.strerror}") from None
+
+
+def write_file(output: str, name: str, data: bytes) -> None:
+    replace_file(local_path(output) / name, data)
