@@ -41,6 +41,15 @@ def test_a_packed_mixture_ends_on_the_same_bits_on_any_ranks_with_any_stops_and_
         runs.train("moved", 1, data[0].replace("weight: 3", "weight: 2"), *data[1:])
 
 
+def test_a_packed_lora_run_keeps_its_bits_and_tokenises_once(runs):
+    settings = f"data={{train: {runs.folder}/chats.jsonl, pack: true, max_length: 96, cache: {runs.folder}/cache}}"
+    runs.train("unbroken", 1, settings, "lora={dropout: 0.1}", "steps=2")
+    for world, stop in ((2, 3), (3, None)):
+        runs.train("moved", world, settings, "lora={dropout: 0.1}", "steps=2", stop=stop)
+    assert_same_bits(runs.tensors("moved"), runs.tensors("unbroken"))
+    assert len(list(runs.folder.glob("cache/*/rows.bin"))) == 1
+
+
 def test_packed_and_unpacked_chats_give_the_same_gradients_and_evaluation(ranks, runs):
     runs = Runs(ranks, runs.folder, save_chat_model(runs.folder / "model"))
     chats = f"{runs.folder}/chats.jsonl"

@@ -21,6 +21,7 @@ from ductile.data.source import Settings
 from ductile.data.text import read_blocks
 from ductile.errors import InputError, some
 from ductile.models.limits import position_limit
+from ductile.models.open import ADAPTATION
 from ductile.models.packing import require_packable
 from ductile.models.source import Description
 from ductile.training.data_section import Sources, sources_of
@@ -112,7 +113,8 @@ def order_of(rows: Rows, recipe: Recipe) -> Order:
 def _vocabulary(description: Description) -> Vocabulary:
     digest = xxhash.xxh3_128(f"{version('transformers')} {version('tokenizers')}".encode())
     for name, data in sorted(description.files.items()):
-        digest.update(f"{name} {xxhash.xxh3_128_hexdigest(data)}".encode())
+        if name != ADAPTATION:  # which only a resume has, and which would make it tokenise again
+            digest.update(f"{name} {xxhash.xxh3_128_hexdigest(data)}".encode())
     stops: list[Any] = []
     with suppress(KeyError, TypeError, ValueError):
         found = json.loads(description.files["generation_config.json"])["eos_token_id"]
