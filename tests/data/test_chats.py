@@ -1,4 +1,5 @@
 import contextlib
+import datetime
 import json
 
 import pytest
@@ -122,6 +123,16 @@ def test_an_answer_of_weight_0_is_not_trained_even_when_prompts_are(read):
     again = "\n<turn>user\nq<end>\n<turn>assistant\n"
     assert shown(read(jsonl(weighted(0, 0.5) | {"weight": 4}))) == [f"{ASKED}a<end>{again}⟦a<end>⟧x2 \n"]
     assert shown(read(jsonl(weighted(0, 1)), train_prompts=True)) == [f"<s>⟦{ASKED[3:]}⟧a<end>⟦{again}a<end>\n⟧"]
+
+
+def test_a_question_of_weight_0_is_not_trained_when_prompts_are(read):
+    row = {"messages": [{"role": "user", "content": "q", "weight": 0}, {"role": "assistant", "content": "a"}]}
+    assert shown(read(jsonl(row), train_prompts=True)) == ["<s>⟦<turn>user\n⟧q⟦<end>\n<turn>assistant\na<end>\n⟧"]
+
+
+def test_a_date_that_parquet_made_of_an_argument_is_refused(read):
+    with pytest.raises(InputError, match="row 1: message 2: a tool call must hold only what JSON can"):
+        read(parquet([with_call({"day": datetime.date(2025, 1, 2)})]), "a.parquet")
 
 
 def test_answers_that_follow_each_other_or_come_first_keep_their_own_weights(read):

@@ -172,7 +172,7 @@ def test_a_folder_a_glob_and_a_url_are_their_files_in_the_order_of_their_names(r
     for root in (tmp_path, f"file://{tmp_path}", f"memory://{tmp_path}"):
         assert shown(read.path(root)) == shown(read.path(f"{root}/**/?.*[lv]")) == shown(read(CLEAN))
         assert [*map(os.path.basename, read.path(root).skipped)] == ["README.md", "notes.docx"]
-        for path, message in (("no.jsonl", "no.jsonl does not exist"), ("*.tsv", "no data file matches")):
+        for path, message in (("no.jsonl", "no.jsonl does not exist"), ("*.tsv", "matches none")):
             with pytest.raises(InputError, match=message):
                 read.path(f"{root}/{path}")
     with pytest.raises(InputError, match="cannot be read: Protocol not known"):

@@ -66,7 +66,7 @@ class Encoder:
         chat = self._chat(shape, fields)
         if not any(message["content"].strip() or "tool_calls" in message for message in chat.messages):
             return None
-        text, answers = self._template.write(chat)
+        text, answers = self._template.write(chat, self._settings.train_prompts)
         return Draft(text, weight, answers, templated=True)
 
     def _chat(self, shape: Shape, fields: Mapping[str, Any]) -> Chat:

@@ -132,7 +132,7 @@ def _at_url(url: str) -> tuple[list[DataFile], bool]:
 
 def _matched(pattern: str, files: Sequence[DataFile], in_folder: bool) -> tuple[list[DataFile], bool]:
     if not files and not in_folder:
-        raise InputError(f"no data file matches {pattern}")
+        raise InputError(f"the data file {pattern} does not exist, and as a pattern it matches none")
     return list(files), in_folder
 
 

@@ -25,7 +25,7 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
-    weights: list[float]  # of each message; 0 for those that are not answers
+    weights: list[float]  # of each message
     tools: list[Any] | None
 
 
@@ -43,7 +43,7 @@ def chat_of(fields: Mapping[str, Any], prompt: Sequence[Any], trained: Sequence[
         weights.append(weight if index >= len(prompt) else 0.0)
     system = as_text(fields.get("system", ""), "`system`")
     if system.strip() and messages and messages[0]["role"] != "system":
-        messages, weights = [{"role": "system", "content": system}, *messages], [0.0, *weights]
+        messages, weights = [{"role": "system", "content": system}, *messages], [1.0, *weights]
     tools = [_function(tool, "a tool") for tool in as_list(fields.get("tools"), "`tools`") or ()]
     return Chat(messages, weights, [{"type": "function", "function": tool} for tool, _ in tools] or None)
 
@@ -101,8 +101,8 @@ def _message(written: Any) -> tuple[dict[str, Any], float]:
         message["tool_calls"] = calls
     weight = keys.get("weight")
     weight = as_weight(float(weight) if isinstance(weight, bool) else weight, "`weight`")
-    says_something = message["content"].strip() or calls
-    return message, weight if role == "assistant" and says_something else 0.0
+    empty_answer = role == "assistant" and not (message["content"].strip() or calls)
+    return message, 0.0 if empty_answer else weight
 
 
 def _content(value: Any, role: str) -> str:
@@ -147,4 +147,8 @@ def _function(written: Any, what: str) -> tuple[dict[str, Any], dict[str, Any]]:
     function = _lower(outer["function"], what) if "function" in outer else outer
     if not isinstance(function.get("name"), str):
         raise ValueError(f"{what} needs a `name`")
+    try:
+        json.dumps(function)
+    except TypeError as error:  # Parquet has dates and bytes, for which a template would write their type's name
+        raise ValueError(f"{what} must hold only what JSON can: {error}") from None
     return function, outer

@@ -59,8 +59,8 @@ class Template:
         self._added_end = "" if closed else tokenizer.eos_token or ""
         self._plain_closing = parts[2]
 
-    def write(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The text, and the span of each answer."""
+    def write(self, chat: Chat, prompts: bool) -> tuple[str, list[Span]]:
+        """The text, and the span of each answer. With `prompts`, also of each other message that has its own weight."""
         messages, text = self._with_suitable_arguments(chat)
         _require_named(chat.tools or (), text, "tool")
         marks = self._marks(messages, chat.tools, text)
@@ -83,6 +83,16 @@ class Template:
         if self._added_end and spans and messages[-1]["role"] == "assistant":
             text = text.rstrip() + self._added_end
             spans[-1] = spans[-1][0], len(text), spans[-1][2]
+        for index, weight in enumerate(chat.weights):
+            if (
+                prompts
+                and weight != 1
+                and messages[index]["role"] != "assistant"
+                and messages[index]["content"].strip()
+            ):
+                if (index, "C") not in marks:
+                    raise ValueError("a message with a weight cannot be found in what the model's chat template writes")
+                spans.append((marks[index, "O"], marks[index, "C"], weight))
         return whole_characters(text, "the chat"), spans
 
     def _marks(self, messages: Sequence[dict[str, Any]], tools: Any, text: str) -> dict[tuple[int, str], int]:
@@ -186,7 +196,7 @@ def _marked(message: dict[str, Any], index: int, close: bool) -> dict[str, Any]:
 
 
 def _encoded(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
