@@ -36,6 +36,7 @@ lint: install
 
 benchmarks: install
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
+	$(BIN)/python -m benchmarks.data
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.moe
 	$(BIN)/python -m benchmarks.lora

@@ -1,3 +1,6 @@
+import os
+
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
@@ -7,6 +10,13 @@ from tests.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """For tokenised data. Set before any rank starts, so that each inherits it."""
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # which would otherwise move with it
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

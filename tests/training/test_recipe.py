@@ -1,6 +1,5 @@
 import contextlib
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -90,10 +89,3 @@ values = st.text("[]{}:,&*!-.'0e1 anul", max_size=8) | st.sampled_from(["2020-13
 def test_any_override_is_taken_or_refused(read, key, value):
     with contextlib.suppress(InputError):
         assert read(LEAST, f"{key}={value}").output
-
-
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs/recipe.md").read_text()
-    keys = list(_keys(Recipe))
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if f"`{key}`" not in manual] == []

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -12,7 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColum
 
 from ductile.training.reporter import Reporter
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
@@ -42,6 +42,9 @@ class TrainingDisplay(Reporter):
                 self._bar.console.print(plain(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
             say(line)
+
+    def watch(self, label: str) -> AbstractContextManager[Callable[[int, int], None]]:
+        return byte_progress(label)
 
     def progress(self, steps_done: float, steps: int) -> None:
         if self._bar is None and sys.stdout.isatty():

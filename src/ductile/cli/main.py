@@ -79,6 +79,31 @@ def train(
     raise typer.Exit(outcome.code)
 
 
+@app.command()
+def data(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="Whose data to read.")],
+    overrides: Overrides = None,
+    row: Annotated[int, typer.Option(metavar="N", help="The row to show, from 1.")] = 1,
+) -> None:
+    """Show what a recipe's data comes to, and which tokens of a row are trained. Loads no weights."""
+    from ductile.cli.data import data_lines
+    from ductile.training.recipe_file import read_recipe
+
+    for line in data_lines(read_recipe(recipe, overrides or ()), row):
+        say(line)
+
+
+@app.command()
+def report(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder. Its job may still be running.")],
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Instead of report.html in the folder.")] = None,
+) -> None:
+    """Write one HTML page with a run's curves and restarts."""
+    from ductile.cli.report import write_report
+
+    say(f"Wrote {write_report(run, output)}")
+
+
 @app.command(hidden=True)
 def rank(mailbox: Path) -> None:
     """One of the processes that `train --ranks` starts."""

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ductile.data.source import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, at, refusal
-from ductile.data.text import encoding_of as encoding_of
 
 # Files that were joined have byte-order marks, or old end-of-file marks, between their rows.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")

@@ -26,12 +26,13 @@ from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.adapters import plan_adapters
-from ductile.training.datasets import check_data_exists, read_data
-from ductile.training.limits import check_layout, check_supported
+from ductile.training.datasets import Watch, check_data_exists, order_of, read_data, unwatched, with_chat_template
+from ductile.training.limits import check_layout
 from ductile.training.ownership import resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.training.resume import About, Position, from_checkpoint, review_changes
 from ductile.training.roles import choose_roles, describe_roles, matching
+from ductile.training.trackers import check_trackers
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,10 @@ class Job:
         return self.position.step >= self.about.steps and self.checkpoint == History(self.recipe.output).newest()
 
 
-def prepare(request: Request, ranks: int, device: torch.device) -> Job:
+def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = unwatched) -> Job:
     recipe = request.recipe
     check_layout(recipe.layout, ranks)
-    check_supported(recipe)
+    check_trackers(recipe)
     check_data_exists(recipe)  # before a download, which may be long
 
     source = History(recipe.output).newest() or recipe.checkpoint.resume_from
@@ -87,6 +88,7 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
         position, folder = Position(), find_model(recipe.model)
         description = Description.read(recipe.model, folder)
         defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
+    description = with_chat_template(description, recipe)
     recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
     if recipe.precision == "fp16" and not recipe.optimizer.masters:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
@@ -100,8 +102,8 @@ def prepare(request: Request, ranks: int, device: torch.device) -> Job:
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     if recipe.indexer_loss:
         Indexers(module).require()
-    train, evaluation, notices = read_data(recipe, description, module)
-    order = Order(len(train.rows), recipe.batch.step_rows, recipe.batch.micro_rows, recipe.seed, recipe.data.shuffle)
+    train, evaluation, notices = read_data(recipe, description, module, watch)
+    order = order_of(train, recipe)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
     about = About(recipe, steps, train.fingerprint, machine.environment(device))
 

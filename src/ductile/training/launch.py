@@ -50,7 +50,7 @@ def run(request: Request, ranks: int | None, make_reporter: Callable[[], Reporte
     quieten_libraries()
     with RunFolder(request.recipe.output) as folder:
         folder.claim()
-        job = prepare(request, ranks, choose_device(request.recipe.device, ranks))
+        job = prepare(request, ranks, choose_device(request.recipe.device, ranks), make_reporter().watch)
     if job.finished:
         make_reporter().say(finished_line(job))
         return Outcome()

@@ -2,7 +2,7 @@
 
 from ductile.errors import InputError
 from ductile.layout.owners import check_degree
-from ductile.training.recipe import Layout, Recipe
+from ductile.training.recipe import Layout
 
 
 def check_layout(layout: Layout, ranks: int) -> None:
@@ -11,10 +11,6 @@ def check_layout(layout: Layout, ranks: int) -> None:
     if layout.expert != "all":
         check_degree(layout.expert, ranks // cell)
     _refuse_reserved({"layout.tensor": layout.tensor > 1, "layout.replicas": layout.replicas > 1})
-
-
-def check_supported(recipe: Recipe) -> None:
-    _refuse_reserved({"data.pack": recipe.data.pack})
 
 
 def _refuse_reserved(asked: dict[str, bool]) -> None:

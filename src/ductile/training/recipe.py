@@ -1,4 +1,4 @@
-"""The recipe's keys, with their defaults and limits. docs/recipe.md explains each."""
+"""The recipe's keys, with their defaults and limits. Their docstrings become docs/recipe-keys.md."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -17,43 +17,74 @@ def _one_or_more(value: object) -> object:
 
 class Batch(Section):
     step_rows: Annotated[Positive, Field(le=1 << 24)] = 8
+    """rows a step, for the whole job, whatever the rank count"""
     micro_rows: Positive = 1
+    """rows that a rank runs at once"""
 
 
 class MuonSettings(Section):
     lr: Amount | None = None
+    """null takes `optimizer.lr`"""
     weight_decay: Amount | None = None
+    """null takes `optimizer.weight_decay`"""
     momentum: Fraction = 0.95
+    """the share of the momentum that a step keeps"""
     nesterov: bool = True
+    """use Nesterov's look-ahead"""
     form: Literal["ema", "sgd"] = "ema"
+    """of the momentum. Only `sgd` takes a dampening"""
     dampening: Fraction = 0.0
+    """as in SGD"""
     scaling: Literal["adamw", "shape"] = "adamw"
+    """of the update: see [Optimizers](optimizers.md)"""
     steps: Positive = 5
+    """of the Newton-Schulz iteration"""
     coefficients: tuple[Coefficients, ...] = (JORDAN,)
+    """of that iteration"""
     dtype: Literal["fp32", "bf16"] | None = None
+    """what it iterates in. Null is bf16 if `precision` is, else fp32"""
     gram: bool = False
+    """iterate on the Gram matrix"""
 
 
 class OptimizerSettings(Section):
     name: Literal["adamw", "muon"] = "adamw"
+    """`muon` adds Muon for the hidden matrices: see [Optimizers](optimizers.md)"""
     lr: Amount = 1e-4
+    """the peak learning rate"""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """of AdamW"""
     eps: Limit = 1e-8
+    """of AdamW"""
     weight_decay: Amount = 0.0
+    """for every parameter but those of `no_decay`"""
     no_decay: tuple[Text, ...] = ()
+    """patterns of parameter names, such as `["*norm*", "*.bias"]`"""
     cautious: bool = False
+    """decay an element only where the update also shrinks it"""
     amsgrad: bool = False
+    """AdamW divides by the largest second moment so far"""
     masters: bool = True
+    """keep weights and optimizer state in fp32. False keeps them in `precision`"""
     clip: Limit | None = 1.0
+    """the limit of the global gradient norm, or null"""
     clip_value: Limit | None = None
+    """a limit on each element of a gradient"""
     clip_tensor_norm: Limit | None = None
+    """a limit on each tensor's gradient norm"""
     non_finite: Literal["stop", "skip"] = "stop"
+    """for a window whose gradient is not finite. fp16 always skips"""
     schedule: ScheduleKind = "constant"
+    """`wsd` is warm-up, stable, decay"""
     warmup_steps: Count = 0
+    """step s uses lr x s / `warmup_steps`"""
     decay_steps: Count | None = None
+    """the length of `wsd`'s decay. Null is a tenth of the steps"""
     final_lr_factor: Annotated[Amount, Field(le=1)] = 0.0
+    """the share of `lr` that a decay heads for"""
     muon: MuonSettings = MuonSettings()
     roles: dict[Text, Literal["adamw", "muon"]] = Field(default_factory=dict)
+    """a map from patterns to `muon` or `adamw`. Later patterns win"""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -79,60 +110,101 @@ class OptimizerSettings(Section):
 
 class Moe(Section):
     balance_loss: Amount = 0.0
+    """the strength of the balancing loss: see [Mixtures of experts](experts.md#balance)"""
     bias_rate: Amount = 0.0
+    """how far a router's selection bias moves in a step"""
 
 
 class LoraSettings(Section):
     rank: Annotated[Positive, Field(le=1 << 16)] = 8
+    """of each adapter"""
     alpha: Limit = 16.0
+    """an adapter's output is multiplied by alpha / rank"""
     dropout: Fraction = 0.0
+    """on an adapter's input"""
     targets: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more), Field(min_length=1)] | None = None
+    """`attention`, `mlp`, `experts`, `all`, or ends of names. Null is attention and any experts"""
     rslora: bool = False
+    """divide alpha by the square root of the rank instead"""
     dtype: Precision | None = None
+    """what the adapters compute in. Null is `precision`"""
     adapter: Text | None = None
+    """a PEFT adapter to start from"""
 
 
 class Layout(Section):
     expert: Positive | Literal["all"] = 1
+    """how many owners the experts have: a divisor of the shard ranks, or `all`"""
     owners: Literal["balanced"] | Edges | dict[Count, Edges | Literal["local"]] | None = None
+    """which experts are whose: see [Mixtures of experts](experts.md)"""
     tensor: Positive = 1
+    """reserved: it takes only its default"""
     replicas: Positive = 1
+    """reserved: it takes only its default"""
 
 
 class Checkpoints(Section):
     every_steps: Positive | None = None
+    """save this often"""
     every_minutes: Limit | None = 30.0
+    """and this often. A timed save falls after any round"""
     keep: Positive = 2
+    """older ones are deleted after a save has succeeded"""
     resume_from: Text | None = None
+    """a checkpoint or run folder, to start an empty run folder from"""
 
 
 class Logging(Section):
     every_steps: Positive = 1
+    """how often to print, and to tell TensorBoard and W&B. `metrics.jsonl` has every step"""
     eval_every_steps: Positive | None = None
+    """also evaluate this often"""
+    tensorboard: Text | None = None
+    """a folder for TensorBoard's files: see [Watching a run](report.md)"""
+    wandb: Text | None = None
+    """a Weights & Biases project"""
 
 
 class Recipe(Section):
     model: Text
+    """a name on huggingface.co, or a folder, of a transformers causal language model"""
     init: Literal["pretrained", "random"] = "pretrained"
+    """`random` draws the weights from the config and the seed alone"""
     output: Text
+    """the run folder"""
     seed: Count = 0
+    """for the order of the rows, dropout and random weights"""
     steps: Positive | None = None
+    """the data repeats as needed. Set this or `epochs`"""
     epochs: Positive | None = None
+    """an epoch's last window may be short"""
     precision: Literal["auto", Precision] = "auto"
+    """to compute in. `auto` is bf16 where the hardware has it"""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA where there is a GPU"""
     threads: Annotated[Positive, Field(le=1024)] | Literal["auto"] = "auto"
+    """CPU threads a rank. Like `precision`, it is settled at the first start and kept"""
     exact: bool = True
+    """false lets the backend order the sums: see [What is exact](exactness.md)"""
     recompute: bool = False
+    """compute each layer's activations again in backward, to save memory"""
     prefetch: bool = True
+    """gather the next layer while this one runs"""
     keep_gathered: bool = False
+    """gather each layer once a step instead of twice a round. It is faster, and every rank then holds all the weights
+    in `precision`"""
     freeze: tuple[Text, ...] = ()
+    """patterns of parameter names, such as `["*embed*"]`. Those are not trained, and are kept in `precision`"""
     data: Data
     batch: Batch = Batch()
     optimizer: OptimizerSettings = OptimizerSettings()
     moe: Moe = Moe()
     indexer_loss: Amount = 0.0
+    """the factor of the loss that trains [DeepSeek-V4's attention indexers](mhc.md#deepseek-v4)"""
     lora: LoraSettings | None = None
+    """with this key, only adapters are trained: see [LoRA and 4-bit weights](adapters.md)"""
     quantize: Text | dict[Text, Text | None] | None = None
+    """`nf4`, or a map from targets to `nf4` or `none`. It needs `lora`"""
     layout: Layout = Layout()
     checkpoint: Checkpoints = Checkpoints()
     logging: Logging = Logging()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from ductile.data.jsonl import encoding_of
+from ductile.data.text import encoding_of
 from ductile.errors import InputError, nearest
 from ductile.training.recipe import Layout, Recipe
 from ductile.training.section import Section

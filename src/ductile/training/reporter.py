@@ -1,6 +1,7 @@
 """What the loop tells the user. The command decides how it looks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 
@@ -9,6 +10,10 @@ class Reporter:
 
     def say(self, line: str) -> None:
         """Something happened, such as a save."""
+
+    def watch(self, label: str) -> AbstractContextManager[Callable[[int, int], None]]:
+        """Around a long job before training. What it gives is told the bytes done, and their total."""
+        return nullcontext(lambda done, total: None)
 
     def progress(self, steps_done: float, steps: int) -> None:
         """After each round. A fraction is the part of the open window that is done."""

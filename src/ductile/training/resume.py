@@ -25,6 +25,8 @@ _FREE = (
     "epochs",
     "data.train",
     "data.eval",
+    "data.cache",
+    "data.chat_template",
     "optimizer.non_finite",
 )
 _FIXED: tuple[str, ...] = (
@@ -90,7 +92,7 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
     if now.steps < saved.steps:
         changes["steps"] = f"the run had {saved.steps} steps and now has {now.steps}"
     if now.data != saved.data:
-        changes["data"] = f"the rows of {now.recipe.data.train} are not those that the run has used"
+        changes["data"] = f"the rows of {now.recipe.data.name} are not those that the run has used"
     if changes and not accept:
         raise InputError(
             f"the run cannot resume as it was: {'; '.join(changes.values())}. "

@@ -119,7 +119,9 @@ class Trainer:
         self._seconds += time.perf_counter() - started
 
     def _loss_of(self, batch: Microbatch) -> torch.Tensor:
-        return self.loss(batch.input_ids, batch.labels, batch.weights, scale=self.window.scale)
+        return self.loss(
+            batch.input_ids, batch.labels, batch.weights, scale=self.window.scale, positions=batch.positions
+        )
 
     def _step(self) -> None:
         started, step, logging = time.perf_counter(), self.position.step + 1, self.job.recipe.logging

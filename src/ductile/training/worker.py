@@ -13,9 +13,11 @@ from ductile.errors import DuctileError
 from ductile.nn.projection import projections_of
 from ductile.training import machine
 from ductile.training.job import Job, Request, prepare
+from ductile.training.journal import note_start
 from ductile.training.reporter import Reporter
 from ductile.training.run_folder import RunFolder
 from ductile.training.signals import noting_signals
+from ductile.training.trackers import with_trackers
 from ductile.training.trainer import Trainer
 from ductile.transport.group import Group
 from ductile.transport.process import start
@@ -38,7 +40,7 @@ def work(request: Request, make_reporter: Callable[[], Reporter]) -> Outcome:
     """Join the ranks, if there are any, and train. Only rank 0 reports, and only its outcome has the message."""
     quieten_libraries()
     first = os.environ.get("RANK", "0") == "0"
-    reporter = make_reporter() if first else Reporter()
+    reporter = with_trackers(make_reporter(), request.recipe) if first else Reporter()
     try:
         with start(request.recipe.device) as group:
             signal = train(request, group, reporter)
@@ -56,7 +58,7 @@ def train(request: Request, group: Group, reporter: Reporter) -> int:
             if group.rank == 0:
                 folder.claim()
         with group.together() as vote:
-            job = prepare(request, group.world, group.device)
+            job = prepare(request, group.world, group.device, reporter.watch)
             vote.value = _fingerprint(request, job)
         vote.agreed("the recipe, the data, the model's files or the checkpoint")
         if job.finished:
@@ -67,6 +69,7 @@ def train(request: Request, group: Group, reporter: Reporter) -> int:
         with group.together():
             if group.rank == 0:
                 folder.begin(job.recipe, job.position.step)
+                note_start(job, group, trainer.window.totals.microbatches)
 
         with noting_signals() as signals:
             _introduce(job, trainer, group, reporter)
