@@ -90,7 +90,7 @@ def test_the_mixing_is_doubly_stochastic_and_stays_finite_for_large_logits(conve
     connection.scale.data.fill_(size)
     connection.base.data.mul_(size)
     streams = torch.randn(500, 4, 8, requires_grad=True)
-    _, _, mix = mhc.read_streams(streams, *connection.parameters(), connection.mixing)
+    _, _, mix, _ = mhc.read_streams(streams, *connection.parameters(), connection.mixing)
     assert (mix >= 0).all() and (mix.sum(dim=-1) - 1).abs().max() < 1e-5
     assert size > 1 or (mix.sum(dim=-2) - 1).abs().max() < 1e-4
     assert all(t.isfinite().all() for t in results(lambda x: connection(x, torch.tanh), streams, []).values())

@@ -25,7 +25,7 @@ def use_our_connections(model: Any) -> None:
 
 
 def _forward(module: Any, mixing: Mixing, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    read, post, mix = read_streams(hidden_streams, module.fn, module.base, module.scale, mixing)
+    read, post, mix, _ = read_streams(hidden_streams, module.fn, module.base, module.scale, mixing)
     return post, mix.mT, read
 
 
@@ -36,7 +36,7 @@ def _computes_the_same(module: Any, mixing: Mixing) -> bool:
     shapes = {"fn": (n * (2 + n), n * width), "base": (n * (2 + n),), "scale": (3,), "streams": (1, 5, n, width)}
     values = {name: torch.randn(shape, generator=generator, dtype=torch.float32) for name, shape in shapes.items()}
     streams = values.pop("streams")
-    read, post, mix = read_streams(streams, values["fn"], values["base"], values["scale"], mixing)
+    read, post, mix, _ = read_streams(streams, values["fn"], values["base"], values["scale"], mixing)
     try:
         theirs = torch.func.functional_call(module, values, (streams,))
         return all(torch.allclose(a, b, atol=1e-5) for a, b in zip((post, mix.mT, read), theirs, strict=True))

@@ -60,7 +60,7 @@ class HyperConnection(nn.Module):
     def forward(self, streams: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         if streams.shape[-2:] != (self.streams, self.width):
             raise InputError(f"the streams must be [..., {self.streams}, {self.width}], not {list(streams.shape)}")
-        read, post, mix = read_streams(streams, self.fn, self.base, self.scale, self.mixing)
+        read, post, mix, streams = read_streams(streams, self.fn, self.base, self.scale, self.mixing)
         result = function(read)
         if not isinstance(result, Tensor) or result.shape != read.shape:
             found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CPU_ELEMENTS = 1 << 18  # of the streams at a time, so that their fp32 copy stays in the cache
+_CPU_ELEMENTS = 1 << 19  # of the streams at a time, so that their fp32 copy stays in the cache
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,16 @@ class Mixing:
 
 def read_streams(
     streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From [..., n, width]: F's input [..., width], post [..., n] and R [..., n, n]. `weight` is Phi's transpose."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """From [..., n, width]: F's input [..., width], post [..., n] and R [..., n, n]. `weight` is Phi's transpose.
+
+    Last come the streams again, for `write_streams` alone, so that backward adds to its gradient in place.
+    """
     *tokens, n, width = streams.shape
     work = torch.promote_types(streams.dtype, torch.float32)
     flat = streams.reshape(-1, n, width)
-    read, post, mix = _Read.apply(flat, weight.to(work), bias.to(work), scale.to(work), mixing)
-    return read.view(*tokens, width), post.view(*tokens, n), mix.view(*tokens, n, n)
+    read, post, mix, again = _Read.apply(flat, weight.to(work), bias.to(work), scale.to(work), mixing)
+    return read.view(*tokens, width), post.view(*tokens, n), mix.view(*tokens, n, n), again.view(streams.shape)
 
 
 def write_streams(streams: Tensor, result: Tensor, post: Tensor, mix: Tensor) -> Tensor:
@@ -53,10 +56,26 @@ def sinkhorn(logits: Tensor, mixing: Mixing) -> Tensor:
     else:
         # In logarithms the first round leaves each row and column an entry of 1 / n^2 or more, so no sum is ever 0.
         mix = logits.log_softmax(dim=0).softmax(dim=1)
-    for dim in (0, 1) * (mixing.iterations - 1):
-        total = mix.sum(dim=dim, keepdim=True)
-        mix = mix / (total + mixing.eps if mixing.eps else total)
-    return mix
+    return _Rounds.apply(mix, mixing)
+
+
+class _Rounds(torch.autograd.Function):
+    """All but the first. Autograd would spend more on each small step than its arithmetic does."""
+
+    @staticmethod
+    def forward(ctx: Any, mix: Tensor, mixing: Mixing) -> Tensor:
+        ctx.steps, eps = [], mix.new_tensor(mixing.eps)
+        for dim in (0, 1) * (mixing.iterations - 1):
+            total = mix.sum(dim=dim, keepdim=True).add_(eps)
+            ctx.steps.append((dim, total, mix := mix / total))
+        return mix.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_mix: Tensor) -> tuple[Tensor, None]:
+        d_mix = d_mix.clone(memory_format=torch.contiguous_format)
+        for dim, total, mix in reversed(ctx.steps):
+            d_mix.sub_((d_mix * mix).sum(dim=dim, keepdim=True)).div_(total)
+        return d_mix, None
 
 
 def _pre(z: Tensor, bias: Tensor, scale: Tensor, n: int, mixing: Mixing) -> Tensor:
@@ -80,7 +99,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         tokens, n, width = streams.shape
         read, z, factors = (
             streams.new_empty(tokens, width),
@@ -96,11 +115,11 @@ class _Read(torch.autograd.Function):
             read_part.copy_(torch.bmm(_pre(z_part, bias, scale, n, mixing)[:, None], x)[:, 0])
         ctx.save_for_backward(streams, weight, bias, scale, z, factors)
         ctx.mixing = mixing
-        return read, *_post_and_mix(z, bias, scale, n, mixing)
+        return read, *_post_and_mix(z, bias, scale, n, mixing), streams.detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_read: Tensor, d_post: Tensor, d_mix: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_read: Tensor, d_post: Tensor, d_mix: Tensor, d_again: Tensor) -> tuple[Tensor | None, ...]:
         streams, weight, bias, scale, z, factors = ctx.saved_tensors
         _, n, width = streams.shape
         d_read = d_read[:, None]
@@ -114,7 +133,8 @@ class _Read(torch.autograd.Function):
         dtype = torch.bfloat16 if streams.dtype == torch.bfloat16 else weight.dtype
         flat, d_products = streams.flatten(1).to(dtype), (d_z * factors).to(dtype)
         shrink = (d_z * z).sum(dim=1, keepdim=True) * factors.square() / (-n * width)  # through the norm
-        d_streams = (d_products @ weight.to(dtype)).addcmul_(flat, shrink.to(dtype)).view(streams.shape)
+        d_streams = d_again.flatten(1).to(dtype).addmm_(d_products, weight.to(dtype))
+        d_streams = d_streams.addcmul_(flat, shrink.to(dtype)).view(streams.shape)
         d_streams.addcmul_(gates[0].detach().to(dtype)[:, :, None], d_read.to(dtype))
         d_weight = (d_products.T @ flat).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return d_streams.to(streams.dtype), d_weight, d_bias, d_scale, None
