@@ -37,7 +37,13 @@ from .optim.optimizer import Optimizer as Optimizer
 from .optim.schedule import LossScale as LossScale
 from .optim.schedule import Schedule as Schedule
 from .parallel.model import ShardedModel as ShardedModel
+from .parallel.reduction import CoordinatorFailure as CoordinatorFailure
+from .parallel.reduction import PeerFailure as PeerFailure
+from .parallel.reduction import ReductionFailure as ReductionFailure
+from .parallel.reduction import ReductionPlan as ReductionPlan
+from .parallel.reduction import StageFailure as StageFailure
 from .parallel.shard import shard as shard
+from .parallel.stage import Stage as Stage
 from .parallel.window import Gradients as Gradients
 from .parallel.window import Window as Window
 from .state.adapter_record import AdapterRecord as AdapterRecord
@@ -55,6 +61,7 @@ from .state.options import Muon as Muon
 from .state.options import OptimizerOptions as OptimizerOptions
 from .state.options import Role as Role
 from .state.placement import Placement as Placement
+from .state.progress import ReductionProgress as ReductionProgress
 from .state.storage_record import Inventory as Inventory
 from .state.storage_record import StorageHeader as StorageHeader
 from .state.storage_record import StorageRecord as StorageRecord

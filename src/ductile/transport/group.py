@@ -6,10 +6,12 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from ductile import errors
@@ -52,13 +54,15 @@ class Group:
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
         self._backend = backend
-        self._splits: dict[tuple[tuple[int, ...], ...], Group] = {}
+        self._splits: dict[object, Group] = {}
         # Messages stay on the host, so that agreeing on something never waits for a device.
         self._host = process_group
         if backend != "gloo" and self.world > 1:
             self._host = _host or self._new_group([range(self.world)], "gloo")
 
-    def _new_group(self, parts: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup:
+    def _new_group(
+        self, parts: Sequence[Sequence[int]], backend: str, timeout: timedelta | None = None
+    ) -> dist.ProcessGroup:
         """Collective. The process group of this rank's part."""
         assert self._group is not None
         ranks = dist.get_process_group_ranks(self._group)
@@ -67,7 +71,7 @@ class Group:
         local = len(ranks) < dist.get_world_size()
         for part in parts:
             if self.rank in part or not local:
-                made = dist.new_group([ranks[rank] for rank in part], backend=backend, use_local_synchronization=local)
+                made = dist.new_group([ranks[rank] for rank in part], timeout, backend, use_local_synchronization=local)
                 if self.rank in part:
                     mine = made
         return mine
@@ -77,18 +81,21 @@ class Group:
         """The same ranks on their own connections, for the background thread. The first use is collective."""
         return self if self.world == 1 else Group(self._new_group([range(self.world)], "gloo"))
 
-    def split(self, parts: Sequence[Sequence[int]]) -> "Group":
-        """Collective. Divide the ranks into these ascending parts of equal size, and give the group of this rank's."""
-        if len(parts) == 1:
+    def split(self, parts: Sequence[Sequence[int]], *, label: str = "", timeout: timedelta | None = None) -> "Group":
+        """Collective. Divide the ranks into these ascending parts of equal size, and give the group of this rank's.
+
+        The same parts give the same group again, unless `label` or `timeout` asks for other connections.
+        """
+        if self.world == 1 or (len(parts) == 1 and not label and not timeout):
             return self
-        if (key := tuple(map(tuple, parts))) not in self._splits:
+        if (key := (tuple(map(tuple, parts)), label, timeout)) not in self._splits:
             if len(parts) == self.world:
                 part = self._splits[key] = copy.copy(self)
                 vars(part).pop("background", None)
                 part._group, part._host, part._splits, part.rank, part.world = None, None, {}, 0, 1
             else:
-                host = None if self._backend == "gloo" else self._new_group(parts, "gloo")
-                self._splits[key] = Group(self._new_group(parts, self._backend), self.device, _host=host)
+                host = None if self._backend == "gloo" else self._new_group(parts, "gloo", timeout)
+                self._splits[key] = Group(self._new_group(parts, self._backend, timeout), self.device, _host=host)
         return self._splits[key]
 
     def forget(self) -> None:
@@ -138,10 +145,20 @@ class Group:
             dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self._group)
         return data
 
-    def broadcast(self, data: Tensor) -> Tensor:
-        """In place, from rank 0."""
+    def sum_in_order(self, flat: Tensor, ranks: Sequence[int] | None = None) -> Tensor:
+        """A new tensor: the sum over `ranks`, by default all. It is added in rank order, in fp32, and rounded once."""
+        size = -(-len(flat) // self.world)
+        rows = self.all_to_all(F.pad(flat, (0, size * self.world - len(flat))).view(self.world, size)).wait()
+        first, *others = range(self.world) if ranks is None else ranks
+        total = rows[first].to(torch.promote_types(flat.dtype, torch.float32))
+        for rank in others:
+            total.add_(rows[rank])
+        return self.all_gather(total.to(flat.dtype)).wait().view(-1)[: len(flat)]
+
+    def broadcast(self, data: Tensor, root: int = 0) -> Tensor:
+        """In place."""
         if self.world > 1:
-            dist.broadcast(data, group=self._group, group_src=0)
+            dist.broadcast(data, group=self._group, group_src=root)
         return data
 
     def gather(self, value: Any) -> list[Any]:
@@ -198,6 +215,14 @@ class Vote:
             if value != self.values[0]:
                 raise errors.InputError(f"ranks 0 and {rank} disagree on {what}: {self.values[0]} and {value}")
         return self.values[0]
+
+    def agreed_on_each(self) -> None:
+        """The values are maps from what to agree on. Names the first that differs."""
+        maps = self.values
+        for what in {key: None for theirs in maps for key in theirs}:
+            self.values = [theirs.get(what) for theirs in maps]
+            self.agreed(what)
+        self.values = maps
 
 
 def _describe(error: Exception) -> tuple[str, str]:
