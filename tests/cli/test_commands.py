@@ -59,7 +59,7 @@ def wait_until(condition, process):
         (["layout.expert=3"], "layout.expert must be 1 and layout.owners null: this model has no experts"),
         (["moe.balance_loss=0.1"], "no experts that can be balanced"),
         (["freeze=['*']"], "leaves no parameter to train"),
-        (["quantize=nf4"], "quantize is reserved"),
+        (["quantize=nf4"], "`quantize` needs `lora`"),
         (["optimizer={name: muon, roles: {'*.mpl.*': adamw}}"], "matches no parameter"),
         (["optimizer={name: muon, roles: {'*norm*': muon}}"], "Muon needs a matrix"),
         (["checkpoint.resume_from=nowhere"], "nowhere does not exist"),

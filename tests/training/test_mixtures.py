@@ -5,7 +5,7 @@ import torch
 
 import ductile
 from ductile import InputError
-from ductile.training.ownership import owners_for_reshard
+from ductile.training.ownership import layout_for_reshard
 from ductile.training.recipe_file import read_layout
 from tests import tiny
 from tests.checkpoint.scenario import files_of
@@ -59,7 +59,7 @@ def test_offline_resharding_changes_owners_with_optimizer_state_and_pending_grad
     source, result = runs.folder / "grid", runs.folder / "resharded"
     with pytest.raises(InputError, match="must divide the 3 shard ranks: 1, 3"):
         ductile.reshard(source, result, 3)
-    ownership = owners_for_reshard(read_layout(["layout.expert=all", "layout.owners=[0, 1, 1, 5]"]), 3, source)
+    ownership, _ = layout_for_reshard(read_layout(["layout.expert=all", "layout.owners=[0, 1, 1, 5]"]), 3, source)
     ductile.reshard(source, result, 3, ownership=ownership)
     native = files_of(ductile.History(runs.folder / "three").newest())
     assert {name for name, data in files_of(result).items() if native[name] != data} == {"manifest.json"}
@@ -83,7 +83,7 @@ def test_balanced_owners_follow_the_saved_loads(ranks, tmp_path):
     runs = Runs(ranks, tmp_path, rigged(tmp_path, "deepseek_v3", favour_the_first_two))
     assert "[0, 3, 5] in every layer" in runs.train("run", 2, layout(2, "balanced"), stop=8)
     assert "[0, 1, 5] in layer 1" in runs.train("run", 2, layout(2, "balanced"), stop=1)
-    assert owners_for_reshard(read_layout(["layout.owners=balanced"]), 4, tmp_path / "run").layers[1] == (0, 1, 5)
+    assert layout_for_reshard(read_layout(["layout.owners=balanced"]), 4, tmp_path / "run")[0].layers[1] == (0, 1, 5)
 
 
 def test_router_counts_are_exact_in_bf16_across_recompute_padding_and_a_resume_and_move_the_bias_once(ranks, tmp_path):

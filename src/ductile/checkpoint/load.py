@@ -1,5 +1,6 @@
 """Loading on any rank count. Each rank reads the bytes of its own pieces, and no others."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ductile.parallel.model import ShardedModel
 from ductile.parallel.window import Window
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState
 from ductile.state.placement import require_same_names
-from ductile.state.window_record import WindowHeader, WindowRecord
+from ductile.state.window_record import WindowRecord
 
 
 def load(
@@ -25,11 +26,13 @@ def load(
     window: Window | None = None,
     *,
     accept_options: bool = False,
+    fold_replicas: bool = False,
 ) -> dict[str, Any]:
     """Collective. Restore a checkpoint, or the newest of a run folder, and return its `extra`.
 
     Everything is read and checked before anything is changed. The window takes the saved loss scale. `accept_options`
-    is as for `Optimizer.load`.
+    is as for `Optimizer.load`. An open window of several replicas fits another count only with `fold_replicas`, which
+    adds their parts in order.
     """
     with model.group.together() as vote:
         require_same_model(model, optimizer, window)
@@ -53,7 +56,7 @@ def load(
             raise StateError(f"{checkpoint.folder} was saved inside a window. Pass a Window, or its gradients are lost")
 
         if window is not None:
-            window_record = _read_window(checkpoint, model)
+            window_record = _read_window(checkpoint, window, fold_replicas)
             window._check(window_record)
         if optimizer is not None:
             optimizer_record = _read_optimizer(checkpoint, model)
@@ -77,11 +80,21 @@ def _read(checkpoint: Checkpoint, key: str, piece: Piece) -> Tensor:
     return out
 
 
-def _read_window(checkpoint: Checkpoint, model: ShardedModel) -> WindowRecord:
+def _read_window(checkpoint: Checkpoint, window: Window, fold: bool) -> WindowRecord:
     if (entry := checkpoint.manifest.window) is None:
         raise StateError(f"{checkpoint.folder} holds no window")
-    sums = {name: _read(checkpoint, f"window/{name}", model.placements[name].piece) for name in entry.present}
-    return WindowHeader(model._floating, entry.totals, entry.dtype, entry.scale).join(sums)
+    saved, replicas = checkpoint.manifest.replicas, window.model.grid.replicas
+    if entry.present and saved not in (1, replicas) and not fold:
+        raise StateError(
+            f"{checkpoint.folder} holds the pending sums of {saved} replicas, and the model has {replicas}. "
+            "Pass fold_replicas=True to add them up, which changes the rounding"
+        )
+    header, sums = replace(window.header(), totals=entry.totals, dtype=entry.dtype, scale=entry.scale), {}
+    for name in entry.present:
+        piece = window.model.placements[name].piece
+        sums[name] = torch.zeros(piece.slots, dtype=entry.dtype, device="cpu")
+        checkpoint.read_window(name, header.replica or 0, replicas, piece.span, sums[name])
+    return header.join(sums)
 
 
 def _read_optimizer(checkpoint: Checkpoint, model: ShardedModel) -> OptimizerRecord:

@@ -1,9 +1,11 @@
 """The manifest: everything about a checkpoint but its values. docs/checkpoints.md describes the format."""
 
+import heapq
+import itertools
 import json
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import xxhash
 from ductile.errors import DamagedError, InputError, StateError
 from ductile.files.header import Header, Spec, plan_header
 from ductile.files.writer import Seal
+from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Piece, Shape, Span
 from ductile.state.adapter_record import Base
@@ -60,6 +63,7 @@ class Stored:
     shape: Shape
     dtype: torch.dtype
     layer: int | None = None
+    replica: int = 0  # whose files hold it
 
     @property
     def numel(self) -> int:
@@ -86,6 +90,11 @@ class Manifest:
     shards: tuple[Seal, ...] = ()
     ownership: Ownership = field(default_factory=Ownership)
     base: Base | None = None  # set if the frozen parameters are only listed, and the buffers are left out
+    replicas: int = 1
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.ranks // self.replicas
 
     def placements(self) -> dict[str, Placement]:
         """Of the whole tensors, as a single rank would hold them."""
@@ -110,20 +119,30 @@ class Manifest:
             for name in optimizer.clocks:
                 for kind, dtype in optimizer.options.state_dtypes(placements[name], optimizer.roles[name]).items():
                     tensors[f"optimizer/{kind}/{name}"] = like(name, dtype)
+        if self.replicas > 1:  # Each is written once, by the replica that has the fewest bytes so far.
+            loads = [(0, replica) for replica in range(self.replicas)]
+            for key, stored in tensors.items():
+                load, replica = loads[0]
+                heapq.heapreplace(loads, (load + stored.nbytes, replica))
+                tensors[key] = replace(stored, replica=replica)
         if window := self.window:
-            tensors.update({f"window/{name}": like(name, window.dtype) for name in window.present})
+            for replica, name in itertools.product(range(self.replicas), window.present):
+                tensors[window_key(name, replica)] = replace(like(name, window.dtype), replica=replica)
         return tensors
 
     def piece(self, stored: Stored, rank: int) -> Piece:
-        return self.ownership.piece(stored.shape, stored.layer, rank, self.ranks)
+        return self.ownership.piece(stored.shape, stored.layer, rank % self.replica_ranks, self.replica_ranks)
 
     def owner_of(self, rank: int) -> range:
         """The ranks of this rank's owner, whose files all have one header."""
-        size = self.ranks // self.ownership.degree
+        size = self.replica_ranks // self.ownership.degree
         return range(rank - rank % size, rank - rank % size + size)
 
     def shard_header(self, rank: int = 0) -> Header:
-        return plan_header(Spec(key, s.dtype, (self.piece(s, rank).slots,)) for key, s in self.tensors().items())
+        return plan_header(Spec(key, s.dtype, (self.piece(s, rank).slots,)) for key, s in self.held_by(rank).items())
+
+    def held_by(self, rank: int) -> dict[str, Stored]:
+        return {key: stored for key, stored in self.tensors().items() if stored.replica == rank // self.replica_ranks}
 
     def check(self) -> None:
         if len(self.shards) != self.ranks or not self.shards:
@@ -131,7 +150,7 @@ class Manifest:
         for name in self.attachments:
             check_attachment_name(name)
         placements = self.placements()
-        self.ownership.check(expert_counts(placements.values()), self.ranks)
+        self.ownership.check(expert_counts(placements.values()), Grid(self.ranks, self.replicas).replica_ranks)
         if self.base:
             self.base.check(placements.values())
         if optimizer := self.optimizer:
@@ -148,6 +167,11 @@ class Manifest:
         contents = to_json(self)
         envelope = {"format": FORMAT, "version": VERSION, "checksum": _checksum(contents), "contents": contents}
         return json.dumps(envelope, indent=1).encode() + b"\n"
+
+
+def window_key(name: str, replica: int) -> str:
+    """Of one replica's part of a pending sum."""
+    return f"window-{replica}/{name}" if replica else f"window/{name}"
 
 
 def shard_name(rank: int) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ductile.checkpoint.history import find_checkpoint
-from ductile.checkpoint.manifest import ATTACHMENTS, read_manifest, seal_of, shard_name
+from ductile.checkpoint.manifest import ATTACHMENTS, read_manifest, seal_of, shard_name, window_key
 from ductile.errors import DamagedError, InputError, nearest
 from ductile.files.durable import PathLike
 from ductile.files.reader import TensorFile
@@ -47,7 +47,8 @@ class Checkpoint:
         return self.manifest.extra
 
     def keys(self) -> list[str]:
-        """`weights/NAME`, `buffers/NAME`, `optimizer/KIND/NAME` and `window/NAME`."""
+        """`weights/NAME`, `buffers/NAME`, `optimizer/KIND/NAME` and `window/NAME`; for later replicas, `window-1/NAME`
+        on."""
         return list(self.stored)
 
     def tensor(self, key: str) -> Tensor:
@@ -61,10 +62,22 @@ class Checkpoint:
 
     def read(self, key: str, span: Span, out: Tensor) -> None:
         """Write a span of a logical tensor to the first slots of the flat `out`, reading only its own bytes."""
-        stored = self.stored[key]
-        for first, piece in self._groups(stored.shape, stored.layer, self.manifest.ranks):
+        stored, size = self.stored[key], self.manifest.replica_ranks
+        for first, piece in self._groups(stored.shape, stored.layer, size):
+            first += stored.replica * size
             for rank in source_ranks(piece, span):
                 copy_overlap(piece.span_of(rank), functools.partial(self._file(first + rank).read, key), span, out)
+
+    def read_window(self, name: str, replica: int, replicas: int, span: Span, out: Tensor) -> None:
+        """One replica's part of a pending sum. For another replica count, the first gets all parts, added in order."""
+        same = replicas == self.manifest.replicas
+        if replica and not same:
+            out[: len(span)] = 0
+            return
+        self.read(window_key(name, replica), span, out)
+        for other in () if same else range(1, self.manifest.replicas):
+            self.read(window_key(name, other), span, part := torch.empty_like(out[: len(span)]))
+            out[: len(span)] += part
 
     def stream(self, key: str, span: Span | None = None, length: int | None = None) -> Iterator[Tensor]:
         """A span (by default all) of a logical tensor, in small flat parts. Each part is valid until the next."""

@@ -6,18 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from ductile.checkpoint.manifest import Manifest, shard_name
+from ductile.checkpoint.manifest import Manifest, Stored, shard_name
 from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
 from ductile.checkpoint.save import write_manifest
 from ductile.errors import InputError
 from ductile.files.durable import PathLike, local_path, new_folder
 from ductile.files.header import CHECKSUMS
 from ductile.files.writer import Seal, TensorWriter
+from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
+from ductile.layout.piece import Span
 from ductile.state.placement import expert_counts
 
 MAX_RANKS = 100_000
+_FOLDED_ELEMENTS = 1 << 19
 _OPEN_FILES = 128  # written side by side, so that a source chunk is read once for all the small pieces in it
 
 
@@ -28,20 +32,24 @@ def reshard(
     progress: Progress = no_progress,
     *,
     ownership: Ownership | None = None,
+    replicas: int | None = None,
 ) -> Path:
-    """Write the checkpoint that `ranks` ranks would have saved, by default with the same expert owners.
+    """Write the checkpoint that `ranks` ranks would have saved, by default with the same owners and replica count.
 
-    The source is only read, and the result appears whole.
+    Another count of `replicas` adds their pending sums, in order. The source is only read, and the result appears
+    whole.
     """
     if not 1 <= ranks <= MAX_RANKS:
         raise InputError(f"the rank count must be from 1 to {MAX_RANKS:,}, not {ranks}")
     checkpoint, folder = Checkpoint(source), local_path(destination)
     require_outside(folder, checkpoint)
-    manifest = replace(checkpoint.manifest, ranks=ranks, ownership=ownership or checkpoint.manifest.ownership)
-    manifest.ownership.check(expert_counts(manifest.placements().values()), ranks)
+    saved = checkpoint.manifest
+    grid = Grid(ranks, saved.replicas if replicas is None else replicas)
+    manifest = replace(saved, ranks=ranks, ownership=ownership or saved.ownership, replicas=grid.replicas)
+    manifest.ownership.check(expert_counts(manifest.placements().values()), grid.replica_ranks)
     checkpoint.check_files()
     attachments = checkpoint.attachments()
-    done, total = 0, sum(stored.nbytes for stored in checkpoint.stored.values())
+    done, total = 0, sum(stored.nbytes for stored in manifest.tensors().values())
     seals: list[Seal] = []
     with new_folder(folder) as partial:
         while len(seals) < ranks:
@@ -58,21 +66,32 @@ def _write_files(
     checkpoint: Checkpoint, manifest: Manifest, ranks: range, folder: Path, seals: list[Seal]
 ) -> Iterator[int]:
     """For some ranks of one owner. Yields the bytes of values copied for each tensor, and appends the files' seals."""
-    header = manifest.shard_header(ranks.start)
+    header, tensors = manifest.shard_header(ranks.start), manifest.tensors()
     with ExitStack() as stack:
         writers = [stack.enter_context(TensorWriter(folder / shard_name(rank), header)) for rank in ranks]
         for key in (key for key in header.entries if key != CHECKSUMS):
-            stored = checkpoint.stored[key]
+            stored = tensors[key]
             piece, copied = manifest.piece(stored, ranks.start), 0
             for rank, writer in enumerate(writers, piece.rank):
                 span = piece.span_of(rank)
-                for part in checkpoint.stream(key, span):
+                for part in _parts(checkpoint, manifest, key, stored, span):
                     writer.write(part)
                 if padding := piece.slots - len(span):
                     writer.write(torch.zeros(padding, dtype=stored.dtype))
                 copied += len(span) * stored.dtype.itemsize
             yield copied
         seals += [writer.finish() for writer in writers]
+
+
+def _parts(checkpoint: Checkpoint, manifest: Manifest, key: str, stored: Stored, span: Span) -> Iterator[Tensor]:
+    if manifest.replicas == checkpoint.manifest.replicas or not key.startswith("window"):
+        yield from checkpoint.stream(key, span)
+        return
+    for offset in range(0, len(span), _FOLDED_ELEMENTS):
+        part = span.part(offset, _FOLDED_ELEMENTS)
+        out = torch.empty(len(part), dtype=stored.dtype, device="cpu")
+        checkpoint.read_window(key.partition("/")[2], stored.replica, manifest.replicas, part, out)
+        yield out
 
 
 def require_outside(destination: Path, checkpoint: Checkpoint) -> None:

@@ -21,6 +21,7 @@ from ductile.checkpoint.manifest import (
     check_attachment_name,
     seal_of,
     shard_name,
+    window_key,
 )
 from ductile.errors import InputError, NonFiniteError
 from ductile.files.durable import (
@@ -109,7 +110,7 @@ def _collect(
     base = model._base() if adapters_only else None
     buffers = {} if base else model._buffers()
     for name, buffer in buffers.items():
-        piece = Piece(tuple(buffer.shape), group.rank, group.world)
+        piece = Piece(tuple(buffer.shape), model._replica.rank, model._replica.world)
         tensors[f"buffers/{name}"] = buffer.new_zeros(piece.slots)
         # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
         copy_from_whole(
@@ -142,9 +143,11 @@ def _collect(
         data,
         ownership=model.ownership,
         base=base,
+        replicas=model.grid.replicas,
     )
     tensors |= trained
-    return folder, manifest, {key: tensors[key] for key in manifest.tensors()}, files
+    mine = {window_key(name, group.rank // manifest.replica_ranks): f"window/{name}" for name in model.placements}
+    return folder, manifest, {key: tensors[mine.get(key, key)] for key in manifest.held_by(group.rank)}, files
 
 
 def require_same_model(model: ShardedModel, optimizer: Optimizer | None, window: Window | None) -> None:

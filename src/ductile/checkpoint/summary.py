@@ -19,7 +19,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     owners = {"expert": ownership.degree, "owners": to_json(ownership)["layers"]}
     sizes = Counter(dict.fromkeys(("weights", "buffers", "optimizer", "window"), 0))
     for key, stored in checkpoint.stored.items():
-        sizes[key.partition("/")[0]] += stored.nbytes
+        sizes[key.partition("/")[0].partition("-")[0]] += stored.nbytes
     return {
         "path": str(checkpoint.folder),
         "format_version": VERSION,
@@ -33,7 +33,11 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
             "scale": window.scale,
             "gradients": len(window.present),
         },
-        "layout": {"ranks": manifest.ranks, **(owners if ownership.layers else {})},
+        "layout": {
+            "ranks": manifest.ranks,
+            **({"replicas": manifest.replicas} if manifest.replicas > 1 else {}),
+            **(owners if ownership.layers else {}),
+        },
         "base": manifest.base and manifest.base.identity,
         "optimizer": optimizer and to_json(optimizer.options),
         "bytes": {**sizes, "files": sum(seal.size for seal in (*manifest.shards, *manifest.attachments.values()))},

@@ -94,6 +94,31 @@ def data(
 
 
 @app.command()
+def plan(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="The job to plan.")],
+    ranks: Annotated[int, typer.Option(metavar="N", help="The ranks of all hosts together.")],
+    overrides: Overrides = None,
+    host_ranks: Annotated[int | None, typer.Option(metavar="N", help="Ranks a host. By default 8.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="List layouts that fit this, such as 80GB.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Estimate memory, traffic and checkpoint size, with no weights and no ranks."""
+    from ductile.cli.plan import parse_size, plan_lines
+    from ductile.training.recipe_file import read_recipe
+
+    limit, settings = None if memory is None else parse_size(memory), read_recipe(recipe, overrides or ())
+    from ductile.planning.layouts import plan
+    from ductile.training.worker import quieten_libraries
+
+    quieten_libraries()
+    result = plan(settings, ranks, host_ranks, limit)
+    for line in [json.dumps(result, indent=2)] if as_json else plan_lines(result):
+        say(line)
+
+
+@app.command()
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder. Its job may still be running.")],
     output: Annotated[str | None, typer.Option(metavar="FILE", help="Instead of report.html in the folder.")] = None,
@@ -141,14 +166,18 @@ def reshard(
         list[str] | None, typer.Argument(metavar="[layout.key=value]...", help="The layout to write for.")
     ] = None,
 ) -> None:
-    """Rewrite a checkpoint for another rank count or other owners, with its optimizer state and pending gradients."""
+    """Rewrite a checkpoint for another rank count or layout, with its optimizer state and pending gradients."""
+    from ductile.checkpoint.reader import Checkpoint
     from ductile.checkpoint.reshard import reshard
-    from ductile.training.ownership import owners_for_reshard
+    from ductile.training.ownership import layout_for_reshard
     from ductile.training.recipe_file import read_layout
 
-    ownership = owners_for_reshard(read_layout(overrides or ()), ranks, source)
+    ownership, replicas = layout_for_reshard(read_layout(overrides or ()), ranks, source)
     with byte_progress("Resharding") as progress:
-        folder = reshard(source, destination, ranks, progress, ownership=ownership)
+        folder = reshard(source, destination, ranks, progress, ownership=ownership, replicas=replicas)
+    saved = Checkpoint(source).manifest
+    if saved.window and saved.window.present and saved.replicas not in (1, replicas):
+        say(f"The pending sums of {saved.replicas} replicas were added up, in order.")
     say(f"Wrote {folder} for {ranks} rank{'s' if ranks > 1 else ''}. Train from it with checkpoint.resume_from.")
 
 

@@ -56,6 +56,7 @@ class Projection:
     interleaved: bool = False  # their outputs alternate
     packing: Packing | None = None
     adapters: tuple[Adapter, ...] = ()
+    part: tuple[int, int, int] | None = None  # a tensor rank's dim, start and length. Words are gathered whole
 
     @property
     def shape(self) -> Shape:
@@ -92,7 +93,7 @@ class Projection:
         if (self.weight, dtype) not in decoded:
             words = {part: weights[name] for part, name in self.words.items()}
             decoded[self.weight, dtype] = self.packing.decode(words, self.outputs, self.inputs, dtype)
-        return decoded[self.weight, dtype]
+        return decoded[self.weight, dtype].narrow(*self.part) if self.part else decoded[self.weight, dtype]
 
     def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool) -> Tensor:
         bias = weights.get(self.bias) if self.bias else None

@@ -76,7 +76,7 @@ class Optimizer:
         model._drop_kept()
         lengths = {name: len(p.piece.span) for name, p in model.placements.items() if name in gradients.pieces}
         pieces = {name: gradients.pieces[name][:length] for name, length in lengths.items()}
-        norm = clip_gradients(pieces, options.clip, model.group)
+        norm = clip_gradients(pieces, options.clip, model._replica)
 
         for_muon: dict[Group, dict[str, MuonParameter]] = defaultdict(dict)
         for name, gradient in pieces.items():

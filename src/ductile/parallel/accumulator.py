@@ -1,10 +1,10 @@
 """Adding one round's gradients to a window's sums."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
-from ductile.layout.chunks import chunks
 from ductile.parallel.bucket import Bucket
 from ductile.transport.group import Pending
 
@@ -12,7 +12,7 @@ from ductile.transport.group import Pending
 class Accumulator:
     def __init__(self, sum_of: Callable[[Bucket], Tensor], active: Collection[int], exact: bool) -> None:
         self.sum_of = sum_of
-        self.active = active  # the ranks that have a microbatch
+        self.active = active  # the ranks of this replica that have a microbatch
         self.reached: set[str] = set()  # the parameters that this rank's microbatch gave a gradient
         self._exact = exact
         self._exchanges: list[tuple[Bucket, Pending, range]] = []
@@ -24,10 +24,6 @@ class Accumulator:
     def finish(self) -> None:
         """Wait for the exchanges that were started, and add their results."""
         for bucket, pending, sources in self._exchanges:
-            rows = zip(pending.wait(), sources, strict=self._exact)
-            if wanted := [row for row, source in rows if source in self.active or not self._exact]:
-                for total, *parts in chunks(self.sum_of(bucket), *wanted):
-                    # Keeps the bits: one addition for each microbatch, in order, as a single process makes them.
-                    for part in parts:
-                        total.add_(part)
+            active = [source in self.active for source in sources]
+            bucket.add(functools.partial(self.sum_of, bucket), pending.wait(), active, self._exact)
         self._exchanges.clear()

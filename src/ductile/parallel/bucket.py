@@ -1,10 +1,13 @@
 """Parameters that travel together: one collective gathers their weights, and one exchanges their gradients."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ductile.layout.chunks import chunks
+from ductile.layout.piece import Shape
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
 
@@ -24,7 +27,10 @@ def _offsets(lengths: Sequence[int], alignment: int) -> list[int]:
 class Bucket:
     """The parameters of one unit that share dtypes and trainability. This rank's pieces lie in one flat tensor."""
 
-    def __init__(self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group) -> None:
+    def __init__(
+        self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group, shapes: Sequence[Shape] = ()
+    ) -> None:
+        """`shapes` are those of the gathered weights, if a rank gathers less than the pieces hold."""
         self.placements = tuple(placements)
         self.trainable = placements[0].trainable
         self.compute_dtype = compute_dtype
@@ -39,15 +45,19 @@ class Bucket:
 
         # The whole weights are views of one storage, which has memory only while they are gathered. Autograd's saved
         # tensors point into it too, so filling it again before backward is all that they need.
-        *starts, length = _offsets([n * group.world for n in slots], _WEIGHT_ALIGNMENT)
+        *starts, length = _offsets([*map(math.prod, shapes)] or [n * group.world for n in slots], _WEIGHT_ALIGNMENT)
         whole = self.flat if self._in_place else torch.empty(length, dtype=compute_dtype, device=group.device)
         self._storage = whole.untyped_storage()
         self._nbytes = self._storage.nbytes()
-        self._rows = [whole[a : a + group.world * n].view(group.world, n) for a, n in zip(starts, slots, strict=True)]
+        self._rows = [
+            whole[a : a + group.world * n].view(group.world, n)
+            for a, n in zip(starts, slots, strict=True)
+            if not shapes
+        ]
         # Made by set_, each has its own version counter, so that refilling does not look like a change in place.
         self.weights = [
-            whole.new_empty(0).set_(self._storage, start, placement.piece.boxes[0].size)  # type: ignore[call-overload]
-            for start, placement in zip(starts, placements, strict=True)
+            whole.new_empty(0).set_(self._storage, start, shape)  # type: ignore[call-overload]
+            for start, shape in zip(starts, shapes or [p.piece.boxes[0].size for p in placements], strict=True)
         ]
         self.kept = False  # the whole weights stay, on every rank, for the rounds to come
         self.release()
@@ -77,6 +87,18 @@ class Bucket:
 
     def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
         """Send each rank its slice of these whole gradients. Gives one row for each rank, or if not exact their sum."""
+        outgoing = self._outgoing(gradients, exact)
+        return self.group.all_to_all(outgoing) if exact else self.group.reduce_scatter(outgoing)
+
+    def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
+        """Add an exchange's result to the sums. `active` says which of its ranks had a microbatch."""
+        if wanted := [row for row, counts in zip(arrived, active, strict=exact) if counts or not exact]:
+            for total, *parts in chunks(sums(), *wanted):
+                # Keeps the bits: one addition for each microbatch, in order, as a single process makes them.
+                for part in parts:
+                    total.add_(part)
+
+    def _outgoing(self, gradients: Sequence[Tensor | None], exact: bool) -> Tensor:
         dtype = self.compute_dtype if exact else torch.float32
         # An absent gradient travels as zeros. A sum that starts at +0 is never -0, so adding them changes no bit.
         outgoing = self.flat.new_empty(self.group.world, len(self.flat), dtype=dtype)
@@ -91,4 +113,4 @@ class Bucket:
                 outgoing[:rows, columns] = values[: rows * slots].view(rows, slots)
                 if rest:
                     outgoing[rows, columns][:rest] = values[rows * slots :]
-        return self.group.all_to_all(outgoing) if exact else self.group.reduce_scatter(outgoing)
+        return outgoing

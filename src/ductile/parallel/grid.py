@@ -1,10 +1,11 @@
-"""Where a module's experts are, and which ranks talk to each other about them."""
+"""Where a module's experts are, and which ranks talk to each other."""
 
 from collections.abc import Sequence
 
 from torch import nn
 
 from ductile.errors import InputError
+from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
 from ductile.nn.experts import Routing, routing_of
 from ductile.transport.group import Group
@@ -35,19 +36,25 @@ def count_experts(routing: Routing) -> int:
     return next(iter(counts.values()))
 
 
-class ExpertGrid:
-    """The ranks as owners x data ranks. Making one is collective."""
+class Groups:
+    """This rank's groups. Making them is collective.
 
-    def __init__(self, group: Group, ownership: Ownership) -> None:
-        ranks, size = range(group.world), group.world // ownership.degree
-        self._all, self._ownership = group, ownership
-        self._alone = group.split([[rank] for rank in ranks])
-        self._data_ranks = group.split([ranks[first : first + size] for first in ranks[::size]])
-        self._peers = group.split([ranks[first::size] for first in range(size)])
+    A replica is owners x data ranks for its experts, and shard ranks x tensor ranks for everything else.
+    """
+
+    def __init__(self, group: Group, grid: Grid, ownership: Ownership) -> None:
+        size, self._ownership = grid.replica_ranks, ownership
+        self.all, self.grid = group, grid
+        self.replica = group.split(grid.runs(size))
+        self.tensor = group.split(grid.runs(grid.tensor))
+        self.lane = group.split(grid.strides(grid.tensor, size))  # the replica's ranks with this tensor rank
+        self._alone = group.split(grid.runs(1))
+        self._data_ranks = group.split(grid.runs(size // ownership.degree))
+        self._peers = group.split(grid.strides(size // ownership.degree, size))
 
     def data_ranks(self, layer: int | None) -> Group:
         """The ranks that this rank's part of that layer's experts is sharded over; with None, any other parameter."""
-        return self._all if self._ownership.boundaries(layer) is None else self._data_ranks
+        return self.replica if self._ownership.boundaries(layer) is None else self._data_ranks
 
     def peers(self, layer: int) -> Group:
         """One rank of each owner, between which tokens travel."""

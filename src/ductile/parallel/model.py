@@ -16,12 +16,13 @@ from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Span
 from ductile.nn.projection import adapters_of
 from ductile.parallel.base import buffer_terms, frozen_terms
+from ductile.parallel.grid import Groups
+from ductile.parallel.replicas import Replicas
 from ductile.parallel.round import Round
 from ductile.parallel.unit import Unit
 from ductile.state.adapter_record import AdapterRecord, Base, identity_of
 from ductile.state.placement import STORAGE_DTYPES, Placement, require_same_names, require_same_placements
 from ductile.state.storage_record import Inventory, StorageHeader, StorageRecord
-from ductile.transport.group import Group
 
 
 class ShardedModel:
@@ -34,7 +35,7 @@ class ShardedModel:
     def __init__(
         self,
         module: nn.Module,
-        group: Group,
+        groups: Groups,
         units: Mapping[nn.Module, Unit],
         ownership: Ownership,
         *,
@@ -46,7 +47,8 @@ class ShardedModel:
         exact: bool,
     ) -> None:
         self.module = module
-        self.group = group
+        self.group, self.grid = groups.all, groups.grid
+        self._replica = groups.replica
         self.exact = exact
         self.ownership = ownership
         self._architecture = architecture
@@ -69,6 +71,7 @@ class ShardedModel:
         self._groups = {p.name: bucket.group for bucket in self._buckets for p in bucket.placements}
         # Records describe floating parameters only; others, such as packed words, have no gradients or state.
         self._floating = tuple(p for p in self.placements.values() if p.dtype in STORAGE_DTYPES)
+        self._replicas = Replicas(self, self.group, self.grid) if self.grid.replicas > 1 else None
 
         for index, (member, unit) in enumerate(units.items()):
             member.register_forward_pre_hook(functools.partial(self._before, index), prepend=True)
@@ -149,7 +152,7 @@ class ShardedModel:
                 if term != self._buffer_terms.get(name):
                     raise StateError(f"the buffer {name} has changed, so the adapters alone would lose it. Save it all")
         if self._frozen_terms is None:
-            self._frozen_terms = frozen_terms(self._buckets, self.group)
+            self._frozen_terms = frozen_terms(self._buckets, self._replica)
         return Base(identity_of([self._frozen_terms, *self._buffer_terms.values()]), dict(self._scales))
 
     def _header(self) -> StorageHeader:
@@ -185,12 +188,12 @@ class ShardedModel:
             piece = self.pieces[name] if piece is None else piece
             self.placements[name].require_fits("piece", piece, piece.dtype)
         vote.agreed("which tensor to gather")
-        shape, layer, ranks = self.placements[name].piece.shape, self.placements[name].layer, self.group.world
+        shape, layer, ranks = self.placements[name].piece.shape, self.placements[name].layer, self._replica.world
         layouts = [self.ownership.piece(shape, layer, rank, ranks) for rank in range(ranks)]
         mine = piece.new_zeros(max(1, *(layout.slots for layout in layouts)), device=self.group.device)
         mine[: len(piece)] = piece
         whole = mine.new_empty(shape)
-        for layout, held in zip(layouts, self.group.all_gather(mine).wait(), strict=True):
+        for layout, held in zip(layouts, self._replica.all_gather(mine).wait(), strict=True):
             copy_overlap(layout.span, held, Span.of(Box.whole(shape)), whole.view(-1))
         return whole
 
@@ -215,7 +218,7 @@ class ShardedModel:
                 "and run calls that are not trained under torch.no_grad()"
             )
         self._buffer_marks = {}
-        self._round = Round(self._units, self.group, training=training, prefetch=self._prefetch, keep=self._keep)
+        self._round = Round(self._units, self._replica, training=training, prefetch=self._prefetch, keep=self._keep)
         return self._round
 
     def _end(self) -> None:

@@ -1,5 +1,6 @@
 """Turning a module into a sharded model."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +11,17 @@ from torch import nn
 
 from ductile.errors import InputError
 from ductile.layout.copy import Fill, copy_from_whole
+from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.nn.experts import Routing
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.dispatch import Dispatch
-from ductile.parallel.grid import ExpertGrid, count_experts, find_experts
+from ductile.parallel.grid import Groups, count_experts, find_experts
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
+from ductile.parallel.tensor_buckets import SlicedBucket, WholeBucket
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
 from ductile.state.placement import STORAGE_DTYPES, Placement
 from ductile.transport.group import Group
@@ -47,6 +51,9 @@ def shard(
     expert_degree: int = 1,
     owners: Owners | Ownership = None,
     architecture: str | None = None,
+    replicas: int = 1,
+    tensor_degree: int = 1,
+    tensor_plan: Mapping[str, str] | None = None,
 ) -> ShardedModel:
     """Collective. Spread a module's parameters over the ranks, and take them out of the module.
 
@@ -64,21 +71,32 @@ def shard(
         keep_gathered: Gather each unit once a window instead of twice a round. Every rank then holds all the weights,
             in the compute dtype, until the window ends.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
-        expert_degree: How many owners share each layer's `Experts`. It must divide the rank count.
+        expert_degree: How many owners share each layer's `Experts`. It must divide the shard ranks, which are
+            ranks / (`replicas` x `tensor_degree`).
         owners: `expert_degree` + 1 boundaries, such as [0, 5, 5, 8]; a map from a unit's number to such a list or to
             "local"; or a whole `Ownership`. By default experts are split evenly.
         architecture: The id that storage records carry. By default, the name of the module's class.
+        replicas: How many copies of the state there are, each on consecutive ranks. They are reduced once a window.
+        tensor_degree: How many consecutive ranks share a microbatch, and split its wide layers.
+        tensor_plan: From patterns of module names to transformers' styles, such as colwise and rowwise. By default,
+            the model's own.
     """
     group = group or Group()
     with group.together() as vote:
         members = _name_units(module, default_units(module) if units is None else units)
+        grid = Grid(group.world, replicas, tensor_degree)
+        split = plan_split(module, list(members)[1:], tensor_degree, tensor_plan)
         routings = find_experts(list(members))
         counts = {layer: count_experts(routing) for layer, routing in routings.items()}
         ownership = (
-            owners if isinstance(owners, Ownership) else choose_owners(counts, group.world, expert_degree, owners)
+            owners if isinstance(owners, Ownership) else choose_owners(counts, grid.shard_ranks, expert_degree, owners)
         )
-        ownership.check(counts, group.world)
-        parameters = _find_parameters(module, list(members), routings, ownership, group, compute_dtype, storage_dtype)
+        ownership.check(counts, grid.shard_ranks)
+        place = group.rank % grid.replica_ranks, grid.replica_ranks
+        parameters = _find_parameters(module, list(members), routings, ownership, place, compute_dtype, storage_dtype)
+        for p in parameters:
+            if (p.value in split.dims or p.value in split.partial) and len(p.holders) > 1:
+                raise InputError(f"{p.placement.name} is tied, so the tensor plan cannot split it")
         for name, buffer in module.named_buffers():
             if buffer.is_meta:
                 raise InputError(f"the buffer {name} is on the meta device. Buffers are not sharded: fill it in")
@@ -89,19 +107,25 @@ def shard(
             for p in parameters
         ]
         settings = ownership, weights is None, recompute and bool(routings), prefetch, keep_gathered, exact
-        vote.value = xxhash.xxh3_64_hexdigest(repr((schema, settings)).encode())
-    vote.agreed("the model's parameters or how to shard them")
+        styles = [(name, split.styles[m]) for name, m in module.named_modules() if m in split.styles]
+        vote.value = {
+            "replicas": replicas,
+            "tensor_degree": tensor_degree,
+            "expert_degree": ownership.degree,
+            "the model's parameters or how to shard them": xxhash.xxh3_64_hexdigest(
+                repr((schema, settings, styles)).encode()
+            ),
+        }
+    vote.agreed_on_each()
 
-    grid = ExpertGrid(group, ownership)
+    groups = Groups(group, grid, ownership)
     built = {}
     sharing: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
     for p in parameters:
-        sharing[p.unit][p.placement.dtype, p.compute_dtype, p.placement.trainable, p.placement.layer].append(p)
+        kind = p.placement.dtype, p.compute_dtype, p.placement.trainable, p.placement.layer
+        sharing[p.unit][kind, p.value in split.dims, p.value in split.partial].append(p)
     for layer, ((member, name), kinds) in enumerate(zip(members.items(), sharing, strict=True), -1):
-        buckets = [
-            Bucket([p.placement for p in same], same[0].compute_dtype, grid.data_ranks(same[0].placement.layer))
-            for same in kinds.values()
-        ]
+        buckets = [_bucket(same, groups, split) for same in kinds.values()]
         held = [p for same in kinds.values() for p in same]
         dispatch = None
         if routing := routings.get(layer):
@@ -112,7 +136,7 @@ def shard(
                 {p.placement.name: local[p.value] for p in held if p.value in local},
                 [bucket for bucket in buckets if bucket.of_experts],
                 ownership.layers[layer] or (0, counts[layer]),
-                grid.peers(layer),
+                groups.peers(layer),
                 dtype=compute_dtype or _own_dtype(routing.module),
                 recompute=recompute,
                 exact=exact,
@@ -133,15 +157,18 @@ def shard(
     # Nothing can be refused any more, so the module may change.
     for site in (site for unit in built.values() for site in unit.sites):
         site.module._parameters[site.attribute] = site.placeholder
+    tensor_ranks = TensorRanks(groups.tensor)
+    tensor_ranks.install(split)
     for layer, unit in enumerate(built.values(), -1):
         if unit.dispatch:
-            routings[layer].visit = unit.dispatch.visit
+            visit = unit.dispatch.visit
+            routings[layer].visit = visit if tensor_degree == 1 else functools.partial(tensor_ranks.visit, visit)
     for member in module.modules():
         for name, on_host in member._buffers.items():
             member._buffers[name] = None if on_host is None else on_host.to(group.device)
     model = ShardedModel(
         module,
-        group,
+        groups,
         built,
         ownership,
         architecture=architecture or type(module).__name__,
@@ -156,6 +183,17 @@ def shard(
     if weights is not None or not any(p.value.is_meta for p in parameters):
         model._note_weights()
     return model
+
+
+def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit) -> Bucket:
+    placements, first = [p.placement for p in same], same[0]
+    if groups.tensor.world == 1 or first.placement.layer is not None:
+        return Bucket(placements, first.compute_dtype, groups.data_ranks(first.placement.layer))
+    if first.value in split.dims:
+        dims = [split.dims[p.value] for p in same]
+        return SlicedBucket(placements, first.compute_dtype, groups.replica, groups.tensor.world, dims)
+    partial = first.value in split.partial
+    return WholeBucket(placements, first.compute_dtype, groups.replica, groups.tensor, groups.lane, partial)
 
 
 def _own_dtype(experts: nn.Module) -> torch.dtype:
@@ -185,7 +223,7 @@ def _find_parameters(
     members: Sequence[nn.Module],
     routings: Mapping[int, Routing],
     ownership: Ownership,
-    group: Group,
+    place: tuple[int, int],  # this rank in its replica, and that replica's size
     compute_dtype: torch.dtype | None,
     storage_dtype: torch.dtype | None,
 ) -> list[_Parameter]:
@@ -218,7 +256,7 @@ def _find_parameters(
         if value.requires_grad and stored not in STORAGE_DTYPES:
             raise InputError(f"{name}: storage must be fp32, fp16 or bf16, not {stored}. Set storage_dtype")
         layer = layers.get(value)
-        piece = ownership.piece(tuple(value.shape), layer, group.rank, group.world)
+        piece = ownership.piece(tuple(value.shape), layer, *place)
         placement = Placement(name, piece, stored, value.requires_grad, tuple(aliases), layer)
         # Keeps the bits: a parameter that units share belongs to the root, so its gradient is exchanged once a round.
         unit = used[0][1] if len({use[1] for use in used}) == 1 else 0

@@ -1,8 +1,9 @@
 """The weighted window: the unnormalised gradient sums of one optimizer step."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,13 +30,16 @@ class Gradients:
 class Window:
     """Adds up microbatches' gradients in the order of the microbatches, whichever ranks ran them.
 
-    In each round, rank r runs the round's r-th microbatch. The window is whole after every round, and can be saved
-    there. `dtype` is that of the sums, fp32 or fp64. Each loss is multiplied by `scale`, for fp16.
+    In each round, this rank runs the round's `turn`-th microbatch. The window is whole after every round, and can be
+    saved there. `dtype` is that of the sums, fp32 or fp64. Each loss is multiplied by `scale`, for fp16.
     """
 
     def __init__(self, model: ShardedModel, *, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> None:
         check_window(dtype, scale, Totals())
+        if model.grid.replicas > 1 and dtype != torch.float32:
+            raise InputError(f"replicas are added in fp32, so their window cannot be {dtype}")
         self.model = model
+        self._replica = model.group.rank // model.grid.replica_ranks if model.grid.replicas > 1 else None
         self._dtype, self._scale = dtype, float(scale)
         self._trainable = [name for name, placement in model.placements.items() if placement.trainable]
         self.clear()
@@ -43,6 +47,14 @@ class Window:
     @property
     def totals(self) -> Totals:
         return self._totals
+
+    @property
+    def turn(self) -> int:
+        """Which of the next round's `model.grid.data_ranks` microbatches is this rank's.
+
+        Without replicas and tensor parallelism, that is its rank.
+        """
+        return self.model.grid.turn(self.model.group.rank, self._totals.microbatches)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -105,14 +117,15 @@ class Window:
                 vote.value = [self._scale, microbatch and microbatch.ballot(ran)]
             for rank, (scale, _) in enumerate(vote.values):
                 require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
-            active = {rank: ballot for rank, (_, ballot) in enumerate(vote.values) if ballot}
-            totals = self._totals_with(
-                replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in active.values()
-            )
+            ballots, grid, rank = [ballot for _, ballot in vote.values], model.grid, model.group.rank
+            counted = self._counted(ballots)
+            totals = self._totals_with(replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in counted)
             tally = self._tally_with(
-                microbatch.tally if microbatch else None, {ballot[-1] for ballot in active.values()}
+                microbatch.tally if microbatch and rank % grid.tensor == 0 else None, {ballot[-1] for ballot in counted}
             )
 
+            first = rank - rank % grid.replica_ranks
+            active = {inside for inside in range(grid.replica_ranks) if ballots[first + inside]}
             accumulator = Accumulator(self._sum_of, active, model.exact)
             self._interrupted = True  # until the last unit's gradients are in
             round_.backward(microbatch.objective() if microbatch else None, self._scale, accumulator)
@@ -120,6 +133,20 @@ class Window:
             self._totals, self._interrupted = replace(totals, tally=tally), False
         finally:
             model._end()
+
+    def _counted(self, ballots: Sequence[Any]) -> list[Any]:
+        """One for each microbatch, in their order."""
+        grid = self.model.grid
+        for rank, ballot in enumerate(ballots):
+            leader = rank - rank % grid.tensor
+            if repr(ballot) != repr(ballots[leader]):
+                mine, theirs = (
+                    "nothing" if b is None else f"{b[1]} targets with the loss {b[3]}"
+                    for b in (ballot, ballots[leader])
+                )
+                raise InputError(f"tensor ranks {leader} and {rank} share a microbatch, but ran {theirs} and {mine}")
+        leaders = sorted(range(0, grid.ranks, grid.tensor), key=lambda rank: grid.turn(rank, self._totals.microbatches))
+        return [ballots[rank] for rank in leaders if ballots[rank]]
 
     def _require_whole(self) -> None:
         if self._interrupted:
@@ -170,13 +197,20 @@ class Window:
         self._totals = self._totals_with([Totals(weight, count, microbatches, float(loss))])
         self._mark_present(gradients)
         sums = self._pieces()
-        for name, gradient in gradients.items():
+        for name, gradient in () if self._replica else gradients.items():  # The first replica holds them.
             length = len(placements[name].piece.span)
             sums[name][:length].add_(gradient.detach()[:length].to(sums[name].device))
 
     def finish_sums(self) -> Gradients:
-        """Empty the window, and return its sums, still scaled and not divided by the weight."""
-        finished = Gradients(self._pieces(), self._totals, self._scale)
+        """Empty the window, and return its sums, still scaled and not divided by the weight.
+
+        With replicas it is collective. If they cannot be added, it raises `ReductionFailure` and the window is kept.
+        """
+        sums = self._pieces()
+        if self.model._replicas and sums:
+            reduced = self.model._replicas.reduce(sums)
+            sums = {name: reduced[name] for name in sums}
+        finished = Gradients(sums, self._totals, self._scale)
         self.clear()
         return finished
 
@@ -185,21 +219,24 @@ class Window:
         self._require_whole()
         if not self._totals.microbatches:
             raise InputError("a window of no microbatches has no mean")
-        divisor = self._scale * self._totals.weight
-        limits = torch.finfo(self._dtype)
-        for flat in self._sums.values():
-            if not self._totals.weight:
+        sums = self.finish_sums()
+        weight, limits = sums.totals.weight, torch.finfo(self._dtype)
+        divisor = self._scale * weight
+        for flat in sums.pieces.values():
+            if not weight:
                 flat.zero_()
             elif limits.tiny <= divisor <= limits.max:
                 flat.div_(flat.new_tensor(divisor))  # by a Python number, CUDA would multiply by the reciprocal
             else:
-                flat.copy_(flat.double() / self._scale / self._totals.weight)
-        sums = self.finish_sums()
+                flat.copy_(flat.double() / self._scale / weight)
         return Gradients(sums.pieces, sums.totals)
 
     def header(self) -> WindowHeader:
         """The totals and placements alone. `header.join(gradients)` makes a record of them."""
-        return WindowHeader(self.model._floating, self._totals, self._dtype, self._scale)
+        replicas = None if self._replica is None else self.model.grid.replicas
+        return WindowHeader(
+            self.model._floating, self._totals, self._dtype, self._scale, self._replica, replicas=replicas
+        )
 
     def record(self, device: torch.device | str | None = None) -> WindowRecord:
         """A copy of this rank's window, by default on its own device."""
@@ -220,8 +257,10 @@ class Window:
 
     def _check(self, record: WindowRecord) -> None:
         record.check()
-        if record.header.replica is not None:
+        if record.header.replica is not None and self._replica is None:
             raise StateError(f"the record holds only replica {record.header.replica}'s part of the window")
+        saved, live = ((header.replica, header.replicas) for header in (record.header, self.header()))
+        require_same("the record and the window", "the replica and the number of replicas", saved, live)
         require_same("the record and the window", "the work dtype", record.header.dtype, self._dtype)
         require_same_placements(record.header.placements, self.model._floating)
 

@@ -66,11 +66,14 @@ def move_storage(
     return _stored(records, lambda held: to_targets(held, targets, rank, world, wanted))
 
 
-def change_owners(records: Sequence[Record], ownership: Ownership, *, rank: int, world: int) -> Record:
+def change_owners(
+    records: Sequence[Record], ownership: Ownership, *, rank: int, world: int, replica: int | None = None
+) -> Record:
     """The record that `rank` of `world` would hold under another ownership, from the records of all ranks of all
     owners.
 
-    The records are all of storage, all of adapters, all of an optimizer or all of a window.
+    The records are all of storage, all of adapters, all of an optimizer or all of a window. With replicas they are
+    those of one replica, which `replica` names for a window, and `rank` and `world` count within it.
     """
 
     def planner(held: Any) -> dict[str, Move]:
@@ -82,7 +85,7 @@ def change_owners(records: Sequence[Record], ownership: Ownership, *, rank: int,
         moved = _stored(listed, planner)
         moved = replace(moved, header=replace(moved.header, ownership=ownership))
     elif records and isinstance(records[0], WindowRecord):
-        moved = _window(listed, planner, None)
+        moved = _window(listed, planner, replica)
     else:
         moved = _optimizer(listed, planner)
     return moved

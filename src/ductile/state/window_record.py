@@ -56,6 +56,7 @@ class WindowHeader:
     scale: float = 1.0
     replica: int | None = None  # set if the sums are only this replica's part of the window's
     version: int = RECORD_VERSION
+    replicas: int | None = None  # and then how many parts there are
 
     def join(self, gradients: Mapping[str, Tensor]) -> "WindowRecord":
         """The checked record of these totals and these scaled sums, which are not copied."""

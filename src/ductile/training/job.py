@@ -22,13 +22,13 @@ from ductile.models.open import with_weights
 from ductile.models.routers import Routers
 from ductile.models.source import Description, find_model
 from ductile.parallel.grid import count_experts, find_experts
+from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.adapters import plan_adapters
 from ductile.training.datasets import Watch, check_data_exists, order_of, read_data, unwatched, with_chat_template
-from ductile.training.limits import check_layout
-from ductile.training.ownership import resolve_owners
+from ductile.training.ownership import grid_of, resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.training.resume import About, Position, from_checkpoint, review_changes
 from ductile.training.roles import choose_roles, describe_roles, matching
@@ -72,7 +72,7 @@ class Job:
 
 def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = unwatched) -> Job:
     recipe = request.recipe
-    check_layout(recipe.layout, ranks)
+    grid_of(recipe.layout, ranks)
     check_trackers(recipe)
     check_data_exists(recipe)  # before a download, which may be long
 
@@ -96,9 +96,10 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
     dtype = PRECISIONS[recipe.precision]
     module = build_on_meta(description.config(), dtype, recipe.seed)
     plan = plan_adapters(recipe, description, module)
-    _freeze(module, recipe.freeze)
+    freeze(module, recipe.freeze)
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
+    plan_split(module, default_units(module), recipe.layout.tensor)
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     if recipe.indexer_loss:
         Indexers(module).require()
@@ -110,6 +111,9 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
     saved_roles = None
     if checkpoint:
         notices += review_changes(saved, about, request.accept_changes)
+        window, replicas = checkpoint.manifest.window, checkpoint.manifest.replicas
+        if window and window.present and replicas not in (1, recipe.layout.replicas):
+            notices.append(f"The pending sums of {replicas} replicas are added up, in order.")
         about = replace(about, seconds=saved.seconds)
         if about.data != saved.data:
             position = replace(position, row=0)
@@ -136,7 +140,7 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
     )
 
 
-def _freeze(module: Any, patterns: Sequence[str]) -> None:
+def freeze(module: Any, patterns: Sequence[str]) -> None:
     for pattern in patterns:
         for name in matching(module, pattern, "freeze"):
             module.get_parameter(name).requires_grad_(False)

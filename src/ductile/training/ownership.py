@@ -1,14 +1,21 @@
-"""From a recipe's layout to each layer's owners."""
+"""From a recipe's layout to the grid of ranks and each layer's owners."""
 
 from collections.abc import Mapping, Sequence
 
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
+from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership, balanced, check_degree, choose_owners
 from ductile.state.placement import expert_counts
-from ductile.training.limits import check_layout
 from ductile.training.recipe import Layout
 from ductile.training.resume import from_checkpoint
+
+
+def grid_of(layout: Layout, ranks: int) -> Grid:
+    grid = Grid(ranks, layout.replicas, layout.tensor)
+    if layout.expert != "all":
+        check_degree(layout.expert, grid.shard_ranks)
+    return grid
 
 
 def resolve_owners(
@@ -17,20 +24,25 @@ def resolve_owners(
     """`balanced` splits evenly until there are loads to go by."""
     if not experts and (layout.expert != 1 or layout.owners is not None):
         raise InputError("layout.expert must be 1 and layout.owners null: this model has no experts to give to owners")
-    degree = ranks if layout.expert == "all" else layout.expert
+    shards = grid_of(layout, ranks).shard_ranks
+    degree = shards if layout.expert == "all" else layout.expert
     if layout.owners != "balanced":
-        return choose_owners(experts, ranks, degree, layout.owners)
-    check_degree(degree, ranks)
-    return choose_owners(experts, ranks, degree, {layer: balanced(loads[layer], degree) for layer in loads})
+        return choose_owners(experts, shards, degree, layout.owners)
+    return choose_owners(experts, shards, degree, {layer: balanced(loads[layer], degree) for layer in loads})
 
 
-def owners_for_reshard(layout: Layout, ranks: int, source: str) -> Ownership | None:
-    """A degree that the command does not give stays as it was saved. None keeps the saved owners too."""
-    check_layout(layout, ranks)
-    if not layout.model_fields_set & {"expert", "owners"}:
-        return None
+def layout_for_reshard(layout: Layout, ranks: int, source: str) -> tuple[Ownership | None, int]:
+    """The owners and the replica count. What the command does not give stays as it was saved, as does None."""
+    given = layout.model_fields_set
+    if ranks < 1:
+        raise InputError(f"the rank count must be 1 or more, not {ranks}")
+    grid_of(layout, ranks)
     checkpoint = Checkpoint(source)
-    if "expert" not in layout.model_fields_set:
-        layout = layout.model_copy(update={"expert": checkpoint.manifest.ownership.degree})
+    saved = {"expert": checkpoint.manifest.ownership.degree, "replicas": checkpoint.manifest.replicas}
+    layout = layout.model_copy(update={key: value for key, value in saved.items() if key not in given})
+    grid_of(layout, ranks)
+    if not given & {"expert", "owners"}:
+        return None, layout.replicas
     loads = from_checkpoint(checkpoint)[0].loads if layout.owners == "balanced" else {}
-    return resolve_owners(layout, ranks, expert_counts(checkpoint.manifest.placements().values()), loads)
+    experts = expert_counts(checkpoint.manifest.placements().values())
+    return resolve_owners(layout, ranks, experts, loads), layout.replicas

@@ -138,9 +138,9 @@ class Layout(Section):
     owners: Literal["balanced"] | Edges | dict[Count, Edges | Literal["local"]] | None = None
     """which experts are whose: see [Mixtures of experts](experts.md)"""
     tensor: Positive = 1
-    """reserved: it takes only its default"""
+    """how many ranks share a microbatch and split its wide layers: see [Many hosts](hosts.md)"""
     replicas: Positive = 1
-    """reserved: it takes only its default"""
+    """how many copies of the state there are. Their gradients are added once a step"""
 
 
 class Checkpoints(Section):

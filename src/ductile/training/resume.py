@@ -77,7 +77,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
 
 def review_changes(saved: About, now: About, accept: bool) -> list[str]:
     """Refuse what would change the result, unless it is accepted. Returns the lines to tell the user."""
-    before, after = (dict(_flatten(about.recipe.model_dump(mode="json"))) for about in (saved, now))
+    before, after = flat_keys(saved.recipe), flat_keys(now.recipe)
     changes = {
         key: f"{key} was {before[key]} and is now {after[key]}"
         for key in after
@@ -100,6 +100,11 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
         )
     rounding = [changes.pop(key) for key in _ROUNDING if key in changes]
     rounding += [
+        f"{key} was {before[key]} and is now {after[key]}"
+        for key in ("layout.tensor", "layout.replicas")
+        if before[key] != after[key]
+    ]
+    rounding += [
         f"{key} was {saved.environment.get(key)} and is now {value}"
         for key, value in now.environment.items()
         if saved.environment.get(key) != value
@@ -108,6 +113,10 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
     if rounding:
         notices.append(f"From here the run equals an unbroken one only to rounding: {'; '.join(rounding)}.")
     return notices
+
+
+def flat_keys(recipe: Recipe) -> dict[str, Any]:
+    return dict(_flatten(recipe.model_dump(mode="json")))
 
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

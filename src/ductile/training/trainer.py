@@ -43,6 +43,8 @@ class Trainer:
             keep_gathered=recipe.keep_gathered,
             exact=recipe.exact,
             owners=job.ownership,
+            replicas=recipe.layout.replicas,
+            tensor_degree=recipe.layout.tensor,
         )
         self.loss = CausalLoss(self.model)
         self.routers = Routers(job.module)
@@ -60,7 +62,7 @@ class Trainer:
             settings.schedule, job.about.steps, settings.warmup_steps, settings.decay_steps, settings.final_lr_factor
         )
         if job.checkpoint:  # `prepare` has already reviewed any change of settings
-            load(job.checkpoint, self.model, self.optimizer, self.window, accept_options=True)
+            load(job.checkpoint, self.model, self.optimizer, self.window, accept_options=True, fold_replicas=True)
         self.position = job.position
         self._scaled = recipe.precision == "fp16"
         self._may_skip = self._scaled or settings.non_finite == "skip"
@@ -84,7 +86,7 @@ class Trainer:
                 self._save()
 
             waiting = self.job.order.rest_of_window(self.position.row)
-            taken = waiting[: self.group.world][:left]
+            taken = waiting[: self.model.grid.data_ranks][:left]
             self._round(taken)
             left = None if left is None else left - len(taken)
             if stepped := len(taken) == len(waiting):
@@ -100,9 +102,9 @@ class Trainer:
         started, job, window = time.perf_counter(), self.job, self.window
         if not window.totals.microbatches:
             window.scale = self.position.loss_scale.scale if self._scaled else 1.0
-        if self.group.rank < len(microbatches):
-            batch = collate([job.train.rows[job.order.row_at(position)] for position in microbatches[self.group.rank]])
-            seed_microbatch(job.recipe.seed, self.position.step + 1, window.totals.microbatches + self.group.rank)
+        if window.turn < len(microbatches):
+            batch = collate([job.train.rows[job.order.row_at(position)] for position in microbatches[window.turn]])
+            seed_microbatch(job.recipe.seed, self.position.step + 1, window.totals.microbatches + window.turn)
             with self.routers.watch() as routes, self.indexers.watch() as seen:
                 loss = self._loss_of(batch)
             tally = self.routers.tally(routes, batch.tokens) if self.routers else None
@@ -202,14 +204,16 @@ class Trainer:
         rows, size, group = self.job.evaluation.rows, self.job.order.micro_rows, self.group
         loss = weight = 0.0
         self.model.module.eval()
-        for first in range(0, len(rows), size * group.world):
-            if mine := rows[first + group.rank * size :][:size]:
+        grid = self.model.grid
+        for first in range(0, len(rows), size * grid.data_ranks):
+            if mine := rows[first + group.rank // grid.tensor * size :][:size]:
                 batch = collate(mine)
                 result = [self._loss_of(batch).item(), batch.weight]
             else:
                 self.model.idle()
                 result = None
-            for one_loss, one_weight in filter(None, group.gather(result)):  # Keeps the bits: in the rows' order.
+            # Keeps the bits: in the rows' order.
+            for one_loss, one_weight in filter(None, group.gather(result)[:: grid.tensor]):
                 loss, weight = loss + one_loss, weight + one_weight
         self.model.module.train()
         return Totals(weight=weight, loss=loss).mean_loss

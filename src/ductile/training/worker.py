@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -15,6 +16,7 @@ from ductile.training import machine
 from ductile.training.job import Job, Request, prepare
 from ductile.training.journal import note_start
 from ductile.training.reporter import Reporter
+from ductile.training.resume import flat_keys
 from ductile.training.run_folder import RunFolder
 from ductile.training.signals import noting_signals
 from ductile.training.trackers import with_trackers
@@ -53,14 +55,14 @@ def work(request: Request, make_reporter: Callable[[], Reporter]) -> Outcome:
 
 def train(request: Request, group: Group, reporter: Reporter) -> int:
     """Collective. Returns the signal that stopped the run, or 0."""
+    _agree(group, flat_keys(request.recipe) | {"--stop-after-microbatches": request.microbatches})
     with RunFolder(request.recipe.output) as folder:
         with group.together():
             if group.rank == 0:
                 folder.claim()
-        with group.together() as vote:
+        with group.together():
             job = prepare(request, group.world, group.device, reporter.watch)
-            vote.value = _fingerprint(request, job)
-        vote.agreed("the recipe, the data, the model's files or the checkpoint")
+        _agree(group, _findings(job))
         if job.finished:
             reporter.say(finished_line(job))
             return 0
@@ -85,11 +87,24 @@ def finished_line(job: Job) -> str:
     return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `steps` to train on."
 
 
-def _fingerprint(request: Request, job: Job) -> str:
-    evaluation = job.evaluation and job.evaluation.fingerprint
-    digest = xxhash.xxh3_64(repr((job.recipe, job.about.data, evaluation, job.position, request.microbatches)).encode())
-    digest.update(job.description.files["config.json"])
-    return digest.hexdigest()
+def _findings(job: Job) -> dict[str, Any]:
+    """What each rank found on its own host."""
+    return {
+        "precision": job.recipe.precision,
+        "threads": job.recipe.threads,
+        "the model's config": xxhash.xxh3_64_hexdigest(job.description.files["config.json"]),
+        "the training data": job.about.data,
+        "the evaluation data": job.evaluation and job.evaluation.fingerprint,
+        "the position to start from": repr(job.position),
+    }
+
+
+def _agree(group: Group, facts: dict[str, Any]) -> None:
+    """Collective. Names the first fact that differs. The facts themselves travel only if one does."""
+    if len(set(group.gather(xxhash.xxh3_64_hexdigest(repr(facts).encode())))) > 1:
+        with group.together(facts) as vote:
+            pass
+        vote.agreed_on_each()
 
 
 def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:

@@ -1,0 +1,194 @@
+"""Tensor parallelism: the ranks that share a microbatch each compute a slice of its wide layers.
+
+Outside those layers they hold equal activations, and so get equal gradients. Sums between them are made in rank order,
+so that those stay equal in every bit.
+"""
+
+import fnmatch
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ductile.errors import InputError
+from ductile.nn.experts import routing_of
+from ductile.nn.projection import Projection, projections_of
+from ductile.transport.group import Group
+
+# The styles of transformers' plans.
+_COLUMNS, _ROWS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
+_ON_SLICES, _ROTARY_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+_LEFT_WHOLE = ("replicate", "embedding_rowwise", "embedding_colwise")
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSplit:
+    styles: dict[nn.Module, str]
+    dims: dict[Tensor, int]  # the parameters of which a rank gathers only a slice
+    partial: set[Tensor]  # the whole ones whose gradient is a sum over the tensor ranks
+    rotary_width: int
+
+
+def plan_split(
+    root: Any, units: Sequence[nn.Module], degree: int, plan: Mapping[str, str] | None = None
+) -> TensorSplit:
+    """By default from the model's own plan, inside its units. A degree that it cannot take is refused."""
+    if degree == 1:
+        return TensorSplit({}, {}, set(), 0)
+    styles = _styles(root, units, plan)
+    if degree not in (degrees := _degrees(root, styles)):
+        raise InputError(
+            f"the tensor degree (layout.tensor) is {degree}, and must divide the model's heads, its key-value heads "
+            f"and the widths that are split: {', '.join(map(str, degrees))}"
+        )
+    dims, partial = dict[Tensor, int](), set[Tensor]()
+    for module, style in styles.items():
+        if style == _ON_SLICES:
+            partial.update(module.parameters())
+        elif style != _ROTARY_KEY:
+            projection, dim = _projection(module), 0 if style in _COLUMNS else 1
+            names = {"weight": dim} | ({"bias": 0} if dim == 0 else {})
+            for a, b in map(projection.names_of, projection.adapters):
+                names[(b, a)[dim]] = dim
+                partial.add(module.get_parameter((a, b)[dim]))
+            dims |= {p: names[name] for name, p in module.named_parameters() if name in names}
+    return TensorSplit(styles, dims, partial, getattr(_config(root), "qk_rope_head_dim", 0))
+
+
+def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:
+    try:
+        return _degrees(root, _styles(root, units, None))
+    except InputError:
+        return [1]
+
+
+def _config(root: Any) -> Any:
+    config = getattr(root, "config", None)
+    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
+
+
+def _styles(root: Any, units: Sequence[nn.Module], plan: Mapping[str, str] | None) -> dict[nn.Module, str]:
+    modules = dict(root.named_modules())
+    inside = {module for unit in units for module in unit.modules()}
+    styles = {}
+    for pattern, style in (plan or getattr(root, "tp_plan", None) or {}).items():
+        names = [name for name in fnmatch.filter(modules, pattern) if name.count(".") == pattern.count(".")]
+        if plan and not names:
+            raise InputError(f"the tensor plan's {pattern} matches no module")
+        for name, module in ((name, modules[name]) for name in names):
+            if style in _LEFT_WHOLE or routing_of(module) or not (plan or module in inside):
+                continue
+            linear = isinstance(module, nn.Linear) and (type(module) is nn.Linear or projections_of(module))
+            if style not in (_ON_SLICES, _ROTARY_KEY) and not (linear and style in (*_COLUMNS, *_ROWS)):
+                raise InputError(
+                    f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported"
+                )
+            styles[module] = style
+    if not any(style in _COLUMNS + _ROWS for style in styles.values()):
+        raise InputError("the tensor degree must be 1: the model has no tensor-parallel plan that splits its layers")
+    return styles
+
+
+def _degrees(root: Any, styles: Mapping[nn.Module, str]) -> list[int]:
+    sizes = []
+    for name, module in root.named_modules():
+        if (style := styles.get(module)) in _COLUMNS + _ROWS:
+            sizes.append(module.out_features if style in _COLUMNS else module.in_features)
+        if style == "colwise" and ("attn" in name or "attention" in name):
+            sizes += [getattr(_config(root), key, None) or 0 for key in ("num_attention_heads", "num_key_value_heads")]
+    common = math.gcd(*sizes)
+    return [degree for degree in range(1, common + 1) if common % degree == 0]
+
+
+def _projection(linear: Any) -> Projection:
+    found = projections_of(linear).get("weight")
+    return found or Projection("weight", linear.out_features, linear.in_features, linear.weight.dtype, bias="bias")
+
+
+class TensorRanks:
+    """The differentiable collectives between the ranks of one microbatch."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def install(self, split: TensorSplit) -> None:
+        for module, style in split.styles.items():
+            if style == _ROTARY_KEY:
+                module.register_forward_hook(functools.partial(self._share_rotary_key, split.rotary_width))
+            elif style != _ON_SLICES:
+                projection = _projection(module)
+                size = (projection.outputs if style in _COLUMNS else projection.inputs) // self.group.world
+                projection = replace(projection, part=(int(style in _ROWS), self.group.rank * size, size))
+                forward = self._columns if style in _COLUMNS else self._rows
+                plain = replace(projection, bias=None) if style in _ROWS else projection
+                module.forward = functools.partial(forward, module, plain, style)
+
+    def visit(self, visit: Callable[[Tensor, Tensor, int], Tensor], tokens: Tensor, chosen: Tensor) -> Tensor:
+        """Experts are not sliced. Each rank sends its share of the tokens to their owners instead."""
+        count, group = len(tokens), self.group
+        mine = self._slice(chosen, 0)
+        results = visit(
+            _Between.apply(tokens, lambda t: self._slice(t, 0), lambda d: self._join(d, 0, count)), mine, group.rank
+        )
+        return _Between.apply(results, lambda r: self._join(r, 0, count), lambda d: self._slice(d, 0))
+
+    def _columns(self, module: Any, projection: Projection, style: str, x: Tensor) -> Tensor:
+        # Queries, keys and values have one input, whose gradient is then summed once.
+        if self._last is None or self._last[0] is not x or not self._last[1].requires_grad:
+            self._last = x, _Between.apply(x, Tensor.detach, self._sum)
+        out = _apply(module, projection, self._last[1])
+        if style == "colwise":
+            return out
+        return _Between.apply(out, lambda t: self._join(t, -1, projection.outputs), lambda d: self._slice(d, -1))
+
+    def _rows(self, module: Any, projection: Projection, style: str, x: Tensor) -> Tensor:
+        self._last = None
+        if style != "rowwise":
+            x = _Between.apply(x, lambda t: self._slice(t, -1), lambda d: self._join(d, -1, projection.inputs))
+        out = _Between.apply(_apply(module, projection, x), self._sum, Tensor.detach)
+        return out if module.bias is None else out + module.bias
+
+    def _share_rotary_key(self, width: int, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        """Latent attention gives this part of the key to every head, without a sliced layer in between."""
+        latent, rotary = output.split([output.shape[-1] - width, width], dim=-1)
+        return torch.cat([latent, _Between.apply(rotary, Tensor.detach, self._sum)], dim=-1)
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        return self.group.sum_in_order(tensor.reshape(-1)).view(tensor.shape).detach()
+
+    def _slice(self, tensor: Tensor, dim: int) -> Tensor:
+        size = -(-tensor.shape[dim] // self.group.world)
+        start = min(self.group.rank * size, tensor.shape[dim])
+        return tensor.narrow(dim, start, min(size, tensor.shape[dim] - start)).clone(
+            memory_format=torch.contiguous_format
+        )
+
+    def _join(self, part: Tensor, dim: int, total: int) -> Tensor:
+        part, size = part.movedim(dim, 0), -(-total // self.group.world)
+        padded = F.pad(part, (0, 0) * (part.ndim - 1) + (0, size - len(part)))
+        rows = self.group.all_gather(padded.reshape(-1)).wait().view(size * self.group.world, *part.shape[1:])
+        return rows[:total].movedim(0, dim).contiguous().detach()
+
+
+def _apply(module: Any, projection: Projection, x: Tensor) -> Tensor:
+    out = projection(module._parameters, x.reshape(-1, x.shape[-1]), module.training)
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
+class _Between(torch.autograd.Function):
+    """One function in forward, and its adjoint in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None

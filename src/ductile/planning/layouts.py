@@ -1,0 +1,68 @@
+"""A recipe's own layout, and the others that would fit."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ductile.errors import InputError
+from ductile.layout.grid import Grid
+from ductile.layout.owners import Ownership, choose_owners
+from ductile.parallel.tensor import plan_split
+from ductile.parallel.unit import default_units
+from ductile.planning.estimate import estimate
+from ductile.planning.sizes import Sizes, measure
+from ductile.training.ownership import grid_of, resolve_owners
+from ductile.training.recipe import Recipe
+
+MAX_RANKS = 100_000
+_SHOWN = 10
+
+
+def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | None) -> dict[str, Any]:
+    """JSON data, in bytes."""
+    if not 1 <= ranks <= MAX_RANKS or (host_ranks is not None and host_ranks < 1):
+        raise InputError(f"--ranks must be from 1 to {MAX_RANKS:,}, and --host-ranks 1 or more")
+    cpu = recipe.device == "cpu" or (recipe.device == "auto" and not torch.cuda.is_available())
+    grid, host = grid_of(recipe.layout, ranks), min(ranks, host_ranks or 8)
+    sizes = measure(recipe, torch.device("cpu" if cpu else "cuda"))
+    plan_split(sizes.module, default_units(sizes.module), grid.tensor)
+
+    def row(grid: Grid, ownership: Ownership, recompute: bool) -> dict[str, Any]:
+        found = estimate(sizes, grid, ownership, host, recompute, cpu)
+        layout = {"replicas": grid.replicas, "tensor": grid.tensor, "expert": ownership.degree, "recompute": recompute}
+        return {**layout, **{key: round(value) for key, value in {"memory": found.memory, **asdict(found)}.items()}}
+
+    result = {
+        "parameters": sizes.parameters,
+        "precision": sizes.recipe.precision,
+        "device": "cpu" if cpu else "cuda",
+        "ranks": ranks,
+        "host_ranks": host,
+        "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),
+        "layout": row(grid, resolve_owners(recipe.layout, ranks, sizes.experts, {}), recipe.recompute),
+    }
+    if memory is None:
+        return result
+    # Recomputing is listed only where it is needed.
+    rows = []
+    for grid, ownership in _layouts(sizes, ranks, host):
+        plain = row(grid, ownership, False)
+        rows.append(plain if plain["memory"] <= memory else row(grid, ownership, True))
+    fitting = [row for row in rows if row["memory"] <= memory]
+    fitting.sort(key=lambda row: (row["between_hosts"], row["recompute"], row["within_hosts"]))
+    return {**result, "fitting": fitting[:_SHOWN], "smallest": min(rows, key=lambda row: row["memory"])}
+
+
+def _layouts(sizes: Sizes, ranks: int, host_ranks: int) -> Iterator[tuple[Grid, Ownership]]:
+    """Tensor ranks stay inside a host, and no owner is empty in every layer."""
+    for tensor in (degree for degree in sizes.tensor_degrees if host_ranks % degree == 0 == ranks % degree):
+        for replicas in _divisors(ranks // tensor):
+            grid = Grid(ranks, replicas, tensor)
+            for degree in (n for n in _divisors(grid.shard_ranks) if n <= max(sizes.experts.values(), default=1)):
+                yield grid, choose_owners(sizes.experts, grid.shard_ranks, degree)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

@@ -1,0 +1,155 @@
+"""The sizes of a recipe's model that its memory and its traffic follow from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ductile.files.dtypes import PRECISIONS
+from ductile.models.adaptation import install, new_parameters
+from ductile.models.build import build_on_meta
+from ductile.models.matrices import Matrix, find_matrices
+from ductile.models.source import Description, find_model
+from ductile.nn.experts import routing_of
+from ductile.nn.projection import projections_of
+from ductile.parallel.grid import count_experts, find_experts
+from ductile.parallel.tensor import plan_split, valid_degrees
+from ductile.parallel.unit import default_units
+from ductile.training import machine
+from ductile.training.adapters import plan_adapters
+from ductile.training.job import freeze
+from ductile.training.recipe import Recipe
+from ductile.training.roles import choose_roles
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """Of some whole parameters."""
+
+    saved: float = 0.0  # weights and optimizer state in a checkpoint
+    held: float = 0.0  # the same in memory, with the frozen weights
+    sums: float = 0.0
+    gathered: float = 0.0
+    gradients: float = 0.0  # as they are exchanged
+    muon: float = 0.0
+
+    def __add__(self, other: "Bytes") -> "Bytes":
+        return Bytes(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __mul__(self, factor: float) -> "Bytes":
+        return Bytes(*(value * factor for value in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class UnitSizes:
+    whole: Bytes  # what every tensor rank gathers
+    sliced: Bytes
+    experts: Bytes
+    layer: int | None  # set if it has experts
+    # For each token, the bytes that backward keeps: on all tensor ranks, divided among them, and at the experts'
+    # owners.
+    shared: float
+    divided: float
+    routed: float
+    sums_between: int  # how often a pass adds activations over the tensor ranks
+
+
+@dataclass(frozen=True)
+class Sizes:
+    recipe: Recipe
+    parameters: int
+    root: UnitSizes
+    layers: tuple[UnitSizes, ...]
+    experts: dict[int, int]
+    tensor_degrees: list[int]
+    width: int  # of an activation, in bytes
+    residual: int  # the same for all the streams of a hyper-connected model
+    choices: int
+    head: float  # the bytes of a chunk of logits
+    module: Any
+
+
+def measure(recipe: Recipe, device: torch.device) -> Sizes:
+    if recipe.precision == "auto":  # The job may be for other hardware than this.
+        recipe = recipe.model_copy(
+            update={"precision": "bf16" if device.type == "cuda" else machine.default_precision(device)}
+        )
+    description, dtype = Description.read(recipe.model, find_model(recipe.model)), PRECISIONS[recipe.precision]
+    module = build_on_meta(description.config(), dtype)
+    parameters, matrices = sum(p.numel() for p in module.parameters()), [*find_matrices(module).values()]
+    # Only a published model's files say which matrices are packed. Nearly all are, and AWQ is about NF4's size.
+    planned = recipe.model_copy(update={"quantize": "nf4"}) if recipe.lora and description.quantization() else recipe
+    if plan := plan_adapters(planned, description, module):
+        install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
+    freeze(module, recipe.freeze)
+
+    units, config = default_units(module), module.config.get_text_config()
+    degrees = valid_degrees(module, units)
+    split = plan_split(module, units, degrees[-1])
+    roles, names = choose_roles(module, recipe.optimizer), {p: name for name, p in module.named_parameters()}
+    routings = find_experts([module, *units])
+    owned = {p for member in module.modules() if routing_of(member) for p in member.parameters()}
+    choices = next(
+        (n for key in ("num_experts_per_tok", "top_k_experts", "moe_k") if (n := getattr(config, key, 0))), 1
+    )
+    width, streams = config.hidden_size * dtype.itemsize, getattr(config, "hc_mult", 1)
+
+    def size_of(p: torch.Tensor) -> Bytes:
+        n, computed = p.numel(), p.numel() * p.itemsize
+        if not p.requires_grad:
+            return Bytes(0 if recipe.lora else computed, computed, gathered=computed)
+        muon, stored = roles[names[p]].kind == "muon", 4 * n if recipe.optimizer.masters else computed
+        state = stored * (2 if muon else 3 + recipe.optimizer.amsgrad)
+        return Bytes(state, state, 4 * n, computed, computed if recipe.exact else 4 * n, computed * muon)
+
+    def unit_sizes(held: list[torch.Tensor], members: set[Any], layer: int | None) -> UnitSizes:
+        kinds = {kind: Bytes() for kind in ("whole", "sliced", "experts")}
+        for p in held:
+            kinds["experts" if p in owned else "sliced" if p in split.dims else "whole"] += size_of(p)
+        kept = dict.fromkeys(("shared", "divided", "routed"), 0)
+        for matrix in (matrix for matrix in matrices if matrix.module in members):
+            kind = "routed" if matrix.projection.experts else "divided" if matrix.module in split.styles else "shared"
+            kept[kind] += _kept_values(matrix, config.hidden_size) * dtype.itemsize
+        if members:  # Two norms keep an fp32 copy and two results each, and two connections the streams.
+            kept["shared"] += 2 * (4 * config.hidden_size + 2 * width + (streams > 1) * (streams + 1) * width)
+            if config._attn_implementation == "eager" and (heads := getattr(config, "num_attention_heads", 0)):
+                kept["divided"] += heads * recipe.data.max_length * (4 + dtype.itemsize)
+        sums = sum(split.styles.get(member, "").startswith("rowwise") for member in members)
+        return UnitSizes(
+            kinds["whole"],
+            kinds["sliced"],
+            kinds["experts"],
+            layer,
+            kept["shared"],
+            kept["divided"],
+            kept["routed"] * choices,
+            sums,
+        )
+
+    inside = {p for unit in units for p in unit.parameters()}
+    return Sizes(
+        recipe,
+        parameters,
+        unit_sizes([p for p in names if p not in inside], set(), None),
+        tuple(unit_sizes([*u.parameters()], {*u.modules()}, n if n in routings else None) for n, u in enumerate(units)),
+        {layer: count_experts(routing) for layer, routing in routings.items()},
+        degrees,
+        width,
+        width * streams,
+        choices,
+        min(max(config.hidden_size, 512), recipe.batch.micro_rows * recipe.data.max_length)
+        * config.vocab_size
+        * dtype.itemsize,
+        module,
+    )
+
+
+def _kept_values(matrix: Matrix, hidden: int) -> int:
+    """What backward keeps around one matrix, for each row."""
+    projection = matrix.projection
+    last = [*projections_of(matrix.module)][-1] == projection.weight if projection.experts else "q_" not in matrix.name
+    if projection.outputs == hidden and last:
+        # It leads back to the residual. Its input is kept; a router also needs each expert's result.
+        return projection.inputs + (hidden if projection.experts else 0)
+    # A feed-forward keeps its gate, its up and the activation; an attention its queries, keys and values.
+    return projection.outputs if matrix.group == "attention" else projection.outputs * 3 // 2

@@ -1,0 +1,82 @@
+import json
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ductile
+from ductile.cli.plan import parse_size
+from ductile.layout.grid import Grid
+from tests.cli.test_commands import command  # noqa: F401
+
+LLAMA_70B = transformers.LlamaConfig(
+    vocab_size=128256,
+    hidden_size=8192,
+    intermediate_size=28672,
+    num_hidden_layers=80,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+)
+
+
+@pytest.fixture
+def plan(command, tmp_path):  # noqa: F811
+    def run(config, *arguments):
+        config.save_pretrained(tmp_path / "model")
+        recipe = tmp_path / "recipe.yaml"
+        recipe.write_text(
+            f"model: {tmp_path / 'model'}\noutput: {tmp_path / 'run'}\nsteps: 1\ndevice: cuda\n"
+            "data: {train: absent.jsonl, max_length: 4096}\nbatch: {step_rows: 2048}\n"
+        )
+        return command("plan", str(recipe), "--ranks", "1024", *arguments)
+
+    return run
+
+
+def test_a_dense_70b_model_on_1024_ranks(plan):
+    result = json.loads(plan(LLAMA_70B, "--json", "--memory", "80GB", "layout.replicas=2")[1])
+    n, own = result["parameters"], result["layout"]
+    assert n == 70_553_706_496
+    assert (own["state"], own["checkpoint"], own["pending"]) == pytest.approx((16 * n / 512, 12 * n, 8 * n))
+    # Two rounds of two gathers and an exchange in bf16, but the root is gathered once; and the replicas' fp32 sums.
+    received = 2 * 2 * (3 * n - 2 * 128256 * 8192) / 512
+    assert (own["within_hosts"], own["between_hosts"]) == pytest.approx((7 * received, 504 * received + 4 * n / 512))
+    assert own["memory"] > 80e9 and all(row["memory"] <= 80e9 for row in result["fitting"])
+    assert result["fitting"][0]["between_hosts"] < own["between_hosts"]
+
+
+def test_a_671b_mixture_on_1024_ranks(plan):
+    code, out, _ = plan(transformers.DeepseekV3Config(), "layout.expert=64", "--memory", "80GiB")
+    assert code == 0 and "671," in out and "Layouts that fit" in out
+
+
+def test_what_cannot_be_is_said(plan):
+    assert "No layout fits. The smallest needs" in plan(LLAMA_70B, "--memory", "1GB")[1]
+    for arguments, message in [
+        (["layout.tensor=16"], "1, 2, 4, 8"),
+        (["layout.replicas=3"], "does not divide 1024"),
+        (["--memory", "80"], "with a unit"),
+        (["--host-ranks", "0"], "1 or more"),
+    ]:
+        code, _, error = plan(LLAMA_70B, *arguments)
+        assert code == 2 and message in error
+
+
+@given(st.text("0123456789.GgiBM e-", max_size=8))
+def test_a_size_is_read_or_refused(text):
+    try:
+        assert parse_size(text) >= 0
+    except ductile.InputError as error:
+        assert repr(text) in str(error)
+    assert (parse_size("1.5 gb"), parse_size("2MiB")) == (1.5e9, 2**21)
+
+
+@given(st.integers(1, 5), st.integers(1, 4), st.integers(1, 4), st.integers(0, 30))
+def test_each_microbatch_of_a_round_goes_to_its_replica_in_order(replicas, shards, tensor, done):
+    grid = Grid(replicas * shards * tensor, replicas, tensor)
+    turns = [grid.turn(rank, done) for rank in range(grid.ranks)]
+    assert sorted(turns) == [turn for turn in range(grid.data_ranks) for _ in range(tensor)]
+    for replica, ranks in enumerate(grid.runs(grid.replica_ranks)):
+        own = [turns[rank] for rank in ranks]
+        assert own == sorted(own) and {(done + turn) % replicas for turn in own} == {replica}
