@@ -42,4 +42,5 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.mhc
 	$(BIN)/python -m benchmarks.muon
+	$(BIN)/python -m benchmarks.plan
 	$(BIN)/python -m benchmarks.reshard

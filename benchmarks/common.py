@@ -66,12 +66,14 @@ def write_rows(work: Work) -> None:
     work.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
 
 
-def run_ductile(work: Work, name: str = "Ductile", *overrides: str) -> Result:
-    """The command, as a user runs it, with its default settings."""
-    output = Path(work.folder, "".join(filter(str.isalnum, name)))
+def _output(work: Work, name: str) -> Path:
+    return Path(work.folder, "run" + "".join(filter(str.isalnum, name)))
+
+
+def write_recipe(work: Work, name: str) -> str:
     recipe = {
         "model": work.model,
-        "output": str(output),
+        "output": str(_output(work, name)),
         "steps": work.steps,
         "precision": "bf16",
         "threads": 1,
@@ -80,8 +82,13 @@ def run_ductile(work: Work, name: str = "Ductile", *overrides: str) -> Result:
         "optimizer": {"name": work.optimizer, "lr": work.lr},
     }
     (path := Path(work.folder, "recipe.yaml")).write_text(json.dumps(recipe))
-    _run("-m", "ductile", "train", str(path), *overrides, "--ranks", str(work.ranks))
-    return Result(name, [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()])
+    return str(path)
+
+
+def run_ductile(work: Work, name: str = "Ductile", *overrides: str) -> Result:
+    """The command, as a user runs it, with its default settings."""
+    _run("-m", "ductile", "train", write_recipe(work, name), *overrides, "--ranks", str(work.ranks))
+    return Result(name, [*map(json.loads, (_output(work, name) / "metrics.jsonl").read_text().splitlines())])
 
 
 def run_fsdp2(work: Work, name: str, *flags: str, environment: dict[str, str] | None = None) -> Result:

@@ -15,12 +15,13 @@ from benchmarks.common import (
     write_rows,
 )
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LORA = "lora={rank: 8, alpha: 16, targets: [attention, experts]}", "layout.expert=all"
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, "ibm-granite/granite-3.1-1b-a400m-instruct", steps=4, step_rows=4)
+        work = Work(folder, GRANITE, steps=4, step_rows=4)
         write_rows(work)
         packed, floating = (
             run_ductile(work, "Ductile, NF4", *LORA, "quantize=nf4"),

@@ -13,12 +13,11 @@ import transformers
 from benchmarks.common import Work, print_ratios, print_throughput, run_ductile, run_fsdp2, write_rows
 
 
-def write_model(folder: Path, layers: int = 8) -> str:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(Work.model)
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=len(tokenizer),
+def moe_config(vocabulary: int) -> transformers.Qwen3MoeConfig:
+    return transformers.Qwen3MoeConfig(
+        vocab_size=vocabulary,
         hidden_size=512,
-        num_hidden_layers=layers,
+        num_hidden_layers=8,
         num_attention_heads=8,
         num_key_value_heads=4,
         num_experts=16,
@@ -27,8 +26,12 @@ def write_model(folder: Path, layers: int = 8) -> str:
         norm_topk_prob=True,
         tie_word_embeddings=True,
     )
+
+
+def write_model(folder: Path) -> str:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Work.model)
     torch.manual_seed(0)
-    transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
+    transformers.Qwen3MoeForCausalLM(moe_config(len(tokenizer))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

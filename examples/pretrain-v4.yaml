@@ -1,4 +1,4 @@
-# A DeepSeek-V4 of 1.3M parameters learns English from scratch, a byte at a time. Run it from the repository's root.
+# A DeepSeek-V4 of 1.4M parameters learns English from scratch, a byte at a time. Run it from the repository's root.
 model: examples/small-v4
 init: random
 output: runs/pretrain-v4

@@ -58,9 +58,10 @@ def test_the_page_of_recipe_keys_is_what_the_schema_gives():
 def test_the_manuals_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for path, heading in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
-            if page.name in PAGES or Path(path).name in PAGES:
+            assert (page.parent / path).exists()
+            if heading:
                 titles = re.findall(r"^#+ (.*)", (page.parent / path).read_text().lower(), re.M)
-                assert not heading or heading in (re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles)
+                assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 def test_the_commands_run(stand_in, command, monkeypatch, capsys):  # noqa: F811
@@ -113,6 +114,17 @@ def test_the_librarys_first_example_runs(clone):
     given = {"module": torch.nn.Linear(3, 2), "steps": 2, "this_ranks_microbatches": lambda step: data}
     exec(textwrap.dedent(blocks("python", "library.md")[0]), {"ductile": ductile, "torch": torch, "F": F, **given})
     assert ductile.Checkpoint("checkpoint").extra == {"step": 2}
+
+
+def reduce_as_the_manual_does(group, source):
+    module = torch.nn.Linear(1, 1, bias=False)
+    module.weight.grad = torch.full((1, 1), 2.0**group.rank)
+    exec(source, {"ductile": ductile, "group": group, "module": module, "tokens_in_my_pair": 1 + group.rank // 2})
+    return module.weight.grad.item()
+
+
+def test_the_reduction_example_gives_the_weighted_mean(ranks):
+    assert ranks.run(4, reduce_as_the_manual_does, *blocks("python", "reduction.md")) == [5.0] * 4
 
 
 @pytest.mark.slow
