@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from ductile.data.encode import Draft, Encoder, Vocabulary
-from ductile.data.fields import columns_read, shape_of
+from ductile.data.fields import columns_read, passed_over, shape_of
+from ductile.data.messages import messages_in
 from ductile.data.rows import Row, tokenised_row
 from ductile.data.source import Record, Settings, Source, at
 from ductile.data.summary import Finding, Summary
@@ -71,6 +72,10 @@ class DocumentMaker:
             self.note(
                 f"`text` is learned whole. To learn only the answers, set `shape: {shapes[1]}`", where[0], where[2]
             )
+        else:
+            chat = shape == "prompt_completion" and isinstance(messages_in(fields["prompt"]), list)
+            for column in passed_over(row, "prompt_chat" if chat else shape, source):
+                self.note(f"`{column:.40}` is not read in a row of the shape {shape}", where[0], where[2])
         if shape != "tokens":
             if (draft := self._encoder.draft(shape, fields, row)) is None:
                 return "empty"

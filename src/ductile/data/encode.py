@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ductile.data.fields import as_list, as_text, as_weight
-from ductile.data.messages import Chat, alpaca_messages, chat_of, refuse_media
+from ductile.data.messages import Chat, alpaca_messages, chat_of, messages_in, refuse_media
 from ductile.data.rows import Row, token_ids
 from ductile.data.source import Settings, Shape
 from ductile.data.template import Span, Template
@@ -58,6 +58,8 @@ class Encoder:
         refuse_media(row)
         if not getattr(self._tokenizer, "is_fast", False):
             raise ValueError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
+        if shape == "prompt_completion":
+            fields = {**fields, **{key: messages_in(fields[key]) for key in ("prompt", "completion")}}
         if shape == "prompt_completion" and not any(isinstance(fields[k], list) for k in ("prompt", "completion")):
             prompt, completion = (as_text(fields[key], f"`{key}`") for key in ("prompt", "completion"))
             text = prompt + completion
@@ -104,6 +106,8 @@ class Encoder:
         ended = not draft.templated and end is not None
         if ended and ids[-1:] != [end]:
             ids = [*ids, end]
+        if not draft.templated and len(ids) > 2 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
+            ids, offsets = ids[1:], offsets and offsets[1:]  # the text had its own
         tokens = token_ids(ids, "the tokenised text", self._settings.vocabulary)
         if draft.answers is None:
             return Row(tokens, tokens, np.full(len(tokens), draft.weight))
@@ -117,8 +121,6 @@ class Encoder:
             factors[np.searchsorted(stops, start, "right") : np.searchsorted(starts, stop, "left")] = weight
         if ended and draft.answers:
             factors[-1] = draft.answers[-1][2]
-        if not draft.templated and len(ids) > 2 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
-            tokens, factors = tokens[1:], factors[1:]  # the prompt had its own
         weights = factors * draft.weight
         if weights.max(initial=0) > np.finfo(np.float32).max:
             raise ValueError("the row's weight times a message's weight is too large")

@@ -38,6 +38,14 @@ _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
     ("alpaca", ("instruction", "output")),
     ("alpaca", ("input", "output")),
 )
+_FIELDS_OF = {
+    "tokens": tuple(FIELDS),  # whatever else is there is what they were made from
+    "text": ("text",),
+    "messages": ("messages", "tools", "system"),
+    "prompt_completion": ("prompt", "completion"),
+    "prompt_chat": ("prompt", "completion", "tools", "system"),
+    "alpaca": ("instruction", "input", "output", "history", "tools", "system"),
+}
 _MODIFIERS = ("labels", "weight", "token_weights")
 _NEAR_MISSES = ("weights", "token_weight", "loss_mask", "completion_mask", "assistant_masks")
 _MAX_WEIGHT = float(np.finfo(np.float32).max)
@@ -51,14 +59,17 @@ def names_a_shape(names: Sequence[str], source: Source) -> bool:
 
 def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[str, Any]]:
     """The shapes that a row could have, the chosen one first, and its values by field. No shape means an empty row."""
-    columns = columns_read(tuple(row), source)
+    # Joined files have each other's columns, left empty. One that is filled goes first.
+    filled = columns_read(tuple(key for key, value in row.items() if _is_filled(value)), source)
+    columns = columns_read(tuple(row), source) | filled
     # pandas writes a missing value as NaN. A weight of NaN is a mistake, and stays to be refused.
     fields = {
         field: value
         for field, column in columns.items()
         if (value := row[column]) is not None and (field == "weight" or not (type(value) is float and value != value))
     }
-    shapes = [shape for shape, needed in _allowed(source) if all(field in fields for field in needed)]
+    possible = [(shape, needed) for shape, needed in _allowed(source) if all(field in fields for field in needed)]
+    shapes = [shape for shape, needed in sorted(possible, key=lambda found: not filled.keys() & set(found[1]))]
     if row and not any(all(field in columns for field in needed) for _, needed in _allowed(source)):
         wanted = "; ".join(" and ".join(f"`{field}`" for field in needed) for _, needed in _allowed(source))
         raise ValueError(
@@ -66,6 +77,18 @@ def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[
             "Map its columns with the source's `columns`"
         )
     return shapes, fields
+
+
+def passed_over(row: Mapping[str, Any], shape: str, source: Source) -> list[str]:
+    """The filled columns that another shape would have read, and this one does not."""
+    columns = columns_read(tuple(key for key, value in row.items() if _is_filled(value)), source)
+    used = {columns.get(field) for field in (*_FIELDS_OF[shape], *_MODIFIERS)}
+    return [column for column in dict.fromkeys(columns.values()) if column not in used]
+
+
+def _is_filled(value: Any) -> bool:
+    blank = isinstance(value, str) and (not value or value.isspace())
+    return not (value is None or blank or (type(value) is float and value != value))
 
 
 def columns_read(keys: tuple[str, ...], source: Source) -> dict[str, str]:

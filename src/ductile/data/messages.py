@@ -1,7 +1,9 @@
 """Every way of writing a chat, as the messages that transformers' chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
-_NEAR_MISSES = ("train", "training", "loss", "loss_mask", "mask", "masked", "loss_weight")
+_NEAR_MISSES = ("train", "trainable", "training", "loss", "loss_mask", "mask", "masked", "loss_weight")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -33,12 +36,16 @@ def chat_of(fields: Mapping[str, Any], prompt: Sequence[Any], trained: Sequence[
     """The answers in `prompt` are context, and those in `trained` are to be learned."""
     if len(prompt) + len(trained) > MAX_MESSAGES:
         raise ValueError(f"it is over the limit of {MAX_MESSAGES:,} messages a chat")
-    messages, weights = [], []
+    messages: list[dict[str, Any]] = []
+    weights = []
     for index, written in enumerate([*prompt, *trained]):
         try:
             message, weight = _message(written)
         except ValueError as error:
             raise ValueError(f"message {index + 1}: {error}") from None
+        empty = not (message["content"].strip() or "tool_calls" in message)
+        if empty and messages and message["role"] == messages[-1]["role"] == "assistant":
+            continue  # It has no text to be found by, and would be taken for the end of the answer before it.
         messages.append(message)
         weights.append(weight if index >= len(prompt) else 0.0)
     system = as_text(fields.get("system", ""), "`system`")
@@ -59,6 +66,16 @@ def alpaca_messages(fields: Mapping[str, Any]) -> list[dict[str, str]]:
         for turn in (*turns, last)
         for role, content in zip(("user", "assistant"), turn, strict=True)
     ]
+
+
+def messages_in(value: Any) -> Any:
+    """A table's cell may hold a list of messages as JSON. Any other value is given back."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        with suppress(ValueError):
+            listed = parse_json(value, "it")
+            if all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in listed):
+                return listed
+    return value
 
 
 def refuse_media(keys: Mapping[str, Any]) -> None:
@@ -130,7 +147,9 @@ def _calls(value: Any) -> list[dict[str, Any]]:
     calls = []
     for written in [] if value is None else value if isinstance(value, list) else [value]:
         function, outer = _function(written, "a tool call")
-        arguments = function.get("arguments", function.get("parameters", {}))
+        arguments = next((function[key] for key in _ARGUMENTS if key in function), None)
+        if arguments is None and (others := sorted(function.keys() - {"name", "id", "type", "index"})):
+            raise ValueError(f"a tool call has no `arguments`, but {some(f'{key!r:.40}' for key in others)}")
         # Templates encode the arguments themselves, so a string would be encoded twice.
         while isinstance(arguments, str):
             arguments = parse_json(arguments, "a tool call's `arguments`") if arguments.strip() else {}

@@ -64,12 +64,26 @@ def read_table(
 def _find_header(
     name: str, head: Sequence[str], delimiter: str | None, is_header: Callable[[Sequence[str]], bool]
 ) -> tuple[int, list[str], str]:
+    found = []
     for above, line in enumerate(head):
         # With one column there is no delimiter, and spreadsheets then quote only their own.
         candidates = delimiter or [*(mark for mark in _DELIMITERS if mark in line), _NO_DELIMITER]
-        for mark in sorted(candidates, key=lambda mark: -line.count(mark)):
-            if is_header(_names(line, mark)):
-                return above, next(csv.reader([line], delimiter=mark)), mark
+        marks = sorted(candidates, key=lambda mark: -line.count(mark))
+        if mark := next((mark for mark in marks if is_header(_names(line, mark))), None):
+            found.append((above, mark))
+    if found:
+        above, mark = found[0]
+        if len(found) > 1 and _filled(head[above], mark) == 1 and not "".join(head[above + 1 : found[1][0]]).strip():
+            above, mark = max(found[:2], key=lambda each: _filled(head[each[0]], each[1]))  # a title such as "Text"
+        cells = _filled(head[above], mark)
+        # A title's commas have spaces after them.
+        if cells > 1 and any(_filled(line, mark) == cells and f"{mark} " not in line for line in head[:above]):
+            raise refusal(
+                name,
+                f"line {above + 1}",
+                "it may be the header, or a row below one. Map the columns with the source's `columns`",
+            )
+        return above, next(csv.reader([head[above]], delimiter=mark)), mark
     first = next(line for line in head if line.strip()).strip()
     raise InputError(
         f"{name}: none of the first {HEADER_WITHIN_LINES} lines is a header with known columns, such as `text`, or "
@@ -79,3 +93,7 @@ def _find_header(
 
 def _names(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _filled(line: str, delimiter: str) -> int:
+    return sum(map(bool, _names(line, delimiter)))
