@@ -80,3 +80,11 @@ def test_each_microbatch_of_a_round_goes_to_its_replica_in_order(replicas, shard
     for replica, ranks in enumerate(grid.runs(grid.replica_ranks)):
         own = [turns[rank] for rank in ranks]
         assert own == sorted(own) and {(done + turn) % replicas for turn in own} == {replica}
+
+
+def test_a_replica_that_straddles_hosts_is_charged_for_it(plan):
+    even, straddling = (
+        json.loads(plan(LLAMA_70B, "--json", "--ranks", "24", "--host-ranks", size, "layout.replicas=4")[1])["layout"]
+        for size in ("6", "8")
+    )
+    assert straddling["between_hosts"] > 10 * even["between_hosts"]

@@ -47,10 +47,10 @@ _CONSTRAINED = {
 }
 
 
-def tiny_configs(kind):
+def tiny_configs(kind, groupings=(True, False)):
     """Ways to make the config, the most telling first. No one way suits every architecture."""
     for layers in (4, None):
-        for grouped in (True, False):
+        for grouped in groupings:
             yield functools.partial(_shrunk, kind, layers, grouped)
 
 

@@ -91,7 +91,7 @@ def test_a_peft_adapter_on_uneven_owners_gives_pefts_gradients_and_comes_back(ra
     ("kind", "options"),
     [
         ("awq", {}),
-        ("nf4", {}),
+        ("nf4", {"chosen": lambda key, tensor: ".layers." in key and tensor.ndim == 2}),  # routers too
         ("nf4", {"compress_statistics": True}),
         ("nf4", {"blocksize": 128, "quant_storage": torch.bfloat16}),
     ],
@@ -128,6 +128,7 @@ def test_what_transformers_itself_saves_in_4_bits_is_read(alone, tmp_path):
         ("gpt_oss", Lora(3, targets=["down_proj"])),
         ("deepseek_v3", Lora(3, targets=["all"])),
         ("deepseek_v3", [Lora(2, 3, targets=["mlp"]), Lora(3, 7, targets=["layers.2.*"], rslora=True)]),
+        ("mixtral", [Lora(2, targets=["gate_proj"]), Lora(4, 3, targets=["up_proj"])]),
         ("gpt2", Lora(3, targets=["all"])),
     ],
 )
@@ -254,6 +255,29 @@ def test_an_expert_adapter_in_pefts_older_form_is_refused(mixtral, tmp_path):
     adapter = save_peft(mixtral, tmp_path / "peft", target_modules=[], target_parameters=STACKS)
     packed.edit_config(adapter, "adapter_config.json", peft_version="0.18.1")
     with pytest.raises(InputError, match=r"before 0\.19"):
+        ductile.open_model(str(mixtral), lora=Lora(adapter=str(adapter)))
+
+
+def test_later_settings_replace_earlier_ones_only_on_the_halves_that_they_share(mixtral):
+    lora = [Lora(2, targets=["gate_proj", "up_proj"]), Lora(4, targets=["up_proj"])]
+    experts = ductile.open_model(str(mixtral), lora=lora).module.model.layers[0].mlp.experts
+    assert (experts.gate_proj_lora_A.shape[1], experts.up_proj_lora_A.shape[1]) == (2, 4)
+
+
+def test_experts_that_cannot_be_packed_are_not_silently_left_floating(tmp_path):
+    base = tiny.save_model(
+        tmp_path, "jetmoe", num_local_experts=3, kv_channels=10, num_attention_heads=None, head_dim=None
+    )
+    with pytest.raises(InputError, match=r"input_linear\.weight cannot be packed"):
+        ductile.open_model(str(base), lora=Lora(), quantize="nf4")
+
+
+@pytest.mark.parametrize("fields", [{"r": 4}, {"lora_alpha": None}])
+def test_an_adapter_config_that_contradicts_its_tensors_is_refused(mixtral, fields, tmp_path):
+    packed.edit_config(
+        adapter := save_peft(mixtral, tmp_path, target_modules=["q_proj"]), "adapter_config.json", **fields
+    )
+    with pytest.raises(InputError, match=r"q_proj the r \d and the lora_alpha"):
         ductile.open_model(str(mixtral), lora=Lora(adapter=str(adapter)))
 
 

@@ -22,10 +22,10 @@ REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "is not causal")
 REFUSED["reformer"] = "has values only while its unit runs"  # its backward runs the layers again by itself
 
 
-def stock_model(kind, folder):
+def stock_model(kind, folder, grouped=(True, False)):
     """The first tiny config that transformers itself can save, load and train, with its loss and gradients."""
     reasons = []
-    for make in tiny_configs(kind):
+    for make in tiny_configs(kind, grouped):
         try:
             with torch.device("meta"):
                 size = transformers.AutoModelForCausalLM.from_config(make()).num_parameters()
@@ -97,8 +97,9 @@ def test_an_architecture_trains_as_the_stock_model_does_or_is_refused(kind, tmp_
 
     drawn = sharded(folder, random_seed=0)[1]
     assert all(weight.isfinite().all() for weight in whole(drawn).values())
-    buffers = dict(stock.named_buffers())
-    assert [name for name, buffer in drawn.module.named_buffers() if buffer.any() != buffers[name].any()] == []
+    # transformers leaves a hash router's table zero, and Ductile must not.
+    filled = {name: buffer.any() or name.endswith("tid2eid") for name, buffer in stock.named_buffers()}
+    assert [name for name, buffer in drawn.module.named_buffers() if buffer.any() != filled[name]] == []
     assert ductile.muon_roles(opened.module).keys() & expected.keys()
 
     # The longest row and the highest token that the command lets through.
@@ -120,7 +121,7 @@ def on_tensor_ranks(group, folder):
 
 @pytest.mark.parametrize("kind", [kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if kind not in REFUSED])
 def test_an_architectures_own_tensor_plan_gives_the_stock_gradients_or_is_refused(ranks, kind, tmp_path):
-    _, expected_loss, expected = stock_model(kind, tmp_path)
+    _, expected_loss, expected = stock_model(kind, tmp_path, [False])
     result = ranks.run(2, on_tensor_ranks, tmp_path)[0]
     if isinstance(result, str):
         assert "the tensor degree" in result

@@ -121,3 +121,10 @@ def test_wrong_sizes_are_refused():
         HyperConnection(8)(torch.ones(3, 8), torch.tanh)
     with pytest.raises(InputError, match=r"must return \[3, 8\], not tuple"):
         HyperConnection(8)(torch.ones(3, 4, 8), lambda x: (x, None))
+
+
+def test_autocast_does_not_narrow_the_gates():
+    connection, streams = scrambled(38), torch.randn(7, 4, 38)
+    expected = connection(streams, torch.tanh)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(connection(streams, torch.tanh), expected)

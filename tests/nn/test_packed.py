@@ -162,3 +162,12 @@ def test_a_refusal_names_its_cause_and_leaves_the_module_as_it_was(weight, kind,
         ductile.adapt(module, Lora(targets=["0"]), {"0": kind})
     assert [(name, p.requires_grad) for name, p in module.named_parameters()] == [("0.weight", True)]
     assert type(module[0]) is nn.Linear
+
+
+def test_a_packed_layer_trains_under_autocast():
+    module, x = linear(torch.randn(8, 64)), torch.randn(3, 64, requires_grad=True)
+    ductile.adapt(module, Lora(2, targets=["0"]), {"0": "nf4"})
+    with torch.autocast("cpu", torch.bfloat16):
+        out = module(x)
+    out.sum().backward()
+    assert_close({0: x.grad}, {0: module[0].weight.sum(dim=0).expand(3, -1)}, 1e-2)

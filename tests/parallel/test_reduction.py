@@ -343,3 +343,20 @@ def test_a_users_own_stage_copying_from_a_root_and_tensors_cut_over_several_coll
     for rank, (gradients, weights) in enumerate(ranks.run(2, own_stage_after_a_copy)):
         assert_same_bits(gradients, given[rank] | sums)
         assert weights == [1, rank, 1]
+
+
+def going_on_too_early(group):
+    """Rank 1 misses the last outcome, and rank 0 begins the next step without asking."""
+    plan = ReductionPlan(module_of(0), [Stage(group, ["a"])], Faulty(group, 1, True).group if group.rank else group)
+    try:
+        plan.run([True])
+        plan.run([True])
+    except CoordinatorFailure as failure:
+        if group.rank:
+            with pytest.raises(CoordinatorFailure) as caught:
+                plan.resume(failure.progress)
+        return str(caught.value if group.rank else failure)
+
+
+def test_two_steps_gradients_are_never_added_to_each_other(ranks):
+    assert all("went on to another reduction" in said for said in ranks.run(2, going_on_too_early))

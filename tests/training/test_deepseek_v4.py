@@ -116,7 +116,11 @@ def test_the_indexer_loss_is_the_divergence_on_the_chosen_blocks_and_trains_only
     assert runs.metrics("on")[0]["balance_loss"] == runs.metrics("off")[0]["balance_loss"]
 
 
-def test_a_model_without_an_indexer_refuses_its_loss(runs, llama):
+def test_a_recipe_in_which_the_indexers_cannot_learn_is_refused(runs, llama):
+    with pytest.raises(InputError, match="would train nothing"):
+        runs.train("run", 1, "lora.targets=experts", "indexer_loss=1")
+    with pytest.raises(InputError, match="learn nothing without indexer_loss"):
+        runs.train("run", 1, "lora.targets=indexer.*")
     with pytest.raises(InputError, match="has no indexer"):
         runs.train("run", 1, f"model={llama}", "indexer_loss=1")
 

@@ -166,6 +166,9 @@ def test_replicas_write_each_weight_once_and_reshard_folds_their_sums_as_a_resum
     )
     native = files_of(ductile.History(tmp_path / "resumed").newest())
     assert {name for name, data in resharded.items() if native[name] != data} == {"manifest.json"}
+    assert "only to rounding" in runs.train(
+        "back", 2, layout(2), f"checkpoint.resume_from={tmp_path / 'resharded'}", stop=0
+    )
     before, after, name = runs.tensors("run"), runs.tensors("resumed"), "model.norm.weight"
     assert torch.equal(after[f"window/{name}"], before[f"window/{name}"] + before[f"window-1/{name}"])
     assert before[f"window-1/{name}"].any() and not after[f"window-2/{name}"].any()
@@ -197,6 +200,8 @@ def test_a_failed_stage_is_retried_from_its_boundary_a_bounded_number_of_times(r
     assert_same_run(runs, "retried")
     results = ranks.run(4, with_a_failing_link, runs.recipe, (*settings, f"output={tmp_path / 'failed'}"), 9)
     assert all("could not be added in 2 attempts" in said and "the link is down" in said for said, _ in results)
+    assert "Resuming inside step 1, after microbatch 6" in runs.train("failed", 4, *settings)
+    assert_same_run(runs, "failed")
 
 
 def disagreeing(group, recipe, override):

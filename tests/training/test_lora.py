@@ -115,6 +115,8 @@ def test_a_random_base_is_drawn_again_at_a_resume_and_for_a_merge(runs):
     settings = "init=random", "seed=3", "lora={}", "quantize=nf4", f"data.eval={runs.data}"
     runs.train("run", 2, *settings, stop=3)
     runs.train("run", 3, *settings)
+    with pytest.raises(InputError, match="drawn at random"):
+        ductile.export(runs.folder / "run", runs.folder / "merged")
     merged = tiny.load_model(ductile.export(runs.folder / "run", runs.folder / "merged", merge=True))
     assert tiny.mean_loss(merged, tiny.random_rows(37)).item() == pytest.approx(
         runs.metrics("run")[-1]["eval_loss"], 1e-5

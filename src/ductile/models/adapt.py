@@ -20,7 +20,7 @@ from ductile.models.adaptation import (
     new_parameters,
     packing_for,
 )
-from ductile.models.matrices import Matrix, find_matrices
+from ductile.models.matrices import Matrix, find_matrices, unreachable_experts
 from ductile.models.peft_import import read_peft
 from ductile.models.pretrained import PretrainedWeights
 from ductile.models.words import Quantiser, Words, given_words, require_finite
@@ -68,6 +68,12 @@ class Plan:
         self._module, self._saved = module, saved
         self._matrices = find_matrices(module)
         self._kinds = choose_kinds(self._matrices, quantize)
+        self.unreachable = unreachable_experts(module)
+        if self.unreachable and (quantize.get("all") if isinstance(quantize, Mapping) else quantize):
+            raise InputError(
+                f"quantize: {self.unreachable[0]} cannot be packed, because these experts run by a forward of their "
+                "own. To pack the rest, give {attention: nf4, mlp: nf4}"
+            )
         self._starting: dict[str, Callable[[], Tensor]] = {}
         adapters: dict[str, tuple[Adapter, ...]] = {}
         for one in [lora] if isinstance(lora, Lora) else lora or ():
@@ -79,7 +85,10 @@ class Plan:
                 matrix.full(name) for matrix in self._with(Adaptation({}, chosen)) for name in new_parameters(matrix)
             }
             self._starting = {name: value for name, value in self._starting.items() if name not in stale} | values
-            adapters |= chosen
+            for name, new in chosen.items():  # An earlier adapter stays only on a half that this leaves alone.
+                halves = {adapter.half for adapter in new}
+                kept = [a for a in adapters.get(name, ()) if a.half is not None and not halves & {a.half, None}]
+                adapters[name] = tuple(sorted((*kept, *new), key=lambda adapter: adapter.half or 0))
         packings = {name: packing_for(self._matrices[name], kind) for name, kind in self._kinds.items()}
         self.adaptation = saved or Adaptation(packings, adapters)
 
@@ -109,7 +118,9 @@ class Plan:
                 a, b = map(matrix.full, projection.names_of(adapter))
                 fills[a] = uniform_values(seed, a, projection.shapes_of(adapter)[0], projection.inputs**-0.5)
                 fills[b] = _zeros
-        fills |= {name: functools.partial(_copy, name, value) for name, value in self._starting.items()}
+        fills |= {
+            name: functools.partial(_copy, name, value) for name, value in self._starting.items() if name in fills
+        }
 
         def fill(name: str, span: Span, out: Tensor) -> None:
             if name in fills:

@@ -152,9 +152,11 @@ def install(root: nn.Module, changes: Mapping[Matrix, Mapping[str, nn.Parameter]
             module.__class__ = projected_class(linear)
 
 
-def describe(changed: Sequence[Matrix]) -> list[str]:
+def describe(changed: Sequence[Matrix], unreachable: Sequence[str]) -> list[str]:
     """One line for each kind of packing, and one for the adapters."""
-    lines = []
+    lines = [f"These experts can have no adapters, and stay floating: {', '.join(short_names(unreachable))}"] * bool(
+        unreachable
+    )
     for kind in ("nf4", "awq"):
         if same := [m for m in changed if m.projection.packing and m.projection.packing.kind == kind]:
             values = sum(math.prod(matrix.projection.shape) for matrix in same)

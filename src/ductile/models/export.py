@@ -27,7 +27,7 @@ from ductile.models.merge import Merged, base_identity
 from ductile.models.open import ADAPTATION, Origin, with_weights
 from ductile.models.peft_export import peft_config, peft_targets
 from ductile.models.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
-from ductile.models.source import CONFIG, INDEX, SINGLE, Description
+from ductile.models.source import CONFIG, INDEX, SINGLE, Description, find_model
 from ductile.nn.projection import adapters_of
 from ductile.state.placement import require_same_names
 
@@ -130,6 +130,12 @@ def _write_adapter(
     progress: Progress,
 ) -> bytes:
     """Returns its config."""
+    if origin.random_seed is not None:
+        raise InputError("the adapters' base was drawn at random, and is in no folder. Export with --merge")
+    if base and (local := Path(base).expanduser()).is_dir():
+        base = str(local.absolute())
+    elif base:
+        find_model(base)
     module, plan = _rebuild(description, origin)
     install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
     require_same_names(description.origin, checkpoint.manifest.parameters, dict(module.named_parameters()))

@@ -21,6 +21,7 @@ class Indexers:
     """Computes the indexers' loss, which trains nothing else. False for a model that has none."""
 
     def __init__(self, module: nn.Module) -> None:
+        self._module = module
         found = {m: getattr(getattr(m, "compressor", None), "indexer", None) for m in module.modules()}
         self._indexers: dict[nn.Module, Any] = {
             m: indexer for m, indexer in found.items() if hasattr(indexer, "scorer")
@@ -35,6 +36,14 @@ class Indexers:
     def require(self) -> None:
         if not self._indexers:
             raise InputError("indexer_loss needs a model with compressed sparse attention, and this has no indexer")
+
+    def check_trained(self, with_loss: bool) -> None:
+        """Refuse a choice of trainable parameters that this loss, or its absence, makes pointless."""
+        own = {p for indexer in self._indexers.values() for p in indexer.parameters() if p.requires_grad}
+        if with_loss and not own:
+            raise InputError("indexer_loss would train nothing: the indexers are frozen, and have no adapters")
+        if own and not with_loss and own == {p for p in self._module.parameters() if p.requires_grad}:
+            raise InputError("only the indexers are trainable, and they learn nothing without indexer_loss")
 
     @contextmanager
     def watch(self) -> Iterator[Seen]:

@@ -59,6 +59,16 @@ def find_matrices(root: nn.Module) -> dict[str, Matrix]:
     return found
 
 
+def unreachable_experts(root: nn.Module) -> list[str]:
+    """Stacks of experts that run by a forward of their own, so that they can be neither packed nor adapted."""
+    return [
+        f"{path}.{name}"
+        for path, module in root.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and "Expert" in type(module).__name__ and not routing_of(module)
+    ]
+
+
 def _has_feed_forward(module: nn.Module) -> bool:
     """Hybrids name a whole layer after its attention."""
     return any(name in ("mlp", "feed_forward", "ffn") for name, _ in module.named_children())

@@ -48,10 +48,16 @@ def read_peft(
         for matrix, half, stems in _Keys(file, module, matrices, config, origin).targets():
             projection, count = matrix.projection, 1 if len(stems) > 1 else sum(matrix.projection.experts) or 1
             rank = file.header.entries[_key(stems[0], "A")].spec.shape[0] // count
-            target = _target_of(stems[0]) if len(stems) > 1 else matrix.name
+            target = matrix.name if count > 1 else _target_of(stems[0])
             patterns = config.get("alpha_pattern") or {}
-            alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", target))
+            alphas = (alpha for pattern, alpha in patterns.items() if _matches(pattern, target))
             settings = {"alpha": next(alphas, config.get("lora_alpha", 8)), "rslora": bool(config.get("use_rslora"))}
+            ranks = (r for pattern, r in (config.get("rank_pattern") or {}).items() if _matches(pattern, target))
+            if rank != (stated := next(ranks, config.get("r", 8))) or type(settings["alpha"]) not in (int, float):
+                raise InputError(
+                    f"{origin} gives {target} the r {stated!r:.20} and the lora_alpha {settings['alpha']!r:.20}, "
+                    f"and its tensors have the rank {rank}"
+                )
             adapter = replace(lora, rank=max(rank, 1), **settings).for_target(half)
             adapters[matrix.name].append(adapter)
             for which, name, shape in zip(
@@ -76,6 +82,10 @@ def _check(config: Any, lora: Lora, origin: str) -> None:
     for ours, theirs in (("rank", "r"), ("alpha", "lora_alpha"), ("rslora", "use_rslora")):
         if getattr(lora, ours) not in (getattr(Lora, ours), config.get(theirs)):
             raise InputError(f"lora.{ours} is {getattr(lora, ours)}, and {origin} has {config.get(theirs)}")
+
+
+def _matches(pattern: str, target: str) -> bool:
+    return bool(re.fullmatch(rf"(.*\.)?({pattern})", target))
 
 
 def _key(stem: str, which: str) -> str:
@@ -106,12 +116,15 @@ class _Keys:
         stems = [key.removesuffix(".lora_A.weight") for key in self._entries if key.endswith(".lora_A.weight")]
         expected = {_key(stem, which) for stem in stems for which in "AB"}
         if odd := sorted(expected ^ self._entries.keys()):
-            raise InputError(f"{self._origin} is not only pairs of LoRA matrices: see {some(odd, 3)}")
+            hint = ". Save it with save_embedding_layers=False" if odd[0].endswith("base_layer.weight") else ""
+            raise InputError(f"{self._origin} is not only pairs of LoRA matrices: see {some(odd, 3)}{hint}")
         if not stems or any(len(entry.spec.shape) != 2 for entry in self._entries.values()):
             raise InputError(f"{self._origin} holds no LoRA matrices, or other tensors too")
         by_module, by_expert = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+        alone = not any(".language_model." in name for name in self._matrices)
         for stem in stems:
-            by_module[_target_of(stem)].append(stem)
+            # Of a multimodal model, transformers may build only the text part.
+            by_module[_target_of(stem).replace(".language_model.", ".") if alone else _target_of(stem)].append(stem)
         stacks = defaultdict(list)
         for matrix in (matrix for matrix in self._matrices.values() if matrix.projection.experts):
             stacks[matrix.path].append(matrix)

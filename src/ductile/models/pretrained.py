@@ -53,6 +53,7 @@ class PretrainedWeights:
                     raise InputError(
                         f"{name} of {origin} has the shape {saved}, and its config needs {tuple(tensor.shape)}"
                     )
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._saved_as = {name: tied[tensor] for name, tensor in tensors.items()}
         if missing := [name for name, parameter in model.named_parameters() if not tied[parameter]]:
             raise InputError(f"the weights of {origin} lack {some(missing)}")
@@ -70,12 +71,11 @@ class PretrainedWeights:
                 )
 
     def packed(self, matrices: Mapping[str, Matrix]) -> dict[str, tuple[Packing, Words]]:
-        """The matrices that the files hold only as words."""
+        """The matrices that the files hold only as words. Any other packed weight, such as a router's, is decoded."""
         by_weight = {matrix.full(matrix.projection.weight): matrix for matrix in matrices.values() if not matrix.tied}
         for name in sorted(self._packed - by_weight.keys()):
-            raise InputError(
-                f"{name} of {self._origin} is packed, and is not a plain linear layer's or expert's weight"
-            )
+            if self._conversions[name].shapes[name] != self._shapes[name] or len(self._shapes[name]) != 2:
+                raise InputError(f"{name} of {self._origin} is packed, and is no matrix that can be read so")
         return {
             matrix.name: assemble(matrix, self._conversions[name], self._published)
             for name, matrix in by_weight.items()
@@ -89,11 +89,12 @@ class PretrainedWeights:
 
     def _read(self, name: str, span: Span, out: Tensor) -> None:
         conversion = self._conversions[name]
-        if conversion.boxes is None:
-            copy_from_whole(
-                conversion.run({key: self._files[key].tensor(key) for key in conversion.keys})[name], span, out
-            )
+        if conversion.boxes is None or name in self._packed:
+            copy_from_whole(conversion.run({key: self._whole(key) for key in conversion.keys})[name], span, out)
             return
         for key, box in conversion.boxes.items():
             if any(box.intersect(wanted) for wanted in span.boxes):
                 copy_overlap(Span.of(box), functools.partial(self._files[key].read, key), span, out)
+
+    def _whole(self, key: str) -> Tensor:
+        return self._published[key].decoded() if key in self._published else self._files[key].tensor(key)

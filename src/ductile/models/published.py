@@ -35,6 +35,13 @@ class Published:
     packing: Packing
     parts: Mapping[str, Read]  # each in the form that the packing keeps it
 
+    def decoded(self) -> Tensor:
+        words = {}
+        for part, (shape, dtype) in self.packing.parts((), *self.shape).items():
+            words[part] = torch.empty(shape, dtype=dtype, device="cpu")
+            self.parts[part](0, words[part].view(-1))
+        return self.packing.decode(words, self.shape[0], self.shape[1], torch.float32)
+
 
 def find_published(files: Files, settings: Mapping[str, Any], origin: str) -> dict[str, Published]:
     """By the key that the floating weight would have. `settings` is the config's `quantization_config`."""

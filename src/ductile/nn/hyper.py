@@ -120,7 +120,8 @@ class _LearnedCollapse(nn.Module):
 
     def forward(self, streams: Tensor) -> Tensor:
         x = streams.to(torch.promote_types(streams.dtype, torch.float32))
-        z = F.linear(F.rms_norm(x.flatten(-2), self.fn.shape[1:], eps=self.mixing.norm_eps), self.fn.to(x.dtype))
+        with torch.autocast(x.device.type, enabled=False):
+            z = F.linear(F.rms_norm(x.flatten(-2), self.fn.shape[1:], eps=self.mixing.norm_eps), self.fn.to(x.dtype))
         pre = (z * self.scale + self.base).sigmoid() + self.mixing.eps
         return (pre[..., None] * x).sum(dim=-2).to(streams.dtype)
 

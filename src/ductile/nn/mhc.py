@@ -37,7 +37,8 @@ def read_streams(
     *tokens, n, width = streams.shape
     work = torch.promote_types(streams.dtype, torch.float32)
     flat = streams.reshape(-1, n, width)
-    read, post, mix, again = _Read.apply(flat, weight.to(work), bias.to(work), scale.to(work), mixing)
+    with torch.autocast(streams.device.type, enabled=False):
+        read, post, mix, again = _Read.apply(flat, weight.to(work), bias.to(work), scale.to(work), mixing)
     return read.view(*tokens, width), post.view(*tokens, n), mix.view(*tokens, n, n), again.view(streams.shape)
 
 
@@ -45,7 +46,8 @@ def write_streams(streams: Tensor, result: Tensor, post: Tensor, mix: Tensor) ->
     """X', from F's result."""
     *_, n, width = streams.shape
     flat = streams.reshape(-1, n, width), result.reshape(-1, 1, width), post.reshape(-1, n, 1), mix.reshape(-1, n, n)
-    return _Write.apply(*flat).view(streams.shape)
+    with torch.autocast(streams.device.type, enabled=False):
+        return _Write.apply(*flat).view(streams.shape)
 
 
 def sinkhorn(logits: Tensor, mixing: Mixing) -> Tensor:

@@ -123,7 +123,7 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         for_rows, for_bias, _ = ctx.needs_input_grad
-        return d_out @ ctx.decode() if for_rows else None, d_out.sum(dim=0) if for_bias else None, None
+        return d_out @ ctx.decode().to(d_out.dtype) if for_rows else None, d_out.sum(dim=0) if for_bias else None, None
 
 
 class _ProjectedLinear(nn.Module):

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ductile.errors import DuctileError, InputError, nearest
@@ -66,7 +67,7 @@ class ReductionPlan:
 
     def __init__(self, model: Any, stages: Sequence[Stage], coordinator: Group) -> None:
         self._model, self._stages, self._coordinator = model, (*stages,), coordinator
-        self._schema = schema_of(model)
+        self._schema, self._run = schema_of(model), 0
         contracts = (
             StageContract(s.group.rank, s.group.world, self._schema_of(s), s.mode, s.fp32, s.missing) for s in stages
         )
@@ -81,11 +82,11 @@ class ReductionPlan:
         if gradients is None:
             gradients = {name: t.grad for name, t in trained_tensors(self._model).items() if t.grad is not None}
         plain = tuple(map(_plain, shares)) if isinstance(shares, Sequence) else (shares,)
-        return self.resume(ReductionProgress(self.contract, self._schema, plain, dict(gradients)))
+        return self.resume(ReductionProgress(self.contract, self._schema, plain, dict(gradients), run=self._run + 1))
 
     def resume(self, progress: ReductionProgress) -> ReductionProgress:
         """Collective. Go on from a failure's progress; a rank that had finished gives its result."""
-        objection = self._objection(progress)
+        objection, self._run = self._objection(progress), progress.run
         while True:
             progress = self._agree(progress, objection)
             if progress.position < len(self._stages):
@@ -94,13 +95,15 @@ class ReductionPlan:
                 return progress
 
     def _agree(self, progress: ReductionProgress, objection: str | None) -> ReductionProgress:
-        mine = [len(self._stages), progress.position, progress.previous is not None, objection]
-        counts, positions, reversible, objections = zip(*self._exchange("position", mine, progress), strict=True)
+        mine = [len(self._stages), progress.position, progress.previous is not None, objection, progress.run]
+        counts, positions, reversible, objections, runs = zip(*self._exchange("position", mine, progress), strict=True)
         if len(set(counts)) > 1:
             raise CoordinatorFailure(f"the ranks' plans have {sorted(set(counts))} stages", progress)
         for rank, message in enumerate(objections):
             if message is not None:
                 raise PeerFailure(rank, message, progress)
+        if len(set(runs)) > 1:
+            raise CoordinatorFailure("some ranks went on to another reduction while others had not finished", progress)
         lowest = min(positions)
         if any(position - lowest > able for position, able in zip(positions, reversible, strict=True)):
             raise CoordinatorFailure(f"the positions {sorted(set(positions))} cannot be reconciled", progress)
@@ -122,6 +125,8 @@ class ReductionPlan:
             gradients |= {name: result.to(devices[name].device) for name, result in results.items()}
             after = replace(progress, gradients=gradients, totals=(*progress.totals, total), previous=inputs)
             after.check()
+            for device in {result.device for result in results.values() if result.is_cuda}:
+                torch.cuda.synchronize(device)  # or success would be reported before the collectives have run
         except Exception as error:
             failure = error
         message = None if failure is None else f"stage {index} failed: {failure or type(failure).__name__}"

@@ -8,6 +8,7 @@ import fnmatch
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,7 +58,7 @@ def plan_split(
                 names[(b, a)[dim]] = dim
                 partial.add(module.get_parameter((a, b)[dim]))
             dims |= {p: names[name] for name, p in module.named_parameters() if name in names}
-    return TensorSplit(styles, dims, partial, getattr(_config(root), "qk_rope_head_dim", 0))
+    return TensorSplit(styles, dims, partial, _setting(root, "qk_rope_head_dim"))
 
 
 def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:
@@ -67,9 +68,11 @@ def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:
         return [1]
 
 
-def _config(root: Any) -> Any:
-    config = getattr(root, "config", None)
-    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
+def _setting(root: Any, key: str) -> int:
+    """A number in a transformers model's config. It is 0 if there is none, or if it differs by layer."""
+    with suppress(Exception):
+        return int(getattr(root.config.get_text_config(), key))
+    return 0
 
 
 def _styles(root: Any, units: Sequence[nn.Module], plan: Mapping[str, str] | None) -> dict[nn.Module, str]:
@@ -100,7 +103,11 @@ def _degrees(root: Any, styles: Mapping[nn.Module, str]) -> list[int]:
         if (style := styles.get(module)) in _COLUMNS + _ROWS:
             sizes.append(module.out_features if style in _COLUMNS else module.in_features)
         if style == "colwise" and ("attn" in name or "attention" in name):
-            sizes += [getattr(_config(root), key, None) or 0 for key in ("num_attention_heads", "num_key_value_heads")]
+            sizes += [_setting(root, key) for key in ("num_attention_heads", "num_key_value_heads")]
+        parent, _, attribute = name.rpartition(".")
+        head = getattr(root.get_submodule(parent), "head_dim", None)
+        if style == "colwise" and attribute in ("q_proj", "k_proj", "v_proj") and head:
+            sizes.append(module.out_features // head)
     common = math.gcd(*sizes)
     return [degree for degree in range(1, common + 1) if common % degree == 0]
 

@@ -1,6 +1,7 @@
 """One layout's memory and traffic. It is arithmetic on sizes, for the busiest rank, with routers taken to be even."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from ductile.layout.grid import Grid
@@ -41,7 +42,8 @@ def estimate(sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, re
 
     def receive(each: float, members: int, stride: int = 1) -> None:
         """From each other member of a group whose ranks are `stride` apart."""
-        near = min(members, max(1, host_ranks // stride))
+        # Groups that do not fit hosts evenly straddle them, and the worst placed rank sets the pace.
+        near = members if grid.ranks <= host_ranks else max(1, math.gcd(members * stride, host_ranks) // stride)
         traffic[True] += each * (near - 1)
         traffic[False] += each * (members - near)
 

@@ -9,6 +9,7 @@ import torch
 from ductile.errors import InputError
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership, choose_owners
+from ductile.models.source import refusing
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
 from ductile.planning.estimate import estimate
@@ -26,7 +27,8 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
         raise InputError(f"--ranks must be from 1 to {MAX_RANKS:,}, and --host-ranks 1 or more")
     cpu = recipe.device == "cpu" or (recipe.device == "auto" and not torch.cuda.is_available())
     grid, host = grid_of(recipe.layout, ranks), min(ranks, host_ranks or 8)
-    sizes = measure(recipe, torch.device("cpu" if cpu else "cuda"))
+    with refusing(f"the sizes of {recipe.model} cannot be estimated"):
+        sizes = measure(recipe, torch.device("cpu" if cpu else "cuda"))
     plan_split(sizes.module, default_units(sizes.module), grid.tensor)
 
     def row(grid: Grid, ownership: Ownership, recompute: bool) -> dict[str, Any]:

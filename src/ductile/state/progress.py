@@ -62,6 +62,7 @@ class _Description:
     shares: tuple[Share, ...]
     totals: tuple[int | float, ...]
     can_step_back: bool
+    run: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,7 @@ class ReductionProgress:
     gradients: Mapping[str, Tensor]
     totals: tuple[int | float, ...] = ()
     previous: Mapping[str, Tensor] | None = None  # the last stage's input, in case other ranks never saw it succeed
+    run: int = 0  # which of its plan's reductions this is
     version: int = RECORD_VERSION
 
     @property
@@ -110,7 +112,9 @@ class ReductionProgress:
     def save(self, path: PathLike) -> None:
         self.check()
         kinds = {"gradients": self.gradients, "previous": self.previous or {}}
-        description = _Description(self.contract, self.schema, self.shares, self.totals, self.previous is not None)
+        description = _Description(
+            self.contract, self.schema, self.shares, self.totals, self.previous is not None, self.run
+        )
         save_record(
             path, "reduction", description, {f"{k}/{n}": t for k, held in kinds.items() for n, t in held.items()}
         )
@@ -130,6 +134,7 @@ class ReductionProgress:
             gradients,
             saved.totals,
             previous if saved.can_step_back else None,
+            saved.run,
         )
         progress.check()
         require_same_schema(progress.schema, schema_of(model))

@@ -113,7 +113,11 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
         notices += review_changes(saved, about, request.accept_changes)
         window, replicas = checkpoint.manifest.window, checkpoint.manifest.replicas
         if window and window.present and replicas not in (1, recipe.layout.replicas):
-            notices.append(f"The pending sums of {replicas} replicas are added up, in order.")
+            notices.append(
+                f"The pending sums of {replicas} replicas are added up, in order, so equal only to rounding."
+            )
+        elif window and window.present and replicas != saved.recipe.layout.replicas:
+            notices.append("The checkpoint was resharded to another replica count, which keeps a run only to rounding.")
         about = replace(about, seconds=saved.seconds)
         if about.data != saved.data:
             position = replace(position, row=0)
@@ -122,7 +126,8 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
     random_seed = recipe.seed if recipe.init == "random" else None
     if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
         opened = with_weights(module, description, recipe.model, dtype, random_seed, plan, recipe.seed, folder)
-        notices += describe(plan.changed)
+        notices += describe(plan.changed, plan.unreachable)
+    Indexers(module).check_trained(recipe.indexer_loss > 0)
     roles = choose_roles(module, recipe.optimizer, saved_roles)
     if checkpoint and recipe.checkpoint.resume_from and source != recipe.checkpoint.resume_from:
         notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")

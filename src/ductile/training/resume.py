@@ -52,6 +52,7 @@ class Position:
     row: int = 0  # rows used, over all epochs
     loss_scale: LossScale = field(default_factory=LossScale)
     spoiled: bool = False  # the open window met a non-finite gradient and will be skipped; its sums were dropped
+    complete: bool = False  # the open window has all its microbatches, and could not be stepped
     loads: dict[int, list[int]] = field(default_factory=dict)  # each expert's recent tokens, by layer
 
 

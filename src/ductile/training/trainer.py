@@ -17,6 +17,7 @@ from ductile.models.routers import Routers
 from ductile.nn.seeds import seed_microbatch
 from ductile.optim.optimizer import Optimizer
 from ductile.optim.schedule import Schedule
+from ductile.parallel.reduction import ReductionFailure
 from ductile.parallel.shard import shard
 from ductile.parallel.window import Window
 from ductile.state.window_record import Totals
@@ -74,6 +75,8 @@ class Trainer:
         """Collective. Train until the end or a reason to stop, and save. Returns the signal that stopped it, or 0."""
         steps, saving = self.job.about.steps, self.job.recipe.checkpoint
         left, received, stepped = request.microbatches, 0, False
+        if self.position.complete:
+            self._step()
         while self.position.step < steps and left != 0:
             # Clocks and signals differ between ranks, so they vote.
             late = request.deadline is not None and time.time() >= request.deadline
@@ -136,7 +139,7 @@ class Trainer:
         loss_scale = self.position.loss_scale
         if self._scaled and totals.weight:
             loss_scale = loss_scale.after(overflow=skipped)
-        self.position = replace(self.position, step=step, loss_scale=loss_scale, spoiled=False)
+        self.position = replace(self.position, step=step, loss_scale=loss_scale, spoiled=False, complete=False)
 
         metrics: dict[str, Any] = {
             "step": step,
@@ -188,7 +191,12 @@ class Trainer:
 
     def _update(self, step: int, factor: float) -> float | None:
         """The gradient norm, or None if the window changed nothing."""
-        gradients = self.window.finish()
+        try:
+            gradients = self.window.finish()
+        except ReductionFailure:  # The ranks can still agree, and the window is whole.
+            self.position = replace(self.position, complete=True)
+            self._save()
+            raise
         if not gradients.totals.weight or self.position.spoiled:
             return None
         try:
