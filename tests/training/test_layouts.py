@@ -248,3 +248,17 @@ def test_a_users_own_module_and_plan(ranks, tmp_path):
     results = ranks.run(4, own_module, tmp_path / "saved")
     assert_close(results[0], expected, 1e-5)
     assert_same_bits(results[3], results[0])
+
+
+def with_an_incomplete_plan(group):
+    module = toy.Toy()
+    module.blocks[1].drop = torch.nn.PReLU()
+    model = ductile.shard(module, group, tensor_degree=2, tensor_plan={"*.*.up": "colwise", "*.*.down": "rowwise"})
+    window = ductile.Window(model)
+    with pytest.raises(InputError) as caught:
+        window.idle() if window.turn else window.backward(model(BATCHES[0][0]), count=1)
+    return str(caught.value)
+
+
+def test_a_plan_that_overlooks_a_parameter_on_slices_is_refused_on_all_ranks(ranks):
+    assert all("different gradients for blocks.1.drop.weight" in said for said in ranks.run(4, with_an_incomplete_plan))

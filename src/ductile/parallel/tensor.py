@@ -25,6 +25,9 @@ from ductile.transport.group import Group
 _COLUMNS, _ROWS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
 _ON_SLICES, _ROTARY_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
 _LEFT_WHOLE = ("replicate", "embedding_rowwise", "embedding_colwise")
+# Some models' own plans leave out a module that works on slices, or split what needs the whole.
+_ALWAYS_ON_SLICES = ("act_fn", "q_norm", "k_norm", "q_layernorm", "k_layernorm", "query_layernorm", "key_layernorm")
+_NEEDS_THE_WHOLE = ("activation_sparsity", "dt_proj")
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +95,11 @@ def _styles(root: Any, units: Sequence[nn.Module], plan: Mapping[str, str] | Non
                     f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported"
                 )
             styles[module] = style
+    for name, block in () if plan else modules.items():
+        if "colwise" in map(styles.get, block.children()):
+            for mark in (mark for mark in _NEEDS_THE_WHOLE if getattr(block, mark, None)):
+                raise InputError(f"the tensor degree must be 1: the {mark} of {name} needs what the plan splits")
+            styles |= {child: _ON_SLICES for key, child in block.named_children() if key in _ALWAYS_ON_SLICES}
     if not any(style in _COLUMNS + _ROWS for style in styles.values()):
         raise InputError("the tensor degree must be 1: the model has no tensor-parallel plan that splits its layers")
     return styles

@@ -6,11 +6,12 @@ see the tensor degree. It decides only what a rank gathers, and whose gradients 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from ductile.errors import InputError
 from ductile.layout.overlap import Strided, overlaps
 from ductile.layout.piece import Box, Piece, Span
 from ductile.parallel.bucket import Bucket
@@ -35,9 +36,13 @@ class WholeBucket(Bucket):
     ) -> None:
         super().__init__(placements, dtype, group)
         self._tensor, self._lane, self._partial = tensor, lane, partial
+        self._compared = partial
+        self.unequal: list[str] = []  # whose gradients the tensor ranks differ on
 
     def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
         outgoing, tensor = self._outgoing(gradients, exact), self._tensor
+        if not self._compared and any(gradient is not None for gradient in gradients):
+            self._compare(gradients)
         if self._partial:
             outgoing = tensor.sum_in_order(outgoing.view(-1)).view(outgoing.shape)
         mine = outgoing[tensor.rank :: tensor.world].contiguous()
@@ -45,6 +50,26 @@ class WholeBucket(Bucket):
 
     def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
         super().add(sums, arrived, active[self._tensor.rank :: self._tensor.world], exact)
+
+    def _compare(self, gradients: Sequence[Tensor | None]) -> None:
+        """Once. A plan that overlooks a parameter between a column and a row layer would train it wrongly."""
+        mine = [
+            0.0 if g is None else torch.linalg.vector_norm(g.to_dense(), dtype=torch.float32).item() for g in gradients
+        ]
+        for placement, norms in zip(self.placements, zip(*self._tensor.gather(mine), strict=True), strict=True):
+            if max(norms) > 1.001 * min(norms):
+                self.unequal.append(placement.name)
+        self._compared = True
+
+
+def require_equal_gradients(buckets: Iterable[Bucket], group: Group) -> None:
+    """Collective."""
+    with group.together():
+        for name in (name for bucket in buckets if isinstance(bucket, WholeBucket) for name in bucket.unequal):
+            raise InputError(
+                f"the tensor ranks got different gradients for {name}, so it works on slices, and the tensor plan "
+                "must list its module as replicated_with_grad_allreduce. Or use a tensor degree of 1"
+            )
 
 
 class SlicedBucket(Bucket):

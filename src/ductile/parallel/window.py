@@ -14,6 +14,7 @@ from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.contribution import Contribution, count_and_weight
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.tensor_buckets import require_equal_gradients
 from ductile.state.placement import require_same_placements
 from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_window
 
@@ -129,6 +130,8 @@ class Window:
             accumulator = Accumulator(self._sum_of, active, model.exact)
             self._interrupted = True  # until the last unit's gradients are in
             round_.backward(microbatch.objective() if microbatch else None, self._scale, accumulator)
+            if grid.tensor > 1:
+                require_equal_gradients(model._buckets, model.group)
             self._mark_present(accumulator.reached)
             self._totals, self._interrupted = replace(totals, tally=tally), False
         finally:
