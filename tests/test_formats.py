@@ -46,3 +46,26 @@ def test_version_1_records_load(kind):
         assert (record.header.totals.weight, record.gradients["w"].tolist()) == (0.25, [1.0, 2.0])
     else:
         assert (record.header.architecture, record.pieces["w"].tolist()) == ("Module", [3.0, 4.0])
+
+
+def test_a_version_1_run_of_adapters_on_nf4_with_two_replicas_resumes_and_merges(alone, tmp_path, monkeypatch):
+    monkeypatch.chdir(FIXTURE / "adapters")
+    said = train_here(alone, Path("recipe.yaml"), [f"output={tmp_path / 'run'}", "checkpoint.resume_from=checkpoint"])
+    assert "Resuming inside step 2, after microbatch 3" in said
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    for key, values in json.loads(Path("expected.json").read_text()).items():
+        assert [line[key] for line in lines] == pytest.approx(values, rel=1e-4)
+    assert (
+        tiny.load_model(ductile.export("checkpoint", tmp_path / "merged", merge=True)).config.model_type == "qwen3_moe"
+    )
+
+
+def test_version_1_adapter_records_and_reduction_progress_load(alone):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
+    torch.nn.init.ones_(module[0].weight)
+    progress = ductile.ReductionProgress.load(FIXTURE / "adapters/ReductionProgress.safetensors", module)
+    assert (progress.totals, progress.gradients["0.weight"].tolist()) == ((4,), [[0.25, 0.5]])
+    ductile.adapt(module, ductile.Lora(1, targets=["0"]), {"0": "nf4"})
+    model = ductile.shard(module, alone)
+    model.load(ductile.AdapterRecord.load(FIXTURE / "adapters/AdapterRecord.safetensors"))
+    assert model.pieces["0.lora_B"].tolist() == [3.0]
