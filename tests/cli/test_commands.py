@@ -137,7 +137,11 @@ def test_a_second_job_is_refused_and_a_signal_saves_the_first(runs, command):
 
 
 def test_a_closed_pipe_and_a_hang_up_still_end_in_a_save(runs):
-    with subprocess.Popen([*DUCTILE, "train", "recipe.yaml", "steps=100000"], stdout=subprocess.PIPE) as process:
+    def as_in_a_terminal():  # also if the tests themselves run under nohup
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    arguments = [*DUCTILE, "train", "recipe.yaml", "steps=100000"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as process:
         try:
             process.stdout.readline()
             process.stdout.close()
