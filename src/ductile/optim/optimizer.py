@@ -48,6 +48,7 @@ class Optimizer:
     ) -> None:
         self.model = model
         self._states: dict[str, ParameterState] = {}
+        self._updates = 0  # begun. By this another thread can tell whether the state that it reads is at rest.
         self._plan = functools.lru_cache(maxsize=4)(self._make_plan)
         with model.group.together() as vote:
             self.options = OptimizerOptions(adamw, muon, clip if isinstance(clip, Clip) else Clip(norm=clip), masters)
@@ -78,6 +79,7 @@ class Optimizer:
         pieces = {name: gradients.pieces[name][:length] for name, length in lengths.items()}
         norm = clip_gradients(pieces, options.clip, model._replica)
 
+        self._updates += 1
         for_muon: dict[Group, dict[str, MuonParameter]] = defaultdict(dict)
         for name, gradient in pieces.items():
             state = self._states[name] = self._ticked(name)

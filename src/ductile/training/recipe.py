@@ -150,6 +150,8 @@ class Checkpoints(Section):
     """and this often. A timed save falls after any round"""
     keep: Positive = 2
     """older ones are deleted after a save has succeeded"""
+    background: bool = True
+    """write while training goes on, from a copy of the rank's state in host memory"""
     resume_from: Text | None = None
     """a checkpoint or run folder, to start an empty run folder from"""
 

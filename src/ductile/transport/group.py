@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile import errors
+from ductile.transport.waits import waiting
 
 _FRAME_BYTES = 256  # most messages fit, and then cost one collective
 
@@ -29,8 +30,9 @@ class Pending:
 
     def wait(self) -> Tensor:
         """On CUDA this makes the current stream wait, not the host."""
-        for work in self.works:
-            work.wait()
+        with waiting():
+            for work in self.works:
+                work.wait()
         return self.result
 
 
@@ -43,6 +45,7 @@ class Group:
         device: torch.device | str | None = None,
         *,
         _host: dist.ProcessGroup | None = None,
+        _timeout: timedelta | None = None,
     ):
         if process_group is None and dist.is_initialized():
             process_group = dist.group.WORLD
@@ -53,7 +56,7 @@ class Group:
         self.device = torch.device(device or ("cuda" if "nccl" in backend else "cpu"))
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self._backend = backend
+        self._backend, self._timeout = backend, _timeout
         self._splits: dict[object, Group] = {}
         # Messages stay on the host, so that agreeing on something never waits for a device.
         self._host = process_group
@@ -71,7 +74,9 @@ class Group:
         local = len(ranks) < dist.get_world_size()
         for part in parts:
             if self.rank in part or not local:
-                made = dist.new_group([ranks[rank] for rank in part], timeout, backend, use_local_synchronization=local)
+                members = [ranks[rank] for rank in part]
+                with waiting():
+                    made = dist.new_group(members, timeout or self._timeout, backend, use_local_synchronization=local)
                 if self.rank in part:
                     mine = made
         return mine
@@ -142,7 +147,8 @@ class Group:
     def all_reduce(self, data: Tensor, op: Any) -> Tensor:
         """In place. Only for results that no order changes: maxima, and sums of integers."""
         if self.world > 1:
-            dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self._group)
+            with waiting():
+                dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self._group)
         return data
 
     def sum_in_order(self, flat: Tensor, ranks: Sequence[int] | None = None) -> Tensor:
@@ -158,7 +164,8 @@ class Group:
     def broadcast(self, data: Tensor, root: int = 0) -> Tensor:
         """In place."""
         if self.world > 1:
-            dist.broadcast(data, group=self._group, group_src=root)
+            with waiting():
+                dist.broadcast(data, group=self._group, group_src=root)
         return data
 
     def gather(self, value: Any) -> list[Any]:
@@ -177,7 +184,8 @@ class Group:
             return [data]
         mine = torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8)
         rows = mine.new_empty(self.world, length)
-        dist.all_gather(list(rows), mine, self._host)
+        with waiting():
+            dist.all_gather(list(rows), mine, self._host)
         return [row.tobytes() for row in rows.numpy()]
 
     @contextmanager
