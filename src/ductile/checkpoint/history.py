@@ -2,11 +2,15 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from ductile.checkpoint.manifest import MANIFEST
-from ductile.errors import InputError
-from ductile.files.durable import PathLike, local_path, remove_folder, remove_partial_folders, writing
+from ductile.checkpoint.manifest import MANIFEST, contents_of, read_manifest
+from ductile.errors import DamagedError, InputError
+from ductile.files import draft
+from ductile.files.durable import exists, move_folder, names_in, remove_partial_folders
+from ductile.files.location import Location, PathLike, locate
 
 _NAME = re.compile(r"step-([0-9]+)-microbatch-([0-9]+)")
 
@@ -15,46 +19,91 @@ class History:
     """Names, finds and prunes the checkpoints in `run/checkpoints`. Call the methods that delete on one rank only."""
 
     def __init__(self, run: PathLike) -> None:
-        self.folder = local_path(run) / "checkpoints"
+        self.folder = locate(run) / "checkpoints"
 
-    def path(self, step: int, microbatches: int = 0) -> Path:
-        """Where to save after `step` whole steps and that many microbatches of the next."""
+    def path(self, step: int, microbatches: int = 0) -> Any:
+        """The Location to save at after `step` whole steps and that many microbatches of the next."""
         return self.folder / f"step-{step:08d}-microbatch-{microbatches:04d}"
 
-    def all(self) -> list[Path]:
+    def all(self) -> list[Location]:
         """Oldest first. A folder without its manifest is no checkpoint."""
-        return [path for path in self._named() if (path / MANIFEST).is_file()]
+        return [path for path in self._named() if exists(path / MANIFEST)]
 
-    def newest(self) -> Path | None:
-        return next(reversed(self.all()), None)
+    def newest(self) -> Location | None:
+        return next((path for path in reversed(self._named()) if exists(path / MANIFEST)), None)
 
     def prune(self, keep: int) -> None:
-        """Delete all but the newest `keep`. Call it after a save has returned, never before."""
+        """Delete all but the newest `keep`. Call it after a save has returned, never before.
+
+        Files that a checkpoint's manifest does not account for stay where they are.
+        """
         if keep < 1:
             raise InputError(f"at least one checkpoint must be kept, not {keep}")
         for path in self.all()[:-keep]:
-            remove_folder(path)
+            if _is_link(path):
+                continue
+            try:
+                attachments = read_manifest(path).attachments
+            except DamagedError:  # so nothing says which files are ours
+                self.set_aside(path, "damaged")
+            except InputError:  # of a later release
+                continue
+            else:
+                draft.remove_own(path, contents_of(attachments))
 
     def tidy(self) -> None:
         """Delete what a killed job left unfinished, and free the names of folders that have lost their manifest."""
-        remove_partial_folders(self.folder)
-        for path in set(self._named()) - set(self.all()):
-            names = (path.with_name(f"{path.name}.incomplete-{n}") for n in itertools.count(1))
-            with writing(path):
-                path.rename(next(name for name in names if not name.exists()))
+        if isinstance(self.folder, Path):
+            remove_partial_folders(self.folder)
+        for path in self._named():
+            if exists(path / MANIFEST):
+                continue
+            if not _is_link(path) and (left := draft.unfinished(path)):
+                draft.remove_own(path, left)
+            if exists(path) or _is_link(path):
+                self.set_aside(path, "incomplete")
 
-    def _named(self) -> list[Path]:
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
-        return [path for _, path in sorted(((int(m[1]), int(m[2])), path) for m, path in matches if m)]
+    def set_aside(self, path: PathLike, label: str) -> Location:
+        """Move a checkpoint's folder to `NAME.<label>-<n>`, where nothing resumes from it or deletes it."""
+        folder = locate(path)
+        taken = set(names_in(folder.parent))
+        name = next(name for n in itertools.count(1) if (name := f"{folder.name}.{label}-{n}") not in taken)
+        if not isinstance(folder, Path):
+            mark_finished(folder)  # or what a kill leaves half moved would be tidied away
+        move_folder(folder, name, first=MANIFEST)
+        return folder.parent / name
+
+    def _named(self) -> list[Location]:
+        matches = filter(None, map(_NAME.fullmatch, names_in(self.folder)))
+        return [self.folder / match[0] for match in sorted(matches, key=lambda m: (int(m[1]), int(m[2])))]
 
 
-def find_checkpoint(source: PathLike) -> Path:
+def mark_unfinished(folder: PathLike, attachments: Iterable[str] | None = None) -> None:
+    """Say that a checkpoint is being written here, so that `History.tidy` deletes it if it gets no manifest.
+
+    That covers its shard files and the named attachments, by default all. Any number of processes may do it at once.
+    """
+    draft.mark(locate(folder), contents_of(attachments))
+
+
+def mark_finished(folder: PathLike) -> None:
+    draft.unmark(locate(folder))
+
+
+def find_checkpoint(source: PathLike) -> Location:
     """`source` itself if it is a checkpoint, or the newest checkpoint of a run folder."""
-    path = local_path(source)
-    if not path.is_dir():
-        raise InputError(f"{path} is not a folder" if path.exists() else f"{path} does not exist")
-    if (path / MANIFEST).exists():
+    path = locate(source)
+    if exists(path / MANIFEST):
         return path
     if newest := History(path).newest():
         return newest
+    if not exists(path):
+        raise InputError(f"{path} does not exist")
+    if isinstance(path, Path) and not path.is_dir():
+        raise InputError(f"{path} is not a folder")
     raise InputError(f"{path} is not a checkpoint (it has no {MANIFEST}), nor a run folder that holds one")
+
+
+def _is_link(path: Location) -> bool:
+    """Ductile makes none, and what one points to belongs to someone else."""
+    return isinstance(path, Path) and path.is_symlink()

@@ -5,15 +5,18 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
 from ductile.errors import DamagedError, InputError, StateError
+from ductile.files.draft import Contents
 from ductile.files.header import Header, Spec, plan_header
+from ductile.files.location import Location
+from ductile.files.ranges import read_up_to
 from ductile.files.writer import Seal
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
@@ -191,19 +194,20 @@ def check_attachment_name(name: str) -> None:
         raise InputError(f"the attachment name {name!r} is not a plain relative path")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def contents_of(attachments: Iterable[str] | None) -> Contents:
+    """The files of a checkpoint with these attachments; with None, with any."""
+    names = ("*",) if attachments is None else attachments
+    return Contents(MANIFEST, (f"shard-{'[0-9]' * 5}.safetensors", *(f"{ATTACHMENTS}/{name}" for name in names)))
+
+
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
-    try:
-        with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size, MAX_MANIFEST_BYTES) + 1)
-    except OSError as error:
-        raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
+    if (data := read_up_to(path, MAX_MANIFEST_BYTES)) is None:
+        raise DamagedError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB for a manifest")
     return decode_manifest(data, path)
 
 
-def decode_manifest(data: bytes, path: Path) -> Manifest:
-    if len(data) > MAX_MANIFEST_BYTES:
-        raise DamagedError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB for a manifest")
+def decode_manifest(data: bytes, path: Location) -> Manifest:
     try:
         envelope = json.loads(data.decode())
         if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:

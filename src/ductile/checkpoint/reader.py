@@ -11,6 +11,7 @@ from ductile.checkpoint.history import find_checkpoint
 from ductile.checkpoint.manifest import ATTACHMENTS, read_manifest, seal_of, shard_name, window_key
 from ductile.errors import DamagedError, InputError, nearest
 from ductile.files.durable import PathLike
+from ductile.files.ranges import WINDOW_BYTES, read_up_to
 from ductile.files.reader import TensorFile
 from ductile.layout.copy import copy_overlap
 from ductile.layout.overlap import source_ranks
@@ -34,7 +35,7 @@ class Checkpoint:
     """
 
     def __init__(self, source: PathLike) -> None:
-        self.folder = find_checkpoint(source)
+        self.folder: Any = find_checkpoint(source)  # a Location
         self.manifest = read_manifest(self.folder)
         self.stored = self.manifest.tensors()
         self._files: dict[int, TensorFile] = {}
@@ -95,10 +96,7 @@ class Checkpoint:
         if name not in self.manifest.attachments:
             raise InputError(f"{self.folder} has no attachment {name}")
         path, seal = self.folder / ATTACHMENTS / name, self.manifest.attachments[name]
-        try:
-            data = path.read_bytes() if path.stat().st_size == seal.size else None
-        except OSError as error:
-            raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
+        data = read_up_to(path, seal.size)
         if data is None or seal_of(data) != seal:
             raise DamagedError(f"{path} is damaged: it fails its checksum")
         return data
@@ -134,11 +132,11 @@ class Checkpoint:
 
     def _file(self, rank: int) -> TensorFile:
         if rank not in self._files:
-            self._files[rank] = self._open(rank)
+            self._files[rank] = self._open(rank, WINDOW_BYTES // self.manifest.ranks)
         return self._files[rank]
 
-    def _open(self, rank: int) -> TensorFile:
-        file = TensorFile(self.folder / shard_name(rank))
+    def _open(self, rank: int, window_bytes: int = WINDOW_BYTES) -> TensorFile:
+        file = TensorFile(self.folder / shard_name(rank), window_bytes=window_bytes)
         if file.digest != self.manifest.shards[rank].digest:
             for other, seal in enumerate(self.manifest.shards):
                 if seal.digest == file.digest:

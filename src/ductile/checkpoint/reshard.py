@@ -8,12 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ductile.checkpoint.manifest import Manifest, Stored, shard_name
+from ductile.checkpoint.manifest import Manifest, Stored, contents_of, shard_name
 from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
 from ductile.checkpoint.save import write_manifest
 from ductile.errors import InputError
-from ductile.files.durable import PathLike, local_path, new_folder
+from ductile.files.draft import Draft
+from ductile.files.durable import require_writable
 from ductile.files.header import CHECKSUMS
+from ductile.files.location import Location, PathLike, Remote, locate
+from ductile.files.sink import part_bytes
 from ductile.files.writer import Seal, TensorWriter
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
@@ -23,6 +26,7 @@ from ductile.state.placement import expert_counts
 MAX_RANKS = 100_000
 _FOLDED_ELEMENTS = 1 << 19
 _OPEN_FILES = 128  # written side by side, so that a source chunk is read once for all the small pieces in it
+_UPLOAD_BYTES = 1 << 26  # what the open files of a remote destination may keep in memory together
 
 
 def reshard(
@@ -33,7 +37,7 @@ def reshard(
     *,
     ownership: Ownership | None = None,
     replicas: int | None = None,
-) -> Path:
+) -> Location:
     """Write the checkpoint that `ranks` ranks would have saved, by default with the same owners and replica count.
 
     Another count of `replicas` adds their pending sums, in order. The source is only read, and the result appears
@@ -41,8 +45,8 @@ def reshard(
     """
     if not 1 <= ranks <= MAX_RANKS:
         raise InputError(f"the rank count must be from 1 to {MAX_RANKS:,}, not {ranks}")
-    checkpoint, folder = Checkpoint(source), local_path(destination)
-    require_outside(folder, checkpoint)
+    checkpoint, folder = Checkpoint(source), locate(destination)
+    check_destination(folder, checkpoint)
     saved = checkpoint.manifest
     grid = Grid(ranks, saved.replicas if replicas is None else replicas)
     manifest = replace(saved, ranks=ranks, ownership=ownership or saved.ownership, replicas=grid.replicas)
@@ -51,19 +55,22 @@ def reshard(
     attachments = checkpoint.attachments()
     done, total = 0, sum(stored.nbytes for stored in manifest.tensors().values())
     seals: list[Seal] = []
-    with new_folder(folder) as partial:
+    with Draft(folder, contents_of(attachments)) as draft:
         while len(seals) < ranks:
             owner = manifest.owner_of(len(seals))
-            batch = range(len(seals), min(len(seals) + _OPEN_FILES, owner.stop))
-            for nbytes in _write_files(checkpoint, manifest, batch, partial, seals):
+            count = _OPEN_FILES
+            if isinstance(folder, Remote):
+                count = min(count, _UPLOAD_BYTES // part_bytes(manifest.shard_header(owner.start).file_bytes) or 1)
+            batch = range(len(seals), min(len(seals) + count, owner.stop))
+            for nbytes in _write_files(checkpoint, manifest, batch, draft.folder, seals):
                 done += nbytes
                 progress(done, total)
-        write_manifest(partial, replace(manifest, shards=tuple(seals)), attachments)
+        write_manifest(draft.folder, replace(manifest, shards=tuple(seals)), attachments)
     return folder
 
 
 def _write_files(
-    checkpoint: Checkpoint, manifest: Manifest, ranks: range, folder: Path, seals: list[Seal]
+    checkpoint: Checkpoint, manifest: Manifest, ranks: range, folder: Location, seals: list[Seal]
 ) -> Iterator[int]:
     """For some ranks of one owner. Yields the bytes of values copied for each tensor, and appends the files' seals."""
     header, tensors = manifest.shard_header(ranks.start), manifest.tensors()
@@ -94,6 +101,14 @@ def _parts(checkpoint: Checkpoint, manifest: Manifest, key: str, stored: Stored,
         yield out
 
 
-def require_outside(destination: Path, checkpoint: Checkpoint) -> None:
-    if checkpoint.folder.resolve() in destination.resolve().parents:
-        raise InputError(f"the destination {destination} lies inside the source {checkpoint.folder}")
+def check_destination(destination: Location, checkpoint: Checkpoint) -> None:
+    """It must lie outside the source, and a remote one in a store that answers."""
+    source = checkpoint.folder
+    if isinstance(source, Path) and isinstance(destination, Path):
+        inside = source.resolve() in destination.resolve().parents
+    else:
+        inside = str(destination).startswith(f"{source}/")
+    if inside:
+        raise InputError(f"the destination {destination} lies inside the source {source}")
+    if isinstance(destination, Remote):
+        require_writable(destination)

@@ -1,11 +1,10 @@
-"""Saving. Each rank writes its own file; rank 0 then writes the manifest and commits the folder by renaming it."""
+"""Saving. Each rank writes its own file; rank 0 then writes the manifest and commits the folder."""
 
 import json
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,21 +18,15 @@ from ductile.checkpoint.manifest import (
     TensorEntry,
     WindowEntry,
     check_attachment_name,
+    contents_of,
     seal_of,
     shard_name,
     window_key,
 )
 from ductile.errors import InputError, NonFiniteError
-from ductile.files.durable import (
-    PathLike,
-    abandon_folder,
-    begin_folder,
-    commit_folder,
-    local_path,
-    partial_path,
-    write_synced,
-    writing,
-)
+from ductile.files.draft import Draft
+from ductile.files.durable import replace_file, writing
+from ductile.files.location import Location, PathLike, locate
 from ductile.files.writer import Seal, write_tensors
 from ductile.layout.copy import copy_from_whole
 from ductile.layout.piece import Piece
@@ -41,7 +34,9 @@ from ductile.optim.norm import largest_magnitudes
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.window import Window
+from ductile.state.adapter_record import Base, identity_of
 from ductile.state.background import background
+from ductile.state.window_record import Totals
 from ductile.transport.group import Group
 
 
@@ -54,7 +49,7 @@ def save(
     extra: Mapping[str, Any] | None = None,
     attachments: Mapping[str, bytes] | None = None,
     adapters_only: bool = False,
-) -> Path:
+) -> Location:
     """Collective. Write a checkpoint to a new folder that all ranks can reach. It appears whole, or not at all.
 
     `extra` is any JSON data, such as your data position, and `attachments` are small files; rank 0's are kept. State
@@ -73,7 +68,7 @@ def save_in_background(
     extra: Mapping[str, Any] | None = None,
     attachments: Mapping[str, bytes] | None = None,
     adapters_only: bool = False,
-) -> Future[Path]:
+) -> Future[Location]:
     """As `save`, but returns once the state is copied to host memory. Each rank must wait for it before exiting."""
     return background(
         _write, model.group.background, *_collect(path, model, optimizer, window, extra, attachments, adapters_only)
@@ -88,51 +83,77 @@ def _collect(
     extra: Mapping[str, Any] | None,
     attachments: Mapping[str, bytes] | None,
     adapters_only: bool,
-) -> tuple[Path, Manifest, dict[str, Tensor], dict[str, bytes]]:
+) -> tuple[Location, Manifest, dict[str, Tensor], dict[str, bytes]]:
     group, files = model.group, dict(attachments or {})
     with group.together() as vote:
-        folder = local_path(path)
+        folder = locate(path)
         require_same_model(model, optimizer, window)
         model._require_weights()
         if window is not None:
             window._require_whole()
         for name in files:
             check_attachment_name(name)
-        try:
-            data = json.loads(json.dumps(dict(extra or {}), allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"`extra` must be JSON data: {error}") from None
+        _as_json(extra)
         vote.value = [folder.name, optimizer is not None, window and window.totals.microbatches, adapters_only]
     vote.agreed("what to save, or where")
 
+    if adapters_only:
+        model._base()
+    # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
+    buffers = {
+        name: group.broadcast(buffer.clone(memory_format=torch.contiguous_format))
+        for name, buffer in ({} if adapters_only else model._buffers()).items()
+    }
+    trained = _trained(model, optimizer, window)
+    for key, largest in zip(trained, largest_magnitudes(list(trained.values()), group), strict=True):
+        if largest == math.inf:
+            raise NonFiniteError(f"{key} holds an infinity or a NaN; nothing was saved")
+    return folder, *describe(model, optimizer, window, extra, adapters_only, buffers=buffers), files
+
+
+def describe(
+    model: ShardedModel,
+    optimizer: Optimizer | None,
+    window: Window | None,
+    extra: Mapping[str, Any] | None,
+    adapters_only: bool,
+    *,
+    one_replica: bool = False,
+    buffers: Mapping[str, Tensor] | None = None,
+) -> tuple[Manifest, dict[str, Tensor]]:
+    """The manifest, still without its files, and the live tensors of this rank's shard file. It does not communicate.
+
+    With `one_replica`, the checkpoint is that of this rank's replica alone, with an empty window; the live one may be
+    half way through a backward pass. `adapters_only` needs an earlier call of `model._base()`. `buffers` are saved in
+    place of this rank's own.
+    """
+    grid, base = model.grid, None
+    ranks, replicas = (grid.replica_ranks, 1) if one_replica else (grid.ranks, grid.replicas)
+    rank = model.group.rank % ranks
+    if adapters_only:
+        assert model._frozen_terms is not None, "the frozen weights have not been hashed"
+        base, buffers = Base(identity_of([model._frozen_terms, *model._buffer_terms.values()]), dict(model._scales)), {}
+    elif buffers is None:
+        buffers = model._buffers()
+
     tensors = {f"weights/{name}": piece for name, piece in model.pieces.items()}
-    trained = {f"weights/{name}": model.pieces[name] for name, p in model.placements.items() if p.trainable}
-    base = model._base() if adapters_only else None
-    buffers = {} if base else model._buffers()
+    tensors |= _trained(model, optimizer, None if one_replica else window)
     for name, buffer in buffers.items():
-        piece = Piece(tuple(buffer.shape), model._replica.rank, model._replica.world)
+        piece = Piece(tuple(buffer.shape), rank % grid.replica_ranks, grid.replica_ranks)
         tensors[f"buffers/{name}"] = buffer.new_zeros(piece.slots)
-        # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
-        copy_from_whole(
-            group.broadcast(buffer.clone(memory_format=torch.contiguous_format)), piece.span, tensors[f"buffers/{name}"]
-        )
+        copy_from_whole(buffer, piece.span, tensors[f"buffers/{name}"])
     optimizer_entry = window_entry = None
     if optimizer is not None:
         states = optimizer._view().states
         # In the model's order, so that a checkpoint does not show which parameter was reached first.
         clocks = {name: states[name].clock for name in model.placements if name in states}
         optimizer_entry = OptimizerEntry(optimizer.options, dict(optimizer.roles), clocks)
-        trained |= {f"optimizer/{kind}/{name}": t for name in clocks for kind, t in states[name].tensors.items()}
     if window is not None:
-        sums = window._view().gradients
-        window_entry = WindowEntry(window.dtype, window.scale, window.totals, tuple(sums))
-        trained |= {f"window/{name}": piece for name, piece in sums.items()}
-    for key, largest in zip(trained, largest_magnitudes(list(trained.values()), group), strict=True):
-        if largest == math.inf:
-            raise NonFiniteError(f"{key} holds an infinity or a NaN; nothing was saved")
+        present = tuple(name for name in model.placements if f"window/{name}" in tensors)
+        window_entry = WindowEntry(window.dtype, window.scale, Totals() if one_replica else window.totals, present)
 
     manifest = Manifest(
-        group.world,
+        ranks,
         {
             name: TensorEntry(p.piece.shape, p.dtype, p.trainable, p.aliases, p.layer)
             for name, p in model.placements.items()
@@ -140,14 +161,31 @@ def _collect(
         {name: TensorEntry(tuple(buffer.shape), buffer.dtype) for name, buffer in buffers.items()},
         optimizer_entry,
         window_entry,
-        data,
+        _as_json(extra),
         ownership=model.ownership,
         base=base,
-        replicas=model.grid.replicas,
+        replicas=replicas,
     )
-    tensors |= trained
-    mine = {window_key(name, group.rank // manifest.replica_ranks): f"window/{name}" for name in model.placements}
-    return folder, manifest, {key: tensors[mine.get(key, key)] for key in manifest.held_by(group.rank)}, files
+    mine = {window_key(name, rank // grid.replica_ranks): f"window/{name}" for name in model.placements}
+    return manifest, {key: tensors[mine.get(key, key)] for key in manifest.held_by(rank)}
+
+
+def _trained(model: ShardedModel, optimizer: Optimizer | None, window: Window | None) -> dict[str, Tensor]:
+    """The pieces that training changes, in the same order on every rank."""
+    pieces = {f"weights/{name}": model.pieces[name] for name, p in model.placements.items() if p.trainable}
+    states = optimizer._view().states if optimizer is not None else {}
+    for name in (name for name in model.placements if name in states):
+        pieces |= {f"optimizer/{kind}/{name}": tensor for kind, tensor in states[name].tensors.items()}
+    if window is not None:
+        pieces |= {f"window/{name}": piece for name, piece in window._view().gradients.items()}
+    return pieces
+
+
+def _as_json(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(extra or {}), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`extra` must be JSON data: {error}") from None
 
 
 def require_same_model(model: ShardedModel, optimizer: Optimizer | None, window: Window | None) -> None:
@@ -157,30 +195,30 @@ def require_same_model(model: ShardedModel, optimizer: Optimizer | None, window:
 
 @torch.no_grad()
 def _write(
-    group: Group, folder: Path, manifest: Manifest, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]
-) -> Path:
+    group: Group, folder: Location, manifest: Manifest, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]
+) -> Location:
+    draft = Draft(folder, contents_of(files))
     with group.together():
         if group.rank == 0:
-            begin_folder(folder)
-    partial = partial_path(folder)
+            draft.begin()
     try:
         with group.together() as vote, writing(folder / shard_name(group.rank)):
-            if not partial.is_dir():
+            if not draft.is_visible():
                 raise InputError(f"{folder.parent} is not the folder that rank 0 sees. All ranks must share it")
-            seal = write_tensors(partial / shard_name(group.rank), tensors)
+            seal = write_tensors(draft.folder / shard_name(group.rank), tensors)
             vote.value = [seal.size, seal.digest]
         with group.together(), writing(folder):
             if group.rank == 0:
-                write_manifest(partial, replace(manifest, shards=tuple(Seal(*seal) for seal in vote.values)), files)
-                commit_folder(folder)
+                write_manifest(draft.folder, replace(manifest, shards=tuple(Seal(*s) for s in vote.values)), files)
+                draft.commit()
     finally:
         if group.rank == 0:
-            abandon_folder(folder)
+            draft.abandon()
     return folder
 
 
-def write_manifest(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
-    """The attachments, and then the manifest."""
+def write_manifest(folder: Location, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    """The attachments, and then the manifest. Each appears whole."""
     for name, data in files.items():
-        write_synced(folder / ATTACHMENTS / name, data)
-    write_synced(folder / MANIFEST, replace(manifest, attachments={n: seal_of(d) for n, d in files.items()}).encode())
+        replace_file(folder / ATTACHMENTS / name, data)
+    replace_file(folder / MANIFEST, replace(manifest, attachments={n: seal_of(d) for n, d in files.items()}).encode())

@@ -3,7 +3,7 @@
 import os
 
 from ductile.errors import InputError
-from ductile.files.durable import local_path, replace_file
+from ductile.files.durable import locate, replace_file
 from ductile.report.page import render
 from ductile.report.run import read_run
 from ductile.training.journal import write_file
@@ -17,7 +17,7 @@ def write_report(run: str, destination: str | None) -> str:
         raise InputError(f"--output must be a file whose name ends in .html, not {destination}")
     page = render(read_run(run)).encode(errors="backslashreplace")
     if destination:
-        replace_file(local_path(destination), page)
+        replace_file(locate(destination), page)
     else:
         write_file(run, REPORT, page)
     return destination or os.path.join(run, REPORT)

@@ -1,27 +1,29 @@
 """Files and folders that appear whole or not at all, and survive a power cut once they have."""
 
+import glob
 import os
-import re
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ductile.errors import InputError, StorageError
+from ductile.files import store
+from ductile.files.location import Location as Location
+from ductile.files.location import PathLike as PathLike
+from ductile.files.location import Remote
+from ductile.files.location import is_remote as is_remote
+from ductile.files.location import local_path as local_path
+from ductile.files.location import locate as locate
+from ductile.files.ranges import ABSENT, unreadable
+from ductile.files.sink import PARTIAL, open_sink, temporary_name
 
-PathLike = str | os.PathLike[str]
-
-_PARTIAL = ".ductile-partial"
-
-
-def local_path(path: PathLike) -> Path:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)):
-        raise InputError(f"{path} is a URL. Only local and mounted folders are supported")
-    return Path(os.path.expanduser(path))
+_ABANDONED_SECONDS = 3600
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     """Turn the system's refusal to write into an error that says where and why."""
     try:
         yield
@@ -29,26 +31,87 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"could not write {path}: {error.strerror or error}") from error
 
 
-def write_synced(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+@contextmanager
+def _if_present(path: Path) -> Iterator[None]:
+    """Ends the block if the path is absent. pathlib would take some other failures for absence too."""
+    try:
+        yield
+    except ABSENT:
+        return
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
-def partial_path(path: Path) -> Path:
-    """Where `path` is built, and where it is taken apart."""
-    return path.with_name(f".{path.name}{_PARTIAL}")
+def exists(location: Location) -> bool:
+    """A file or a folder. A remote folder exists while it holds a file."""
+    if isinstance(location, Remote):
+        return store.details(location) is not None
+    with _if_present(location):
+        location.stat()
+        return True
+    return False
+
+
+def read_file(location: Location) -> bytes | None:
+    """None if there is no such file."""
+    if isinstance(location, Remote):
+        return store.read_whole(location)
+    with _if_present(location):
+        return location.read_bytes()
+    return None
+
+
+def names_in(folder: Location) -> list[str]:
+    """Of its files and folders. Empty if it is absent."""
+    if isinstance(folder, Remote):
+        return store.names(folder, deep=False)
+    with _if_present(folder):
+        return sorted(os.listdir(folder))
+    return []
+
+
+def files_below(folder: Location) -> list[str]:
+    """Relative paths. A link counts as a file, and is not followed."""
+    if isinstance(folder, Remote):
+        return store.names(folder, deep=True)
+    found = []
+    for name in names_in(folder):
+        inner = (folder / name).is_dir() and not (folder / name).is_symlink()
+        found += [f"{name}/{below}" for below in files_below(folder / name)] if inner else [name]
+    return found
+
+
+def require_writable(folder: Location) -> None:
+    """Refuse a folder that is known to be of no use before anything is written to it. It need not exist."""
+    if isinstance(folder, Remote):
+        store.require_reachable(folder)
+        return
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise InputError(f"{folder} cannot be a folder, because {existing} is a file")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{folder} cannot be written: {existing} is read-only")
+
+
+def write_synced(path: Location, data: bytes) -> None:
+    """A new file. A local one can be seen half written."""
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(open_sink(path, len(data))) as sink:
+        sink.write(data)
+        sink.finish()
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write and sync, which then replaces `path`."""
-    partial = partial_path(path)
+def new_file(path: Location) -> Iterator[Location]:
+    """Yields a place to write and sync, which then replaces `path`. Of several writers at once, one wins whole."""
     with writing(path):
+        if isinstance(path, Remote):
+            yield path  # an upload is atomic
+            return
+        partial = path.with_name(temporary_name(path.name))
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)
+        _remove_abandoned(partial)
         try:
             yield partial
             partial.replace(path)
@@ -57,9 +120,44 @@ def new_file(path: Path) -> Iterator[Path]:
         _sync_folder(path.parent)
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def _remove_abandoned(partial: Path) -> None:
+    """What killed writers of the same file left. Only its age tells it from the work of a live one."""
+    stem = partial.name.removesuffix(PARTIAL).rpartition(".")[0]
+    for other in partial.parent.glob(f"{glob.escape(stem)}.*{PARTIAL}"):
+        with suppress(OSError):
+            if other.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                other.unlink()
+
+
+def replace_file(path: Location, data: bytes) -> None:
     with new_file(path) as partial:
         write_synced(partial, data)
+
+
+def remove_file(location: Location) -> None:
+    """It need not exist."""
+    if isinstance(location, Remote):
+        store.remove(location)
+        return
+    with writing(location), suppress(FileNotFoundError, NotADirectoryError):
+        location.unlink()
+        _sync_folder(location.parent)
+
+
+def move_folder(folder: Location, name: str, first: str) -> None:
+    """To an unused name beside it. A store moves one file at a time, starting with `first`."""
+    if isinstance(folder, Remote):
+        for file in sorted(files_below(folder), key=lambda file: file != first):
+            store.move(folder / file, folder.parent / name / file)
+        return
+    with writing(folder):
+        folder.rename(folder.with_name(name))
+        _sync_folder(folder.parent)
+
+
+def partial_path(path: Path) -> Path:
+    """Where the folder `path` is built, and where it is taken apart."""
+    return path.with_name(f".{path.name}{PARTIAL}")
 
 
 def begin_folder(path: Path) -> None:
@@ -108,7 +206,7 @@ def remove_folder(path: Path) -> None:
 
 def remove_partial_folders(parent: Path) -> None:
     """Clear what a killed job left half built or half removed."""
-    for folder in parent.glob(f".*{_PARTIAL}"):
+    for folder in parent.glob(f".*{PARTIAL}"):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -1,6 +1,7 @@
 """Reading byte ranges of a safetensors file, checked if the file carries checksums."""
 
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 import xxhash
@@ -18,6 +19,8 @@ from ductile.files.header import (
     checksum_bytes,
     parse_header,
 )
+from ductile.files.location import PathLike, locate
+from ductile.files.ranges import WINDOW_BYTES, RemoteRanges, open_ranges
 from ductile.files.writer import bytes_of
 
 _STAGING_BYTES = 1 << 22
@@ -26,14 +29,37 @@ _STAGING_BYTES = 1 << 22
 class TensorFile:
     """An index of one file. It holds no descriptor, so a reader can have thousands."""
 
-    def __init__(self, path: Path, *, checked: bool = True) -> None:
-        self.path = path
+    def __init__(self, path: PathLike, *, checked: bool = True, window_bytes: int = WINDOW_BYTES) -> None:
+        self.path = locate(path)
+        self._ranges = open_ranges(self.path, window_bytes)
         self.header = self._read_header()
         self.digest = ""
         self._checksums: bytes | None = None
         self._edge: tuple[int, bytearray] | None = None  # the chunk that was last read in part
         if checked:
             self._read_checksums()
+
+    @contextmanager
+    def expecting(self, reads: Iterable[tuple[str, int, int]]) -> Iterator[None]:
+        """For a block that makes these reads, each a name, an offset and a count of elements, in the file's order.
+
+        A remote file then joins them into large requests, and fetches nothing else.
+        """
+        if not isinstance(self._ranges, RemoteRanges):
+            yield
+            return
+        self._ranges.expect(self._chunks_around(*read) for read in reads)
+        try:
+            yield
+        finally:
+            self._ranges.expect(())
+
+    def _chunks_around(self, name: str, offset: int, count: int) -> tuple[int, int]:
+        entry = self.header.entries[name]
+        start, stop = offset * entry.spec.dtype.itemsize, (offset + count) * entry.spec.dtype.itemsize
+        return entry.offset + start - start % CHUNK_BYTES, entry.offset + min(
+            stop + -stop % CHUNK_BYTES, entry.spec.nbytes
+        )
 
     def read(self, name: str, offset: int, out: Tensor) -> None:
         """Fill the flat `out` with the named tensor's elements from `offset` on, converting the dtype if need be."""
@@ -99,15 +125,8 @@ class TensorFile:
                 raise self._damaged(f"{entry.spec.name} fails its checksum from its byte {chunk * CHUNK_BYTES} on")
 
     def _read_raw(self, offset: int, out: memoryview) -> None:
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                file.seek(offset)
-                while out:
-                    if not (length := file.readinto(out)):
-                        raise self._damaged("it is cut short")
-                    out = out[length:]
-        except OSError as error:
-            raise self._unreadable(error) from None
+        if not self._ranges.read(offset, out):
+            raise self._damaged("it is cut short")
 
     def _read_bytes(self, offset: int, length: int) -> bytes:
         data = bytearray(length)
@@ -115,10 +134,7 @@ class TensorFile:
         return bytes(data)
 
     def _read_header(self) -> Header:
-        try:
-            size = self.path.stat().st_size
-        except OSError as error:
-            raise self._unreadable(error) from None
+        size = self._ranges.size
         length = int.from_bytes(self._read_bytes(0, 8), "little")
         if length > min(MAX_HEADER_BYTES, size - 8):
             raise self._damaged("it is cut short, or is not a safetensors file")
@@ -147,8 +163,3 @@ class TensorFile:
 
     def _damaged(self, cause: str) -> DamagedError:
         return DamagedError(f"{self.path} is damaged: {cause}")
-
-    def _unreadable(self, error: OSError) -> DamagedError:
-        if isinstance(error, FileNotFoundError):
-            return DamagedError(f"{self.path} is missing")
-        return DamagedError(f"{self.path} cannot be read: {error.strerror}")

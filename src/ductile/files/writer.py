@@ -1,9 +1,7 @@
 """Streaming tensors into a safetensors file."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -11,6 +9,8 @@ import xxhash
 from torch import Tensor
 
 from ductile.files.header import CHECKSUMS, CHUNK_BYTES, Header, Spec, plan_header
+from ductile.files.location import Location, PathLike, locate
+from ductile.files.sink import open_sink
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 class TensorWriter:
     """Takes the tensors of a header in its order, each in as many parts as the caller likes."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Location, header: Header) -> None:
         self._header = header
         self._checked = CHECKSUMS in header.entries
         self._sizes = (e.spec.nbytes for name, e in header.entries.items() if e.spec.nbytes and name != CHECKSUMS)
@@ -37,10 +37,14 @@ class TensorWriter:
         self._filled = 0  # bytes of the open chunk
         self._hash = xxhash.xxh3_64()
         self._checksums = bytearray()
-        self._file = path.open("xb")
-        self._file.write(header.raw)
+        self._file = open_sink(path, header.file_bytes)
 
     def __enter__(self) -> Self:
+        try:
+            self._file.write(self._header.raw)
+        except BaseException:
+            self._file.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,17 +72,16 @@ class TensorWriter:
     def finish(self) -> Seal:
         """Write the checksums and sync."""
         digest = xxhash.xxh3_128_digest(self._header.raw + self._checksums)
+        assert not self._left and next(self._sizes, None) is None, "a tensor was left out"
         if self._checked:
-            self._file.write(self._checksums + digest)
-        assert self._file.tell() == self._header.file_bytes, "a tensor was left out"
-        self._file.flush()
-        os.fsync(self._file.fileno())
+            self._file.write(bytes(self._checksums) + digest)
+        self._file.finish()
         return Seal(self._header.file_bytes, digest.hex())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> Seal:
+def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> Seal:
     header = plan_header((Spec(name, t.dtype, tuple(t.shape)) for name, t in tensors.items()), metadata)
-    with TensorWriter(path, header) as writer:
+    with TensorWriter(locate(path), header) as writer:
         for name in header.entries:
             if name != CHECKSUMS:
                 writer.write(tensors[name])

@@ -12,10 +12,12 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
-from ductile.checkpoint.reshard import require_outside
+from ductile.checkpoint.reshard import check_destination
 from ductile.errors import InputError
-from ductile.files.durable import PathLike, local_path, new_folder, write_synced
+from ductile.files.draft import Contents, Draft
+from ductile.files.durable import write_synced
 from ductile.files.header import Spec, plan_header
+from ductile.files.location import Location, PathLike, locate
 from ductile.files.writer import TensorWriter
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.piece import Box, Span
@@ -47,14 +49,14 @@ def export(
     base: str | None = None,
     shard_bytes: int = SHARD_BYTES,
     progress: Progress = no_progress,
-) -> Path:
+) -> Location:
     """Write the model of a `ductile train` checkpoint, with its tokenizer, in its published on-disk form.
 
     A model with adapters gives a PEFT adapter; or, with `merge`, a floating model of its decoded base plus its
     adapters. `base` is the base's folder or Hub name, if it is no longer where it was.
     """
-    checkpoint, folder = Checkpoint(source), local_path(destination)
-    require_outside(folder, checkpoint)
+    checkpoint, folder = Checkpoint(source), locate(destination)
+    check_destination(folder, checkpoint)
     if CONFIG not in checkpoint.manifest.attachments:
         raise InputError(f"{checkpoint.folder} has no {CONFIG} attached, so it is not of a transformers model")
     checkpoint.check_files()
@@ -63,8 +65,12 @@ def export(
     origin = Origin.of(description)
     if origin is None and (merge or base):
         raise InputError(f"{checkpoint.folder} has no adapters, so there is nothing to merge and no base")
-    with new_folder(folder) as partial:
-        if origin and origin.adaptation.adapters and not merge:
+    # Nothing takes a folder for a model or an adapter until it has its config.
+    last = PEFT_CONFIG if origin and origin.adaptation.adapters and not merge else CONFIG
+    written = (SINGLE, "model-*-of-*.safetensors", INDEX, PEFT_WEIGHTS, *files)
+    with Draft(folder, Contents(last, written)) as draft:
+        partial = draft.folder
+        if origin and last == PEFT_CONFIG:
             files = {name: data for name, data in files.items() if name not in (CONFIG, "generation_config.json")}
             files[PEFT_CONFIG] = _write_adapter(partial, checkpoint, description, origin, base, dtype, progress)
         else:
@@ -75,8 +81,8 @@ def export(
                 require_same_names(description.origin, checkpoint.manifest.parameters, dict(model.named_parameters()))
                 weights = _saved(checkpoint, None)
             files |= _write_model(partial, model, config, weights, dtype, shard_bytes, progress)
-        for name, data in files.items():
-            write_synced(partial / name, data)
+        for name in sorted(files, key=lambda name: name == last):
+            write_synced(partial / name, files[name])
     return folder
 
 
@@ -121,7 +127,7 @@ def _merged(checkpoint: Checkpoint, description: Description, origin: Origin, ba
 
 
 def _write_adapter(
-    folder: Path,
+    folder: Location,
     checkpoint: Checkpoint,
     description: Description,
     origin: Origin,
@@ -154,7 +160,7 @@ def _write_adapter(
 
 
 def _write_model(
-    folder: Path, model: Any, config: Any, weights: Fill, dtype: torch.dtype, shard_bytes: int, progress: Progress
+    folder: Location, model: Any, config: Any, weights: Fill, dtype: torch.dtype, shard_bytes: int, progress: Progress
 ) -> dict[str, bytes]:
     """Returns the small files that describe it."""
     names = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
@@ -177,7 +183,7 @@ def _write_model(
     return files
 
 
-def _write_files(folder: Path, shards: Mapping[str, Sequence[Spec]], values: Values, progress: Progress) -> None:
+def _write_files(folder: Location, shards: Mapping[str, Sequence[Spec]], values: Values, progress: Progress) -> None:
     done, total = 0, sum(spec.nbytes for shard in shards.values() for spec in shard)
     for name, shard in shards.items():
         header = plan_header(shard, {"format": "pt"}, checked=False)

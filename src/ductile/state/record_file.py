@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ductile.errors import DamagedError, StateError
-from ductile.files.durable import PathLike, local_path, new_file
+from ductile.files.durable import PathLike, locate, new_file
 from ductile.files.header import CHECKSUMS
 from ductile.files.reader import TensorFile
 from ductile.files.writer import write_tensors
@@ -25,12 +25,12 @@ def require_known_version(version: object) -> None:
 
 def save_record(path: PathLike, kind: str, description: object, tensors: Mapping[str, Tensor]) -> None:
     metadata = {"record": kind, "version": str(RECORD_VERSION), "description": json.dumps(to_json(description))}
-    with new_file(local_path(path)) as partial:
+    with new_file(locate(path)) as partial:
         write_tensors(partial, tensors, metadata)
 
 
 def load_record(path: PathLike, kind: str, description: type[T]) -> tuple[T, dict[str, Tensor]]:
-    file = TensorFile(local_path(path))
+    file = TensorFile(locate(path))
     metadata = file.header.metadata
     if metadata.get("record") != kind:
         raise StateError(f"{path} is not a record of the kind {kind!r}")

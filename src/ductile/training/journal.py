@@ -1,14 +1,14 @@
 """A run's record of its starts, and reading a run folder's records back."""
 
 import datetime
+import io
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ductile.errors import InputError
-from ductile.files.durable import local_path, replace_file
+from ductile.files.durable import PathLike, locate, read_file, replace_file
 from ductile.layout.owners import describe_owners
 from ductile.state.schema import from_json, to_json
 from ductile.transport.group import Group
@@ -62,16 +62,10 @@ def read_objects(output: str, name: str) -> Iterator[dict[str, Any]]:
 # These two are all that touches the folder.
 
 
-def read_lines(output: str, name: str) -> Iterator[bytes]:
+def read_lines(output: PathLike, name: str) -> Iterator[bytes]:
     """Nothing, if there is no such file."""
-    try:
-        with (local_path(output) / name).open("rb") as file:
-            yield from file
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except OSError as error:
-        raise InputError(f"{name} of {output} cannot be read: {error.strerror}") from None
+    yield from io.BytesIO(read_file(locate(output) / name) or b"")
 
 
-def write_file(output: str, name: str, data: bytes) -> None:
-    replace_file(local_path(output) / name, data)
+def write_file(output: PathLike, name: str, data: bytes) -> None:
+    replace_file(locate(output) / name, data)

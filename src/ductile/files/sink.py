@@ -1,0 +1,176 @@
+"""Writing one new file from its start to its end. It is durable once `finish` returns.
+
+A remote file does not exist before that.
+"""
+
+import os
+import secrets
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from ductile.errors import DuctileError, StorageError
+from ductile.files import store
+from ductile.files.location import Location, Remote
+
+PARTIAL = ".ductile-partial"
+PART_BYTES = 1 << 23
+
+_MAX_PARTS = 10_000  # S3's limit
+_IN_FLIGHT = threading.BoundedSemaphore(store.PARALLEL_REQUESTS)  # over all files, which bounds the memory
+
+
+class Sink(Protocol):
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None:
+        """Always called. Before `finish`, it gives the file up."""
+
+
+def open_sink(location: Location, size: int) -> Sink:
+    if isinstance(location, Path):
+        return _LocalSink(location)
+    return _S3Sink(location, size) if store.is_s3(location) else _SpooledSink(location)
+
+
+def part_bytes(size: int) -> int:
+    """The most that the sink of a remote file of this size keeps in memory."""
+    return min(size, max(PART_BYTES, -(-size // _MAX_PARTS)))
+
+
+def temporary_name(name: str) -> str:
+    """No other process has the same, on any host."""
+    return f".{name[:48]}.{secrets.token_hex(8)}{PARTIAL}"
+
+
+class _LocalSink:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("xb")
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+
+    def finish(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+    def close(self) -> None:
+        with suppress(OSError):  # a full disk refuses the buffer a second time
+            self._file.close()
+
+
+class _SpooledSink:
+    """fsspec's open files cannot repeat a failed write, so the file waits on the local disk and is sent whole."""
+
+    def __init__(self, location: Remote) -> None:
+        self._location = location
+        self._file = tempfile.NamedTemporaryFile(prefix="ductile-")  # noqa: SIM115
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+
+    def finish(self) -> None:
+        self._file.flush()
+        store.change(self._location, self._send)
+
+    def _send(self, filesystem: Any, path: str) -> None:
+        if store.is_object_store(self._location):
+            filesystem.put_file(self._file.name, path)
+            return
+        folder = filesystem._parent(path)
+        filesystem.makedirs(folder, exist_ok=True)
+        filesystem.put_file(self._file.name, partial := f"{folder}/{temporary_name(self._location.name)}")
+        filesystem.mv(partial, path)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+
+class _S3Sink:
+    """One request if the file is small, and otherwise parts that are sent side by side and repeated alone."""
+
+    def __init__(self, location: Remote, size: int) -> None:
+        self._location, self._size, self._part_bytes = location, size, part_bytes(size)
+        self._buffer = bytearray()
+        self._upload: str | None = None
+        self._parts: list[Future[dict[str, Any]]] = []
+        self._threads = ThreadPoolExecutor(store.PARALLEL_REQUESTS, "ductile-upload")
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            if len(self._buffer) == self._part_bytes:
+                self._start_part()
+            room = self._part_bytes - len(self._buffer)
+            self._buffer += rest[:room]
+            rest = rest[room:]
+
+    def finish(self) -> None:
+        if self._upload is None:
+            store.change(self._location, _call("put_object", Body=bytes(self._buffer)))
+            return
+        self._start_part()
+        parts = {"Parts": [part.result() for part in self._parts]}
+        complete = _call("complete_multipart_upload", UploadId=self._upload, MultipartUpload=parts)
+        # If the answer to an earlier attempt was lost, the upload is gone because it has become the file.
+        if store.request("write", self._location, complete) is None and (
+            (store.details(self._location) or {}).get("size") != self._size
+        ):
+            raise StorageError(f"could not write {self._location}: the store dropped the upload")
+        self._upload = None
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        if self._upload is not None:
+            with suppress(DuctileError):
+                abort_upload(self._location, self._upload)
+
+    def _start_part(self) -> None:
+        if self._upload is None:
+            self._upload = store.change(self._location, _call("create_multipart_upload"))["UploadId"]
+        for part in self._parts[-2 * store.PARALLEL_REQUESTS :]:
+            if part.done():
+                part.result()  # there is no use in going on after a failure
+        data, self._buffer = self._buffer, bytearray()
+        _IN_FLIGHT.acquire()
+        self._parts.append(self._threads.submit(self._send, len(self._parts) + 1, data))
+
+    def _send(self, number: int, data: bytearray) -> dict[str, Any]:
+        try:
+            send = _call("upload_part", UploadId=self._upload, PartNumber=number, Body=bytes(data))
+            return {"PartNumber": number, "ETag": store.change(self._location, send)["ETag"]}
+        finally:
+            _IN_FLIGHT.release()
+
+
+def open_uploads(folder: Remote) -> list[tuple[str, str]]:
+    """The relative names and the ids of uploads that were never ended. S3 charges for them, and lists no file."""
+    if not store.is_s3(folder):
+        return []
+    bucket, _, key = folder.path.partition("/")
+    prefix = key and f"{key}/"
+    answer = store.request(
+        "read", folder, lambda s3, _: s3.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix), ()
+    )
+    return [(upload["Key"].removeprefix(prefix), upload["UploadId"]) for upload in (answer or {}).get("Uploads", ())]
+
+
+def abort_upload(location: Remote, upload: str) -> None:
+    store.request("remove", location, _call("abort_multipart_upload", UploadId=upload), ())
+
+
+def _call(method: str, **arguments: object) -> Any:
+    """Through s3fs, which adds what the user configured for every request, such as encryption."""
+
+    def action(s3: Any, path: str) -> Any:
+        bucket, _, key = path.partition("/")
+        return s3.call_s3(method, s3.req_kw, Bucket=bucket, Key=key, **arguments)
+
+    return action
