@@ -36,11 +36,4 @@ lint: install
 
 benchmarks: install
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
-	$(BIN)/python -m benchmarks.data
-	$(BIN)/python -m benchmarks.dense
-	$(BIN)/python -m benchmarks.moe
-	$(BIN)/python -m benchmarks.lora
-	$(BIN)/python -m benchmarks.mhc
-	$(BIN)/python -m benchmarks.muon
-	$(BIN)/python -m benchmarks.plan
-	$(BIN)/python -m benchmarks.reshard
+	$(BIN)/python -m benchmarks

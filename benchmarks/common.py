@@ -1,20 +1,27 @@
-"""The job that both sides of a training benchmark run, and how each side is started."""
+"""The job that all sides of a training benchmark run, and how processes are started for it."""
 
 import json
+import multiprocessing
 import os
-import platform
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
-import transformers
-
-from ductile.training import machine
 
 ROOT = Path(__file__).parent.parent
-WARM_UP_STEPS = 2
+CUDA = torch.cuda.is_available()
+_DEADLINE_SECONDS = 3600  # a hang must not cost the other benchmarks
+
+
+def most_ranks(wanted: int) -> int:
+    """A rank needs a GPU of its own, but CPU ranks can share cores."""
+    return min(wanted, torch.cuda.device_count()) if CUDA else wanted
 
 
 @dataclass(frozen=True)
@@ -22,58 +29,43 @@ class Work:
     folder: str
     model: str = "HuggingFaceTB/SmolLM2-135M"
     optimizer: str = "adamw"
-    ranks: int = 2
-    steps: int = 6
+    ranks: int = field(default_factory=lambda: most_ranks(2))
+    steps: int = 3
     step_rows: int = 8
     length: int = 512
     lr: float = 1e-4
+    tokenizer: str | None = "HuggingFaceTB/SmolLM2-135M"  # with None, a token is a byte
+    lora_rank: int = 0
 
     @property
     def data(self) -> Path:
         return Path(self.folder, "rows.jsonl")
 
 
-@dataclass(frozen=True)
-class Result:
-    name: str
-    steps: list[dict[str, float]]  # lines of metrics
-
-    def least(self, key: str) -> float:
-        """Of the steps after the warm-up. Whatever else runs on the host can only add time."""
-        return min(step[key] for step in self.steps[WARM_UP_STEPS:])
-
-    @property
-    def tokens_a_second(self) -> float:
-        return self.least("tokens") / self.least("seconds")
-
-    @property
-    def memory_mb(self) -> float:
-        return self.steps[-1]["peak_memory_mb"]
-
-    @property
-    def loss(self) -> float:
-        return self.steps[-1]["loss"]
-
-
 def write_rows(work: Work) -> None:
-    """The speeches, cut into full rows, so that neither side pads."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    """One window of speeches, cut into full rows so that no side pads. Every step trains on it again."""
+    import transformers
+
     lines = (ROOT / "examples/data/speeches-train.jsonl").read_text().splitlines()
-    ids = [token for line in lines for token in tokenizer(json.loads(line)["text"])["input_ids"]]
-    needed = work.steps * work.step_rows * work.length
+    text = "".join(json.loads(line)["text"] for line in lines)
+    if work.tokenizer:
+        ids = transformers.AutoTokenizer.from_pretrained(work.tokenizer)(text, verbose=False)["input_ids"]
+    else:
+        ids = list(text.encode())
+    needed = work.step_rows * work.length
     ids *= -(-needed // len(ids))
     rows = (ids[start : start + work.length] for start in range(0, needed, work.length))
     work.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
 
 
-def _output(work: Work, name: str) -> Path:
+def output_of(work: Work, name: str) -> Path:
     return Path(work.folder, "run" + "".join(filter(str.isalnum, name)))
 
 
 def write_recipe(work: Work, name: str) -> str:
     recipe = {
         "model": work.model,
-        "output": str(_output(work, name)),
+        "output": str(output_of(work, name)),
         "steps": work.steps,
         "precision": "bf16",
         "threads": 1,
@@ -81,52 +73,51 @@ def write_recipe(work: Work, name: str) -> str:
         "batch": {"step_rows": work.step_rows},
         "optimizer": {"name": work.optimizer, "lr": work.lr},
     }
+    if rank := work.lora_rank:
+        recipe["lora"] = {"rank": rank, "alpha": 2 * rank, "targets": ["attention", "experts"]}
     (path := Path(work.folder, "recipe.yaml")).write_text(json.dumps(recipe))
     return str(path)
 
 
-def run_ductile(work: Work, name: str = "Ductile", *overrides: str) -> Result:
-    """The command, as a user runs it, with its default settings."""
-    _run("-m", "ductile", "train", write_recipe(work, name), *overrides, "--ranks", str(work.ranks))
-    return Result(name, [*map(json.loads, (_output(work, name) / "metrics.jsonl").read_text().splitlines())])
+def read_metrics(work: Work, name: str) -> list[dict[str, Any]]:
+    return [*map(json.loads, (output_of(work, name) / "metrics.jsonl").read_text().splitlines())]
 
 
-def run_fsdp2(work: Work, name: str, *flags: str, environment: dict[str, str] | None = None) -> Result:
-    launcher = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={work.ranks}"
-    _run(*launcher, "-m", "benchmarks.fsdp2", json.dumps(asdict(work)), *flags, environment=environment)
-    return Result(name, json.loads(Path(work.folder, "fsdp2.json").read_text()))
+def python(*arguments: str, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Run this interpreter, and keep its output. A failure raises with the end of it."""
+    command, variables, pipe = [sys.executable, *arguments], os.environ | (environment or {}), subprocess.PIPE
+    with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            out, errors = process.communicate(timeout=_DEADLINE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # which a launcher passes on to its ranks, unlike a kill
+            raise
+    if process.returncode:
+        raise RuntimeError(f"{' '.join(command)} exited {process.returncode}:\n{out[-2000:]}{errors[-8000:]}")
+    return subprocess.CompletedProcess(command, 0, out, errors)
 
 
-def _run(*arguments: str, environment: dict[str, str] | None = None) -> None:
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, env=os.environ | (environment or {}), capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
+def on_ranks(module: str, ranks: int, request: Any, environment: dict[str, str] | None = None) -> Any:
+    """Run a module under torchrun. It passes a function to `serve`, and this gives what that returned on rank 0."""
+    launcher = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"
+    out = python(*launcher, "-m", module, json.dumps(request), environment=environment).stdout
+    return json.loads(out.rpartition("result: ")[2].partition("\n")[0])
 
 
-def print_throughput(results: list[Result], tolerance: float = 0.01) -> None:
-    print(describe_machine())
-    print(f"{'':60}{'tokens/s':>10}{'MB a rank':>11}{'last loss':>11}")
-    for result in results:
-        print(f"{result.name:60}{result.tokens_a_second:10.0f}{result.memory_mb:11.0f}{result.loss:11.4f}")
-    require_same_loss(results, tolerance)
+def serve(function: Callable[..., Any]) -> None:
+    result = function(**json.loads(sys.argv[1]))
+    if os.environ["RANK"] == "0":
+        print(f"result: {json.dumps(result)}\n", end="", flush=True)
 
 
-def print_ratios(ours: Result, peers: list[Result]) -> None:
-    peer = max(peers, key=lambda peer: peer.tokens_a_second)
-    speed, memory = ours.tokens_a_second / peer.tokens_a_second, ours.memory_mb / peer.memory_mb
-    print(f"{ours.name} against {peer.name}: {speed:.2f} of its speed, in {memory:.2f} of its memory")
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a peak of memory of its own, or for settings that would outlast the call."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def require_same_loss(results: list[Result], tolerance: float = 0.01) -> None:
-    """Or the sides did not do the same work."""
-    losses = [result.loss for result in results]
-    if max(losses) - min(losses) > tolerance * min(losses):
-        sys.exit(f"the final losses differ by more than {tolerance:.0%}: {losses}")
-
-
-def describe_machine() -> str:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    facts = machine.environment(device)
-    return f"{machine.cores()} cores, Python {platform.python_version()}, " + ", ".join(map(" ".join, facts.items()))
+def now(device: torch.device) -> float:
+    """The clock, once the device has done what it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

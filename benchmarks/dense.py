@@ -1,29 +1,45 @@
-"""Full training of SmolLM2-135M with AdamW, beside FSDP2: python -m benchmarks.dense"""
+"""Full training of SmolLM2-135M with AdamW, beside FSDP2 and DeepSpeed's ZeRO-3."""
 
-import argparse
 import tempfile
+from importlib.util import find_spec
+from typing import Any
 
-from benchmarks.common import Work, print_ratios, print_throughput, run_ductile, run_fsdp2, write_rows
-from ductile.training.launch import HUGE_PAGES
+from benchmarks.common import Work
+from benchmarks.compare import loss_faults
+from benchmarks.markdown import blocks
+from benchmarks.models import shrunk
+from benchmarks.sides import Side, batch_of, run_sides, sides_table
+
+OURS = Side("Ductile", "ours")
+faults = loss_faults
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2, choices=(1, 2, 4, 8))
-    parser.add_argument("--steps", type=int, default=Work.steps)
-    arguments = parser.parse_args()
+def job(folder: str, quick: bool) -> Work:
+    return shrunk(Work(folder), "llama") if quick else Work(folder)
+
+
+def measure(quick: bool = False) -> dict[str, Any]:
+    if not find_spec("deepspeed"):
+        raise ModuleNotFoundError('DeepSpeed is one of the peers. Run: pip install ".[benchmarks]"')
+    # The sides of a target's ratio run close together, because the host's speed drifts.
+    sides = [
+        Side("Ductile, `keep_gathered: false`", "variant", ("keep_gathered=false",)),
+        Side("Ductile, `exact: false`", "inexact", ("exact=false",)),
+        OURS,
+        Side("FSDP2, kept", "kept", ("keep",), "fsdp2"),
+        Side("DeepSpeed ZeRO-3, kept", "kept", ("keep",), "zero3"),
+        Side("FSDP2", "default", (), "fsdp2", slow=True),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, ranks=arguments.ranks, steps=arguments.steps)
-        write_rows(work)
-        ours = [run_ductile(work), run_ductile(work, "Ductile, weights kept", "keep_gathered=true")]
-        peers = [run_fsdp2(work, "FSDP2"), run_fsdp2(work, "FSDP2, weights kept, one reduction a step", "--keep")]
-        # Not a setting that FSDP2 documents. It shows how much of the lead is the allocator's.
-        tunables = {"GLIBC_TUNABLES": f"{HUGE_PAGES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**31 - 1}"}
-        tuned = run_fsdp2(work, "the same, with Ductile's allocator settings", "--keep", environment=tunables)
-    print_throughput([*ours, *peers, tuned])
-    for result, peer in zip(ours, peers, strict=True):
-        print_ratios(result, [peer])
+        return run_sides(job(folder, quick), sides)
 
 
-if __name__ == "__main__":
-    main()
+def section(result: dict[str, Any]) -> str:
+    return blocks(
+        "## Dense",
+        f"`python -m benchmarks dense`: SmolLM2-135M with AdamW, {batch_of(result)}.",
+        sides_table(result),
+        """ZeRO-3 is kept by a persistence threshold above every parameter's size, and by `coalesce_grad_reduction`.
+        It overlaps communication, uses
+        torch's fused AdamW, and sums gradients in bf16, which is its default. The other sides sum them in fp32.""",
+    )

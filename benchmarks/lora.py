@@ -1,44 +1,39 @@
-"""LoRA on the attention and experts of Granite 3.1 1B-A400M, beside FSDP2 with PEFT: python -m benchmarks.lora
-
-The peer's base is bf16, because transformers leaves fused experts out of NF4. Peak memory includes loading.
-"""
+"""LoRA on the attention and experts of Granite 3.1 1B-A400M, beside FSDP2 with PEFT."""
 
 import tempfile
+from typing import Any
 
-from benchmarks.common import (
-    Work,
-    print_ratios,
-    print_throughput,
-    require_same_loss,
-    run_ductile,
-    run_fsdp2,
-    write_rows,
-)
+from benchmarks.common import Work
+from benchmarks.compare import loss_faults
+from benchmarks.markdown import blocks
+from benchmarks.models import shrunk
+from benchmarks.sides import Side, batch_of, run_sides, sides_table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LORA = "lora={rank: 8, alpha: 16, targets: [attention, experts]}", "layout.expert=all"
+OURS = Side("Ductile, NF4", "ours", ("layout.expert=all", "quantize=nf4"))
+faults = loss_faults
 
 
-def main() -> None:
+def job(folder: str, quick: bool) -> Work:
+    work = Work(folder, GRANITE, step_rows=4, lr=2e-4, tokenizer=GRANITE, lora_rank=8)
+    return shrunk(work, "granitemoe") if quick else work
+
+
+def measure(quick: bool = False) -> dict[str, Any]:
+    sides = [
+        OURS,
+        Side("FSDP2 + PEFT, kept", "kept", ("grouped_mm", "keep"), "fsdp2"),
+        Side("FSDP2 + PEFT", "default", ("grouped_mm",), "fsdp2", slow=True),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, GRANITE, steps=4, step_rows=4)
-        write_rows(work)
-        packed, floating = (
-            run_ductile(work, "Ductile, NF4", *LORA, "quantize=nf4"),
-            run_ductile(work, "Ductile, bf16", *LORA),
-        )
-        peers = [
-            run_fsdp2(work, "FSDP2 + PEFT", "--lora", "--experts=grouped_mm"),
-            run_fsdp2(
-                work, "FSDP2 + PEFT, weights kept, one reduction a step", "--lora", "--experts=grouped_mm", "--keep"
-            ),
-        ]
-    print_throughput([packed, floating, *peers], tolerance=0.1)  # NF4 changes the model
-    require_same_loss([floating, *peers])
-    for ours in (packed, floating):
-        for peer in peers:
-            print_ratios(ours, [peer])
+        return run_sides(job(folder, quick), sides)
 
 
-if __name__ == "__main__":
-    main()
+def section(result: dict[str, Any]) -> str:
+    return blocks(
+        "## LoRA",
+        f"""`python -m benchmarks lora`: Granite 3.1 1B-A400M with rank {result["work"]["lora_rank"]} on attention and
+        experts, {batch_of(result)}. In Ductile every rank is an owner. The peer's base is bf16, because transformers
+        leaves fused experts out of NF4. Each side draws its own initial adapters.""",
+        sides_table(result),
+    )

@@ -1,12 +1,12 @@
-"""One hyper-connection, forward and backward, beside transformers' with its residual update: python -m benchmarks.mhc
+"""One hyper-connection, forward and backward, beside transformers' with its residual update.
 
 It has 4 streams of width 1,024, and 512 tokens. The wrapped function is a doubling, so all that is timed is the
 connection. The overhead is then measured around a real layer's attention and feed-forward.
 """
 
 import functools
-import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
 import ductile
-from benchmarks.common import describe_machine
+from benchmarks.common import in_new_process, now
+from benchmarks.markdown import blocks, digits, table
 from ductile.models.connections import use_our_connections
 from ductile.nn.attention import with_fast_attention
 
@@ -36,9 +37,9 @@ def seconds(sides: Mapping[str, tuple[Function, Tensor]]) -> dict[str, float]:
     for _ in range(REPEATS):
         for name, (function, x) in sides.items():
             x, gradient = x.detach().requires_grad_(), torch.ones_like(x)
-            started = _now(x)
+            started = now(x.device)
             function(x).backward(gradient)
-            times[name].append(_now(x) - started)
+            times[name].append(now(x.device) - started)
     return {name: min(taken) for name, taken in times.items()}
 
 
@@ -82,14 +83,12 @@ def overhead(streams: Tensor) -> float:
     return times["hyper"] / times["plain"] - 1
 
 
-def _now(tensor: Tensor) -> float:
-    if tensor.is_cuda:
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def measure(quick: bool = False) -> dict[str, Any]:
+    return in_new_process(_measure, 32 if quick else TOKENS)
 
 
-def main() -> None:
-    print(describe_machine())
+def _measure(tokens: int) -> dict[str, Any]:
+    precisions = {}
     with ductile.start() as group:
         torch.manual_seed(0)
         ours = ductile.HyperConnection(WIDTH, STREAMS, convention="transformers").to(group.device)
@@ -99,22 +98,44 @@ def main() -> None:
             connection.load_state_dict(ours.state_dict())
         use_our_connections(hooked)
         sides = {
-            "Ductile": functools.partial(ours, function=lambda x: x * 2),
-            "Ductile's, in transformers' layer": functools.partial(in_transformers, hooked, function=lambda x: x * 2),
-            "transformers": functools.partial(in_transformers, stock, function=lambda x: x * 2),
+            "ours": functools.partial(ours, function=lambda x: x * 2),
+            "hooked": functools.partial(in_transformers, hooked, function=lambda x: x * 2),
+            "stock": functools.partial(in_transformers, stock, function=lambda x: x * 2),
         }
-        for dtype in (torch.bfloat16, torch.float32):
-            streams = torch.randn(1, TOKENS, STREAMS, WIDTH, device=group.device).to(dtype)
-            expected = sides["transformers"](streams).float()
-            assert all((side(streams) - expected).norm() < 0.01 * expected.norm() for side in sides.values())
-            times = seconds({name: (side, streams) for name, side in sides.items()})
-            memory = {name: kept_mb(side, streams) for name, side in sides.items()}
-            print(f"{dtype!s:36}{'ms':>8}{'speed':>8}{'MB kept':>9}{'share':>7}")
-            for name in sides:
-                speed, share = times["transformers"] / times[name], memory[name] / memory["transformers"]
-                print(f"{name:36}{times[name] * 1e3:8.1f}{speed:7.2f}x{memory[name]:9.1f}{share:7.2f}")
-            print(f"A layer with two connections takes {overhead(streams):.1%} longer than with a plain residual")
+        for precision, dtype in {"bf16": torch.bfloat16, "fp32": torch.float32}.items():
+            streams = torch.randn(1, tokens, STREAMS, WIDTH, device=group.device).to(dtype)
+            expected = sides["stock"](streams).float()
+            if not all((side(streams) - expected).norm() < 0.01 * expected.norm() for side in sides.values()):
+                raise RuntimeError(f"the sides give different streams in {precision}")
+            precisions[precision] = {
+                "seconds": seconds({name: (side, streams) for name, side in sides.items()}),
+                "kept_mb": {name: kept_mb(side, streams) for name, side in sides.items()},
+                "overhead": overhead(streams),
+            }
+    return {"tokens": tokens, "repeats": REPEATS, "precisions": precisions}
 
 
-if __name__ == "__main__":
-    main()
+def section(result: dict[str, Any]) -> str:
+    labels = {
+        "ours": "`HyperConnection`",
+        "hooked": "the same in DeepSeek-V4, whose layer updates the streams itself",
+        "stock": "transformers",
+    }
+    head, rows = [""], {name: [label] for name, label in labels.items()}
+    for precision, found in result["precisions"].items():
+        head += [f"{precision}, ms", "Speed", "MB"]
+        for name, row in rows.items():
+            taken = found["seconds"][name]
+            speed = "" if name == "stock" else f"{found['seconds']['stock'] / taken:.2f}x"
+            row += [digits(taken * 1e3), speed, f"{found['kept_mb'][name]:.1f}"]
+    costs = " and ".join(f"{found['overhead']:+.0%} in {name}" for name, found in result["precisions"].items())
+    return blocks(
+        "## Hyper-connections",
+        f"""`python -m benchmarks mhc`: one connection's forward and backward, with {STREAMS} streams of width {WIDTH:,}
+        and {result["tokens"]} tokens, on one rank. It is the fastest of {result["repeats"]}. Memory is all that is kept
+        for backward, the streams included.""",
+        table(head, rows.values()),
+        f"""Two connections in place of the plain residual change the time of a layer, with attention and a feed-forward
+        of four times the width, by {costs}. The paper's fused GPU kernels cost 6.7%. In bf16 the streams are cast to
+        fp32 and back.""",
+    )

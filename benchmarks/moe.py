@@ -1,21 +1,26 @@
-"""Full training of a mixture of experts, beside FSDP2 and transformers' expert parallelism: python -m benchmarks.moe
-
-The model is a random Qwen3-MoE of 208M parameters: 8 layers of width 512, each with 16 experts of which a token visits
-2.
-"""
+"""Full training of a mixture of experts, beside FSDP2 and transformers' expert parallelism."""
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import torch
 import transformers
 
-from benchmarks.common import Work, print_ratios, print_throughput, run_ductile, run_fsdp2, write_rows
+from benchmarks.common import Work
+from benchmarks.compare import loss_faults
+from benchmarks.markdown import blocks
+from benchmarks.models import shrunk, write_model
+from benchmarks.sides import Side, batch_of, run_sides, sides_table
+
+OURS = Side("Ductile", "ours", ("layout.expert=all",))
+faults = loss_faults
 
 
-def moe_config(vocabulary: int) -> transformers.Qwen3MoeConfig:
-    return transformers.Qwen3MoeConfig(
-        vocab_size=vocabulary,
+def job(folder: str, quick: bool) -> Work:
+    if quick:
+        return shrunk(Work(folder), "qwen3_moe")
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=transformers.AutoConfig.from_pretrained(Work.tokenizer).vocab_size,
         hidden_size=512,
         num_hidden_layers=8,
         num_attention_heads=8,
@@ -26,34 +31,27 @@ def moe_config(vocabulary: int) -> transformers.Qwen3MoeConfig:
         norm_topk_prob=True,
         tie_word_embeddings=True,
     )
+    return Work(folder, write_model(Path(folder, "model"), config))
 
 
-def write_model(folder: Path) -> str:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(Work.model)
-    torch.manual_seed(0)
-    transformers.Qwen3MoeForCausalLM(moe_config(len(tokenizer))).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
-def main() -> None:
-    transformers.logging.disable_progress_bar()
+def measure(quick: bool = False) -> dict[str, Any]:
+    sides = [
+        Side("Ductile, `exact: false`", "variant", (*OURS.options, "exact=false")),
+        OURS,
+        Side("FSDP2, kept", "kept", ("grouped_mm", "keep"), "fsdp2"),
+        Side("transformers' expert parallelism, kept", "kept", ("expert_parallel", "keep"), "fsdp2"),
+        Side("FSDP2", "default", ("grouped_mm",), "fsdp2", slow=True),
+        Side("transformers' expert parallelism", "default", ("expert_parallel",), "fsdp2", slow=True),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, write_model(Path(folder, "model")))
-        write_rows(work)
-        ours = run_ductile(work, "Ductile, 2 owners", "layout.expert=all")
-        inexact = run_ductile(work, "Ductile, 2 owners, exact: false", "layout.expert=all", "exact=false")
-        one_owner = run_ductile(work, "Ductile, 1 owner")
-        peers = [
-            run_fsdp2(work, "FSDP2", "--experts=grouped_mm"),
-            run_fsdp2(work, "FSDP2, weights kept, one reduction a step", "--experts=grouped_mm", "--keep"),
-            run_fsdp2(work, "transformers' expert parallelism", "--expert-parallel"),
-            run_fsdp2(work, "transformers' expert parallelism, one reduction a step", "--expert-parallel", "--keep"),
-        ]
-    print_throughput([ours, inexact, one_owner, *peers])
-    print_ratios(ours, peers)
-    print(f"exact:  {ours.tokens_a_second / inexact.tokens_a_second:.2f} of the speed without it")
+        work = job(folder, quick)
+        return run_sides(work, [side for side in sides if work.ranks > 1 or "expert_parallel" not in side.options])
 
 
-if __name__ == "__main__":
-    main()
+def section(result: dict[str, Any]) -> str:
+    return blocks(
+        "## Mixture of experts",
+        f"""`python -m benchmarks moe`: a random Qwen3-MoE of 208M parameters with AdamW, {batch_of(result)}. It has 8
+        layers of width 512, each with 16 experts of which a token visits 2. In Ductile every rank is an owner.""",
+        sides_table(result),
+    )

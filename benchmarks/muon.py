@@ -1,28 +1,35 @@
-"""The Muon update of SmolLM2-135M, beside torch.optim.Muon on FSDP2: python -m benchmarks.muon
-
-An update is the gradient norm, the clipping and both optimizers. Its cost does not depend on the rows, so they are
-short.
-"""
+"""The Muon update of SmolLM2-135M, beside torch.optim.Muon on FSDP2."""
 
 import tempfile
+from dataclasses import replace
+from typing import Any
 
-from benchmarks.common import Work, describe_machine, require_same_loss, run_ductile, run_fsdp2, write_rows
+from benchmarks import dense
+from benchmarks.compare import loss_faults
+from benchmarks.markdown import blocks
+from benchmarks.sides import Side, batch_of, run_sides, sides_table
+
+faults = loss_faults
 
 
-def main() -> None:
+def measure(quick: bool = False) -> dict[str, Any]:
+    sides = [
+        Side("Ductile, `gram: true`", "variant", ("optimizer.muon.gram=true",)),
+        Side("Ductile", "ours"),
+        Side("`torch.optim.Muon` on FSDP2", "default", (), "fsdp2"),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, optimizer="muon", step_rows=2, length=128)
-        write_rows(work)
-        results = [run_ductile(work), run_ductile(work, "Ductile, Gram form", "optimizer.muon.gram=true")]
-        results.append(peer := run_fsdp2(work, "torch.optim.Muon on FSDP2"))
-    print(describe_machine())
-    print(f"{'':28}{'update, s':>11}{'speed':>8}{'MB a rank':>11}{'last loss':>11}")
-    for result in results:
-        seconds = result.least("update_seconds")
-        ratio = peer.least("update_seconds") / seconds
-        print(f"{result.name:28}{seconds:11.2f}{ratio:7.2f}x{result.memory_mb:11.0f}{result.loss:11.4f}")
-    require_same_loss(results)
+        work = replace(dense.job(folder, quick), optimizer="muon", step_rows=2, length=128)
+        return run_sides(work, sides, clock="update_seconds")
 
 
-if __name__ == "__main__":
-    main()
+def section(result: dict[str, Any]) -> str:
+    return blocks(
+        "## Muon",
+        f"""`python -m benchmarks muon`: one update of SmolLM2-135M, with the norm, the clipping and AdamW's part. Its
+        cost does not depend on the rows, so the job has only {batch_of(result)}. Keeping weights gathered is no part of
+        an update, so the peer has one setting.""",
+        sides_table(result),
+        """The Gram form is not the default, because in bf16 it can double the rounding error. It needs fewer operations
+        than the plain iterations, as does computing half of a symmetric product, so a share can pass 100%.""",
+    )

@@ -1,54 +1,69 @@
-"""`ductile plan`'s memory for the benchmark jobs, and its time for large ones: python -m benchmarks.plan
-
-The training benchmarks print the measured peaks.
-"""
+"""`ductile plan`'s memory beside the peaks that the training benchmarks stored, and its time for large jobs."""
 
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import transformers
 
-from benchmarks.common import Work, describe_machine, write_recipe
-from benchmarks.lora import GRANITE, LORA
-from benchmarks.moe import moe_config
+from benchmarks import results
+from benchmarks.common import Work, python, write_recipe
+from benchmarks.compare import with_role
+from benchmarks.markdown import blocks, table
+from ductile.planning.layouts import plan
+from ductile.training.recipe_file import read_recipe
 
+JOBS = {"dense": "dense", "muon": "Muon", "moe": "mixture", "lora": "LoRA"}
 DENSE_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 
 
-def plan(work: Work, name: str, *arguments: str) -> None:
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "ductile", "plan", write_recipe(work, name), "--json", *arguments]
-    result = json.loads(
-        subprocess.run([*command, "--ranks", str(work.ranks)], stdout=subprocess.PIPE, check=True).stdout
-    )
-    print(f"{name:32}{result['layout']['memory'] / 1e6:11.0f}{time.perf_counter() - started:9.1f}")
-
-
-def main() -> None:
-    print(describe_machine(), f"{'':32}{'MB a rank':>11}{'seconds':>9}", sep="\n")
+def estimates(label: str, result: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
-        configs = {
-            "moe": moe_config(49152),
-            "70B": transformers.LlamaConfig(**DENSE_70B, num_attention_heads=64, num_key_value_heads=8),
-            "671B": transformers.DeepseekV3Config(),
-        }
-        for name, config in configs.items():
-            config.save_pretrained(Path(folder, name))
-        plan(Work(folder), "dense")
-        plan(Work(folder), "dense, weights kept", "keep_gathered=true")
-        plan(Work(folder, optimizer="muon", step_rows=2, length=128), "Muon")
-        plan(Work(folder, f"{folder}/moe"), "mixture, 2 owners", "layout.expert=all")
-        plan(Work(folder, f"{folder}/moe"), "mixture, 1 owner")
-        plan(Work(folder, GRANITE, step_rows=4), "LoRA, NF4", *LORA, "quantize=nf4")
-        plan(Work(folder, GRANITE, step_rows=4), "LoRA, bf16", *LORA)
-        for name in ("70B", "671B"):
-            work = Work(folder, f"{folder}/{name}", ranks=1024, step_rows=1024, length=4096)
-            plan(work, f"{name} on 1,024 ranks", "device=cuda", "--memory", "80GB")
+        Path(folder, "config.json").write_text(json.dumps(result["config"]))
+        work = Work(folder, folder, **result["work"])
+        for side in with_role(result, "ours", "inexact", "variant"):
+            recipe = read_recipe(Path(write_recipe(work, label)), side["options"])
+            estimate = plan(recipe, work.ranks, None, None)["layout"]["memory"] / 1e6
+            name = label + side["name"].removeprefix("Ductile")
+            rows.append({"name": name, "estimate_mb": estimate, "peak_mb": side["steps"][-1]["peak_memory_mb"]})
+    return rows
 
 
-if __name__ == "__main__":
-    main()
+def search_seconds(config: transformers.PreTrainedConfig, ranks: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        recipe = write_recipe(Work(folder, folder, step_rows=ranks, length=4096), "large")
+        started = time.perf_counter()
+        python("-m", "ductile", "plan", recipe, "device=cuda", "--memory", "80GB", "--ranks", str(ranks))
+        return time.perf_counter() - started
+
+
+def measure(quick: bool = False) -> dict[str, Any]:
+    stored = results.load(results.places(quick).results)
+    jobs = [row for name, label in JOBS.items() if name in stored for row in estimates(label, stored[name]["result"])]
+    if not jobs:
+        raise RuntimeError(f"there are no peaks to compare with. First run one of: {', '.join(JOBS)}")
+    ranks = 8 if quick else 1024
+    large = {
+        "a dense 70B model": transformers.LlamaConfig(**DENSE_70B, num_attention_heads=64, num_key_value_heads=8),
+        "a 671B mixture": transformers.DeepseekV3Config(),
+    }
+    return {"jobs": jobs, "ranks": ranks, "seconds": {name: search_seconds(c, ranks) for name, c in large.items()}}
+
+
+def section(result: dict[str, Any]) -> str:
+    rows = (
+        [job["name"], f"{job['estimate_mb']:,.0f}", f"{job['estimate_mb'] / job['peak_mb'] - 1:+.0%}"]
+        for job in result["jobs"]
+    )
+    answers = " and ".join(f"{seconds:.0f} s for {name}" for name, seconds in result["seconds"].items())
+    return blocks(
+        "## `ductile plan`",
+        "`python -m benchmarks plan` gives its estimates for the training jobs above.",
+        table(["Job", "Estimated MB a rank", "Off from the measured peak by"], rows),
+        f"""Its two constants for a CPU, one for the process and one for the heap's holes, were chosen with these jobs
+        in view. With `--memory`, on {result["ranks"]:,} ranks, it answers in {answers}, imports included.""",
+    )

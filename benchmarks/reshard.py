@@ -1,19 +1,15 @@
-"""Resharding from 2 to 3 ranks, beside a plain synced copy of the same files: python -m benchmarks.reshard
+"""Resharding from 2 to 3 ranks, beside a plain synced copy of the same files.
 
-The checkpoint has SmolLM2-135M's weights and AdamW state. The large one has each tensor ten times as long, and needs
-about 35 GB of disk. Each measurement runs in a new process, after its imports, on files that are not in the page cache.
+The checkpoint has SmolLM2-135M's weights and AdamW state. The small one has each tensor a tenth as long. Each
+measurement runs in a new process, after its imports, on files that are not in the page cache.
 """
 
-import argparse
 import json
-import multiprocessing
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +17,8 @@ from typing import Any
 import torch
 
 import ductile
-from benchmarks.common import Work, describe_machine
+from benchmarks.common import Work, in_new_process
+from benchmarks.markdown import blocks, table
 from ductile.checkpoint.manifest import Manifest, OptimizerEntry, TensorEntry, shard_name
 from ductile.checkpoint.reshard import reshard
 from ductile.checkpoint.save import write_manifest
@@ -55,64 +52,59 @@ def synced_copy(source: Path, destination: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _timed(function: Callable[..., Any], source: Path, *arguments: Any) -> tuple[float, float]:
+def _timed(function: Callable[..., Any], source: Path, *arguments: Any) -> dict[str, float]:
+    """Memory is the peak beyond the imports."""
     for path in source.iterdir():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     os.sync()
     memory, started = peak_memory_mb(torch.device("cpu")), time.perf_counter()
     function(source, *arguments)
-    return time.perf_counter() - started, peak_memory_mb(torch.device("cpu")) - memory
+    return {"seconds": time.perf_counter() - started, "memory_mb": peak_memory_mb(torch.device("cpu")) - memory}
 
 
-def measure(function: Callable[..., Any], *arguments: Any) -> tuple[float, float]:
-    """Seconds, and peak megabytes beyond the imports."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_timed, function, *arguments).result()
+def beside_a_copy(source: Path) -> dict[str, float]:
+    out = source.with_name("out")
+    copy = _timed(synced_copy, source, out)
+    shutil.rmtree(out)
+    found = in_new_process(_timed, reshard, source, out, 3)
+    shutil.rmtree(out)
+    return found | {"copy_seconds": copy["seconds"], "bytes": sum(path.stat().st_size for path in source.iterdir())}
 
 
-def beside_a_copy(source: Path, label: str, repeats: int) -> None:
-    out, copies, reshards = source.with_name("out"), [], []
-    for _ in range(repeats):
-        copies.append(measure(synced_copy, source, out)[0])
-        shutil.rmtree(out)
-        reshards.append(measure(reshard, source, out, 3))
-        shutil.rmtree(out)
-    copy, seconds = statistics.median(copies), statistics.median(seconds for seconds, _ in reshards)
-    size = sum(path.stat().st_size for path in source.iterdir()) / 1e9
-    memory = max(memory for _, memory in reshards)
-    print(f"{label}, {size:.2f} GB: {seconds:.2f} s, {seconds / copy:.2f} of a copy's {copy:.2f} s, {memory:.0f} MB")
-
-
-def there_and_back(source: Path, ranks: int) -> None:
+def there_and_back(source: Path, ranks: int) -> dict[str, Any]:
     many, back = source.with_name("many"), source.with_name("back")
-    there, home = measure(reshard, source, many, ranks), measure(reshard, many, back, 2)
+    there, home = in_new_process(_timed, reshard, source, many, ranks), in_new_process(_timed, reshard, many, back, 2)
     manifests = [json.loads((folder / "manifest.json").read_text()) for folder in (source, back)]
     if manifests[0] != manifests[1] or ductile.Checkpoint(back).verify():
-        raise SystemExit("the checkpoint changed")
-    print(
-        f"to {ranks} ranks {there[0]:.1f} s, {there[1]:.0f} MB; and back, unchanged, {home[0]:.1f} s, {home[1]:.0f} MB"
+        raise RuntimeError(f"the checkpoint changed on its way to {ranks} ranks and back")
+    return {"ranks": ranks, "there": there, "back": home}
+
+
+def measure(quick: bool = False) -> dict[str, Any]:
+    if quick:
+        shapes = {"weight": (1000, 1000)}
+    else:
+        module = ductile.open_model(Work.model, random_seed=0).module
+        shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    tenth = {name: (-(-shape[0] // 10), *shape[1:]) for name, shape in shapes.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(small := Path(folder, "small"), tenth, 1)
+        write_checkpoint(whole := Path(folder, "whole"), tenth, 10)
+        return {"sizes": [*map(beside_a_copy, (small, whole))], "many": there_and_back(whole, 8 if quick else 256)}
+
+
+def section(result: dict[str, Any]) -> str:
+    rows = [
+        ["3", f"{r['bytes'] / 1e9:.2f} GB", f"{r['seconds']:.2f}", f"{r['copy_seconds']:.2f}", f"{r['memory_mb']:.0f}"]
+        for r in result["sizes"]
+    ]
+    ranks, there, back = (result["many"][key] for key in ("ranks", "there", "back"))
+    seconds, memory = (f"{there[key]:.{n}f} and {back[key]:.{n}f}" for key, n in (("seconds", 1), ("memory_mb", 0)))
+    rows.append([f"{ranks:,}, and back", rows[-1][1], seconds, "", memory])
+    return blocks(
+        "## Resharding",
+        """`python -m benchmarks reshard`: random values in the shapes of SmolLM2-135M's weights and AdamW state, and a
+        tenth of that, from files that are not in the page cache. Each is one try. Memory is beyond the imports.""",
+        table(["From 2 ranks to", "Size", "Seconds", "A plain synced copy", "MB"], rows),
     )
-    shutil.rmtree(many)
-    shutil.rmtree(back)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    arguments = parser.parse_args()
-    module = ductile.open_model(Work.model, random_seed=0).module
-    shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
-    print(describe_machine())
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        write_checkpoint(source := Path(folder, "source"), shapes, 1)
-        beside_a_copy(source, "SmolLM2-135M", repeats=3)
-        for ranks in (256, 1024):
-            there_and_back(source, ranks)
-        shutil.rmtree(source)
-        write_checkpoint(source, shapes, 10)
-        beside_a_copy(source, "ten times that", repeats=1)
-
-
-if __name__ == "__main__":
-    main()

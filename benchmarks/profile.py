@@ -1,0 +1,157 @@
+"""Where Ductile's step goes in the dense, mixture and LoRA jobs, by torch's profiler on the first rank."""
+
+import functools
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.autograd import DeviceType
+from torch.profiler import profile, record_function
+
+import ductile
+from benchmarks import dense, lora, moe
+from benchmarks.common import on_ranks, serve, write_recipe, write_rows
+from benchmarks.compare import WARM_UP_STEPS
+from benchmarks.markdown import blocks, digits, table
+from ductile.training.job import Request
+from ductile.training.launch import HUGE_PAGES
+from ductile.training.recipe_file import read_recipe
+from ductile.training.reporter import Reporter
+from ductile.training.worker import quieten_libraries, train
+from ductile.transport.group import Pending
+
+KINDS = "matrix products", "attention", "other operators", "communication", "optimizer", "the rest"
+PRODUCTS, ATTENTION, OPERATORS, COMMUNICATION, OPTIMIZER, REST = KINDS
+# Time inside several events goes to the first of these among them: attention's own products are attention.
+_PRECEDENCE = COMMUNICATION, OPTIMIZER, ATTENTION, PRODUCTS, OPERATORS, REST
+_PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm")}
+_COLLECTIVES = "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "broadcast", "gather"
+
+
+class Event(NamedTuple):
+    start: int
+    stop: int
+    name: str
+    number: int = 0
+
+
+@functools.cache
+def kind_of(name: str) -> str:
+    if name in KINDS:
+        return name
+    if name.startswith("autograd::engine"):
+        return REST
+    if name.startswith(("c10d::", "gloo:", "nccl:")):
+        return COMMUNICATION
+    if "attention" in name.lower():
+        return ATTENTION
+    return PRODUCTS if name in _PRODUCTS else OPERATORS
+
+
+def attribute(events: Iterable[Event]) -> tuple[Counter[str], dict[int, str]]:
+    """For one thread's nested events: the time of each kind, and the kind of each event by its number."""
+    times: Counter[str] = Counter()
+    kinds, around = {}, []
+    for event in sorted(events, key=lambda event: (event.start, -event.stop)):
+        while around and around[-1][0] <= event.start:
+            around.pop()
+        kind, stop = kind_of(event.name), event.stop
+        if around:
+            outer_stop, outer = around[-1]
+            kind, stop = min(kind, outer, key=_PRECEDENCE.index), min(stop, outer_stop)
+            times[outer] -= stop - event.start
+        times[kind] += stop - event.start
+        kinds[event.number] = kind
+        around.append((stop, kind))
+    return times, kinds
+
+
+class _Profiling(Reporter):
+    """Profiles the step after the warm-up."""
+
+    def __init__(self) -> None:
+        self.profiler = profile()
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        if metrics["step"] == WARM_UP_STEPS:
+            self.profiler.start()
+            self.whole = record_function(REST).__enter__()
+        elif metrics["step"] == steps:
+            self.whole.__exit__(None, None, None)
+            self.profiler.stop()
+
+    def seconds(self, on_gpu: bool) -> dict[str, float]:
+        # The raw events, because torch's own tree of them takes longer to build than the step takes to run.
+        events = self.profiler.profiler.kineto_results.events()
+        threads: dict[int, list[Event]] = {}
+        for e in (e for e in events if e.device_type() == DeviceType.CPU and not e.linked_correlation_id()):
+            if not e.is_async():
+                threads.setdefault(e.start_thread_id(), []).append(
+                    Event(e.start_ns(), e.end_ns(), e.name(), e.correlation_id())
+                )
+        ((main, whole),) = ((key, e) for key, thread in threads.items() for e in thread if e.name == REST)
+        if on_gpu:  # a kernel has the kind of the call that launched it
+            kinds = {number: kind for thread in threads.values() for number, kind in attribute(thread)[1].items()}
+            times: Counter[str] = Counter()
+            for e in (e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation()):
+                times[kinds.get(e.linked_correlation_id(), OPERATORS)] += e.duration_ns()
+            times[REST] += max(0, whole.stop - whole.start - times.total())
+        else:
+            times = attribute(threads[main])[0]
+        return {kind: times[kind] / 1e9 for kind in KINDS}
+
+
+def _marked(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with record_function(kind):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def _rank(recipe: str, overrides: list[str]) -> dict[str, float] | None:
+    # Waiting for another rank is no operator, so the profiler would not see it.
+    Pending.wait = _marked(Pending.wait, COMMUNICATION)
+    for name in _COLLECTIVES:
+        setattr(ductile.Group, name, _marked(getattr(ductile.Group, name), COMMUNICATION))
+    ductile.Optimizer.step = _marked(ductile.Optimizer.step, OPTIMIZER)
+    quieten_libraries()
+    with ductile.start() as group:
+        reporter = Reporter() if group.rank else _Profiling()
+        train(Request(read_recipe(Path(recipe), overrides)), group, reporter)
+    return reporter.seconds(group.device.type == "cuda") if isinstance(reporter, _Profiling) else None
+
+
+def measure(quick: bool = False) -> dict[str, Any]:
+    allocator = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES)}  # as `ductile train --ranks` sets it
+    result = {}
+    for label, module in {"Dense": dense, "Mixture": moe, "LoRA": lora}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            work = replace(module.job(folder, quick), steps=WARM_UP_STEPS + 1)
+            write_rows(work)
+            request = {"recipe": write_recipe(work, label), "overrides": module.OURS.options}
+            result[label] = on_ranks("benchmarks.profile", work.ranks, request, allocator)
+    return result
+
+
+def section(result: dict[str, Any]) -> str:
+    rows = [[kind, *(f"{times[kind] / sum(times.values()):.0%}" for times in result.values())] for kind in KINDS]
+    rows.append(["the profiled step, s", *(digits(sum(times.values())) for times in result.values())])
+    return blocks(
+        "## Profile",
+        """`python -m benchmarks profile`: one step of each of Ductile's jobs above, after the warm-up, under torch's
+        profiler on the first rank.""",
+        table(["", *result], rows),
+        """Attention and the optimizer include their own products. Communication includes waiting for another rank. The
+        rest is outside any operator: Python, autograd and the profiler's own cost. On a GPU the shares are of kernel
+        time, and the rest is what the kernels leave of the step.""",
+    )
+
+
+if __name__ == "__main__":
+    serve(_rank)

@@ -1,0 +1,50 @@
+"""Where results are kept: a JSON file a benchmark, with the machine that gave it."""
+
+import json
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.common import CUDA, ROOT
+from ductile.training import machine
+
+Stored = dict[str, dict[str, Any]]  # by benchmark: its `machine`, the `seconds` it took, and its `result`
+
+
+@dataclass(frozen=True)
+class Places:
+    results: Path
+    page: Path
+
+
+def places(quick: bool) -> Places:
+    if quick:
+        return Places(ROOT / "runs/benchmarks", ROOT / "runs/benchmarks/performance.md")
+    return Places(ROOT / "benchmarks/results", ROOT / "docs/performance.md")
+
+
+def save(folder: Path, name: str, result: dict[str, Any], seconds: float) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    record = {"machine": this_machine(), "seconds": round(seconds), "result": result}
+    (folder / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def load(folder: Path) -> Stored:
+    return {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+
+
+def this_machine() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.*)", info.read_text(), re.M) if info.exists() else None
+    facts = machine.environment(torch.device("cuda" if CUDA else "cpu"))
+    return {
+        "cpu": named[1] if named else platform.machine(),
+        "cores": machine.cores(),
+        "gpus": torch.cuda.device_count(),
+        "processor": facts["processor"],
+        "versions": {"Python": platform.python_version(), **{key: facts[key] for key in ("torch", "transformers")}},
+    }
