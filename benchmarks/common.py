@@ -43,7 +43,7 @@ class Work:
 
 
 def write_rows(work: Work) -> None:
-    """One window of speeches, cut into full rows so that no side pads. Every step trains on it again."""
+    """The speeches, cut into full rows so that no side pads."""
     import transformers
 
     lines = (ROOT / "examples/data/speeches-train.jsonl").read_text().splitlines()
@@ -52,7 +52,7 @@ def write_rows(work: Work) -> None:
         ids = transformers.AutoTokenizer.from_pretrained(work.tokenizer)(text, verbose=False)["input_ids"]
     else:
         ids = list(text.encode())
-    needed = work.step_rows * work.length
+    needed = work.steps * work.step_rows * work.length
     ids *= -(-needed // len(ids))
     rows = (ids[start : start + work.length] for start in range(0, needed, work.length))
     work.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))

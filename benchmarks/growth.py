@@ -40,7 +40,7 @@ def measure(quick: bool = False) -> dict[str, Any]:
             model = write_model(Path(folder, f"model-{depth}"), config)
             work = Work(folder, model, steps=_STEPS * data, step_rows=_STEP_ROWS * window, tokenizer=None)
             work = replace(work, length=16 if quick else 128)
-            write_rows(replace(work, step_rows=work.steps * work.step_rows))  # one epoch
+            write_rows(work)
             jobs[name] = on_ranks("benchmarks.growth", work.ranks, {"recipe": write_recipe(work, name)})
             steps = [line["seconds"] for line in read_metrics(work, name)]
             jobs[name]["step_seconds"] = statistics.median(steps) * len(steps)

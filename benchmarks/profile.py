@@ -133,7 +133,7 @@ def measure(quick: bool = False) -> dict[str, Any]:
     for label, module in {"Dense": dense, "Mixture": moe, "LoRA": lora}.items():
         with tempfile.TemporaryDirectory() as folder:
             work = replace(module.job(folder, quick), steps=WARM_UP_STEPS + 1)
-            write_rows(work)
+            write_rows(replace(work, steps=1))
             request = {"recipe": write_recipe(work, label), "overrides": module.OURS.options}
             result[label] = on_ranks("benchmarks.profile", work.ranks, request, allocator)
     return result

@@ -26,7 +26,7 @@ class Side:
 
 def run_sides(work: Work, sides: list[Side], clock: str = "seconds") -> dict[str, Any]:
     """`clock` is the metric that the sides compete on."""
-    write_rows(work)
+    write_rows(replace(work, steps=1))  # one window for every step, so that only training can move the loss
     config = transformers.AutoConfig.from_pretrained(work.model)
     result = {
         "work": {key: value for key, value in asdict(work).items() if key not in ("folder", "model")},
