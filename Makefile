@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 DEMO := $(BIN)/ductile train examples/speeches.yaml output=runs/demo
 
-.PHONY: install demo test test-slow lint benchmarks
+.PHONY: install demo test test-slow soak lint benchmarks
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -q -m slow
+
+soak: install
+	$(BIN)/python -m tests.soak
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,6 +20,8 @@ class Lines(Reporter):
     def say(self, line):
         self.lines.append(line)
 
+    warn = say
+
 
 def train_here(group, recipe, overrides, **request):
     quieten_libraries()

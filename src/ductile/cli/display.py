@@ -43,6 +43,10 @@ class TrainingDisplay(Reporter):
         else:
             say(line)
 
+    def warn(self, line: str) -> None:
+        with suppress(OSError):
+            complain(line)
+
     def watch(self, label: str) -> AbstractContextManager[Callable[[int, int], None]]:
         return byte_progress(label)
 

@@ -1,7 +1,9 @@
 """The `ductile` command. Each command imports what it needs when it runs, so that --help answers at once."""
 
 import enum
+import gc
 import json
+import os
 import re
 import signal
 import sys
@@ -15,6 +17,9 @@ import typer
 from ductile.cli.display import TrainingDisplay, byte_progress, complain, say, size
 from ductile.cli.tables import summary_lines
 from ductile.errors import DamagedError, DuctileError, InputError
+from ductile.training.signals import end_with_parent
+
+_LONGEST_WAIT_DAYS = 7
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -62,9 +67,24 @@ def train(
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Resume although the recipe or the data has changed.")
     ] = False,
+    grace: Annotated[
+        str, typer.Option(metavar="TIME", help="How long ranks have to save after a signal or a death.")
+    ] = "10m",
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="How long a rank waits for another.")] = "30m",
+    max_restarts: Annotated[
+        int, typer.Option(metavar="N", help="With --ranks: give up after N restarts in a row that save nothing new.")
+    ] = 3,
 ) -> None:
     """Start a run, or resume it on any number of ranks."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun dies of SIGUSR1, and its ranks must still save and end
+        end_with_parent(signal.SIGTERM, os.getppid())
     deadline = None if time_limit is None else time.time() + parse_duration(time_limit)
+    limits = parse_duration(grace, "--grace"), parse_duration(timeout, "--timeout")
+    for flag, seconds in zip(("--grace", "--timeout"), limits, strict=True):
+        if not 1 <= seconds <= _LONGEST_WAIT_DAYS * 86400:
+            raise InputError(f"{flag} must be from 1s to {_LONGEST_WAIT_DAYS}d")
+    if max_restarts < 0:
+        raise InputError(f"--max-restarts must not be negative, and is {max_restarts}")
     if stop_after_microbatches is not None and stop_after_microbatches < 0:
         raise InputError(f"--stop-after-microbatches must not be negative, and is {stop_after_microbatches}")
     from ductile.training.recipe_file import read_recipe
@@ -73,7 +93,9 @@ def train(
     from ductile.training.job import Request
     from ductile.training.launch import run
 
-    outcome = run(Request(settings, stop_after_microbatches, deadline, accept_changes), ranks, TrainingDisplay)
+    request = Request(settings, stop_after_microbatches, deadline, accept_changes, *limits)
+    outcome = run(request, ranks, max_restarts, TrainingDisplay)
+    gc.freeze()  # A last collection of all that torch has made would take a second of the grace.
     if outcome.message:
         complain(outcome.message)
     raise typer.Exit(outcome.code)
@@ -130,8 +152,9 @@ def report(
 
 
 @app.command(hidden=True)
-def rank(mailbox: Path) -> None:
+def rank(mailbox: Path, launcher: int) -> None:
     """One of the processes that `train --ranks` starts."""
+    end_with_parent(signal.SIGKILL, launcher)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save or to explain
     from ductile.training.launch import serve
 
@@ -226,12 +249,12 @@ def diff(first: Source, second: Source) -> None:
     raise typer.Exit(1 if differences else 0)
 
 
-def parse_duration(text: str) -> float:
+def parse_duration(text: str, flag: str = "--time-limit") -> float:
     """Seconds."""
     units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
     part = r"([0-9]+(?:\.[0-9]+)?)([dhms])"
     if not re.fullmatch(f"(?:{part})+", text):
-        raise InputError(f"--time-limit must be a time with units, such as 90s, 50m or 1h30m, not {text!r}")
+        raise InputError(f"{flag} must be a time with units, such as 90s, 50m or 1h30m, not {text!r}")
     return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
 
 

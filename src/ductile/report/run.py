@@ -9,7 +9,8 @@ from typing import Any
 
 from ductile.errors import InputError
 from ductile.training.journal import Start, read_lines, read_objects, read_starts
-from ductile.training.run_folder import METRICS, RECIPE
+from ductile.training.metrics import METRICS
+from ductile.training.run_folder import RECIPE
 from ductile.training.trackers import scalars_of
 
 Points = list[tuple[float, float]]

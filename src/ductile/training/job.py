@@ -1,18 +1,16 @@
 """Everything that can be checked and prepared before any rank communicates or any file is written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ductile.checkpoint.history import History
-from ductile.checkpoint.reader import Checkpoint
 from ductile.data.order import Order
 from ductile.data.rows import Rows
 from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
+from ductile.files.durable import Location, locate
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership, describe_owners
 from ductile.models.adaptation import describe
@@ -28,8 +26,10 @@ from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.adapters import plan_adapters
 from ductile.training.datasets import Watch, check_data_exists, order_of, read_data, unwatched, with_chat_template
+from ductile.training.metrics import Metrics
 from ductile.training.ownership import grid_of, resolve_owners
 from ductile.training.recipe import Recipe
+from ductile.training.recovery import choose_checkpoint
 from ductile.training.resume import About, Position, from_checkpoint, review_changes
 from ductile.training.roles import choose_roles, describe_roles, matching
 from ductile.training.trackers import check_trackers
@@ -43,13 +43,19 @@ class Request:
     microbatches: int | None = None  # stop after this many more
     deadline: float | None = None  # stop at this time since the epoch
     accept_changes: bool = False
+    grace: float = 600.0  # seconds from a signal, or a death, in which to save
+    timeout: float = 1800.0  # seconds that a rank waits for another
+    elastic: bool = False  # the launcher may bring any number of ranks, so the layout is fitted to them
+    counted_from: int | None = None  # the row from which `microbatches` count, if this may be a restart
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     about: About
     position: Position
-    checkpoint: Path | None  # to resume from
+    checkpoint: Location | None  # to resume from
+    finished: bool  # and saved in this run's own folder, so that there is nothing to do
+    damaged: dict[str, str]  # what is wrong with each newer checkpoint, by its path
     description: Description
     module: Any  # on the meta device
     weights: Fill | None  # unless a checkpoint holds them all
@@ -64,25 +70,26 @@ class Job:
     def recipe(self) -> Recipe:
         return self.about.recipe
 
-    @property
-    def finished(self) -> bool:
-        """And saved in this run's own folder, so that there is nothing to do."""
-        return self.position.step >= self.about.steps and self.checkpoint == History(self.recipe.output).newest()
 
-
-def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = unwatched) -> Job:
+def prepare(
+    request: Request,
+    ranks: int,
+    device: torch.device,
+    watch: Watch = unwatched,
+    damaged: Mapping[str, str] | None = None,
+) -> Job:
     recipe = request.recipe
     grid_of(recipe.layout, ranks)
     check_trackers(recipe)
     check_data_exists(recipe)  # before a download, which may be long
 
-    source = History(recipe.output).newest() or recipe.checkpoint.resume_from
-    checkpoint = Checkpoint(source) if source else None
+    choice = choose_checkpoint(recipe, damaged or {})
+    checkpoint = choice.checkpoint
     defaults: dict[str, object]
     folder = None
     if checkpoint:
         position, saved = from_checkpoint(checkpoint)
-        description = Description(saved.recipe.model, checkpoint.attachments())
+        description = Description(saved.recipe.model, choice.attachments)
         defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads}
     else:
         position, folder = Position(), find_model(recipe.model)
@@ -129,7 +136,7 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
         notices += describe(plan.changed, plan.unreachable)
     Indexers(module).check_trained(recipe.indexer_loss > 0)
     roles = choose_roles(module, recipe.optimizer, saved_roles)
-    if checkpoint and recipe.checkpoint.resume_from and source != recipe.checkpoint.resume_from:
+    if choice.own and recipe.checkpoint.resume_from:
         notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
     if ownership.degree > 1:
         notices.append(f"Expert owners: {describe_owners(ownership.layers)}.")
@@ -140,8 +147,24 @@ def prepare(request: Request, ranks: int, device: torch.device, watch: Watch = u
     weights = opened.weights if opened else None
     description = replace(description, files=opened.files) if opened else description
     resumed = checkpoint.folder if checkpoint else None
+    finished = choice.own and position.step >= steps
+    if finished and evaluation and (line := Metrics(locate(recipe.output)).line_of(position.step)):
+        finished = "eval_loss" in line  # or a signal cut the last evaluation short
     return Job(
-        about, position, resumed, description, module, weights, roles, ownership, order, train, evaluation, notices
+        about,
+        position,
+        resumed,
+        finished,
+        choice.damaged,
+        description,
+        module,
+        weights,
+        roles,
+        ownership,
+        order,
+        train,
+        evaluation,
+        notices,
     )
 
 

@@ -11,6 +11,9 @@ class Reporter:
     def say(self, line: str) -> None:
         """Something happened, such as a save."""
 
+    def warn(self, line: str) -> None:
+        """Something went wrong, and the job has a way round it."""
+
     def watch(self, label: str) -> AbstractContextManager[Callable[[int, int], None]]:
         """Around a long job before training. What it gives is told the bytes done, and their total."""
         return nullcontext(lambda done, total: None)

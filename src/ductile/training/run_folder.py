@@ -1,31 +1,43 @@
-"""A run folder's lock, resolved recipe and metrics. Only rank 0 touches them."""
+"""A run folder, and which job may write to it. Only rank 0 does, unless survivors have a step to rescue."""
 
 import fcntl
-import json
-import math
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, Self
 
 import yaml
 
 from ductile.checkpoint.history import History
 from ductile.checkpoint.manifest import MANIFEST
-from ductile.errors import InputError
-from ductile.files.durable import local_path, replace_file, writing
+from ductile.errors import DuctileError, InputError, StorageError
+from ductile.files.durable import (
+    Location,
+    exists,
+    locate,
+    read_file,
+    replace_file,
+    require_writable,
+    writing,
+)
+from ductile.training.metrics import METRICS, Metrics
 from ductile.training.recipe import Recipe
 
 LOCK = ".lock"
-METRICS = "metrics.jsonl"
+JOB = ".job"
 RECIPE = "recipe.resolved.yaml"
 
 
 class RunFolder:
-    def __init__(self, output: str) -> None:
-        self.path = local_path(output)
-        self.history = History(self.path)
+    """A local folder is locked. An object store has no locks, and a host that was cut off may have lost its own; so a
+    job also leaves its name in the folder, and one that finds another's there writes no more."""
+
+    def __init__(self, output: str, job: str = "") -> None:
+        self.path = locate(output)
+        self.history, self.metrics = History(self.path), Metrics(self.path)
+        self._job = job.encode()
         self._lock: IO[bytes] | None = None
-        self._newest = self.history.newest()
+        self._newest: Location | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -36,64 +48,64 @@ class RunFolder:
 
     def claim(self) -> None:
         """Refuse a folder that cannot be used, and lock it if it is a run's already. Writes nothing."""
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
-        if not existing.is_dir():
-            raise InputError(f"the output {self.path} cannot be a folder, because {existing} is a file")
-        if not os.access(existing, os.W_OK):
-            raise InputError(f"the output {self.path} cannot be written: {existing} is read-only")
-        if (self.path / MANIFEST).exists():
+        if not self.try_to_claim():
+            raise self.in_use()
+
+    def try_to_claim(self) -> bool:
+        """As `claim`, but False if another job has it."""
+        require_writable(self.path)
+        if exists(self.path / MANIFEST):
             raise InputError(
                 f"the output {self.path} is a checkpoint. Set checkpoint.resume_from to it, and choose a new output"
             )
-        if (self.path / LOCK).exists():
-            self._take_lock()
-        elif (self.path / METRICS).exists() and not (self.path / RECIPE).exists() and not self.history.newest():
+        self._newest = self.history.newest()
+        if exists(self.path / LOCK):
+            return self._take_lock()
+        if exists(self.path / METRICS) and not exists(self.path / RECIPE) and not self._newest:
             raise InputError(f"{self.path} holds a {METRICS} that is not of a Ductile run. Choose another output")
+        return True
 
-    def begin(self, recipe: Recipe, step: int) -> None:
-        """Start writing, after `step` finished steps."""
-        if not self._lock:
-            with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-            self._take_lock()
-            if self.history.newest() != self._newest:  # a whole job came and went while this one was loading
-                raise self._in_use()
+    def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> None:
+        """Start writing, after `step` finished steps. Damaged checkpoints are moved out of the way, and kept."""
+        # A whole job may have come and gone while this one was loading.
+        if not self._lock and (not self._take_lock() or self.history.newest() != self._newest):
+            raise self.in_use()
+        replace_file(self.path / JOB, self._job)
         self.history.tidy()
+        for path in self.history.all():
+            if str(path) in damaged:
+                self.history.set_aside(path, "damaged")
         replace_file(self.path / RECIPE, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False).encode())
-        with writing(self.path / METRICS), (self.path / METRICS).open("a+b") as file:
-            file.seek(0)
-            kept = 0
-            for line in file:
-                if not _is_of_step_up_to(line, step):
-                    break
-                kept += len(line)
-            file.truncate(kept)
+        self.metrics.resume(step)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        line = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
-        with writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        self.metrics.log(metrics)
+        if self.metrics.upload_due():
+            with suppress(StorageError):  # This copy is only for watching. The one before a checkpoint must succeed.
+                self.sync()
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no step that it covers can be missing from the metrics."""
-        with writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
-            os.fsync(file.fileno())
+        self.require_current()
+        self.metrics.sync()
 
-    def _take_lock(self) -> None:
-        """The system drops it when this process dies, so there is never a stale one to remove."""
-        with writing(self.path / LOCK):
-            self._lock = (self.path / LOCK).open("ab")
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self._in_use() from None
+    def require_current(self) -> None:
+        if read_file(self.path / JOB) not in (self._job, None):
+            raise DuctileError(f"another job has taken the run folder {self.path} over, so this one stops")
 
-    def _in_use(self) -> InputError:
+    def in_use(self) -> InputError:
         return InputError(f"another job is using the run folder {self.path}")
 
-
-def _is_of_step_up_to(line: bytes, step: int) -> bool:
-    try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
-    except (ValueError, KeyError, TypeError):
-        return False
+    def _take_lock(self) -> bool:
+        """The system drops it when this process dies, so there is never a stale one to remove."""
+        if not isinstance(self.path, Path):
+            return True
+        with writing(path := self.path / LOCK):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = path.open("ab")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                lock.close()
+                return False
+        self._lock = lock
+        return True

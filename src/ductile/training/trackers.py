@@ -97,6 +97,9 @@ class _Tracking(Reporter):
     def say(self, line: str) -> None:
         self._inner.say(line)
 
+    def warn(self, line: str) -> None:
+        self._inner.warn(line)
+
     def watch(self, label: str) -> Any:
         return self._inner.watch(label)
 

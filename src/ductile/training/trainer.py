@@ -1,4 +1,4 @@
-"""The training loop. It uses the library's public calls and nothing else."""
+"""The training loop. It trains through the library's public calls and nothing else."""
 
 import itertools
 import time
@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from ductile.checkpoint.load import load
-from ductile.checkpoint.save import save
 from ductile.data.order import Microbatch, collate
-from ductile.errors import NonFiniteError
+from ductile.errors import DuctileError, NonFiniteError
 from ductile.models.causal_lm import CausalLoss
 from ductile.models.indexers import Indexers
 from ductile.models.routers import Routers
@@ -22,18 +21,23 @@ from ductile.parallel.shard import shard
 from ductile.parallel.window import Window
 from ductile.state.window_record import Totals
 from ductile.training import machine
+from ductile.training.evaluation import evaluate
 from ductile.training.job import Job, Request
 from ductile.training.reporter import Reporter
 from ductile.training.resume import to_extra
 from ductile.training.run_folder import RunFolder
+from ductile.training.saving import Saver
+from ductile.training.stop import Stop
+from ductile.training.survivor import Survivor
+from ductile.training.watchdog import Guard
 from ductile.transport.group import Group
 
 
 class Trainer:
-    def __init__(self, job: Job, group: Group, folder: RunFolder, reporter: Reporter) -> None:
-        """Collective. Shards the model and loads its state, and writes nothing."""
+    def __init__(self, job: Job, group: Group, folder: RunFolder, reporter: Reporter, guard: Guard) -> None:
+        """Collective. Shards the model, and writes nothing."""
         recipe, settings = job.recipe, job.recipe.optimizer
-        self.job, self.group, self.folder, self.reporter = job, group, folder, reporter
+        self.job, self.group, self.folder, self.reporter, self.guard = job, group, folder, reporter, guard
         self.model = shard(
             job.module,
             group,
@@ -62,44 +66,65 @@ class Trainer:
         self.schedule = Schedule(
             settings.schedule, job.about.steps, settings.warmup_steps, settings.decay_steps, settings.final_lr_factor
         )
-        if job.checkpoint:  # `prepare` has already reviewed any change of settings
-            load(job.checkpoint, self.model, self.optimizer, self.window, accept_options=True, fold_replicas=True)
         self.position = job.position
+        self.saver = Saver(job, self.optimizer, self.window, folder, reporter, guard)
+        self.unevaluated = False
+        """The last step's evaluation was cut short."""
         self._scaled = recipe.precision == "fp16"
         self._may_skip = self._scaled or settings.non_finite == "skip"
         self._seconds = job.about.seconds  # spent on the open window
-        self._saved = job.checkpoint
-        self._saved_at = time.monotonic()
+        self._survivor: Survivor | None = None
 
-    def run(self, request: Request, signals: list[int]) -> int:
-        """Collective. Train until the end or a reason to stop, and save. Returns the signal that stopped it, or 0."""
-        steps, saving = self.job.about.steps, self.job.recipe.checkpoint
-        left, received, stepped = request.microbatches, 0, False
+    def load(self) -> None:
+        """Collective. `prepare` has already reviewed any change of settings."""
+        if self.job.checkpoint:
+            load(self.job.checkpoint, self.model, self.optimizer, self.window, accept_options=True, fold_replicas=True)
+
+    def run(self, request: Request, stop: Stop) -> None:
+        """Collective. Train until the end or a reason to stop, and save."""
+        if self.model.grid.replicas > 1:
+            self._survivor = Survivor(self.job, self.optimizer, self.window, self.folder)
+            self.guard.arm(self._survivor.write)
+        try:
+            self._finish_evaluation(stop)
+            self._train(self._microbatches_left(request), stop)
+            self._save(last=True)
+        except DuctileError:
+            self.saver.drain()
+            raise
+
+    def _train(self, left: int | None, stop: Stop) -> None:
+        steps, every, stepped = self.job.about.steps, self.job.recipe.checkpoint.every_steps, False
         if self.position.complete:
-            self._step()
+            self._step(stop)
         while self.position.step < steps and left != 0:
-            # Clocks and signals differ between ranks, so they vote.
-            late = request.deadline is not None and time.time() >= request.deadline
-            due = saving.every_minutes is not None and time.monotonic() - self._saved_at >= saving.every_minutes * 60
-            votes = self.group.gather([max(signals, default=0), late, due])
-            received, late, due = (max(column) for column in zip(*votes, strict=True))
-            if received or late:
+            due, writing = stop.vote(self.saver.due(), self.saver.busy())
+            if stop.wanted:
                 break
-            if due or (stepped and saving.every_steps and self.position.step % saving.every_steps == 0):
+            if not writing:
+                self.saver.finish()
+            if due or (stepped and every and self.position.step % every == 0):
                 self._save()
 
             waiting = self.job.order.rest_of_window(self.position.row)
             taken = waiting[: self.model.grid.data_ranks][:left]
-            self._round(taken)
+            with self.guard.timing():
+                self._round(taken)
             left = None if left is None else left - len(taken)
             if stepped := len(taken) == len(waiting):
-                self._step()
+                self._step(stop)
             done = self.window.totals.microbatches
             self.reporter.progress(
                 self.position.step + (0 if stepped else done / (done + len(waiting) - len(taken))), steps
             )
-        self._save()
-        return received
+
+    def _microbatches_left(self, request: Request) -> int | None:
+        """After a restart, those that are in the checkpoint have been done."""
+        left, row = request.microbatches, request.counted_from
+        while left and row is not None and row < self.position.row:
+            done = [rows for rows in self.job.order.rest_of_window(row) if rows.start < self.position.row]
+            left, row = max(0, left - len(done)), done[-1].stop
+        return left
 
     def _round(self, microbatches: list[range]) -> None:
         started, job, window = time.perf_counter(), self.job, self.window
@@ -128,7 +153,7 @@ class Trainer:
             batch.input_ids, batch.labels, batch.weights, scale=self.window.scale, positions=batch.positions
         )
 
-    def _step(self) -> None:
+    def _step(self, stop: Stop) -> None:
         started, step, logging = time.perf_counter(), self.position.step + 1, self.job.recipe.logging
         totals, scale, factor = self.window.totals, self.window.scale, self.schedule(step)
         norm = self._update(step, factor)
@@ -150,7 +175,7 @@ class Trainer:
             "weight": totals.weight,
             "seconds": round(self._seconds + update_seconds, 6),
             "update_seconds": round(update_seconds, 6),
-            "peak_memory_mb": round(max(self.group.gather(machine.peak_memory_mb(self.group.device))), 1),
+            "peak_memory_mb": round(machine.peak_memory_mb(self.group.device), 1),
         }
         self._seconds = 0.0
         if self._scaled:
@@ -163,13 +188,15 @@ class Trainer:
             metrics["indexer_loss"] = (
                 totals.terms[1] / totals.weight / strength if totals.weight and totals.terms else None
             )
-        last = step == self.job.about.steps
-        if self.job.evaluation and (last or (logging.eval_every_steps and step % logging.eval_every_steps == 0)):
-            metrics["eval_loss"] = self._evaluate()
+        if self._survivor:  # before the next collective, in which another rank's death may show
+            self._survivor.finished(self.position, metrics, self.saver.durable_step)
+        metrics["peak_memory_mb"] = max(self.group.gather(metrics["peak_memory_mb"]))
+        if self._evaluation_due():
+            metrics |= self._evaluate(stop)
         with self.group.together():
             if self.group.rank == 0:
                 self.folder.log(metrics)
-        if last or skipped or "eval_loss" in metrics or step % logging.every_steps == 0:
+        if step == self.job.about.steps or skipped or "eval_loss" in metrics or step % logging.every_steps == 0:
             self.reporter.step(metrics, self.job.about.steps)
 
     def _balance(self, totals: Totals, *, updated: bool) -> dict[str, Any]:
@@ -195,7 +222,7 @@ class Trainer:
             gradients = self.window.finish()
         except ReductionFailure:  # The ranks can still agree, and the window is whole.
             self.position = replace(self.position, complete=True)
-            self._save()
+            self._save(last=True)
             raise
         if not gradients.totals.weight or self.position.spoiled:
             return None
@@ -206,51 +233,41 @@ class Trainer:
                 raise _with_advice(error, step) from None
             return None
 
-    @torch.no_grad()
-    def _evaluate(self) -> float | None:
-        assert self.job.evaluation
-        rows, size, group = self.job.evaluation.rows, self.job.order.micro_rows, self.group
-        loss = weight = 0.0
-        self.model.module.eval()
-        grid = self.model.grid
-        for first in range(0, len(rows), size * grid.data_ranks):
-            if mine := rows[first + group.rank // grid.tensor * size :][:size]:
-                batch = collate(mine)
-                result = [self._loss_of(batch).item(), batch.weight]
-            else:
-                self.model.idle()
-                result = None
-            # Keeps the bits: in the rows' order.
-            for one_loss, one_weight in filter(None, group.gather(result)[:: grid.tensor]):
-                loss, weight = loss + one_loss, weight + one_weight
-        self.model.module.train()
-        return Totals(weight=weight, loss=loss).mean_loss
+    def _evaluation_due(self) -> bool:
+        step, every = self.position.step, self.job.recipe.logging.eval_every_steps
+        return bool(self.job.evaluation and (step == self.job.about.steps or (every and step % every == 0)))
 
-    def _save(self) -> None:
-        self._saved_at = time.monotonic()
-        path = self.folder.history.path(self.position.step, self.window.totals.microbatches)
-        if path == self._saved:
+    def _evaluate(self, stop: Stop) -> dict[str, float | None]:
+        """Its part of the metrics. A reason to stop does not wait for it."""
+        assert self.job.evaluation
+        totals = evaluate(self.model, self._loss_of, self.job.evaluation, self.job.order.micro_rows, stop.now)
+        self.unevaluated = totals is None
+        return {} if totals is None else {"eval_loss": totals.mean_loss}
+
+    def _finish_evaluation(self, stop: Stop) -> None:
+        """If the job before this one was stopped in it."""
+        if not self._evaluation_due():
             return
-        with self.group.together():
+        with self.group.together() as vote:
             if self.group.rank == 0:
-                self.folder.sync()
+                vote.value = self.folder.metrics.line_of(self.position.step)
+        if (line := vote.values[0]) and "eval_loss" not in line and (found := self._evaluate(stop)):
+            with self.group.together():
+                if self.group.rank == 0:
+                    self.folder.metrics.amend(line | found)
+            self.reporter.step(line | found, self.job.about.steps)
+
+    def _save(self, *, last: bool = False) -> None:
         for attempt in itertools.count():
             extra = to_extra(self.position, replace(self.job.about, seconds=self._seconds))
             try:
-                files, lora = self.job.description.files, self.job.recipe.lora is not None
-                save(path, self.model, self.optimizer, self.window, extra=extra, attachments=files, adapters_only=lora)
-                break
+                return self.saver.save(self.position.step, extra, last=last)
             except NonFiniteError as error:
                 if attempt or not self._may_skip:
                     raise _with_advice(error, self.position.step + 1) from None
                 # This window is going to be skipped. Save that fact, with its totals, in place of its sums.
                 self.window.load(self.window.header().join({}))
                 self.position = replace(self.position, spoiled=True)
-        self._saved, self._saved_at = path, time.monotonic()
-        with self.group.together():
-            if self.group.rank == 0:
-                self.folder.history.prune(self.job.recipe.checkpoint.keep)
-        self.reporter.say(f"Saved {path}")
 
 
 def _with_advice(error: NonFiniteError, step: int) -> NonFiniteError:

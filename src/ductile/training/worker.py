@@ -1,36 +1,43 @@
 """One rank's part in `ductile train`."""
 
+import gc
+import itertools
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, NoReturn
 
 import torch
 import transformers
 import xxhash
 
-from ductile.errors import DuctileError
+from ductile.errors import DamagedError, DuctileError
 from ductile.nn.projection import projections_of
+from ductile.parallel.reduction import ReductionFailure
 from ductile.training import machine
+from ductile.training.elastic import dismiss_spares, fit_layout, wait_as_spare
 from ductile.training.job import Job, Request, prepare
 from ductile.training.journal import note_start
+from ductile.training.outcome import Outcome
 from ductile.training.reporter import Reporter
 from ductile.training.resume import flat_keys
 from ductile.training.run_folder import RunFolder
 from ductile.training.signals import noting_signals
+from ductile.training.stop import Stop
 from ductile.training.trackers import with_trackers
 from ductile.training.trainer import Trainer
+from ductile.training.watchdog import Guard, Watchdog
 from ductile.transport.group import Group
-from ductile.transport.process import start
+from ductile.transport.meeting import meet
+from ductile.transport.process import join, own_device
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """The exit code, and what to tell the user."""
-
-    code: int = 0
-    message: str | None = None
+# The backend's own timeouts come later than the watchdog's, which can say who was waited for. Imports can be slow.
+_BACKEND_MARGIN_SECONDS = 120
 
 
 def quieten_libraries() -> None:
@@ -38,49 +45,121 @@ def quieten_libraries() -> None:
     transformers.logging.set_verbosity_error()
 
 
-def work(request: Request, make_reporter: Callable[[], Reporter]) -> Outcome:
-    """Join the ranks, if there are any, and train. Only rank 0 reports, and only its outcome has the message."""
+def work(
+    request: Request,
+    make_reporter: Callable[[], Reporter],
+    leave: Callable[[Outcome], NoReturn],
+    note: Callable[[str], None] = lambda word: None,
+) -> Outcome:
+    """Join the ranks, if there are any, and train. Only rank 0 reports, and only its outcome has the message.
+
+    `leave` and `note` are for the watchdog.
+    """
     quieten_libraries()
     first = os.environ.get("RANK", "0") == "0"
-    reporter = with_trackers(make_reporter(), request.recipe) if first else Reporter()
+    reporter = make_reporter() if first else Reporter()
+    spares = watchdog = None
     try:
-        with start(request.recipe.device) as group:
-            signal = train(request, group, reporter)
+        device = own_device(request.recipe.device)
+        meeting = meet(timedelta(seconds=request.timeout + _BACKEND_MARGIN_SECONDS))
+        if meeting and request.elastic:
+            fit = fit_layout(request.recipe.layout, meeting.world)
+            if meeting.rank >= fit.ranks:
+                return wait_as_spare(meeting)
+            spares = meeting if first and fit.ranks < meeting.world else None
+            meeting = replace(meeting, world=fit.ranks)
+            request = replace(request, recipe=request.recipe.model_copy(update={"layout": fit.layout}))
+            if fit.notice:
+                reporter.say(fit.notice)
+        reporter = with_trackers(reporter, request.recipe) if first else reporter
+        if meeting:
+            watchdog = Watchdog(meeting, timeout=request.timeout, grace=request.grace, leave=leave, note=note)
+        with _handing_faults_to(watchdog), join(meeting, device) as group, _handing_faults_to(watchdog):
+            signal = train(request, group, reporter, watchdog or Guard())
+        outcome = Outcome(128 + signal if signal else 0)
     except DuctileError as error:
-        return Outcome(error.exit_code, str(error) if first else None)
+        outcome = Outcome(error.exit_code, str(error) if first else None, retry=isinstance(error, ReductionFailure))
     finally:
+        if watchdog:
+            watchdog.close()
         reporter.close()
-    return Outcome(128 + signal if signal else 0)
+    if spares:
+        dismiss_spares(spares, outcome)
+    return outcome
 
 
-def train(request: Request, group: Group, reporter: Reporter) -> int:
+@contextmanager
+def _handing_faults_to(watchdog: Watchdog | None) -> Iterator[None]:
+    """Also inside the process group, since to leave one that has lost a rank may take for ever."""
+    try:
+        yield
+    except Exception as error:
+        if watchdog and not isinstance(error, DuctileError):
+            watchdog.fail(error)
+        raise
+
+
+def train(request: Request, group: Group, reporter: Reporter, guard: Guard | None = None) -> int:
     """Collective. Returns the signal that stopped the run, or 0."""
     _agree(group, flat_keys(request.recipe) | {"--stop-after-microbatches": request.microbatches})
-    with RunFolder(request.recipe.output) as folder:
-        with group.together():
-            if group.rank == 0:
-                folder.claim()
-        with group.together():
-            job = prepare(request, group.world, group.device, reporter.watch)
-        _agree(group, _findings(job))
+    with RunFolder(request.recipe.output, job=group.gather(uuid.uuid4().hex)[0]) as folder:
+        _claim(folder, request, group, reporter)
+        trainer = _resume(request, group, folder, reporter, guard or Guard())
+        job = trainer.job
         if job.finished:
             reporter.say(finished_line(job))
             return 0
-        torch.set_num_threads(int(job.recipe.threads))
-        trainer = Trainer(job, group, folder, reporter)
-        with group.together():
-            if group.rank == 0:
-                folder.begin(job.recipe, job.position.step)
-                note_start(job, group, trainer.window.totals.microbatches)
-
         with noting_signals() as signals:
+            with group.together():
+                if group.rank == 0:
+                    folder.begin(job.recipe, job.position.step, job.damaged)
+                    note_start(job, group, trainer.window.totals.microbatches)
+            if job.recipe.checkpoint.background:
+                _ = group.background  # while the launcher, which holds the store, is sure to be alive
             _introduce(job, trainer, group, reporter)
-            signal = trainer.run(request, signals)
-        if trainer.position.step >= job.about.steps:
+            trainer.run(request, stop := Stop(group, signals, request.deadline))
+        if trainer.position.step >= job.about.steps and not trainer.unevaluated:
             reporter.say(f"Finished {job.about.steps} steps.")
         else:
             reporter.say(f"Stopped {_where(trainer)}. Run the same command to go on, on any number of ranks.")
-        return signal
+        return stop.signal
+
+
+def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter) -> None:
+    """Collective. After an elastic restart, a host that was cut off holds the lock until its own watchdog acts."""
+    deadline = time.monotonic() + (request.timeout + request.grace if request.elastic else 0)
+    for tries in itertools.count():
+        with group.together() as vote:
+            if group.rank == 0:
+                vote.value = folder.try_to_claim()
+                if not vote.value and time.monotonic() >= deadline:
+                    raise folder.in_use()
+        if vote.values[0]:
+            return
+        if not tries:
+            reporter.say(f"Waiting for the job that is using {folder.path} to end.")
+        time.sleep(1)
+
+
+def _resume(request: Request, group: Group, folder: RunFolder, reporter: Reporter, guard: Guard) -> Trainer:
+    """Collective. With the state of the newest checkpoint that is whole, if there is any."""
+    damaged: dict[str, str] = {}
+    while True:
+        with group.together():
+            job = prepare(request, group.world, group.device, reporter.watch, damaged)
+        _agree(group, _findings(job))
+        torch.set_num_threads(int(job.recipe.threads))
+        trainer = Trainer(job, group, folder, reporter, guard)
+        try:
+            trainer.load()
+        except DamagedError as error:
+            damaged = job.damaged | {str(job.checkpoint): str(error)}
+        else:
+            for problem in job.damaged.values():
+                reporter.warn(f"{problem}. That checkpoint is skipped, and kept")
+            return trainer
+        del job, trainer  # The older checkpoint may be of another recipe, so all is built again.
+        gc.collect()
 
 
 def finished_line(job: Job) -> str:
@@ -96,6 +175,7 @@ def _findings(job: Job) -> dict[str, Any]:
         "the training data": job.about.data,
         "the evaluation data": job.evaluation and job.evaluation.fingerprint,
         "the position to start from": repr(job.position),
+        "whether the run is finished": job.finished,
     }
 
 

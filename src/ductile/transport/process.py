@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from ductile.errors import InputError
 from ductile.transport.group import Group
+from ductile.transport.meeting import Meeting, meet
+from ductile.transport.waits import waiting
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -31,24 +33,34 @@ def start(device: str = "auto", *, threads: int = 1) -> Iterator[Group]:
 
     `device` is auto, cpu or cuda. `threads` is part of the result on a CPU, so it never follows the rank count.
     """
-    chosen = choose_device(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0)))
+    chosen = own_device(device)
+    with join(meet(), chosen, threads) as group:
+        yield group
+
+
+def own_device(kind: str) -> torch.device:
+    return choose_device(kind, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0)))
+
+
+@contextmanager
+def join(meeting: Meeting | None, chosen: torch.device, threads: int = 1) -> Iterator[Group]:
     torch.set_num_threads(threads)
     _make_deterministic()
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     else:
         _keep_freed_memory()
-    joining = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized()
-    if joining:
-        store, rank, world = next(dist.rendezvous("env://"))
-        # After a restart the launcher's store still holds the addresses of the dead ranks.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", store=store, rank=rank, world_size=world)
-    group = Group(device=chosen)
+    if meeting:
+        backend, timeout = "nccl" if chosen.type == "cuda" else "gloo", meeting.timeout
+        with waiting():
+            dist.init_process_group(
+                backend, store=meeting.store, rank=meeting.rank, world_size=meeting.world, timeout=timeout
+            )
+    group = Group(device=chosen, _timeout=meeting.timeout if meeting else None)
     try:
         yield group
     finally:
-        if joining:
+        if meeting:
             group.forget()
             dist.destroy_process_group()
 

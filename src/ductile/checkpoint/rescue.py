@@ -1,0 +1,101 @@
+"""A checkpoint that ranks write with no communication, after others have died.
+
+Every replica holds the same bytes. So each survivor puts its shard file straight under its final name, and whoever then
+finds all of them there writes the manifest. It runs on a thread of its own, and takes no lock that the training thread
+might hold for good: it looks afterwards whether an update has begun meanwhile, and if so drops what it wrote.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.checkpoint.history import mark_finished, mark_unfinished
+from ductile.checkpoint.manifest import MANIFEST, Manifest, shard_name
+from ductile.checkpoint.save import describe, write_manifest
+from ductile.errors import NonFiniteError, StateError
+from ductile.files.durable import Location, exists, names_in, new_file, remove_file, replace_file
+from ductile.files.header import CHECKSUMS
+from ductile.files.reader import TensorFile
+from ductile.files.sink import PARTIAL
+from ductile.files.writer import Seal, TensorWriter
+from ductile.optim.optimizer import Optimizer
+from ductile.parallel.window import Window
+
+_WRITERS = 2  # of each file. A hundred replicas would swamp the storage, and one might die too.
+_STAGGER_SECONDS, _MOST_STAGGERED = 0.1, 20
+
+
+class _Overtaken(Exception):
+    """An update began while the state was being read."""
+
+
+class Rescue:
+    def __init__(
+        self, optimizer: Optimizer, window: Window, attachments: Mapping[str, bytes], *, adapters_only: bool
+    ) -> None:
+        """Collective."""
+        self._optimizer, self._window, self._attachments = optimizer, window, attachments
+        self._adapters_only = adapters_only
+        if adapters_only:
+            optimizer.model._base()
+
+    def mark(self) -> int:
+        """It changes just before the weights or the optimizer's state do."""
+        return self._optimizer._updates
+
+    def write(self, folder: Location, mark: int, extra: Mapping[str, Any], before_commit: Callable[[], None]) -> bool:
+        """This rank's part of the state at `mark`, with no open window. True if that made the folder whole."""
+        model = self._optimizer.model
+        replica, rank = divmod(model.group.rank, model.grid.replica_ranks)
+        time.sleep(min(replica, _MOST_STAGGERED) * _STAGGER_SECONDS)
+        claims = [folder / f".{shard_name(rank)}.claim-{n}{PARTIAL}" for n in range(_WRITERS)]
+        if exists(folder / MANIFEST) or not (claim := next((path for path in claims if not exists(path)), None)):
+            return False
+        mark_unfinished(folder, self._attachments)
+        replace_file(claim, b"")
+        device = model.group.device
+        # The device's own stream may be waiting for a dead rank.
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
+            try:
+                state = model, self._optimizer, self._window
+                manifest, tensors = describe(*state, extra, self._adapters_only, one_replica=True)
+                self._write_shard(folder / shard_name(rank), manifest, rank, tensors, mark)
+            except _Overtaken:
+                return False
+        if not {*map(shard_name, range(manifest.ranks))} <= {*names_in(folder)}:
+            return False
+        seals = tuple(_seal_of(folder, manifest, other) for other in range(manifest.ranks))
+        before_commit()
+        write_manifest(folder, replace(manifest, shards=seals), self._attachments)
+        for name in names_in(folder):
+            if ".claim-" in name and name.count(PARTIAL) == 1:
+                remove_file(folder / name)
+        mark_finished(folder)
+        return True
+
+    def _write_shard(
+        self, path: Location, manifest: Manifest, rank: int, tensors: Mapping[str, Tensor], mark: int
+    ) -> None:
+        header = manifest.shard_header(rank)
+        with new_file(path) as partial, TensorWriter(partial, header) as writer:
+            for key in (key for key in header.entries if key != CHECKSUMS):
+                tensor = tensors[key].cpu()
+                checked = tensor.is_floating_point() and tensor.numel() and not key.startswith("buffers/")
+                if checked and not torch.stack(torch.aminmax(tensor)).isfinite().all():
+                    raise NonFiniteError(f"{key} holds an infinity or a NaN")
+                writer.write(tensor)
+            if self.mark() != mark:
+                raise _Overtaken
+            writer.finish()
+
+
+def _seal_of(folder: Location, manifest: Manifest, rank: int) -> Seal:
+    file = TensorFile(folder / shard_name(rank))
+    if file.header.raw != manifest.shard_header(rank).raw:
+        raise StateError(f"{file.path} was written by a job of another layout")
+    return Seal(file.header.file_bytes, file.digest)

@@ -1,0 +1,25 @@
+"""Agreeing to stop. Clocks and signals differ between ranks, so they vote."""
+
+import time
+
+from ductile.transport.group import Group
+
+
+class Stop:
+    def __init__(self, group: Group, signals: list[int], deadline: float | None) -> None:
+        self._group, self._signals, self._deadline = group, signals, deadline
+        self.signal = 0
+        self.wanted = False
+
+    def vote(self, *flags: bool) -> list[bool]:
+        """Collective. Other flags ride along: returns, for each, whether any rank has it set."""
+        late = self._deadline is not None and time.time() >= self._deadline
+        votes = self._group.gather([max(self._signals, default=0), late, *flags])
+        self.signal, late, *results = (max(column) for column in zip(*votes, strict=True))
+        self.wanted = self.wanted or bool(self.signal or late)
+        return results
+
+    def now(self) -> bool:
+        """Collective."""
+        self.vote()
+        return self.wanted

@@ -1,0 +1,67 @@
+"""With replicas: what a rank needs to write its last finished step out, should others die."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ductile.checkpoint.rescue import Rescue
+from ductile.errors import DuctileError
+from ductile.optim.optimizer import Optimizer
+from ductile.parallel.window import Window
+from ductile.training.job import Job
+from ductile.training.resume import Position, to_extra
+from ductile.training.run_folder import RunFolder
+
+# A replica that is whole finishes its update by itself. One that has lost a rank may never.
+_UPDATE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class _Step:
+    position: Position
+    mark: int
+    lines: tuple[Mapping[str, Any], ...]  # of the metrics, since the last whole checkpoint
+
+
+class Survivor:
+    def __init__(self, job: Job, optimizer: Optimizer, window: Window, folder: RunFolder) -> None:
+        """Collective."""
+        self._job, self._folder = job, folder
+        self._rescue = Rescue(optimizer, window, job.description.files, adapters_only=job.recipe.lora is not None)
+        self._step: _Step | None = None  # replaced whole, since another thread reads it
+
+    def finished(self, position: Position, metrics: Mapping[str, Any], durable_step: int) -> None:
+        """As soon as a step has changed all that it changes. `metrics` may still be added to."""
+        earlier = [line for line in (self._step.lines if self._step else ()) if line["step"] > durable_step]
+        self._step = _Step(position, self._rescue.mark(), (*earlier, metrics))
+
+    def write(self, at_rest: bool) -> str | None:
+        """From another thread, with no communication. Returns a sentence for the user."""
+        deadline = time.monotonic() + (0 if at_rest else _UPDATE_SECONDS)
+        try:
+            while True:
+                step = self._step
+                if step is not None and step.mark == self._rescue.mark():
+                    committed = self._write(step)
+                    if step.mark == self._rescue.mark():
+                        return f"The survivors saved step {step.position.step}" if committed else None
+                elif time.monotonic() > deadline or (step is None and not self._rescue.mark()):
+                    return None
+                time.sleep(0.05)
+        except DuctileError as error:
+            return f"The last step could not be saved: {error}"
+
+    def _write(self, step: _Step) -> bool:
+        folder, number = self._folder, step.position.step
+        folder.require_current()
+        path, newest = folder.history.path(number), folder.history.newest()
+        if newest is not None and newest.name >= path.name:
+            return False
+
+        def before_commit() -> None:
+            folder.require_current()
+            folder.metrics.rescue([dict(line) for line in step.lines], number)
+
+        extra = to_extra(step.position, replace(self._job.about, seconds=0.0))
+        return self._rescue.write(path, step.mark, extra, before_commit)

@@ -1,0 +1,60 @@
+"""Finding the other ranks that a launcher started, before there is a process group."""
+
+import os
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ductile.errors import DuctileError, some
+
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Meeting:
+    store: dist.Store  # with no key of any earlier attempt
+    rank: int
+    world: int
+    timeout: timedelta | None = None  # of collectives, if not the backend's own
+
+
+def meet(timeout: timedelta | None = None) -> Meeting | None:
+    """None if no launcher started this process, or if it has joined its ranks already."""
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ or dist.is_initialized():
+        return None
+    patience = timeout or dist.default_pg_timeout
+    try:
+        store, rank, world = next(dist.rendezvous("env://", timeout=patience))
+        attempt = _welcome(store, world, patience) if rank == 0 else _be_welcomed(store, rank)
+    except dist.DistError as error:
+        where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        raise DuctileError(f"the ranks did not meet at {where}: {str(error).splitlines()[0]}") from None
+    return Meeting(dist.PrefixStore(attempt, store), rank, world, timeout)
+
+
+# After a restart, the launcher's store still holds the addresses of dead ranks, so each attempt needs its own name.
+# The launcher's restart count will not do: hosts that joined at different times disagree on it. So rank 0 draws a name,
+# and sends it to a key that each rank has drawn for itself.
+
+
+def _welcome(store: dist.Store, world: int, patience: timedelta) -> str:
+    attempt, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
+    absent = list(range(1, world))
+    while absent := [rank for rank in absent if not store.check([f"{attempt}/here/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise DuctileError(f"waited {patience.total_seconds():.0f} s for rank {some(map(str, absent))} to start")
+        for rank in absent:
+            if store.check([key := f"ductile/reply-to/{rank}"]):
+                store.set(store.get(key).decode(), attempt)
+        time.sleep(_POLL_SECONDS)
+    return attempt
+
+
+def _be_welcomed(store: dist.Store, rank: int) -> str:
+    store.set(f"ductile/reply-to/{rank}", key := uuid.uuid4().hex)
+    attempt = store.get(key).decode()
+    store.set(f"{attempt}/here/{rank}", "")
+    return attempt

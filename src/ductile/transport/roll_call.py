@@ -1,0 +1,74 @@
+"""Finding out which ranks hold a job up. It goes through the launcher's store, since collectives no longer work."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from ductile.errors import some
+from ductile.transport.meeting import Meeting
+
+SECONDS = 3.0
+"""How long the ranks have to answer."""
+
+_CALLED, _ANSWERS = "roll-call", "roll-call/answers"
+
+State = Literal["waiting", "busy", "failed"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    rank: int
+    state: State
+    detail: str = ""  # where it is busy, or what went wrong
+
+
+@dataclass(frozen=True)
+class Verdict:
+    whom: str  # the end of a sentence such as "waited 60 s for"
+    silent: tuple[int, ...] = ()
+    speaker: int | None = None  # the rank that is to tell the user, if the ranks could agree on one
+
+
+NO_STORE = Verdict("the host of rank 0, which does not answer")
+
+
+class RollCall:
+    """Its methods raise, or block, if the store is gone."""
+
+    def __init__(self, meeting: Meeting) -> None:
+        # A connection of its own, since the main thread may be blocked in the other.
+        self._store = meeting.store.clone()  # type: ignore[attr-defined]
+        self._world = meeting.world
+
+    def called(self) -> bool:
+        return self._store.check([_CALLED])
+
+    def hold(self, mine: Answer) -> Verdict:
+        self._store.set(_CALLED, "")
+        self._store.append(_ANSWERS, json.dumps([mine.rank, mine.state, mine.detail]) + "\n")
+        deadline = time.monotonic() + SECONDS
+        while True:
+            answers = [Answer(*json.loads(line)) for line in self._store.get(_ANSWERS).splitlines()]
+            if len(answers) >= self._world or time.monotonic() > deadline:
+                return judge(answers, self._world)
+            time.sleep(0.2)
+
+
+def judge(answers: list[Answer], world: int) -> Verdict:
+    """A rank that is busy is blamed only if none is dead, since any rank may be computing when another dies."""
+    answers = sorted(answers, key=lambda answer: answer.rank)
+    silent = tuple(sorted(set(range(world)) - {answer.rank for answer in answers}))
+    speaker = answers[0].rank
+    if silent:
+        return Verdict(f"{_ranks(silent)}, which {'do' if silent[1:] else 'does'} not answer", silent, speaker)
+    for state, verb in (("failed", "failed with"), ("busy", "is in")):
+        if found := [answer for answer in answers if answer.state == state]:
+            names = _ranks(tuple(answer.rank for answer in found))
+            which = f": rank {found[0].rank}" if found[1:] else ", which"
+            return Verdict(f"{names}{which} {verb} {found[0].detail}", (), speaker)
+    return Verdict("each other: all of them answer, so a connection between them is broken", (), speaker)
+
+
+def _ranks(ranks: tuple[int, ...]) -> str:
+    return f"rank{'s' if ranks[1:] else ''} {some(map(str, ranks), 8)}"

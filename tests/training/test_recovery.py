@@ -1,0 +1,189 @@
+"""What the loop does about damage, failed saves, other jobs and stops, on the pool's ranks."""
+
+import errno
+import os
+import signal
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ductile
+from ductile import DamagedError, DuctileError, StorageError
+from ductile.checkpoint import save as saving
+from ductile.training import trainer
+from ductile.training.elastic import fit_layout
+from ductile.training.ownership import resolve_owners
+from ductile.training.recipe import Layout
+from ductile.transport.roll_call import Answer, judge
+from tests import tiny
+from tests.checkpoint.scenario import files_of, flip
+from tests.training.runs import train_here
+from tests.training.test_exactness import assert_same_run
+
+EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
+
+
+@pytest.mark.parametrize(
+    ("name", "offset"),
+    [("shard-00001.safetensors", 50_000), ("manifest.json", 900), ("attachments/config.json", 9)],
+)
+def test_a_resume_skips_a_damaged_checkpoint_loudly_and_keeps_it(runs, name, offset):
+    runs.train("unbroken", 1)
+    runs.train("run", 2, EACH_STEP, stop=15)
+    history = ductile.History(runs.folder / "run")
+    flip(history.path(2, 3) / name, offset)
+    (history.path(2) / "shard-00000.safetensors").unlink()
+    before = files_of(history.path(2, 3))
+    said = runs.train("run", 3, "checkpoint={every_steps: 1, keep: 1}")
+    assert f"{history.path(2, 3) / name} is damaged" in said and "shard-00000.safetensors is missing" in said
+    assert "Resuming after step 1" in said
+    assert files_of(history.folder / f"{history.path(2, 3).name}.damaged-1") == before
+    assert_same_run(runs, "run")
+
+
+def test_a_finished_run_whose_checkpoint_is_damaged_is_finished_again(runs):
+    runs.train("unbroken", 1)
+    runs.train("run", 2, EACH_STEP)
+    flip(ductile.History(runs.folder / "run").newest() / "shard-00001.safetensors", 50_000)
+    assert "Resuming after step 3" in runs.train("run", 2)
+    assert_same_run(runs, "run")
+
+
+def test_a_run_with_no_whole_checkpoint_is_refused_and_a_damaged_source_is_left_alone(runs):
+    runs.train("run", 2, EACH_STEP, stop=12)
+    older, newer = ductile.History(runs.folder / "run").all()
+    flip(newer / "shard-00001.safetensors", 50_000)
+    before = files_of(runs.folder / "run")
+    assert "Resuming after step 1" in runs.train("other", 1, f"checkpoint.resume_from={runs.folder / 'run'}", stop=1)
+    assert files_of(runs.folder / "run") == before
+    flip(older / "manifest.json", 900)
+    before = files_of(runs.folder / "run")
+    with pytest.raises(DamagedError, match=r"no checkpoint is whole: .*shard-00001.*manifest\.json"):
+        runs.train("run", 2)
+    assert files_of(runs.folder / "run") == before
+
+
+def with_a_held_writer(group, recipe, overrides):
+    """The first save is let through only once two more steps are done."""
+    released, write, step = threading.Event(), saving.write_tensors, trainer.Trainer._step
+
+    def held(*arguments):
+        assert released.wait(60), "training has waited for the writer"
+        return write(*arguments)
+
+    def stepping(self, stop):
+        step(self, stop)
+        if self.position.step == 4:
+            released.set()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saving, "write_tensors", held)
+        patch.setattr(trainer.Trainer, "_step", stepping)
+        return train_here(group, recipe, overrides)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(runs):
+    runs.train("unbroken", 1, "checkpoint={every_steps: 2, background: false}")
+    said = runs.ranks.run(2, with_a_held_writer, runs.recipe, ["checkpoint.every_steps=2"])[0]
+    assert said.count("Saved") == 2
+    first = (ductile.History(runs.folder / name).path(2) for name in ("run", "unbroken"))
+    assert ductile.diff(*first) == []
+
+
+def with_a_disk_that_fills(group, recipe, overrides):
+    write, calls = saving.write_tensors, []
+
+    def filling(*arguments):
+        calls.append(None)
+        if group.rank == 1 and len(calls) > 1:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saving, "write_tensors", filling)
+        return train_here(group, recipe, overrides)
+
+
+def test_a_background_save_that_fails_on_one_rank_stops_all_and_prunes_nothing(runs):
+    errors = runs.ranks.run(3, with_a_disk_that_fills, runs.recipe, ["checkpoint={every_steps: 1, keep: 1}"])
+    assert all(isinstance(error, StorageError) and "No space left on device" in str(error) for error in errors)
+    history = ductile.History(runs.folder / "run")
+    assert [*history.folder.iterdir()] == [history.path(1)]
+    runs.train("run", 2)
+    runs.train("unbroken", 1)
+    assert_same_run(runs, "run")
+
+
+def with_a_signal_in_the_evaluation(group, recipe, overrides):
+    loss_of, evaluated = trainer.Trainer._loss_of, []
+
+    def signalling(self, batch):
+        if not self.model.module.training:
+            evaluated.append(batch)
+            if group.rank == 1:
+                signal.raise_signal(signal.SIGUSR1)
+        return loss_of(self, batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer.Trainer, "_loss_of", signalling)
+        return train_here(group, recipe, overrides), len(evaluated)
+
+
+@pytest.mark.parametrize("every", [2, 4])
+def test_a_signal_does_not_wait_for_an_evaluation_and_the_resume_makes_up_for_it(runs, every):
+    rows = tiny.write_rows(runs.folder / "eval.jsonl", tiny.random_rows(9, 1))
+    settings = f"data.eval={rows}", f"logging.eval_every_steps={every}"
+    runs.train("unbroken", 1, *settings)
+    said, evaluated = runs.ranks.run(2, with_a_signal_in_the_evaluation, runs.recipe, settings)[0]
+    assert (f"Stopped after step {every}" in said, evaluated) == (True, 1)
+    assert "Finished" in runs.train("run", 3, *settings)
+    assert_same_run(runs, "run")
+    assert "is finished" in runs.train("run", 1, *settings)
+
+
+def with_a_later_job(group, recipe, folder):
+    step = trainer.Trainer._step
+
+    def overtaken(self, stop):
+        (folder / ".job").write_text("a later one")
+        step(self, stop)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer.Trainer, "_step", overtaken)
+        return train_here(group, recipe, [EACH_STEP])
+
+
+def test_a_job_that_another_has_replaced_saves_nothing(runs):
+    errors = runs.ranks.run(2, with_a_later_job, runs.recipe, runs.folder / "run")
+    assert all(type(error) is DuctileError and "has taken the run folder" in str(error) for error in errors)
+    assert ductile.History(runs.folder / "run").all() == []
+
+
+@given(
+    st.integers(1, 40),
+    st.integers(1, 8),
+    st.integers(1, 8),
+    st.sampled_from([(1, None), ("all", None), (4, "balanced"), (2, (0, 2, 5)), (3, {0: "local", 1: (0, 0, 1, 5)})]),
+)
+def test_a_fitted_layout_is_valid_and_keeps_the_bits_if_any_does(ranks_there, tensor, replicas, experts):
+    asked = Layout(tensor=tensor, replicas=replicas, expert=experts[0], owners=experts[1])
+    fit = fit_layout(asked, ranks_there)
+    resolve_owners(fit.layout, fit.ranks, {0: 5, 1: 5}, {})
+    assert tensor % fit.layout.tensor == 0 and 0 <= ranks_there - fit.ranks < fit.layout.tensor * fit.layout.replicas
+    assert ((fit.layout.tensor, fit.layout.replicas) == (tensor, replicas)) == (ranks_there >= tensor * replicas)
+    assert (fit.notice is None) == ((fit.layout, fit.ranks) == (asked, ranks_there))
+
+
+@pytest.mark.parametrize(
+    ("states", "whom"),
+    [
+        (["waiting", "busy", None, None], "ranks 2, 3, which do not answer"),
+        (["waiting", "busy", "failed"], "rank 2, which failed with X"),
+        (["waiting", "busy", "busy"], "ranks 1, 2: rank 1 is in X"),
+        (["waiting", "waiting"], "each other: all of them answer, so a connection between them is broken"),
+    ],
+)
+def test_the_roll_call_blames_the_dead_before_the_busy(states, whom):
+    assert judge([Answer(rank, state, "X") for rank, state in enumerate(states) if state], len(states)).whom == whom
