@@ -1,17 +1,21 @@
 """What the loop does about damage, failed saves, other jobs and stops, on the pool's ranks."""
 
 import errno
+import json
 import os
 import signal
 import threading
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ductile
 from ductile import DamagedError, DuctileError, StorageError
 from ductile.checkpoint import save as saving
+from ductile.checkpoint.rescue import Rescue
+from ductile.files.durable import names_in
 from ductile.training import trainer
 from ductile.training.elastic import fit_layout
 from ductile.training.ownership import resolve_owners
@@ -19,7 +23,8 @@ from ductile.training.recipe import Layout
 from ductile.transport.roll_call import Answer, judge
 from tests import tiny
 from tests.checkpoint.scenario import files_of, flip
-from tests.training.runs import train_here
+from tests.s3 import s3, s3_server  # noqa: F401
+from tests.training.runs import TIMINGS, train_here
 from tests.training.test_exactness import assert_same_run
 
 EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
@@ -159,6 +164,56 @@ def test_a_job_that_another_has_replaced_saves_nothing(runs):
     errors = runs.ranks.run(2, with_a_later_job, runs.recipe, runs.folder / "run")
     assert all(type(error) is DuctileError and "has taken the run folder" in str(error) for error in errors)
     assert ductile.History(runs.folder / "run").all() == []
+
+
+def test_a_run_lives_in_a_bucket_through_stops_and_damage(runs, s3):  # noqa: F811
+    runs.train("unbroken", 1)
+    settings = f"output={s3.url}/run", "checkpoint={every_steps: 1, keep: 2}"
+    runs.train("", 2, *settings, stop=15)
+    key = "run/checkpoints/step-00000002-microbatch-0003/shard-00001.safetensors"
+    s3.put(key, s3.get(key)[:-1])
+    said = runs.train("", 3, *settings)
+    assert f"{s3.url}/{key} is damaged" in said and "Resuming after step 2" in said
+    assert ductile.diff(f"{s3.url}/run", runs.folder / "unbroken") == []
+    lines = map(json.loads, s3.get("run/metrics.jsonl").splitlines())
+    assert [{k: v for k, v in line.items() if k not in TIMINGS} for line in lines] == runs.metrics("unbroken")
+    assert sorted({name.split("/")[2] for name in s3.names("run/checkpoints/")}) == [
+        "step-00000002-microbatch-0003.damaged-1",
+        "step-00000003-microbatch-0000",
+        "step-00000004-microbatch-0000",
+    ]
+    assert "is finished" in runs.train("", 1, *settings)
+    with pytest.raises(ductile.InputError, match="no-such-bucket"):
+        runs.train("", 2, "output=s3://no-such-bucket/run")
+
+
+def write_as_survivor(group, folder, case):
+    """Two replicas of two ranks. Returns whether this rank completed the checkpoint."""
+    torch.manual_seed(0)
+    model = ductile.shard(torch.nn.Sequential(torch.nn.Linear(5, 7)), group, replicas=2)
+    optimizer, window = ductile.Optimizer(model), ductile.Window(model)
+    rescue = Rescue(optimizer, window, {"note.txt": b"kept"}, adapters_only=False)
+    window.backward(model(torch.full((1, 5), group.rank + 1.0)).sum(), count=1)
+    before = rescue.mark()
+    optimizer.step(window.finish())
+    ductile.save(f"{folder}/calm", model, optimizer, window)
+    window.backward(model(torch.ones(1, 5)).sum(), count=1)
+    if group.rank in {"whole": (0, 3), "a piece is gone": (1, 3), "overtaken": ()}[case]:
+        return False
+    mark = before if case == "overtaken" else rescue.mark()
+    return rescue.write(ductile.History(folder).path(1), mark, {}, lambda: None)
+
+
+@pytest.mark.parametrize("case", ["whole", "a piece is gone", "overtaken"])
+@pytest.mark.parametrize("remote", [False, True])
+def test_survivors_leave_a_checkpoint_only_if_they_hold_all_of_one_step(ranks, tmp_path, s3, remote, case):  # noqa: F811
+    folder = f"{s3.url}/run" if remote else str(tmp_path)
+    assert any(ranks.run(4, write_as_survivor, folder, case)) == (case == "whole")
+    (history := ductile.History(folder)).tidy()
+    if case == "whole":
+        assert ductile.diff(folder, f"{folder}/calm") == [] and ductile.Checkpoint(folder).verify() == []
+    else:
+        assert names_in(history.folder) == []
 
 
 @given(
