@@ -40,7 +40,6 @@ def measure(quick: bool = False) -> dict[str, Any]:
         OURS,
         Side("FSDP2, kept", "kept", ("grouped_mm", "keep"), "fsdp2"),
         Side("transformers' expert parallelism, kept", "kept", ("expert_parallel", "keep"), "fsdp2"),
-        Side("FSDP2", "default", ("grouped_mm",), "fsdp2", slow=True),
         Side("transformers' expert parallelism", "default", ("expert_parallel",), "fsdp2", slow=True),
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -85,8 +85,8 @@ def _method(stored: Stored) -> str:
         the steps that both of its sides ran. Each table is one run. **On a shared host, a ratio can move by a quarter
         between runs.**""",
         """Peers are set up as their documentation advises. The fully sharded default gathers weights and reduces
-        gradients for every microbatch; where several peers have one, the ratio is against the fastest. "Kept" is a peer
-        set up for speed: weights stay gathered, and gradients are reduced once a step.""",
+        gradients for every microbatch, and is measured for one peer of each job. "Kept" is a peer set up for speed:
+        weights stay gathered, and gradients are reduced once a step.""",
         """On a CPU, Ductile has its own attention, and a heap that keeps freed memory and uses huge pages. The peers
         have neither, and what those gain would not carry over to a GPU."""
         if False in on_gpu
