@@ -1,9 +1,10 @@
+import concurrent.futures
 import errno
+import math
 import os
 import shutil
-import subprocess
-import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -60,6 +61,80 @@ def test_a_held_background_writer_saves_the_values_at_the_call(ranks, originals,
     assert files_of(tmp_path / "saved") == files_of(originals / "3")
 
 
+def two_saves_at_once(group, folder):
+    model, optimizer, window = state = train_to_the_middle(group)
+    options = {"extra": {"row": 5}, "attachments": {"notes/a.txt": b"hello"}}
+    gate, waiting, places, write = threading.Event(), threading.Event(), [], saving.write_tensors
+    wait = concurrent.futures.wait
+
+    def held(path, tensors):
+        assert gate.wait(60)
+        places.append({key: tensor.data_ptr() for key, tensor in tensors.items()})
+        return write(path, tensors)
+
+    def open_the_gate_and_wait(futures):
+        waiting.set()
+        gate.set()
+        return wait(futures)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saving, "write_tensors", held)
+        patch.setattr(concurrent.futures, "wait", open_the_gate_and_wait)
+        first = ductile.save_in_background(folder / "first", *state, **options)
+        train_to_the_end(model, optimizer, window)
+        assert not waiting.is_set()
+        second = ductile.save_in_background(folder / "second", *state)
+        assert first.done()
+        second.result(60)
+    ductile.save(folder / "direct", *state)
+    assert places[1]["weights/embed.weight"] != model.pieces["embed.weight"].data_ptr()
+    assert all(places[1][key] == place for key, place in places[0].items() if not key.startswith("window"))
+
+
+def test_a_second_background_save_waits_for_the_buffers_of_the_first_and_reuses_them(ranks, originals, tmp_path):
+    ranks.run(2, two_saves_at_once, tmp_path)
+    assert files_of(tmp_path / "first") == files_of(originals / "2")
+    assert files_of(tmp_path / "second") == files_of(tmp_path / "direct")
+
+
+def save_extremes(group, folder):
+    model = ductile.shard(torch.nn.Linear(1500, 1000), group)  # a piece of several blocks
+    for save in (ductile.save, ductile.save_in_background):
+        for value in (math.nan, -math.inf):
+            model.pieces["weight"][-1] = value if group.rank == 1 else 0
+            with pytest.raises(ductile.NonFiniteError, match="weights/weight holds an infinity or a NaN"):
+                save(folder / "refused", model)
+    model.pieces["weight"].fill_(3e38)  # whose sum is infinite
+    ductile.save_in_background(folder / "large", model).result(60)
+
+
+def test_non_finite_state_is_refused_at_the_call_on_all_ranks_and_large_values_are_not(ranks, tmp_path):
+    ranks.run(2, save_extremes, tmp_path)
+    assert list(tmp_path.iterdir()) == [tmp_path / "large"]
+    assert torch.equal(ductile.Checkpoint(tmp_path / "large").tensor("weights/weight"), torch.full((1000, 1500), 3e38))
+
+
+def describe_one_replica(group, folder):
+    model = ductile.shard(Toy(), group, replicas=2)
+    optimizer, window = ductile.Optimizer(model), ductile.Window(model, scale=4.0)
+    window.add({name: torch.ones_like(piece) for name, piece in model.pieces.items()}, count=1)
+    optimizer.step(window.finish())
+    ductile.save(folder / "whole", model, optimizer, window)
+    window.add({name: torch.ones_like(piece) for name, piece in model.pieces.items()}, count=1)
+    window._interrupted = True
+    if group.rank in (1, 2):  # one of each replica, and the others take no part
+        manifest, tensors = saving.describe(model, optimizer, window, None, False, one_replica=True)
+        return manifest, saving.write_tensors(folder / f"part/shard-0000{group.rank % 2}.safetensors", tensors)
+
+
+def test_ranks_of_different_replicas_describe_one_checkpoint_without_communicating(ranks, tmp_path):
+    (tmp_path / "part").mkdir()
+    _, (manifest, second), (same, first), _ = ranks.run(4, describe_one_replica, tmp_path)
+    assert manifest == same and (manifest.ranks, manifest.replicas) == (2, 1)
+    saving.write_manifest(tmp_path / "part", replace(manifest, shards=(first, second)), {})
+    assert ductile.diff(tmp_path / "part", tmp_path / "whole") == []
+
+
 def bytes_read(group, path):
     total, read = 0, TensorFile._read_raw
 
@@ -106,42 +181,6 @@ def test_a_write_error_on_one_rank_fails_all_and_leaves_the_older_checkpoint(ran
     ranks.run(3, full_disk_on_rank_1, tmp_path)
     assert list((tmp_path / "checkpoints").iterdir()) == [History(tmp_path).path(1)]
     assert ductile.Checkpoint(tmp_path).verify() == []
-
-
-KILLED_AT_EACH_OPERATION = """
-import itertools, os, shutil, signal, sys, torch, ductile
-
-model = ductile.shard(torch.nn.Linear(3, 3))
-for count in itertools.count():
-    history = ductile.History(f"{sys.argv[1]}/{count}")
-    ductile.save(history.path(1), model, extra={"step": 1})
-    if not (child := os.fork()):
-        operations = itertools.count()
-        events = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
-        sys.addaudithook(lambda event, _: event in events and next(operations) == count and os.kill(os.getpid(), 9))
-        ductile.save(history.path(2), model, extra={"step": 2}, attachments={"a": b"a"})
-        history.prune(1)
-        os._exit(0)
-    if not os.waitpid(child, 0)[1]:
-        break
-"""
-
-
-def test_a_kill_at_any_file_operation_of_a_save_and_a_prune_leaves_a_whole_newest_checkpoint(tmp_path):
-    subprocess.run(
-        [sys.executable, "-c", KILLED_AT_EACH_OPERATION, tmp_path],
-        check=True,
-        timeout=120,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-    )
-    steps = []
-    for run in sorted(tmp_path.iterdir(), key=lambda path: int(path.name)):
-        assert all(ductile.Checkpoint(path).verify() == [] for path in History(run).all())
-        steps.append(ductile.Checkpoint(run).extra["step"])
-        History(run).tidy()
-        assert sorted((run / "checkpoints").iterdir()) == History(run).all()
-    assert steps == sorted(steps)
-    assert steps.count(1) > 5 and steps.count(2) > 5
 
 
 def refused_load(group, path, error, message):

@@ -1,7 +1,9 @@
 """Saving. Each rank writes its own file; rank 0 then writes the manifest and commits the folder."""
 
+import functools
 import json
 import math
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -23,6 +25,7 @@ from ductile.checkpoint.manifest import (
     shard_name,
     window_key,
 )
+from ductile.checkpoint.staging import Staging, surely_finite
 from ductile.errors import InputError, NonFiniteError
 from ductile.files.draft import Draft
 from ductile.files.durable import replace_file, writing
@@ -38,6 +41,8 @@ from ductile.state.adapter_record import Base, identity_of
 from ductile.state.background import background
 from ductile.state.window_record import Totals
 from ductile.transport.group import Group
+
+_STAGING: weakref.WeakKeyDictionary[ShardedModel, Staging] = weakref.WeakKeyDictionary()
 
 
 def save(
@@ -69,10 +74,15 @@ def save_in_background(
     attachments: Mapping[str, bytes] | None = None,
     adapters_only: bool = False,
 ) -> Future[Location]:
-    """As `save`, but returns once the state is copied to host memory. Each rank must wait for it before exiting."""
-    return background(
-        _write, model.group.background, *_collect(path, model, optimizer, window, extra, attachments, adapters_only)
-    )
+    """As `save`, but returns once the state is checked and copied. Each rank must wait for the result before exiting.
+
+    The copy goes to host buffers that live as long as the model. If an earlier save still needs them, this waits.
+    """
+    staging = _STAGING.setdefault(model, Staging())
+    collected = _collect(path, model, optimizer, window, extra, attachments, adapters_only, staging)
+    # As arguments of `background`, the copies would be copied again.
+    staging.user = future = background(functools.partial(_write, model.group.background, *collected))
+    return future
 
 
 def _collect(
@@ -83,6 +93,7 @@ def _collect(
     extra: Mapping[str, Any] | None,
     attachments: Mapping[str, bytes] | None,
     adapters_only: bool,
+    staging: Staging | None = None,
 ) -> tuple[Location, Manifest, dict[str, Tensor], dict[str, bytes]]:
     group, files = model.group, dict(attachments or {})
     with group.together() as vote:
@@ -104,11 +115,19 @@ def _collect(
         name: group.broadcast(buffer.clone(memory_format=torch.contiguous_format))
         for name, buffer in ({} if adapters_only else model._buffers()).items()
     }
-    trained = _trained(model, optimizer, window)
-    for key, largest in zip(trained, largest_magnitudes(list(trained.values()), group), strict=True):
-        if largest == math.inf:
-            raise NonFiniteError(f"{key} holds an infinity or a NaN; nothing was saved")
-    return folder, *describe(model, optimizer, window, extra, adapters_only, buffers=buffers), files
+    with group.together() as vote:
+        manifest, tensors = describe(model, optimizer, window, extra, adapters_only, buffers=buffers)
+        trained = unseen = _trained(model, optimizer, window)
+        finite = True
+        if staging is not None:
+            tensors, finite = staging.copy(tensors, trained)
+            unseen = {key: piece for key, piece in trained.items() if key not in tensors}
+        vote.value = finite and surely_finite(unseen.values())
+    if not all(vote.values):
+        for key, largest in zip(trained, largest_magnitudes(list(trained.values()), group), strict=True):
+            if largest == math.inf:
+                raise NonFiniteError(f"{key} holds an infinity or a NaN; nothing was saved")
+    return folder, manifest, tensors, files
 
 
 def describe(
@@ -184,7 +203,7 @@ def _trained(model: ShardedModel, optimizer: Optimizer | None, window: Window | 
 def _as_json(extra: Mapping[str, Any] | None) -> dict[str, Any]:
     try:
         return json.loads(json.dumps(dict(extra or {}), allow_nan=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"`extra` must be JSON data: {error}") from None
 
 

@@ -1,0 +1,53 @@
+"""The copy of a rank's state that a background save writes from. Training stalls for it, so it is one pass."""
+
+import concurrent.futures
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BLOCK_BYTES = 1 << 21  # still in the cache when it is added up
+
+
+class Staging:
+    """Host buffers that are kept from save to save, because fresh memory costs several times the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+        self.user: concurrent.futures.Future[Any] | None = None  # the save that reads them
+
+    @torch.no_grad()
+    def copy(self, tensors: Mapping[str, Tensor], watched: Collection[str]) -> tuple[dict[str, Tensor], bool]:
+        """Copies of flat tensors, once the last save is done with its own, and `surely_finite` of the watched ones."""
+        if self.user is not None:
+            concurrent.futures.wait([self.user])
+        copies = {key: self._buffer_for(key, tensor) for key, tensor in tensors.items()}
+        sums = []
+        for key, tensor in tensors.items():
+            copy, step = copies[key], _BLOCK_BYTES // tensor.element_size()
+            cut = tensor.is_cpu and tensor.numel() > step
+            for source, target in zip(tensor.split(step), copy.split(step), strict=True) if cut else [(tensor, copy)]:
+                target.copy_(source, non_blocking=True)
+                if key in watched:
+                    sums.append(source.sum())
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return copies, _all_finite(sums)
+
+    def _buffer_for(self, key: str, tensor: Tensor) -> Tensor:
+        buffer = self._buffers.get(key)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+            self._buffers[key] = buffer
+        return buffer
+
+
+@torch.no_grad()
+def surely_finite(tensors: Iterable[Tensor]) -> bool:
+    """A sum keeps any infinity or NaN, and is the cheapest pass there is. It may also overflow, so False is a doubt."""
+    return _all_finite([tensor.sum() for tensor in tensors])
+
+
+def _all_finite(scalars: list[Tensor]) -> bool:
+    return not scalars or bool(torch.stack(scalars).isfinite().all())
