@@ -82,6 +82,7 @@ class Bucket:
 def s3_server():
     """Its endpoint."""
     environment = os.environ | environment_for("http://127.0.0.1:1")
+    environment["S3_UPLOAD_PART_MIN_SIZE"] = "4096"  # so that small files can test uploads in parts
     command = [sys.executable, "-c", _SERVER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as server:
         try:

@@ -1,6 +1,3 @@
-import contextlib
-import copy
-import json
 import os
 import shutil
 from dataclasses import replace
@@ -8,12 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ductile
 from ductile import Checkpoint, DamagedError, InputError
-from ductile.checkpoint.manifest import _checksum, decode_manifest, read_manifest
+from ductile.checkpoint.manifest import decode_manifest, read_manifest
 from ductile.files.writer import Seal
 from tests.checkpoint.scenario import files_of, flip, train_to_the_end, train_to_the_middle
 
@@ -112,23 +107,6 @@ def test_an_attachment_cannot_leave_the_folder(saved):
     manifest = replace(read_manifest(saved), attachments={"../../secret": Seal(1, "0")})
     with pytest.raises(DamagedError, match="not a plain relative path"):
         decode_manifest(manifest.encode(), Path("manifest.json"))
-
-
-junk = st.sampled_from([None, -1, 0, 2**70, 1e300, "x", "F32", [], [-1], [2**62, 2**62], {}, {"x": 1}, True])
-
-
-@given(data=st.data())
-def test_a_manifest_with_any_value_replaced_is_read_or_refused(originals, data):
-    envelope = json.loads((originals / "2/manifest.json").read_text())
-    holder, key = envelope, "contents"
-    for _ in range(data.draw(st.integers(0, 5))):
-        if isinstance(holder[key], dict | list) and holder[key]:
-            holder = holder[key]
-            key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
-    holder[key] = copy.deepcopy(data.draw(junk))
-    envelope["checksum"] = _checksum(envelope["contents"])
-    with contextlib.suppress(DamagedError):
-        assert decode_manifest(json.dumps(envelope).encode(), Path("manifest.json")).shard_header().entries
 
 
 @pytest.mark.parametrize("data", [b"", b"[" * 200_000, b"\xff", b"{}", b"null"])

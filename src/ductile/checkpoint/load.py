@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.checkpoint.reader import Checkpoint
+from ductile.checkpoint.manifest import window_key
+from ductile.checkpoint.reader import Checkpoint, Read
 from ductile.checkpoint.save import require_same_model
 from ductile.errors import StateError
-from ductile.files.durable import PathLike
+from ductile.files.location import PathLike
 from ductile.layout.piece import Piece
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.model import ShardedModel
@@ -55,15 +56,22 @@ def load(
         if optimizer is not None and window is None and manifest.window and manifest.window.totals.microbatches:
             raise StateError(f"{checkpoint.folder} was saved inside a window. Pass a Window, or its gradients are lost")
 
+        reads: list[Read] = []
         if window is not None:
-            window_record = _read_window(checkpoint, window, fold_replicas)
+            window_record = _plan_window(checkpoint, window, fold_replicas, reads)
+        if optimizer is not None:
+            optimizer_record = _plan_optimizer(checkpoint, model, reads)
+        saved = [p for p in model.placements.values() if p.trainable or not base]
+        weights = {p.name: _plan(checkpoint, f"weights/{p.name}", p.piece, reads) for p in saved}
+        buffers = {name: torch.empty(b.shape, dtype=b.dtype, device="cpu") for name, b in manifest.buffers.items()}
+        for name, buffer in buffers.items():
+            reads.append((f"buffers/{name}", checkpoint.stored[f"buffers/{name}"].whole, buffer.view(-1)))
+        checkpoint.read_all(reads)
+        del reads  # so that each piece can be freed once it is adopted
+        if window is not None:
             window._check(window_record)
         if optimizer is not None:
-            optimizer_record = _read_optimizer(checkpoint, model)
             optimizer._check_record(optimizer_record, accept_options)
-        saved = [p for p in model.placements.values() if p.trainable or not base]
-        weights = {p.name: _read(checkpoint, f"weights/{p.name}", p.piece) for p in saved}
-        buffers = {name: checkpoint.tensor(f"buffers/{name}") for name in manifest.buffers}
 
     model._adopt(weights, None if base else buffers)
     if optimizer is not None:
@@ -73,14 +81,15 @@ def load(
     return manifest.extra
 
 
-def _read(checkpoint: Checkpoint, key: str, piece: Piece) -> Tensor:
+def _plan(checkpoint: Checkpoint, key: str, piece: Piece, reads: list[Read]) -> Tensor:
+    """A tensor that holds the piece once `reads` are done."""
     out = torch.empty(piece.slots, dtype=checkpoint.stored[key].dtype, device="cpu")
     out[len(piece.span) :] = 0
-    checkpoint.read(key, piece.span, out)
+    reads.append((key, piece.span, out))
     return out
 
 
-def _read_window(checkpoint: Checkpoint, window: Window, fold: bool) -> WindowRecord:
+def _plan_window(checkpoint: Checkpoint, window: Window, fold: bool, reads: list[Read]) -> WindowRecord:
     if (entry := checkpoint.manifest.window) is None:
         raise StateError(f"{checkpoint.folder} holds no window")
     saved, replicas = checkpoint.manifest.replicas, window.model.grid.replicas
@@ -92,18 +101,21 @@ def _read_window(checkpoint: Checkpoint, window: Window, fold: bool) -> WindowRe
     header, sums = replace(window.header(), totals=entry.totals, dtype=entry.dtype, scale=entry.scale), {}
     for name in entry.present:
         piece = window.model.placements[name].piece
+        if saved == replicas:
+            sums[name] = _plan(checkpoint, window_key(name, header.replica or 0), piece, reads)
+            continue
         sums[name] = torch.zeros(piece.slots, dtype=entry.dtype, device="cpu")
         checkpoint.read_window(name, header.replica or 0, replicas, piece.span, sums[name])
     return header.join(sums)
 
 
-def _read_optimizer(checkpoint: Checkpoint, model: ShardedModel) -> OptimizerRecord:
+def _plan_optimizer(checkpoint: Checkpoint, model: ShardedModel, reads: list[Read]) -> OptimizerRecord:
     if (entry := checkpoint.manifest.optimizer) is None:
         raise StateError(f"{checkpoint.folder} holds no optimizer")
     states = {}
     for name, clock in entry.clocks.items():
         placement = model.placements[name]
         kinds = entry.options.state_dtypes(placement, entry.roles[name])
-        tensors = {kind: _read(checkpoint, f"optimizer/{kind}/{name}", placement.piece) for kind in kinds}
+        tensors = {kind: _plan(checkpoint, f"optimizer/{kind}/{name}", placement.piece, reads) for kind in kinds}
         states[name] = ParameterState(clock, tensors)
     return OptimizerRecord(entry.options, model._floating, entry.roles, states)

@@ -14,7 +14,7 @@ import xxhash
 
 from ductile.errors import DamagedError, InputError, StateError
 from ductile.files.draft import Contents
-from ductile.files.header import Header, Spec, plan_header
+from ductile.files.header import MAX_DIMS, Header, Spec, plan_header, require_few_values
 from ductile.files.location import Location
 from ductile.files.ranges import read_up_to
 from ductile.files.writer import Seal
@@ -33,6 +33,9 @@ VERSION = 1
 MANIFEST = "manifest.json"
 ATTACHMENTS = "attachments"
 MAX_MANIFEST_BYTES = 64 << 20
+MAX_PENDING_SUMS = 1 << 20  # over all replicas. A small manifest can claim billions
+
+_ONE_BIT_FROM_VERSION = (3, 5, 9)  # as digits. No checksum covers the version, so these are damage, and never used
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,8 @@ class Manifest:
                 heapq.heapreplace(loads, (load + stored.nbytes, replica))
                 tensors[key] = replace(stored, replica=replica)
         if window := self.window:
+            if self.replicas * len(window.present) > MAX_PENDING_SUMS:
+                raise StateError(f"{self.replicas:,} replicas have over {MAX_PENDING_SUMS:,} pending sums together")
             for replica, name in itertools.product(range(self.replicas), window.present):
                 tensors[window_key(name, replica)] = replace(like(name, window.dtype), replica=replica)
         return tensors
@@ -152,6 +157,13 @@ class Manifest:
             raise StateError(f"it lists {len(self.shards)} shard files for {self.ranks} ranks")
         for name in self.attachments:
             check_attachment_name(name)
+        for name, entry in (*self.parameters.items(), *self.buffers.items()):
+            if len(entry.shape) > MAX_DIMS:
+                raise StateError(f"{name} has {len(entry.shape)} dims")
+        if not all(0 <= seal.size < 2**63 for seal in (*self.shards, *self.attachments.values())):
+            raise StateError("it lists a file of an impossible size")
+        if self.base and self.buffers:
+            raise StateError("it holds only adapters, and yet lists buffers")
         placements = self.placements()
         self.ownership.check(expert_counts(placements.values()), Grid(self.ranks, self.replicas).replica_ranks)
         if self.base:
@@ -164,12 +176,17 @@ class Manifest:
             for name in window.present:
                 if name not in placements or not placements[name].trainable:
                     raise StateError(f"{name} has a pending gradient, but is no trainable parameter")
-        self.tensors()
+        if (needed := sum(s.nbytes for s in self.tensors().values())) > sum(seal.size for seal in self.shards):
+            raise StateError(f"its shard files are too small for the {needed:,} bytes of its tensors")
 
     def encode(self) -> bytes:
-        contents = to_json(self)
-        envelope = {"format": FORMAT, "version": VERSION, "checksum": _checksum(contents), "contents": contents}
-        return json.dumps(envelope, indent=1).encode() + b"\n"
+        try:
+            contents = to_json(self)
+            envelope = {"format": FORMAT, "version": VERSION, "checksum": _checksum(contents), "contents": contents}
+            _require_small(data := json.dumps(envelope, indent=1).encode() + b"\n")
+        except ValueError as error:
+            raise InputError(f"the manifest could not be read back: {error}. Attach such data as a file") from None
+        return data
 
 
 def window_key(name: str, replica: int) -> str:
@@ -186,7 +203,7 @@ def seal_of(data: bytes) -> Seal:
 
 
 def is_attachment_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", name, re.ASCII))
+    return len(name) <= 255 and bool(re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", name, re.ASCII))
 
 
 def check_attachment_name(name: str) -> None:
@@ -209,18 +226,29 @@ def read_manifest(folder: Location) -> Manifest:
 
 def decode_manifest(data: bytes, path: Location) -> Manifest:
     try:
+        _require_small(data)
         envelope = json.loads(data.decode())
         if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
             raise ValueError("it is not the manifest of a Ductile checkpoint")
-        if (version := envelope.get("version")) == VERSION:
+        version = envelope.get("version")
+        if type(version) is not int or version < 1 or version in _ONE_BIT_FROM_VERSION:
+            raise ValueError(f"no release writes the format version {version!r:.40}")
+        if version == VERSION:
             if envelope.get("checksum") != _checksum(envelope.get("contents")):
                 raise ValueError("it fails its checksum")
             manifest = from_json(Manifest, envelope["contents"])
             manifest.check()
+            to_json(manifest)  # JSON can hold more than we can write or show, such as half a character
             return manifest
     except (ValueError, KeyError, RecursionError) as error:
-        raise DamagedError(f"{path} is damaged: {error}") from None
+        raise DamagedError(f"{path} is damaged: {error!s:.500}") from None
     raise InputError(f"{path} has the unknown format version {version!r:.40}. This release reads version {VERSION}")
+
+
+def _require_small(data: bytes) -> None:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise ValueError(f"it is over {MAX_MANIFEST_BYTES >> 20} MiB")
+    require_few_values(data)
 
 
 def _checksum(contents: object) -> str:

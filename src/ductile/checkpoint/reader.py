@@ -1,24 +1,30 @@
 """Reading any part of any logical tensor of a checkpoint, whatever layout wrote it."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ductile.checkpoint.history import find_checkpoint
-from ductile.checkpoint.manifest import ATTACHMENTS, read_manifest, seal_of, shard_name, window_key
+from ductile.checkpoint.manifest import ATTACHMENTS, MANIFEST, read_manifest, seal_of, shard_name, window_key
 from ductile.errors import DamagedError, InputError, nearest
-from ductile.files.durable import PathLike
+from ductile.files.location import PathLike, is_remote
 from ductile.files.ranges import WINDOW_BYTES, read_up_to
 from ductile.files.reader import TensorFile
+from ductile.files.store import PARALLEL_REQUESTS
 from ductile.layout.copy import copy_overlap
-from ductile.layout.overlap import source_ranks
+from ductile.layout.overlap import overlaps, source_ranks
 from ductile.layout.piece import Span
 
 Progress = Callable[[int, int], None]
 """`progress(bytes done, bytes in all)`."""
+
+Read = tuple[str, Span, Tensor]
+"""The arguments of `Checkpoint.read`."""
 
 _PART_BYTES = 1 << 21
 
@@ -57,17 +63,37 @@ class Checkpoint:
         if key not in self.stored:
             raise InputError(f"{self.folder} holds no {key}.{nearest(key, self.stored)}")
         stored = self.stored[key]
+        self._open_all(rank for rank, _ in self._holders(key, stored.whole))  # before its size is believed
         out = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.read(key, stored.whole, out.view(-1))
         return out
 
     def read(self, key: str, span: Span, out: Tensor) -> None:
         """Write a span of a logical tensor to the first slots of the flat `out`, reading only its own bytes."""
+        for rank, held in self._holders(key, span):
+            copy_overlap(held, functools.partial(self._file(rank).read, key), span, out)
+
+    def read_all(self, reads: Iterable[Read]) -> None:
+        """Many reads, one file at a time and in that file's order, which a store serves in a few large requests."""
+        by_rank = defaultdict(list)
+        for key, span, out in reads:
+            for rank, held in self._holders(key, span):
+                by_rank[rank].append((key, held, span, out))
+        self._open_all(by_rank)
+        for rank, copies in by_rank.items():
+            file = self._file(rank)
+            copies.sort(key=lambda copy: file.header.entries[copy[0]].offset)
+            views = ((key, view) for key, held, span, _ in copies for view, _ in overlaps(held, span))
+            with file.expecting((key, view.offset, view.extent) for key, view in views):
+                for key, held, span, out in copies:
+                    copy_overlap(held, functools.partial(file.read, key), span, out)
+
+    def _holders(self, key: str, span: Span) -> Iterator[tuple[int, Span]]:
+        """The ranks whose files hold some of the span, each with all that it holds of the tensor."""
         stored, size = self.stored[key], self.manifest.replica_ranks
         for first, piece in self._groups(stored.shape, stored.layer, size):
-            first += stored.replica * size
             for rank in source_ranks(piece, span):
-                copy_overlap(piece.span_of(rank), functools.partial(self._file(first + rank).read, key), span, out)
+                yield stored.replica * size + first + rank, piece.span_of(rank)
 
     def read_window(self, name: str, replica: int, replicas: int, span: Span, out: Tensor) -> None:
         """One replica's part of a pending sum. For another replica count, the first gets all parts, added in order."""
@@ -106,8 +132,7 @@ class Checkpoint:
 
     def check_files(self) -> None:
         """A quick check that each shard file is there, whole, and the right one. It reads no values."""
-        for rank in range(self.manifest.ranks):
-            self._file(rank)
+        self._open_all(range(self.manifest.ranks))
 
     def verify(self, progress: Progress = no_progress) -> list[str]:
         """Check every checksum. Returns what is wrong with each damaged file, so an empty list if all is well."""
@@ -130,6 +155,14 @@ class Checkpoint:
     def _verify_shard(self, rank: int) -> None:
         self._open(rank).verify()
 
+    def _open_all(self, ranks: Iterable[int]) -> None:
+        if not is_remote(self.folder):
+            for rank in ranks:
+                self._file(rank)
+            return
+        with ThreadPoolExecutor(PARALLEL_REQUESTS, "ductile-open") as threads:
+            list(threads.map(self._file, ranks))
+
     def _file(self, rank: int) -> TensorFile:
         if rank not in self._files:
             self._files[rank] = self._open(rank, WINDOW_BYTES // self.manifest.ranks)
@@ -142,6 +175,10 @@ class Checkpoint:
                 if seal.digest == file.digest:
                     raise DamagedError(f"{file.path} is mixed up: it holds what {shard_name(other)} should")
             raise DamagedError(f"{file.path} is foreign: it belongs to another checkpoint")
-        if file.header.raw != self._header(self.manifest.owner_of(rank).start).raw:
+        try:
+            expected = self._header(self.manifest.owner_of(rank).start)
+        except ValueError as error:
+            raise DamagedError(f"{self.folder / MANIFEST} is damaged: {error!s:.500}") from None
+        if file.header.raw != expected.raw or expected.file_bytes != self.manifest.shards[rank].size:
             raise DamagedError(f"{file.path} does not hold the tensors that the manifest lists")
         return file

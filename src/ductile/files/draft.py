@@ -61,15 +61,13 @@ def remove_own(folder: Location, contents: Contents) -> None:
         durable.remove_file(folder / contents.last)
     for name in sorted(ours - {MARKER, contents.last}):
         durable.remove_file(folder / name)
-        for parent in Path(name).parents[:-1] if isinstance(folder, Path) else ():
-            with suppress(OSError):  # it is not empty
-                Path(str(folder), parent).rmdir()
     if isinstance(folder, Remote):
         with suppress(DuctileError):  # these take a permission of their own, and no reader sees them
             for name, upload in open_uploads(folder):
                 if contents.ours([name]):
                     abort_upload(folder / name, upload)
     unmark(folder)
+    durable.remove_emptied(folder, ours)
 
 
 class Draft:

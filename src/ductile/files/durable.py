@@ -4,9 +4,9 @@ import glob
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ductile.errors import InputError, StorageError
 from ductile.files import store
@@ -144,11 +144,23 @@ def remove_file(location: Location) -> None:
         _sync_folder(location.parent)
 
 
+def remove_emptied(folder: Location, files: Iterable[str]) -> None:
+    """Remove the folders that held these relative paths, and `folder` itself, where nothing is left in them."""
+    inner = {parent.as_posix() for file in files for parent in PurePosixPath(file).parents[:-1]}
+    for emptied in (*(folder / name for name in sorted(inner, reverse=True)), folder):
+        if isinstance(emptied, Remote):
+            store.remove_if_empty(emptied)
+        else:
+            with suppress(OSError):  # it is not empty
+                emptied.rmdir()
+
+
 def move_folder(folder: Location, name: str, first: str) -> None:
     """To an unused name beside it. A store moves one file at a time, starting with `first`."""
     if isinstance(folder, Remote):
-        for file in sorted(files_below(folder), key=lambda file: file != first):
+        for file in (files := sorted(files_below(folder), key=lambda file: file != first)):
             store.move(folder / file, folder.parent / name / file)
+        remove_emptied(folder, files)
         return
     with writing(folder):
         folder.rename(folder.with_name(name))

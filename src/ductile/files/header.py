@@ -16,6 +16,8 @@ import torch
 from ductile.files.dtypes import DTYPE_NAMES, DTYPES
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the format
+MAX_DIMS = 64
+MAX_VALUES = 1 << 21  # in a header or a manifest. Parsed, each takes up to 30 times its bytes
 CHUNK_BYTES = 1 << 16
 CHECKSUM_BYTES = 8
 DIGEST_BYTES = 16
@@ -49,6 +51,12 @@ class Header:
     file_bytes: int
 
 
+def require_few_values(text: bytes) -> None:
+    """Raises ValueError, without parsing the JSON, if parsing it could take gigabytes."""
+    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise ValueError(f"its JSON has over {MAX_VALUES:,} values")
+
+
 def chunks_in(nbytes: int) -> int:
     return -(-nbytes // CHUNK_BYTES)
 
@@ -77,6 +85,7 @@ def plan_header(specs: Iterable[Spec], metadata: Mapping[str, str] | None = None
 @functools.lru_cache(maxsize=8)
 def parse_header(raw: bytes) -> Header:
     """Raises ValueError with the reason if `raw` is no valid header."""
+    require_few_values(raw)
     try:
         table = json.loads(raw[8:].decode())
     except (ValueError, RecursionError):
@@ -102,10 +111,12 @@ def _parse_entry(name: str, fields: object) -> tuple[int, Spec]:
     match fields:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]} if len(
             shape
-        ) <= 64 and all(type(n) is int and 0 <= n < 2**63 for n in shape):
+        ) <= MAX_DIMS and all(type(n) is int and 0 <= n < 2**63 for n in shape):
             if dtype not in DTYPES:
                 raise ValueError(f"tensor {name} has the unknown dtype {dtype}")
             spec = Spec(name, DTYPES[dtype], tuple(shape))
+            if math.prod(max(n, 1) for n in shape) * spec.dtype.itemsize >= 2**63:
+                raise ValueError(f"the shape of tensor {name} does not fit in 64 bits")
             if stop - start != spec.nbytes:
                 raise ValueError(f"tensor {name} has {stop - start} bytes, and its shape needs {spec.nbytes}")
             return start, spec

@@ -2,8 +2,10 @@
 
 import bisect
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 
 from ductile.errors import DamagedError, DuctileError, StorageError
@@ -41,23 +43,34 @@ class LocalRanges:
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise _missing(path)
         self.size = status.st_size
+        self._file: FileIO | None = None
+
+    @contextmanager
+    def expecting(self, ranges: Iterable[tuple[int, int]]) -> Iterator[None]:
+        """Keeps the file open, because the system reads ahead for one descriptor at a time."""
+        try:
+            with self._path.open("rb", buffering=0) as self._file:
+                yield
+        except OSError as error:
+            raise unreadable(self._path, error) from None
+        finally:
+            self._file = None
 
     def read(self, offset: int, out: memoryview) -> bool:
         """False if the file ends too early."""
-        try:
-            with self._path.open("rb", buffering=0) as file:
-                file.seek(offset)
-                while out:
-                    if not (length := file.readinto(out)):
-                        return False
-                    out = out[length:]
-        except OSError as error:
-            raise unreadable(self._path, error) from None
+        if self._file is None:
+            with self.expecting(()):
+                return self.read(offset, out)
+        self._file.seek(offset)
+        while out:
+            if not (length := self._file.readinto(out)):
+                return False
+            out = out[length:]
         return True
 
 
 class RemoteRanges:
-    """Keeps one window of the file. It grows while reads follow each other, or covers what `expect` announced."""
+    """Keeps one window of the file. It grows while reads follow each other, or covers what is expected."""
 
     def __init__(self, location: Remote, window_bytes: int) -> None:
         details = store.details(location)
@@ -67,17 +80,21 @@ class RemoteRanges:
             raise StorageError(f"could not read {location}: the store does not tell its size")
         self.size: int = details["size"]
         self._location, self._limit = location, max(window_bytes, _FIRST_WINDOW_BYTES)
-        self.expect(())
-
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Drop the window. The next reads are these, in ascending order, so nothing else is worth fetching."""
         self._start, self._window = 0, memoryview(b"")
         self._runs: list[tuple[int, int]] = []
+
+    @contextmanager
+    def expecting(self, ranges: Iterable[tuple[int, int]]) -> Iterator[None]:
+        """The block reads these, in ascending order, so nothing else is worth fetching."""
         for start, stop in sorted(ranges):
             if self._runs and start <= self._runs[-1][1] + _GAP_BYTES:
                 start, earlier = self._runs.pop()
                 stop = max(stop, earlier)
             self._runs.append((start, stop))
+        try:
+            yield
+        finally:
+            self._window, self._runs = memoryview(b""), []
 
     def read(self, offset: int, out: memoryview) -> bool:
         """False if the file ends too early."""

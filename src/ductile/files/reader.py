@@ -1,7 +1,7 @@
 """Reading byte ranges of a safetensors file, checked if the file carries checksums."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 import xxhash
@@ -20,7 +20,7 @@ from ductile.files.header import (
     parse_header,
 )
 from ductile.files.location import PathLike, locate
-from ductile.files.ranges import WINDOW_BYTES, RemoteRanges, open_ranges
+from ductile.files.ranges import WINDOW_BYTES, open_ranges
 from ductile.files.writer import bytes_of
 
 _STAGING_BYTES = 1 << 22
@@ -39,20 +39,12 @@ class TensorFile:
         if checked:
             self._read_checksums()
 
-    @contextmanager
-    def expecting(self, reads: Iterable[tuple[str, int, int]]) -> Iterator[None]:
+    def expecting(self, reads: Iterable[tuple[str, int, int]]) -> AbstractContextManager[None]:
         """For a block that makes these reads, each a name, an offset and a count of elements, in the file's order.
 
         A remote file then joins them into large requests, and fetches nothing else.
         """
-        if not isinstance(self._ranges, RemoteRanges):
-            yield
-            return
-        self._ranges.expect(self._chunks_around(*read) for read in reads)
-        try:
-            yield
-        finally:
-            self._ranges.expect(())
+        return self._ranges.expecting(self._chunks_around(*read) for read in reads)
 
     def _chunks_around(self, name: str, offset: int, count: int) -> tuple[int, int]:
         entry = self.header.entries[name]
@@ -90,8 +82,9 @@ class TensorFile:
     def verify(self) -> None:
         """Check every byte."""
         buffer = memoryview(bytearray(min(_STAGING_BYTES, self.header.file_bytes)))
-        for name, entry in self.header.entries.items():
-            if name != CHECKSUMS:
+        entries = [entry for name, entry in self.header.entries.items() if name != CHECKSUMS]
+        with self._ranges.expecting((entry.offset, entry.offset + entry.spec.nbytes) for entry in entries):
+            for entry in entries:
                 for start in range(0, entry.spec.nbytes, _STAGING_BYTES):
                     self._read_checked(entry, start, buffer[: entry.spec.nbytes - start])
 
@@ -162,4 +155,4 @@ class TensorFile:
         self.digest = digest.hex()
 
     def _damaged(self, cause: str) -> DamagedError:
-        return DamagedError(f"{self.path} is damaged: {cause}")
+        return DamagedError(f"{self.path} is damaged: {cause:.500}")

@@ -19,6 +19,7 @@ from ductile.files.location import Location, Remote
 PARTIAL = ".ductile-partial"
 PART_BYTES = 1 << 23
 
+_FLUSH_BYTES = 1 << 24
 _MAX_PARTS = 10_000  # S3's limit
 _IN_FLIGHT = threading.BoundedSemaphore(store.PARALLEL_REQUESTS)  # over all files, which bounds the memory
 
@@ -51,9 +52,15 @@ def temporary_name(name: str) -> str:
 class _LocalSink:
     def __init__(self, path: Path) -> None:
         self._file = path.open("xb")
+        self._written = 0
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        before, self._written = self._written, self._written + self._file.write(data)
+        if before // _FLUSH_BYTES != self._written // _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux starts writing what is dirty and frees what is written. So the disk works while we do, the sync has
+            # little left, and the file does not push the training data out of the page cache.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
         self._file.flush()

@@ -118,6 +118,11 @@ def remove(location: Remote) -> None:
     request("remove", location, lambda filesystem, path: filesystem.rm_file(path))
 
 
+def remove_if_empty(folder: Remote) -> None:
+    if not is_object_store(folder) and not names(folder, deep=False):
+        request("remove", folder, lambda filesystem, path: filesystem.rmdir(path))
+
+
 def move(source: Remote, target: Remote) -> None:
     """Within one store. The file is under at least one of the names at all times."""
 

@@ -12,6 +12,8 @@ from ductile.files.header import CHECKSUMS, CHUNK_BYTES, Header, Spec, plan_head
 from ductile.files.location import Location, PathLike, locate
 from ductile.files.sink import open_sink
 
+_BLOCK_BYTES = 1 << 21  # still in the cache when it is hashed
+
 
 @dataclass(frozen=True)
 class Seal:
@@ -56,7 +58,11 @@ class TensorWriter:
             return
         self._left = self._left or next(self._sizes)
         assert len(data) <= self._left, "a part runs past the end of its tensor"
-        self._file.write(data)
+        for start in range(0, len(data), _BLOCK_BYTES):
+            self._file.write(data[start : start + _BLOCK_BYTES])
+            self._add(data[start : start + _BLOCK_BYTES])
+
+    def _add(self, data: memoryview) -> None:
         while data:
             taken = min(len(data), CHUNK_BYTES - self._filled)
             if self._checked:
