@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from ductile.checkpoint.manifest import MANIFEST, contents_of, read_manifest
 from ductile.errors import DamagedError, InputError
@@ -21,8 +20,8 @@ class History:
     def __init__(self, run: PathLike) -> None:
         self.folder = locate(run) / "checkpoints"
 
-    def path(self, step: int, microbatches: int = 0) -> Any:
-        """The Location to save at after `step` whole steps and that many microbatches of the next."""
+    def path(self, step: int, microbatches: int = 0) -> Location:
+        """Where to save after `step` whole steps and that many microbatches of the next."""
         return self.folder / f"step-{step:08d}-microbatch-{microbatches:04d}"
 
     def all(self) -> list[Location]:

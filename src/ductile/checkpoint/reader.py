@@ -41,7 +41,7 @@ class Checkpoint:
     """
 
     def __init__(self, source: PathLike) -> None:
-        self.folder: Any = find_checkpoint(source)  # a Location
+        self.folder = find_checkpoint(source)
         self.manifest = read_manifest(self.folder)
         self.stored = self.manifest.tensors()
         self._files: dict[int, TensorFile] = {}
