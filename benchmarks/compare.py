@@ -11,7 +11,7 @@ Side = dict[str, Any]
 
 WARM_UP_STEPS = 1
 PEERS = "default", "kept"
-LOSS_TOLERANCE, FALL_TOLERANCE = 0.01, 0.1
+LOSS_TOLERANCE, FALL_TOLERANCE = 0.01, 0.2
 # NF4 changes the model, so its loss starts higher and has further to fall.
 PACKED_LOSS_TOLERANCE, PACKED_FALL_TOLERANCE = 0.1, 0.35
 

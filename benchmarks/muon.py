@@ -19,7 +19,8 @@ def measure(quick: bool = False) -> dict[str, Any]:
         Side("`torch.optim.Muon` on FSDP2", "default", (), "fsdp2"),
     ]
     with tempfile.TemporaryDirectory() as folder:
-        work = replace(dense.job(folder, quick), optimizer="muon", step_rows=2, length=128)
+        # At this rate the loss of so few tokens falls by far more than its rounding error.
+        work = replace(dense.job(folder, quick), optimizer="muon", step_rows=2, length=128, lr=3e-4)
         return run_sides(work, sides, clock="update_seconds")
 
 
