@@ -59,9 +59,9 @@ class Soak:
         (self.folder / "recipe.yaml").write_text(json.dumps(recipe))
 
     def harm(self, kinds, faults):
-        """Each kind once in some order, and so on, until that many faults have come."""
+        """Each kind once in some order, and so on, until at least that many faults have come."""
         deck = itertools.chain.from_iterable(self.random.sample(kinds, len(kinds)) for _ in itertools.count())
-        while self.faults.total() < faults:
+        while self.faults.total() < faults or not all(self.faults[kind] for kind in kinds):
             with self._start("checkpoint={every_steps: 3, every_minutes: 0.005, keep: 3}") as job:
                 while self._strike(job, next(deck)):
                     pass
@@ -82,7 +82,7 @@ class Soak:
         """Returns whether the launcher lives on."""
         pause, rank, number = self.random.random(), self.random.randrange(self.ranks), self.random.choice(STOPS)
         if kind == "frozen rank" and self.ranks == 1:  # Nobody would be waiting for it.
-            kind = "kill -9 of a rank"
+            return True
         starts = job.err.count("Starting again") + 1
         if "start-up" in kind:
             job.until(job.ranks)
