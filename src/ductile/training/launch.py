@@ -25,6 +25,8 @@ from ductile.transport.process import choose_device
 
 MAX_LOCAL_RANKS = 256
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
+# Small freed blocks that glibc keeps aside pin the holes between tensors. That added a half to a mixture's memory.
+HEAP_SETTINGS = f"{HUGE_PAGES}:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: Callable[[], Reporter]) -> Outcome:
@@ -64,7 +66,7 @@ def serve(folder: Path, make_reporter: Callable[[], Reporter]) -> None:
 
 def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Reporter) -> Outcome:
     # Huge pages for the heap, which save a CPU rank about a tenth of its time. glibc reads this only at start-up.
-    os.environ.setdefault("GLIBC_TUNABLES", HUGE_PAGES)
+    os.environ.setdefault("GLIBC_TUNABLES", HEAP_SETTINGS)
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     history = History(request.recipe.output)
     newest, restarts = history.newest(), 0
