@@ -14,11 +14,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ductile.layout.copy import Fill
 from ductile.models.connections import use_our_connections
 from ductile.models.experts import fill_hash_tables, route_experts
+from ductile.models.kernels import use_our_kernels
 from ductile.models.source import refusing
-from ductile.nn.attention import with_fast_attention
 from ductile.nn.initial import random_weights
 from ductile.nn.seeds import derive_seed
-from ductile.parallel.unit import default_units
 
 
 def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any = None) -> Any:
@@ -56,8 +55,7 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: 
     route_experts(model)
     use_our_connections(model)
     if dtype == torch.bfloat16:
-        for layer in default_units(model):
-            layer.forward = with_fast_attention(layer.forward)
+        use_our_kernels(model)
     return model.train()
 
 

@@ -81,4 +81,4 @@ def _is_plain(module: Any) -> bool:
 def _expert(module: Any, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
     up, down = module.projections.values()
     activate = module._apply_gate if module.has_gate else module.act_fn
-    return down(weights, activate(up(weights, rows, module.training)), module.training)
+    return down(weights, activate(up(weights, rows, module.training, once=True)), module.training, once=True)

@@ -1,7 +1,7 @@
 """Causal attention from plain bf16 matrix products, which on a CPU with bf16 instructions beat torch's fused kernel.
 
 Queries go in blocks, each against only the keys up to its end. As in the fused kernel, nothing quadratic in the length
-is kept: backward computes the probabilities again.
+is kept: backward computes the probabilities again. Where our own kernel is there, it does the same in half the time.
 """
 
 import functools
@@ -14,6 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ductile.nn.native.attention import NativeAttention
+from ductile.nn.native.products import is_ours
+
 _BLOCK = 128
 
 
@@ -24,11 +27,22 @@ def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        on_cpu = bool(args) and isinstance(args[0], Tensor) and args[0].is_cpu
+        on_cpu = next((a.is_cpu for a in (*args, *kwargs.values()) if isinstance(a, Tensor)), False)
         with _Replacing() if on_cpu else nullcontext():
             return forward(*args, **kwargs)
 
     return run
+
+
+def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that uses no attention without the cost of `with_fast_attention` on each of its steps."""
+    if torch._C._len_torch_function_stack() != 1 or type(torch._C._get_function_stack_at(0)) is not _Replacing:
+        return function(*arguments)
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(*arguments)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 class _Replacing(TorchFunctionMode):
@@ -56,7 +70,8 @@ def _attention(
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads."""
-    return _CausalAttention.apply(query, key, value, scale)
+    fits = is_ours(query, key, value) and query.shape[3] == key.shape[3] and query.shape[1] % key.shape[1] == 0
+    return (NativeAttention if fits else _CausalAttention).apply(query, key, value, scale)
 
 
 class _CausalAttention(torch.autograd.Function):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ductile.nn.native.layers import combine
 from ductile.nn.projection import projections_of
 
 Expert = Callable[[Mapping[str, Tensor], Tensor], Tensor]
@@ -21,7 +22,7 @@ class Routing:
 
     def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         # Keeps the bits: a token's experts are added in the order of its choices, wherever they ran.
-        return (self.visit(tokens, chosen) * weights[..., None]).sum(dim=1).to(tokens.dtype)
+        return combine(self.visit(tokens, chosen), weights, tokens.dtype)
 
     def _visit_here(self, tokens: Tensor, chosen: Tensor) -> Tensor:
         """[tokens, choices, width]: the output of each chosen expert."""

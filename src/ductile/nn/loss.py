@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ductile.nn.native.library import call, takes
+from ductile.nn.native.products import linear, product
+
 Transform = Callable[[Tensor], Tensor]
 
 IGNORED = -100
@@ -54,24 +57,26 @@ class _HeadLoss(torch.autograd.Function):
         vocabulary, width = weight.shape
         chunk_rows = max(width, _MIN_CHUNK_ROWS)  # so a chunk's logits are about as large as the head's own gradient
         block_rows = max(1, (1 << 18 if hidden.device.type == "cpu" else 1 << 27) // vocabulary)
+        if transform is None and takes(hidden):  # The kernel has no temporaries.
+            block_rows = chunk_rows
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if wanted[2] else None
         d_weight = None
         for start in range(0, max(len(hidden), 1), chunk_rows):
             chunk = slice(start, start + chunk_rows)
-            logits = F.linear(hidden[chunk], weight, bias)
+            logits = linear(hidden[chunk], weight, bias)
             for first in range(0, len(logits), block_rows):
                 block = logits[first : first + block_rows]
                 rows = slice(start + first, start + first + len(block))
                 factors = weights[rows] * scale if any(wanted) else None
                 losses[rows] = _losses_then_gradient(block, labels[rows], factors, transform)
             if d_hidden is not None:
-                torch.mm(logits, weight, out=d_hidden[chunk])
+                product(logits, weight, out=d_hidden[chunk])
             if d_bias is not None:
                 d_bias += logits.sum(dim=0, dtype=torch.float32)
             if wanted[1]:
-                part = logits.T @ hidden[chunk]
+                part = product(logits.T, hidden[chunk])
                 d_weight = part if d_weight is None else d_weight.float().add_(part)
         ctx.scale = scale
         ctx.gradients = [None if g is None else g.to(weight.dtype) for g in (d_hidden, d_weight, d_bias)]
@@ -95,9 +100,17 @@ def _losses_then_gradient(
         with torch.set_grad_enabled(factors is not None):
             raw = logits.detach().requires_grad_()
             final = transform(raw)
-    log_probabilities = F.log_softmax(final, dim=1, dtype=torch.float32)
-    chosen = log_probabilities.gather(1, labels[:, None])
-    if factors is not None:
-        gradient = log_probabilities.exp_().scatter_(1, labels[:, None], chosen.expm1()).mul_(factors[:, None])
+    if takes(final) and labels.dtype == torch.int64 and 0 <= labels.min() <= labels.max() < final.shape[1]:
+        gradient = final if final is logits else final.detach().clone(memory_format=torch.contiguous_format)
+        losses = final.new_empty(len(final), dtype=torch.float32)
+        wide = None if factors is None else factors.float().expand(len(final)).contiguous()
+        call("cross_entropy", gradient, labels.expand(len(final)).contiguous(), wide, losses, *final.shape)
+    else:
+        log_probabilities = F.log_softmax(final, dim=1, dtype=torch.float32)
+        chosen = log_probabilities.gather(1, labels[:, None])
+        losses = -chosen[:, 0]
+        if factors is not None:
+            gradient = log_probabilities.exp_().scatter_(1, labels[:, None], chosen.expm1()).mul_(factors[:, None])
+    if factors is not None and gradient is not logits:
         logits.copy_(gradient if final is raw else torch.autograd.grad(final, raw, gradient.to(final.dtype))[0])
-    return -chosen[:, 0]
+    return losses

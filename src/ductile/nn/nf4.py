@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.layout.piece import Shape
-from ductile.nn.bitsandbytes import checked_decoder
+from ductile.nn.bitsandbytes import Decode, checked_decoder
+from ductile.nn.native.library import available, call
 
 BLOCK = 64
 CODEBOOK = (
@@ -65,7 +66,10 @@ class Nf4Format:
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
         """One matrix, as [outputs, inputs]."""
-        decode = checked_decoder(decode_blocks, words["codes"].device, dtype, self.block)
+        if words["codes"].is_cpu and dtype == torch.bfloat16 and self.block % 32 == 0 and available():
+            decode: Decode = decode_by_kernel
+        else:
+            decode = checked_decoder(decode_blocks, words["codes"].device, dtype, self.block)
         values = decode(words["codes"], words["scales"].view(torch.float32), dtype).view(self.runs, -1)
         offset = int(words["offset"].view(torch.int32)) if self.windows else 0
         values = values[:, offset : offset + outputs * inputs // self.runs]
@@ -79,6 +83,14 @@ def decode_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     table = _four_values(codes.device)
     for indices, scale, part in zip(*(t.split(step) for t in (codes.view(torch.uint16), scales, out)), strict=True):
         part.copy_(table.index_select(0, indices.flatten().int()).view(torch.float32).view(part.shape).mul_(scale))
+    return out
+
+
+def decode_by_kernel(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The very values of `decode_blocks`, in bf16."""
+    assert dtype == torch.bfloat16 and scales.numel() == len(codes)
+    out = codes.new_empty(len(codes), codes.shape[1] * 2, dtype=dtype)
+    call("decode_nf4", codes.contiguous(), scales.contiguous(), _codebook(), out, *out.shape)
     return out
 
 
@@ -112,9 +124,14 @@ def _nearest(scaled: Tensor) -> Tensor:
 
 
 @functools.cache
+def _codebook() -> Tensor:
+    return torch.tensor(CODEBOOK, dtype=torch.float32, device="cpu")
+
+
+@functools.cache
 def _cells() -> tuple[Tensor, Tensor]:
     """For each cell, the code just below it, and the value above which the next code is nearer."""
-    book = torch.tensor(CODEBOOK, dtype=torch.float32, device="cpu")
+    book = _codebook()
     midpoints = (book[:-1] + book[1:]) / 2
     lowest = torch.bucketize((torch.arange(2 * _CELLS + 3, device="cpu") - 1.25) / _CELLS - 1, midpoints)
     return lowest.float(), F.pad(midpoints, (0, 1), value=torch.inf)[lowest]

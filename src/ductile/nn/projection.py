@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from ductile.layout.piece import Shape
 from ductile.nn.awq import AwqFormat
+from ductile.nn.native.adapted import AdaptedProduct, Terms
+from ductile.nn.native.products import is_ours
 from ductile.nn.nf4 import Nf4Format
 
 Packing = Nf4Format | AwqFormat
@@ -39,6 +41,7 @@ class SharedWeights(dict[str, Tensor]):
     def __init__(self) -> None:
         super().__init__()
         self.decoded: dict[tuple[str, torch.dtype], Tensor] = {}
+        self.sums: dict[str, Tensor] = {}  # in backward, what each weight's gradient is going to be added to
 
 
 @dataclass(frozen=True)
@@ -95,14 +98,27 @@ class Projection:
             decoded[self.weight, dtype] = self.packing.decode(words, self.outputs, self.inputs, dtype)
         return decoded[self.weight, dtype].narrow(*self.part) if self.part else decoded[self.weight, dtype]
 
-    def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool) -> Tensor:
-        bias = weights.get(self.bias) if self.bias else None
-        if self.packing is None:
-            out = F.linear(rows, self.matrix(weights, rows.dtype), bias)
+    def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool, *, once: bool = False) -> Tensor:
+        """`once` promises that an expert uses the weight nowhere else, so its gradient can go straight to its sums."""
+        bias, adapters = weights.get(self.bias) if self.bias else None, self.adapters
+        kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
+        decode = functools.partial(self.matrix, kept, rows.dtype)
+        if rows.ndim == 2 and is_ours(rows):
+            factors, scale = [None, None], 1.0
+            if adapters and adapters[0].half is None and not (training and adapters[0].dropout):
+                found: list[Any] = [weights[name] for name in self.names_of(adapters[0])]
+                if is_ours(*found):
+                    factors, scale, adapters = found, adapters[0].scale, adapters[1:]
+            # Keeps the bits: sums take a gradient in the weight's own dtype, so only if no cast lies in between.
+            direct = once and not self.packing and weights[self.weight].dtype == rows.dtype
+            sums = functools.partial(kept.sums.__getitem__, self.weight) if isinstance(kept, SharedWeights) else None
+            terms = Terms(decode, scale, sums if direct else None, self.transposed)
+            out = AdaptedProduct.apply(rows, None if self.packing else decode(), bias, *factors, terms)
+        elif self.packing is None:
+            out = F.linear(rows, decode(), bias)
         else:
-            kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
-            out = _PackedProduct.apply(rows, bias, functools.partial(self.matrix, kept, rows.dtype))
-        for adapter in self.adapters:
+            out = _PackedProduct.apply(rows, bias, decode)
+        for adapter in adapters:
             a, b = (weights[name] for name in self.names_of(adapter))
             narrow = F.linear(F.dropout(rows.to(a.dtype), adapter.dropout, training), a)
             if adapter.half is None and a.dtype == out.dtype:

@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 from ductile.layout.chunks import chunks
+from ductile.nn.native.library import call
+from ductile.nn.native.state import are_flat
 from ductile.optim.adamw import cautiously
 from ductile.optim.muon_plan import Matrix
 from ductile.optim.newton_schulz import orthogonalise
@@ -74,6 +76,10 @@ def muon_update(
 
 def _direction(parameter: MuonParameter, slots: slice, options: Muon, out: Tensor) -> None:
     beta = options.momentum
+    if are_flat(wide := [parameter.momentum[slots], parameter.gradient[slots]], [out]):
+        damped = 1.0 if parameter.first else 1 - options.dampening
+        kept, ahead = (1 - beta, 1 - beta) if options.form == "ema" else (damped, 1.0)
+        return call("muon_direction", *wide, out, len(out), beta, kept, ahead, options.nesterov)
     for stored, gradient, direction in chunks(parameter.momentum[slots], parameter.gradient[slots], out):
         gradient = gradient.float()
         if options.form == "ema":
@@ -103,6 +109,8 @@ def _scaling(shape: tuple[int, ...], role: Role, options: Muon) -> float:
 
 
 def _apply(weight: Tensor, update: Tensor, rate: float, decay: float, cautious: bool) -> None:
+    if not (decay and cautious) and are_flat([weight], [update]):
+        return call("muon_apply", weight, update, len(weight), 1 - decay, rate)
     for stored, direction in chunks(weight, update):
         values = stored.float()
         if decay and cautious:

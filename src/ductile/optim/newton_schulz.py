@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ductile.nn.native.products import is_ours, product, symmetric_product
 from ductile.state.options import Coefficients, Muon
 
 _MIN_NORM = 1e-7
@@ -15,7 +16,11 @@ def orthogonalise(matrix: Tensor, options: Muon) -> Tensor:
     """Newton-Schulz iterations in the matrix's dtype."""
     tall = matrix.shape[0] > matrix.shape[1]
     # Keeps the bits: a fresh copy is aligned the same way on every layout, and each matrix gets products of its own.
-    x = (matrix.T if tall else matrix).clone(memory_format=torch.contiguous_format)
+    # Our own kernel reads either order as fast, so for it nothing is transposed.
+    if tall and is_ours(matrix):
+        x = matrix.clone(memory_format=torch.contiguous_format).T
+    else:
+        x = (matrix.T if tall else matrix).clone(memory_format=torch.contiguous_format)
     wide = torch.promote_types(x.dtype, torch.float32)
     x = x.div_(torch.linalg.vector_norm(x, dtype=wide).clamp_(min=_MIN_NORM))
     schedule = [options.coefficients[min(step, len(options.coefficients) - 1)] for step in range(options.steps)]
@@ -41,7 +46,7 @@ def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
         gram = _symmetric(z, half, half, a)
         a, z = next_a, _symmetric(gram, gram, gram, b, c)
         lead, rest = lead * a, _symmetric(z, rest, rest, a).add_(z, alpha=lead)
-    return torch.addmm(x, rest, x, beta=lead)
+    return product(rest, x, x, beta=lead) if x.is_contiguous() else product(x.T, rest.T, x.T, beta=lead).T
 
 
 def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
@@ -49,6 +54,8 @@ def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: f
 
     A CPU computes it a band of rows at a time, from the diagonal on, and mirrors the rest.
     """
+    if is_ours(left, right):
+        return symmetric_product(left, right, added, beta=beta, alpha=alpha)
     size = len(left)
     added = left.new_empty(()).expand(size, size) if added is None else added
     if not left.is_cpu or size < 2 * _BAND:

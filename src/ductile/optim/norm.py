@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ductile.layout.chunks import chunks
+from ductile.nn.native.library import call
+from ductile.nn.native.state import are_flat
 from ductile.transport.group import Group
 
 _BITS = 28  # scaled magnitudes are below 2**28, so that a block of squares is below 2**62
@@ -38,7 +40,9 @@ def tensor_norms(pieces: Sequence[Tensor], group: Group) -> list[float]:
     for piece, magnitude, total in zip(pieces, largest, sums, strict=True):
         wide = piece.dtype == torch.float64
         shifts.append(min(_BITS - math.frexp(magnitude)[1], 1023 if wide else 127))  # the factor itself must be finite
-        if 0 < magnitude < math.inf:
+        if 0 < magnitude < math.inf and are_flat([piece]):
+            call("sum_squares", piece, piece.numel(), 2.0 ** shifts[-1], total)
+        elif 0 < magnitude < math.inf:
             for (part,) in chunks(piece):
                 scaled = (part if wide else part.float()) * 2.0 ** shifts[-1]
                 squares = scaled.mul_(scaled).to(torch.int64)

@@ -144,14 +144,19 @@ class Dispatch:
             stacks = {self._names[name]: s for b in trained for name, s in self._gradient_stacks(b, accumulator)}
             for expert, groups in _by_expert(g for g in wanted if size == 1 or g.source == source):
                 weights = {name: weight for name, weight in self._weights[expert].items() if weight.requires_grad}
+                sums = self._weights[expert].sums
+                sums.update((name, stacks[name][expert]) for name in weights)
                 for group in groups:
                     graph = self._graph_of(group, route, accumulator)
                     d_inputs, *d_weights = torch.autograd.grad(
-                        [graph.output], [graph.inputs, *weights.values()], [group.take(arrived)], materialize_grads=True
+                        [graph.output], [graph.inputs, *weights.values()], [group.take(arrived)], allow_unused=True
                     )
-                    group.put(d_inputs, results)
+                    if d_inputs is not None:
+                        group.put(d_inputs, results)
                     for name, gradient in zip(weights, d_weights, strict=True):
-                        stacks[name][expert].add_(gradient)
+                        if gradient is not None:  # or it is unused, or its product has added it already
+                            sums[name].add_(gradient)
+                sums.clear()
                 self._weights[expert].decoded.clear()
             if size > 1 and self._first < self._last:
                 accumulator.finish()

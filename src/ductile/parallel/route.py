@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.layout.owners import Boundaries
+from ductile.nn.native.products import is_ours
 from ductile.transport.group import Group
 
 _CPU_ROWS = 16  # a CPU builds a new 16-bit kernel for each shape, so groups are padded to a few sizes
+_TILE_ROWS = 8  # our own kernel needs no such thing, and computes this many rows at once anyway
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +27,15 @@ class Rows:
     def take(self, rows: Tensor, index: Tensor | None = None) -> Tensor:
         """Keeps the bits: a fresh copy has the same alignment wherever the group lay among the received rows."""
         count = sum(part.stop - part.start for part in self.slices.values())
-        out = rows.new_empty(count + (-count % _CPU_ROWS if rows.is_cpu and rows.itemsize == 2 else 0), rows.shape[1])
+        step = _TILE_ROWS if is_ours(rows) else _CPU_ROWS if rows.is_cpu and rows.itemsize == 2 else 1
+        out = rows.new_empty(count + -count % step, rows.shape[1])
         parts = [(rows if index is None else index)[part] for part in self.slices.values()]
         if index is None:
             torch.cat(parts, out=out[:count])
         else:
-            torch.index_select(rows, 0, torch.cat(parts), out=out[:count])
-        out[count:] = 0
+            torch.index_select(rows, 0, parts[0] if len(parts) == 1 else torch.cat(parts), out=out[:count])
+        if count % step:
+            out[count:].zero_()
         return out
 
     def put(self, values: Tensor, rows: Tensor) -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from ductile.nn.native.library import kernels_in_use
+
 _RANKS_A_HOST = 8
 
 
@@ -33,7 +35,8 @@ def environment(device: torch.device) -> dict[str, str]:
     else:
         extras = {"bf16": torch.cpu._is_avx512_bf16_supported(), "AMX": torch.cpu._is_amx_tile_supported()}
         processor = " ".join(["CPU", torch.backends.cpu.get_cpu_capability(), *(k for k, has in extras.items() if has)])
-    return {"processor": processor, "torch": str(torch.__version__), "transformers": transformers.__version__}
+    facts = {"processor": processor, "torch": str(torch.__version__), "transformers": transformers.__version__}
+    return facts if device.type == "cuda" else facts | {"kernels": kernels_in_use()}
 
 
 def peak_memory_mb(device: torch.device) -> float:

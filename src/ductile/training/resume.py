@@ -99,6 +99,7 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
             f"the run cannot resume as it was: {'; '.join(changes.values())}. "
             "Undo that, use a new `output`, or pass --accept-changes"
         )
+    was = {"kernels": "torch", **saved.environment}
     rounding = [changes.pop(key) for key in _ROUNDING if key in changes]
     rounding += [
         f"{key} was {before[key]} and is now {after[key]}"
@@ -106,9 +107,9 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
         if before[key] != after[key]
     ]
     rounding += [
-        f"{key} was {saved.environment.get(key)} and is now {value}"
+        f"{key} was {was.get(key)} and is now {value}"
         for key, value in now.environment.items()
-        if saved.environment.get(key) != value
+        if was.get(key) != value
     ]
     notices = [f"Accepted: {'; '.join(changes.values())}."] if changes else []
     if rounding:

@@ -1,0 +1,184 @@
+"""Running a bf16 transformers model's layers through our CPU kernels.
+
+No module is recognised by its name alone. Its own code is run on a sample, and a kernel stands in for it only if the
+kernel's plain form gives the very same values. On other devices and dtypes, the model's own code still runs.
+"""
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ductile.nn.attention import unwatched, with_fast_attention
+from ductile.nn.experts import routing_of
+from ductile.nn.native.layers import can_rotate, plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
+from ductile.nn.native.library import takes
+from ductile.nn.native.products import linear
+from ductile.parallel.unit import default_units
+
+_ROTARY = "apply_rotary_pos_emb"
+_MATRICES = ("gate_proj", "up_proj", "down_proj")
+
+
+def use_our_kernels(model: Any) -> None:
+    if not torch.cpu._is_avx512_bf16_supported():
+        return
+    verdicts: dict[object, bool] = {}
+
+    def shown(probe: Callable[[Any], bool], module: nn.Module) -> bool:
+        settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | tuple | None)}
+        parts = [(name, type(child)) for name, child in module.named_children()]
+        key = probe, type(module), repr((settings, parts, [p.shape for p in module.parameters()]))
+        if key not in verdicts:
+            verdicts[key] = probe(module)
+        return verdicts[key]
+
+    for module in (module for module in model.modules() if "forward" not in vars(module)):
+        if _looks_like_a_norm(module) and shown(_is_rms_norm, module):
+            vars(module)["forward"] = functools.partial(_norm, module)
+        elif type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
+            vars(module)["forward"] = functools.partial(_look_up, module)
+    for layer in default_units(model):
+        for module in (module for module in layer.modules() if "forward" not in vars(module)):
+            if type(module) is nn.Linear:
+                vars(module)["forward"] = functools.partial(_linear, module)
+            elif module._modules.keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
+                vars(module)["forward"] = functools.partial(_feed_forward, module)
+            elif routing_of(module) and hasattr(module, "_apply_gate") and shown(_gates_by_swiglu, module):
+                vars(module)["_apply_gate"] = functools.partial(_gate, module)
+            elif forward := _with_our_rotary(type(module).forward):
+                vars(module)["forward"] = types.MethodType(forward, module)
+        # Watching for calls of torch's attention slows every other call, so only attention modules are watched.
+        watched = [child for child in layer.children() if any(hasattr(m, "is_causal") for m in child.modules())]
+        for part in watched if watched and all(map(_has_forward, watched)) else [layer]:
+            vars(part)["forward"] = with_fast_attention(part.forward)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _linear(module: nn.Linear, input: Tensor) -> Tensor:
+    if type(module) is not nn.Linear:  # It has been packed or adapted since.
+        return type(module).forward(module, input)
+    return unwatched(linear, input, module.weight, module.bias)
+
+
+def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
+    """A sharded table's gradient is sparse, so a tied head's gradient takes it without a second dense tensor."""
+    if type(module) is nn.Embedding and takes(module.weight) and module.weight.grad_fn is not None:
+        return F.embedding(input, module.weight, module.padding_idx, sparse=True)
+    return type(module).forward(module, input)
+
+
+def _eps(module: nn.Module) -> Any:
+    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+
+
+def _looks_like_a_norm(module: nn.Module) -> bool:
+    dims = {name: p.ndim for name, p in module.named_parameters()}
+    return dims == {"weight": 1} and isinstance(_eps(module), float) and not module._modules and not module._buffers
+
+
+def _norm(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 1 and not kwargs and takes(args[0], module.weight):
+        return unwatched(rms_norm, args[0], module.weight, _eps(module))
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _is_rms_norm(module: Any) -> bool:
+    def theirs(x: Tensor, weight: Tensor) -> Tensor:
+        return _stand_in(module, _parameters={"weight": weight}).forward(x)
+
+    width, ours = len(module.weight), functools.partial(plain_rms_norm, eps=_eps(module))
+    return all(_same(theirs, ours, [(*rows, width), (width,)]) for rows in [(3,), (2, 3), (1, 2, 3)])
+
+
+def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 1 and not kwargs and takes(args[0]):
+        return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _is_swiglu(module: Any) -> bool:
+    def theirs(x: Tensor, *factors: Tensor) -> Tensor:
+        matrices = {name: factor.mul for name, factor in zip(_MATRICES, factors, strict=True)}
+        return _stand_in(module, _modules={**module._modules, **matrices}).forward(x)
+
+    def ours(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return down * plain_swiglu(gate * x, up * x)
+
+    return _same(theirs, ours, [(2, 9, 32), (32,), (32,), (32,)])
+
+
+def _gate(module: Any, gate_up: Tensor) -> Tensor:
+    return swiglu(gate_up) if takes(gate_up) else type(module)._apply_gate(module, gate_up)
+
+
+def _gates_by_swiglu(module: Any) -> bool:
+    return _same(module._apply_gate, plain_swiglu, [(18, 64)])
+
+
+@functools.cache
+def _with_our_rotary(forward: Any) -> Any:
+    """A copy of an attention's forward that finds our function under its rotary's name. The original is untouched."""
+    if not isinstance(forward, types.FunctionType):
+        return None
+    names, cells = forward.__globals__, forward.__closure__
+    if inner := getattr(forward, "__wrapped__", None):  # A decorator holds the function in its closure.
+        if not (changed := _with_our_rotary(inner)) or types.CellType(inner) not in (cells := cells or ()):
+            return None
+        cells = tuple(types.CellType(changed) if cell == types.CellType(inner) else cell for cell in cells)
+    elif _ROTARY in forward.__code__.co_names and _ROTARY in names and _rotates_halves(names[_ROTARY]):
+        names = {**names, _ROTARY: functools.partial(_rotary, names[_ROTARY])}
+    else:
+        return None
+    made = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    made.__kwdefaults__, made.__signature__ = forward.__kwdefaults__, inspect.signature(forward)  # type: ignore[attr-defined]
+    return made
+
+
+def _rotary(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 4 and not kwargs and all(unwatched(can_rotate, x, *args[2:]) for x in args[:2]):
+        return unwatched(rotate, args[0], *args[2:]), unwatched(rotate, args[1], *args[2:])
+    return theirs(*args, **kwargs)
+
+
+def _rotates_halves(theirs: Callable[..., Any]) -> bool:
+    return _same(
+        lambda *inputs: torch.cat(theirs(*inputs), dim=1),
+        lambda query, key, *angles: torch.cat([plain_rotate(x, *angles) for x in (query, key)], dim=1),
+        [(2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8)],
+    )
+
+
+def _stand_in(module: nn.Module, **parts: Any) -> Any:
+    twin = copy.copy(module)
+    vars(twin).update(parts, training=True)
+    return twin
+
+
+def _same(theirs: Callable[..., Tensor], ours: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]]) -> bool:
+    """In values and gradients, with nothing drawn at random. Small inputs show an epsilon, and large ones a clamp."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        state = torch.get_rng_state()
+        for size in (1e-3, 1.0, 1e3):
+            drawn = (torch.randn(shape, generator=generator, device="cpu") * size for shape in shapes)
+            inputs = [values.bfloat16().requires_grad_() for values in drawn]
+            try:
+                results = [function(*inputs) for function in (theirs, ours)]
+                mix = torch.randn(results[1].shape, generator=generator, device="cpu").bfloat16()
+                gradients = [torch.autograd.grad(result, inputs, mix) for result in results]
+            except Exception:  # It takes other arguments, or other shapes.
+                return False
+            close = all((a - b).float().norm() <= 0.02 * b.float().norm() for a, b in zip(*gradients, strict=True))
+            if not close or results[0].dtype != results[1].dtype or not torch.equal(*results):
+                return False
+        return torch.equal(state, torch.get_rng_state())

@@ -1,0 +1,138 @@
+"""The steps of a transformer layer that have kernels. Each function falls back on its `plain_` form."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ductile.nn.native.library import call, first_order, takes
+
+_SUMMED_ROWS = 128  # of a norm's weight gradient, by one thread
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return weight * (wide * (wide.square().mean(dim=-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    fits = takes(x, weight) and weight.shape == x.shape[-1:]
+    return _RmsNorm.apply(x, weight, eps) if fits else plain_rms_norm(x, weight, eps)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x, weight, width = x.contiguous(), weight.contiguous(), x.shape[-1]
+        out, factors = torch.empty_like(x), x.new_empty(x.numel() // width, dtype=torch.float32)
+        call("rms_norm", x, weight, out, factors, factors.numel(), width, eps)
+        ctx.save_for_backward(x, weight, factors)
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, factors = ctx.saved_tensors
+        rows, width, d_x = factors.numel(), x.shape[-1], torch.empty_like(x)
+        parts = factors.new_zeros(-(-rows // _SUMMED_ROWS), width) if ctx.needs_input_grad[1] else None
+        call("rms_norm_backward", x, weight, factors, d_out.contiguous(), d_x, parts, rows, width, _SUMMED_ROWS)
+        return d_x, None if parts is None else parts.sum(dim=0).to(weight.dtype), None
+
+
+def plain_swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    gate, up = gate.chunk(2, dim=-1) if up is None else (gate, up)
+    return F.silu(gate) * up
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """silu(gate) x up. Without `up`, the two are the halves of `gate`."""
+    fits = takes(gate) and gate.shape[-1] % 2 == 0 if up is None else takes(gate, up) and gate.shape == up.shape
+    return _Swiglu.apply(gate, up) if fits else plain_swiglu(gate, up)
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None) -> Tensor:
+        gate, up = gate.contiguous(), None if up is None else up.contiguous()
+        width = gate.shape[-1] // (2 if up is None else 1)
+        out = gate.new_empty(*gate.shape[:-1], width)
+        call("swiglu", gate, _up(gate, up), gate.shape[-1], out, out.numel() // width, width)
+        ctx.save_for_backward(gate, up)
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
+        gate, up = ctx.saved_tensors
+        d_gate, d_up, width = torch.empty_like(gate), None if up is None else torch.empty_like(up), d_out.shape[-1]
+        gradients = d_out.contiguous(), d_gate, _up(d_gate, d_up)
+        call("swiglu_backward", gate, _up(gate, up), gate.shape[-1], *gradients, d_out.numel() // width, width)
+        return d_gate, d_up
+
+
+def _up(gate: Tensor, up: Tensor | None) -> Tensor:
+    return gate[..., gate.shape[-1] // 2 :] if up is None else up
+
+
+def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+
+def can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if not takes(x, cos, sin) or x.ndim != 4 or x.shape[3] % 2 or cos.requires_grad or sin.requires_grad:
+        return False
+    return cos.shape == sin.shape and cos.shape[1:] == x.shape[2:] and cos.shape[0] in (1, x.shape[0])
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions for [rows, heads, length, width], whose halves pair up. Angles have no heads."""
+    return _Rotate.apply(x, cos, sin) if can_rotate(x, cos, sin) else plain_rotate(x, cos, sin)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(x, cos, sin, backward=False)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+        return _rotated(d_out, *ctx.saved_tensors, backward=True), None, None
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> Tensor:
+    rows, heads, length, width = x.shape
+    out = x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1))
+    angles = (angle.expand(rows, length, width).contiguous() for angle in (cos, sin))
+    call("rotate", x.transpose(1, 2).contiguous(), *angles, out, rows * length, heads, width // 2, backward)
+    return out
+
+
+def plain_combine(rows: Tensor, weights: Tensor) -> Tensor:
+    return (rows * weights[..., None]).sum(dim=1)
+
+
+def combine(rows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weighted sums of [tokens, choices, width]. Keeps the bits: a token's rows are added in their order."""
+    fits = takes(rows) and dtype == rows.dtype and weights.shape == rows.shape[:2] and weights.itemsize <= 4
+    return _Combine.apply(rows, weights.float()) if fits else plain_combine(rows, weights).to(dtype)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor) -> Tensor:
+        rows, weights, out = rows.contiguous(), weights.contiguous(), rows.new_empty(rows.shape[::2])
+        call("combine", rows, weights, out, *rows.shape)
+        ctx.save_for_backward(rows, weights)
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        rows, weights = ctx.saved_tensors
+        d_rows, d_weights = torch.empty_like(rows), torch.empty_like(weights)
+        call("combine_backward", rows, weights, d_out.contiguous(), d_rows, d_weights, *rows.shape)
+        return d_rows, d_weights

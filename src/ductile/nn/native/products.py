@@ -1,0 +1,110 @@
+"""Matrix products, by our kernel where that is the faster one, and otherwise by torch."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ductile.nn.native.library import call, first_order, takes
+
+_STORE, _ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.c
+_MAX_THREADS = 4  # the kernel divides its work in a simple way
+_has_amx = functools.cache(torch.cpu._is_amx_tile_supported)  # torch's products use it, and are then far faster
+
+
+def is_ours(*operands: Tensor) -> bool:
+    """Keeps the bits: this follows from the dtype, the CPU and the thread count, and from nothing about the layout."""
+    return takes(*operands) and not _has_amx() and torch.get_num_threads() <= _MAX_THREADS
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    added: Tensor | None = None,
+    *,
+    beta: float = 1.0,
+    alpha: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """alpha x left right + beta x added, outside autograd. `out` may be `added`."""
+    if is_ours(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
+        out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
+        return _run(left, right, out, _STORE, added, alpha, beta)
+    if added is None and alpha == 1:
+        return torch.mm(left, right, out=out)
+    added, beta = (left.new_empty(()), 0) if added is None else (added, beta)
+    return torch.addmm(added, left, right, beta=beta, alpha=alpha, out=out)
+
+
+def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
+    """`product`, for operands that are ours and a result that is symmetric. Only half of it is computed."""
+    return _run(left, right, left.new_empty(len(left), len(left)), _SYMMETRIC, added, alpha, beta)
+
+
+def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
+    """`sums += product(left, right)`. Keeps the bits: it is rounded before it is added, as if it had travelled."""
+    if is_ours(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
+        _run(left, right, sums, _ADD_ROUNDED, None, 1.0, 0.0)
+    else:
+        sums.add_(product(left, right))
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    fits = weight.ndim == 2 and input.ndim and input.shape[-1] == weight.shape[1]
+    if fits and (
+        is_ours(input, weight) if bias is None else bias.shape == weight.shape[:1] and is_ours(input, weight, bias)
+    ):
+        return _Linear.apply(input, weight, bias)
+    return F.linear(input, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    """It runs hundreds of times a pass, each time on a cold cache, so it makes no views and calls the kernel itself."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        for_x, for_weight, _ = ctx.needs_input_grad
+        x, weight, bias = x.contiguous(), strided(weight), None if bias is None else bias.contiguous()
+        (outputs, inputs), (by_output, by_input), shape = weight.shape, weight.stride(), x.shape
+        rows, out = x.numel() // inputs, x.new_empty((*shape[:-1], outputs))
+        operands = x, inputs, 1, weight, by_input, by_output
+        call("product", *operands, rows, inputs, outputs, out, outputs, _STORE, bias, 0, 1.0, 1.0)
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        ctx.sizes = shape, rows, inputs, outputs
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        (x, weight), (shape, rows, inputs, outputs), d_out = ctx.saved_tensors, ctx.sizes, d_out.contiguous()
+        d_x = None if weight is None else d_out.new_empty(shape)
+        d_weight = None if x is None else d_out.new_empty((outputs, inputs))
+        result = inputs, _STORE, None, 0, 1.0, 0.0
+        if weight is not None:
+            call("product", d_out, outputs, 1, weight, *weight.stride(), rows, outputs, inputs, d_x, *result)
+        if x is not None:
+            call("product", d_out, 1, outputs, x.contiguous(), inputs, 1, outputs, rows, inputs, d_weight, *result)
+        return d_x, d_weight, d_out.view(rows, outputs).sum(dim=0) if ctx.needs_input_grad[2] else None
+
+
+def strided(matrix: Tensor) -> Tensor:
+    """With a stride of 1, as the kernels need."""
+    return matrix if 1 in matrix.stride() else matrix.contiguous()
+
+
+def _run(
+    left: Tensor, right: Tensor, out: Tensor, mode: int, added: Tensor | None, alpha: float, beta: float
+) -> Tensor:
+    (rows, depth), (other_depth, columns) = left.shape, right.shape
+    if depth != other_depth or out.shape != (rows, columns):
+        raise RuntimeError(f"{tuple(left.shape)} times {tuple(right.shape)} cannot give {tuple(out.shape)}")
+    left, right = strided(left), strided(right)
+    if added is not None:
+        added = added.expand(rows, columns)
+        added = added if added.stride(1) == 1 else added.contiguous()
+    result = out, out.stride(0), mode, added, 0 if added is None else added.stride(0)
+    call("product", left, *left.stride(), right, *right.stride(), rows, depth, columns, *result, alpha, beta)
+    return out

@@ -1,0 +1,62 @@
+"""Which of a model's modules our kernels stand in for."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.llama import modeling_llama
+
+from ductile.models import kernels
+from ductile.models.build import build_on_meta
+from tests import tiny
+from tests.toy import assert_close
+
+pytestmark = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the kernels need AVX-512 bf16")
+
+
+def replaced(kind, **settings):
+    layer = build_on_meta(tiny.config_of(kind, **settings), torch.bfloat16).model.layers[0]
+    found = {
+        "norm": "forward" in vars(layer.post_attention_layernorm),
+        "gate": "forward" in vars(layer.mlp) or "_apply_gate" in vars(getattr(layer.mlp, "experts", layer)),
+        "rotary": kernels._with_our_rotary(type(layer.self_attn).forward),
+    }
+    return {name for name, ours in found.items() if ours}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        ("llama", {}, {"norm", "gate", "rotary"}),
+        ("qwen3_moe", tiny.MIXTURES["qwen3_moe"], {"norm", "gate", "rotary"}),
+        ("llama", {"hidden_act": "gelu"}, {"norm", "rotary"}),
+        ("gemma", {}, {"rotary"}),  # its norm adds one to the weight
+        ("gpt_oss", tiny.MIXTURES["gpt_oss"], set()),  # a clamped gate, and angles of half the width
+        ("helium", {}, {"gate"}),  # neighbours rotate together
+    ],
+)
+def test_only_what_computes_the_same_is_replaced(kind, settings, expected):
+    assert replaced(kind, **settings) == expected
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.clamp(max=500), lambda x: nn.functional.dropout(x, 1e-9), lambda x: x / 2 + x.detach() / 2]
+)
+def test_a_feed_forward_that_differs_a_little_keeps_its_own_code(change):
+    class Changed(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * change(self.up_proj(x)))
+
+    assert not kernels._is_swiglu(Changed(tiny.config_of("llama")))
+
+
+def test_a_model_gives_the_same_gradients_and_transformers_is_untouched():
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForCausalLM.from_config(tiny.config_of("qwen3"), dtype=torch.bfloat16)
+    names = dict(vars(transformers.models.qwen3.modeling_qwen3))
+    kernels.use_our_kernels(ours := copy.deepcopy(stock))
+    rows = tiny.random_rows(4)
+    assert_close(tiny.gradients(ours, rows)[1], tiny.gradients(stock, rows)[1], 0.03)
+    assert vars(transformers.models.qwen3.modeling_qwen3) == names

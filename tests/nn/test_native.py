@@ -1,0 +1,222 @@
+"""Each kernel against plain torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ductile.nn import nf4
+from ductile.nn.attention import _CausalAttention
+from ductile.nn.loss import head_cross_entropy_sum
+from ductile.nn.native import layers, library, products
+from ductile.nn.native.attention import NativeAttention
+from ductile.nn.native.state import add_in_order
+from ductile.nn.projection import Adapter, Projection
+from ductile.optim import muon
+from ductile.optim.newton_schulz import orthogonalise
+from ductile.optim.norm import tensor_norms
+from ductile.state.options import Muon, Role
+from tests.toy import assert_close, assert_same_bits
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cpu._is_avx512_bf16_supported() and shutil.which(os.environ.get("CC", "gcc")))
+    or os.environ.get("CC") == "false",
+    reason="the kernels need AVX-512 bf16 and a compiler",
+)
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    monkeypatch.setattr(products, "_has_amx", lambda: False)
+    assert library.available()
+    torch.manual_seed(0)
+
+
+def drawn(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def shifted(tensor):
+    """The same values at an odd address, with NaN on both sides."""
+    room = torch.full((tensor.numel() + 128,), torch.nan, dtype=tensor.dtype)
+    return room[33 : 33 + tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+def results(function, inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*inputs)
+    mix = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    return dict(enumerate([out.detach(), *torch.autograd.grad(out, inputs, mix.to(out.dtype))]))
+
+
+def check(function, reference, inputs, tolerance=6e-3):
+    """Close to fp64, and the same bits at other addresses and on three threads."""
+    actual = results(function, inputs)
+    assert_close(actual, results(reference, [tensor.double() for tensor in inputs]), tolerance)
+    assert_same_bits(results(function, [*map(shifted, inputs)]), actual)
+    torch.set_num_threads(3)
+    try:
+        assert_same_bits(results(function, inputs), actual)
+    finally:
+        torch.set_num_threads(1)
+    return actual
+
+
+def without_kernels(monkeypatch, function):
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "_kernels", dict)
+        return function()
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 38, 22), (64, 64, 64), (33, 1, 65), (530, 2101, 35), (3, 37, 4200)])
+def test_a_linear_layer_equals_torchs(sizes):
+    rows, inputs, outputs = sizes
+    check(products.linear, F.linear, [drawn(1, rows, inputs), drawn(outputs, inputs), drawn(outputs)])
+
+
+def test_a_products_bits_depend_on_neither_the_operands_order_in_memory_nor_the_other_rows():
+    left, right = drawn(45, 77), drawn(77, 70)
+    expected = products.product(left, right)
+    for a in (left, left.T.contiguous().T, torch.stack([left, left], dim=2)[..., 0]):
+        for b in (right, right.T.contiguous().T):
+            assert torch.equal(products.product(a, b), expected)
+    assert torch.equal(products.product(left[3:8], right[:, 31:]), expected[3:8, 31:])
+    room = torch.ones(50, 80)
+    products.add_product(room[:45, :70], left, right)
+    assert torch.equal(room, F.pad(expected.float(), (0, 10, 0, 5)) + 1)
+
+
+@pytest.mark.parametrize("size", [5, 32, 101, 600])
+def test_a_symmetric_product_equals_the_whole_one(size):
+    x = drawn(size, 2060 if size == 600 else 41)
+    gram = products.product(x, x.T)
+    expected = products.product(x, x.T, gram, beta=0.5, alpha=-2)
+    assert torch.equal(products.symmetric_product(x, x.T, gram, beta=0.5, alpha=-2), expected)
+
+
+@pytest.mark.parametrize(("length", "width", "value_width"), [(1, 8, 8), (7, 10, 6), (64, 64, 64), (203, 33, 70)])
+def test_both_attentions_equal_torchs(length, width, value_width):
+    def reference(*inputs):
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.2, enable_gqa=True).transpose(1, 2)
+
+    inputs = [drawn(2, 6, length, width), drawn(2, 2, length, width), drawn(2, 2, length, value_width)]
+    actual = check(lambda *heads: NativeAttention.apply(*heads, 0.2), reference, inputs)
+    assert_close(results(lambda *heads: _CausalAttention.apply(*heads, 0.2), inputs), actual, 0.015)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (2, 150, 38), (5, 64)])
+def test_the_norm_and_the_gate_equal_their_plain_forms(shape):
+    def norm(x, weight):
+        return F.rms_norm(x, x.shape[-1:], weight, 0.1)
+
+    x, other, weight = drawn(*shape) * 4, drawn(*shape), drawn(shape[-1])
+    out = check(lambda *inputs: layers.rms_norm(*inputs, 0.1), norm, [x, weight])[0]
+    assert_close({0: out}, {0: layers.plain_rms_norm(x, weight, 0.1)}, 1e-3)
+    apart = check(layers.swiglu, layers.plain_swiglu, [x, other])
+    fused = check(layers.swiglu, layers.plain_swiglu, [torch.cat([x, other], dim=-1)])
+    assert_same_bits(fused, {0: apart[0], 1: torch.cat([apart[1], apart[2]], dim=-1)})
+
+
+def test_combining_a_tokens_experts_equals_its_plain_form():
+    check(lambda *inputs: layers.combine(*inputs, torch.bfloat16), layers.plain_combine, [drawn(7, 3, 38), drawn(7, 3)])
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 10), (2, 64)])
+def test_rotary_positions_have_the_bits_of_their_plain_form(rows, width):
+    x, angles = drawn(2, 3, 5, width), (drawn(rows, 5, width), drawn(rows, 5, width))
+    actual, expected = (results(lambda x, f=f: f(x, *angles), [x]) for f in (layers.rotate, layers.plain_rotate))
+    assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("transform", [None, lambda z: z / 4, lambda z: torch.tanh(z / 3) * 3])
+def test_the_head_equals_full_logits(transform):
+    labels, weights = torch.randint(2309, (37,)), torch.rand(37)
+
+    def reference(*inputs):
+        return (
+            F.cross_entropy((transform or torch.clone)(F.linear(*inputs)), labels, reduction="none") * weights
+        ).sum()
+
+    inputs = [drawn(37, 38), drawn(2309, 38) / 8, drawn(2309)]
+    check(lambda *inputs: head_cross_entropy_sum(*inputs, labels, weights, transform), reference, inputs, 0.01)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        head_cross_entropy_sum(*inputs, labels + 2309, weights, transform)
+
+
+@pytest.mark.parametrize("sizes", [(9, 38, 22, 3), (1, 5, 7, 1), (520, 2060, 70, 40)])
+def test_an_adapter_equals_its_plain_form(sizes):
+    count, inputs, outputs, rank = sizes
+    projection = Projection("weight", outputs, inputs, torch.bfloat16, bias="bias", adapters=(Adapter(rank, 6.0),))
+
+    def adapted(rows, *weights):
+        return projection(dict(zip(("weight", "bias", "lora_A", "lora_B"), weights, strict=True)), rows, True)
+
+    shapes = (count, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)
+    check(adapted, adapted, [drawn(*shape) for shape in shapes])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_is_not_hidden(bad):
+    x = drawn(1, 1, 4, 8)
+    x[..., 2, 3] = bad
+    labels, clean = torch.zeros(4, dtype=torch.int64), drawn(1, 1, 4, 8)
+    for out in (
+        layers.swiglu(x, clean),
+        layers.rms_norm(x, drawn(8), 1e-6),
+        NativeAttention.apply(x, clean, clean, 1.0),
+        head_cross_entropy_sum(x[0, 0], drawn(5, 8), None, labels, torch.ones(4)),
+    ):
+        assert not out.isfinite().all()
+
+
+@pytest.mark.parametrize("block", [32, 64, 256])
+def test_nf4_is_decoded_to_the_same_bits(block):
+    codes = torch.randint(256, (67, block // 2), dtype=torch.uint8)
+    inputs = codes, torch.rand(67, 1) * torch.logspace(-42, 30, 67)[:, None], torch.bfloat16
+    assert torch.equal(nf4.decode_by_kernel(*inputs), nf4.decode_blocks(*inputs))
+
+
+@pytest.mark.parametrize(
+    "options", [Muon(), Muon(nesterov=False), Muon(form="sgd"), Muon(form="sgd", dampening=0.3, nesterov=False)]
+)
+def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, options):
+    start, parts = torch.randn(4, 3001) * torch.logspace(-41, 3, 3001), drawn(3, 3001)
+
+    def run():
+        sums, weight, gradient, momentum = start.clone()
+        add_in_order(sums, [*parts])
+        direction = torch.empty_like(parts[0])
+        muon._direction(muon.MuonParameter(weight, gradient, momentum, False, Role()), slice(None), options, direction)
+        muon._apply(weight, direction, 0.013, 0.07, False)
+        norms = torch.tensor(
+            tensor_norms([sums, gradient[:40], torch.full((5000,), 1.999)], alone), dtype=torch.float64
+        )
+        return dict(enumerate([sums, weight, momentum, direction, norms]))
+
+    assert_same_bits(run(), without_kernels(monkeypatch, run))
+
+
+@pytest.mark.parametrize("shape", [(38, 101), (101, 38)])
+@pytest.mark.parametrize("gram", [False, True])
+def test_orthogonalising_is_as_accurate_as_with_torchs_products(monkeypatch, shape, gram):
+    matrix = drawn(*shape)
+
+    def error():
+        return (orthogonalise(matrix, Muon(gram=gram)) - orthogonalise(matrix.double(), Muon(gram=gram))).norm()
+
+    assert error() < 1.2 * without_kernels(monkeypatch, error)
+
+
+def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):
+    code = (
+        "import torch; from ductile.nn.native import library, products; x = torch.ones(2, 2).bfloat16();"
+        "print(library.kernels_in_use(), products.linear(x, x).sum().item())"
+    )
+    (tmp_path / "file").touch()
+    environment = os.environ | {"CC": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path / "file")}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("torch 8.0\n", "")
