@@ -46,7 +46,7 @@ def test_any_rank_count_and_a_chain_of_mid_window_stops_give_the_same_bits(runs,
         (2, 3, "recompute=true"),
         (4, 5, "prefetch=false"),
         (1, 1, "checkpoint.keep=1"),
-        (3, 7, "keep_gathered=true"),
+        (3, 7, "keep_gathered=false"),
     ):
         assert "Stopped inside step" in runs.train("chain", world, *settings, free, stop=stop)
     assert "Finished" in runs.train("chain", 2, *settings)

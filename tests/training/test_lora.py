@@ -55,7 +55,7 @@ def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(ranks, tm
     runs.train("empty", 3, *settings, layout(3, [0, 1, 1, 5]))
     assert_same_run(runs, "empty")
     runs.train("moved", 4, *settings, layout(2, "{0: local, 1: [0, 3, 5]}"), "recompute=true", stop=9)
-    runs.train("moved", 2, *settings, "keep_gathered=true", stop=4)
+    runs.train("moved", 2, *settings, "keep_gathered=false", stop=4)
     resharded = ductile.reshard(tmp_path / "moved", tmp_path / "resharded", 5)
     assert ductile.diff(resharded, tmp_path / "moved") == []
     runs.train("moved", 2, *settings, layout(2, [0, 3, 5]))

@@ -46,7 +46,7 @@ def test_any_owners_and_a_mid_window_change_of_owners_give_the_same_bits(runs, p
         runs.train(name, world, *settings, layout(len(owners) - 1, owners))
         assert_same_run(runs, name)
     runs.train("moved", 4, *settings, layout(2, "{1: local, 2: [0, 5, 5]}"), "recompute=true", stop=3)
-    runs.train("moved", 2, *settings, "keep_gathered=true", stop=4)
+    runs.train("moved", 2, *settings, "keep_gathered=false", stop=4)
     runs.train("moved", 3, *settings, layout("all", "balanced"))
     assert_same_run(runs, "moved")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ductile.layout.chunks import chunks
 from ductile.layout.piece import Shape
+from ductile.nn.native.state import add_in_order
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
 
@@ -62,6 +62,11 @@ class Bucket:
         self.kept = False  # the whole weights stay, on every rank, for the rounds to come
         self.release()
 
+    @property
+    def gathered_bytes(self) -> int:
+        """What the whole weights take beside the pieces."""
+        return 0 if self._in_place else self._nbytes
+
     def pieces(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's view of a tensor that is laid out like `self.flat`."""
         return {p.name: flat[columns] for p, columns in zip(self.placements, self._columns, strict=True)}
@@ -93,24 +98,27 @@ class Bucket:
     def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
         """Add an exchange's result to the sums. `active` says which of its ranks had a microbatch."""
         if wanted := [row for row, counts in zip(arrived, active, strict=exact) if counts or not exact]:
-            for total, *parts in chunks(sums(), *wanted):
-                # Keeps the bits: one addition for each microbatch, in order, as a single process makes them.
-                for part in parts:
-                    total.add_(part)
+            add_in_order(sums(), wanted)
 
     def _outgoing(self, gradients: Sequence[Tensor | None], exact: bool) -> Tensor:
         dtype = self.compute_dtype if exact else torch.float32
-        # An absent gradient travels as zeros. A sum that starts at +0 is never -0, so adding them changes no bit.
         outgoing = self.flat.new_empty(self.group.world, len(self.flat), dtype=dtype)
-        ends = [*(columns.start for columns in self._columns[1:]), len(self.flat)]
-        for gradient, columns, end in zip(gradients, self._columns, ends, strict=True):
-            slots = columns.stop - columns.start
-            rows, rest = divmod(gradient.numel(), slots) if gradient is not None and slots else (0, 0)
-            outgoing[rows:, columns].zero_()
-            outgoing[:, columns.stop : end].zero_()
-            if gradient is not None and slots:
-                values = gradient.to_dense().reshape(-1)
-                outgoing[:rows, columns] = values[: rows * slots].view(rows, slots)
-                if rest:
-                    outgoing[rows, columns][:rest] = values[rows * slots :]
+        flats = [outgoing[0, :0] if gradient is None else gradient.to_dense().reshape(-1) for gradient in gradients]
+        self._pack(flats, range(self.group.world), outgoing)
         return outgoing
+
+    def _pack(self, flats: Sequence[Tensor], ranks: range, outgoing: Tensor) -> None:
+        """One row for each of these ranks, with its slice of each flat gradient."""
+        # An absent gradient travels as zeros. A sum that starts at +0 is never -0, so adding them changes no bit.
+        ends = [*(columns.start for columns in self._columns[1:]), len(self.flat)]
+        for flat, columns, end in zip(flats, self._columns, ends, strict=True) if ranks else ():
+            slots = columns.stop - columns.start
+            values = flat[ranks.start * slots : ranks.stop * slots]
+            rows, rest = divmod(len(values), slots) if slots else (0, 0)
+            if rows < len(ranks):
+                outgoing[rows:, columns].zero_()
+            if columns.stop < end:
+                outgoing[:, columns.stop : end].zero_()
+            outgoing[:rows, columns] = values[: rows * slots].view(rows, slots)
+            if rest:
+                outgoing[rows, columns][:rest] = values[rows * slots :]

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import xxhash
@@ -15,10 +16,13 @@ from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.nn.experts import Routing
+from ductile.nn.native.library import kernels_in_use
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.dispatch import Dispatch
 from ductile.parallel.grid import Groups, count_experts, find_experts
+from ductile.parallel.host_bucket import HostBucket
+from ductile.parallel.keeping import agree_on_keeping
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
 from ductile.parallel.tensor_buckets import SlicedBucket, WholeBucket
@@ -46,7 +50,7 @@ def shard(
     weights: Fill | None = None,
     recompute: bool = False,
     prefetch: bool = True,
-    keep_gathered: bool = False,
+    keep_gathered: bool | Literal["auto"] = False,
     exact: bool = True,
     expert_degree: int = 1,
     owners: Owners | Ownership = None,
@@ -69,7 +73,8 @@ def shard(
         recompute: Drop each unit's activations, and compute them again in backward.
         prefetch: Gather the next unit while this one runs.
         keep_gathered: Gather each unit once a window instead of twice a round. Every rank then holds all the weights,
-            in the compute dtype, until the window ends.
+            in the compute dtype, until the window ends. With "auto" it is on if they take at most a twentieth of
+            each rank's memory.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
         expert_degree: How many owners share each layer's `Experts`. It must divide the shard ranks, which are
             ranks / (`replicas` x `tensor_degree`).
@@ -100,6 +105,8 @@ def shard(
         for name, buffer in module.named_buffers():
             if buffer.is_meta:
                 raise InputError(f"the buffer {name} is on the meta device. Buffers are not sharded: fill it in")
+        if keep_gathered not in (True, False, "auto"):
+            raise InputError(f'keep_gathered must be True, False or "auto", not {keep_gathered!r}')
         if architecture == "":
             raise InputError("the architecture id must not be empty")
         schema = [
@@ -112,6 +119,9 @@ def shard(
             "replicas": replicas,
             "tensor_degree": tensor_degree,
             "expert_degree": ownership.degree,
+            "whose CPU kernels to use (with CC=false, all use torch's)": (
+                kernels_in_use() if exact and group.device.type == "cpu" else None
+            ),
             "the model's parameters or how to shard them": xxhash.xxh3_64_hexdigest(
                 repr((schema, settings, styles)).encode()
             ),
@@ -154,6 +164,9 @@ def shard(
                 whole = group.broadcast(p.value.detach().to(group.device).contiguous())
                 copy_from_whole(whole, p.placement.piece.span, pieces[p.placement.name])
 
+    if keep_gathered == "auto":
+        keep_gathered = agree_on_keeping((bucket for unit in built.values() for bucket in unit.buckets), group)
+
     # Nothing can be refused any more, so the module may change.
     for site in (site for unit in built.values() for site in unit.sites):
         site.module._parameters[site.attribute] = site.placeholder
@@ -188,7 +201,8 @@ def shard(
 def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit) -> Bucket:
     placements, first = [p.placement for p in same], same[0]
     if groups.tensor.world == 1 or first.placement.layer is not None:
-        return Bucket(placements, first.compute_dtype, groups.data_ranks(first.placement.layer))
+        kind = HostBucket if groups.all.device.type == "cpu" else Bucket
+        return kind(placements, first.compute_dtype, groups.data_ranks(first.placement.layer))
     if first.value in split.dims:
         dims = [split.dims[p.value] for p in same]
         return SlicedBucket(placements, first.compute_dtype, groups.replica, groups.tensor.world, dims)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
+from ductile.parallel.keeping import worth_keeping
 from ductile.planning.sizes import Bytes, Sizes, UnitSizes
 
 # Python with its libraries, and what glibc's heap loses to holes, as the benchmarks show them. A GPU's figure is of
@@ -32,12 +33,14 @@ class Estimate:
         return self.state + self.buffers + self.activations + self.process
 
 
-def estimate(sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, recompute: bool, cpu: bool) -> Estimate:
+def estimate(
+    sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, recompute: bool, cpu: bool, memory: float
+) -> Estimate:
+    """`memory` is what a rank has, which settles `keep_gathered: auto`."""
     recipe, size, tensor = sizes.recipe, grid.replica_ranks, grid.tensor
     tokens = min(recipe.batch.micro_rows, recipe.batch.step_rows) * recipe.data.max_length
     microbatches = -(-recipe.batch.step_rows // recipe.batch.micro_rows)
     rounds, passes = -(-microbatches // grid.data_ranks), 3 if recompute else 2
-    gathers = 1 if recipe.keep_gathered else 2 * rounds
     traffic = {True: 0.0, False: 0.0}  # by whether it stays within the host
 
     def receive(each: float, members: int, stride: int = 1) -> None:
@@ -53,14 +56,22 @@ def estimate(sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, re
             return unit.experts, 1
         return unit.experts * (max(b - a for a, b in itertools.pairwise(edges)) / edges[-1]), ownership.degree
 
-    mine, everything, gathered, kept = Bytes(), Bytes(), [], []
+    def gathered_of(unit: UnitSizes) -> Bytes:
+        experts, owners = split_of(unit)
+        # An owner of one rank adds straight to its sums, and uses frozen experts where they lie.
+        held = experts if size > owners else Bytes(gathered=experts.gradients)
+        return unit.whole + unit.sliced * (1 / tensor) + held
+
+    gathered, keep = [gathered_of(unit) for unit in (sizes.root, *sizes.layers)], recipe.keep_gathered
+    if keep == "auto":
+        keep = worth_keeping(sum(unit.gathered for unit in gathered), memory)
+    gathers = 1 if keep else 2 * rounds
+    mine, everything, kept = Bytes(), Bytes(), []
     for unit in (sizes.root, *sizes.layers):
         experts, owners = split_of(unit)
         holders, sliced = size // owners, unit.sliced * (1 / tensor)
         everything += unit.whole + unit.sliced + unit.experts
         mine += (unit.whole + unit.sliced) * (1 / size) + experts * (1 / holders)
-        # An owner of one rank adds straight to its sums, and uses frozen experts where they lie.
-        gathered.append(unit.whole + sliced + (experts if holders > 1 else Bytes(gathered=experts.gradients)))
         kept.append(tokens * (unit.shared + (unit.divided + unit.routed) / tensor))
 
         times = min(gathers, rounds) if unit is sizes.root else gathers
@@ -82,7 +93,7 @@ def estimate(sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, re
     largest = max(layers, key=lambda unit: unit.gathered, default=Bytes())
     # Weights are there as they arrive and in their order; gradients as computed, as sent and as received.
     buffers = root.gathered + 3 * root.gradients + 2 * largest.gathered + 3 * largest.gradients
-    buffers += sum(unit.gathered for unit in layers) if recipe.keep_gathered else 0
+    buffers += sum(unit.gathered for unit in layers) if keep else 0
     activations = sizes.head + (max(kept) + tokens * sizes.residual * len(layers) if recompute else sum(kept))
     update = (mine.sums if grid.replicas > 1 else 0) + min(_MUON_BUFFERS, 3 * mine.muon)
     buffers = max(buffers, update - activations)

@@ -10,6 +10,7 @@ from ductile.errors import InputError
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership, choose_owners
 from ductile.models.source import refusing
+from ductile.parallel.keeping import rank_memory
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
 from ductile.planning.estimate import estimate
@@ -19,6 +20,7 @@ from ductile.training.recipe import Recipe
 
 MAX_RANKS = 100_000
 _SHOWN = 10
+_GPU_BYTES = 80e9  # taken for a GPU that is neither here nor described
 
 
 def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | None) -> dict[str, Any]:
@@ -30,9 +32,11 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     with refusing(f"the sizes of {recipe.model} cannot be estimated"):
         sizes = measure(recipe, torch.device("cpu" if cpu else "cuda"))
     plan_split(sizes.module, default_units(sizes.module), grid.tensor)
+    here = torch.device("cpu" if cpu else "cuda")
+    room = memory or (rank_memory(here, host) if cpu or torch.cuda.is_available() else _GPU_BYTES)
 
     def row(grid: Grid, ownership: Ownership, recompute: bool) -> dict[str, Any]:
-        found = estimate(sizes, grid, ownership, host, recompute, cpu)
+        found = estimate(sizes, grid, ownership, host, recompute, cpu, room)
         layout = {"replicas": grid.replicas, "tensor": grid.tensor, "expert": ownership.degree, "recompute": recompute}
         return {**layout, **{key: round(value) for key, value in {"memory": found.memory, **asdict(found)}.items()}}
 

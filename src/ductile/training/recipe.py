@@ -192,9 +192,9 @@ class Recipe(Section):
     """compute each layer's activations again in backward, to save memory"""
     prefetch: bool = True
     """gather the next layer while this one runs"""
-    keep_gathered: bool = False
+    keep_gathered: bool | Literal["auto"] = "auto"
     """gather each layer once a step instead of twice a round. It is faster, and every rank then holds all the weights
-    in `precision`"""
+    in `precision`. `auto` is on if they take at most a twentieth of a rank's memory"""
     freeze: tuple[Text, ...] = ()
     """patterns of parameter names, such as `["*embed*"]`. Those are not trained, and are kept in `precision`"""
     data: Data

@@ -1,0 +1,35 @@
+"""Whether gathered weights are small enough to keep through a window."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ductile.parallel.bucket import Bucket
+from ductile.transport.group import Group
+
+_SHARE = 0.05
+_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # a container's
+
+
+def worth_keeping(gathered_bytes: float, memory: float) -> bool:
+    return gathered_bytes <= _SHARE * memory
+
+
+def rank_memory(device: torch.device, host_ranks: int) -> float:
+    """In bytes: a GPU's, or an equal share of the host's. It is the total, so that the answer is the same each time."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _LIMITS:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(path).read_text()))
+    return memory / host_ranks
+
+
+def agree_on_keeping(buckets: Iterable[Bucket], group: Group) -> bool:
+    """Collective. Keeping changes the schedule of collectives, so it is on for all ranks or for none."""
+    memory = rank_memory(group.device, int(os.environ.get("LOCAL_WORLD_SIZE", group.world)))
+    return all(group.gather(worth_keeping(sum(bucket.gathered_bytes for bucket in buckets), memory)))
