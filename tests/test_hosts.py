@@ -55,46 +55,64 @@ def test_a_job_on_two_hosts_has_the_bits_of_the_same_layout_on_one(ranks, hosts,
     assert_same_run(runs, "hosts")
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("lost", [0, 1], ids=["the host of rank 0", "another host"])
-def test_a_host_that_is_cut_off_is_done_without_and_rejoins(ranks, hosts, tmp_path, lost):
-    runs = Runs(ranks, tmp_path, tiny.save_mixture(tmp_path / "model", "qwen3_moe"))
-    settings = "layout={replicas: 2, expert: 2, owners: [0, 3, 5]}", "steps=100000"
-    stays = 1 - lost  # It has the rendezvous, without which torchrun cannot go on.
+class Elastic:
+    """Two hosts of two ranks under an elastic torchrun. The one that is not `lost` has the rendezvous."""
 
-    def join(index):
+    def __init__(self, ranks, hosts, folder, lost, steps):
+        self.runs = Runs(ranks, folder, tiny.save_mixture(folder / "model", "qwen3_moe"))
+        self.settings = "layout={replicas: 2, expert: 2, owners: [0, 3, 5]}", f"steps={steps}"
+        self.hosts, self.lost, self.stays, self.output = hosts, lost, 1 - lost, folder / "run"
+
+    def join(self, index):
         torchrun = f"--nnodes 1:2 --nproc-per-node 2 --max-restarts 5 --local-addr 10.0.0.{index + 1}"
-        torchrun += f" --rdzv-backend c10d --rdzv-endpoint 10.0.0.{stays + 1}:29400 --rdzv-id run"
-        torchrun += f" --rdzv-conf is_host={int(index == stays)},last_call_timeout=5"
-        command = ["ip", "netns", "exec", hosts[index], *TORCHRUN, *torchrun.split(), "-m", "ductile", "train"]
+        torchrun += f" --rdzv-backend c10d --rdzv-endpoint 10.0.0.{self.stays + 1}:29400 --rdzv-id run"
+        torchrun += f" --rdzv-conf is_host={int(index == self.stays)},last_call_timeout=5,read_timeout=600"
+        command = ["ip", "netns", "exec", self.hosts[index], *TORCHRUN, *torchrun.split(), "-m", "ductile", "train"]
         environment = {"GLOO_SOCKET_IFNAME": "cable", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        return Job([*command, runs.recipe, *settings, "--timeout", "15s"], tmp_path / "run", environment)
+        return Job([*command, self.runs.recipe, *self.settings, "--timeout", "15s"], self.output, environment)
 
-    def cable(*words):
-        subprocess.run(["ip", "-n", hosts[lost], "link", "set", "cable", *words], check=True)
+    def cable(self, state):
+        subprocess.run(["ip", "-n", self.hosts[self.lost], "link", "set", "cable", state], check=True)
 
-    def trains_on(job, world):
-        events = tmp_path / "run/events.jsonl"
+    def until_it_trains(self, job, world):
+        """Returns the step from which it went on."""
+        events = self.output / "events.jsonl"
         job.until(lambda: events.exists() and f'"ranks": {world}' in events.read_text().splitlines()[-1])
         start = json.loads(events.read_text().splitlines()[-1])
         job.until(lambda: len(job.steps()) > start["step"] + 3)
         return start["step"]
 
-    with join(stays) as staying:
-        with join(lost):
-            trains_on(staying, 4)
-            cable("down")
-            done = len(staying.steps())
-            assert trains_on(staying, 2) >= done  # No checkpoint was due, so the survivors wrote this one.
-            assert "waited 15 s for" in staying.err and "To fit 2 ranks, layout.expert is 1" in staying.out
-        cable("up")
-        with join(lost) as back:
-            trains_on(staying, 4)
-            for job in (back, staying):
-                job.ranks()
-                job.process.send_signal(signal.SIGTERM)
-            back.wait(), staying.wait()
-    position = ductile.Checkpoint(tmp_path / "run").extra["position"]
+
+@pytest.mark.timeout(900)
+def test_when_the_host_of_rank_0_is_cut_off_the_other_finishes(ranks, hosts, tmp_path):
+    pair = Elastic(ranks, hosts, tmp_path, lost=0, steps=60)
+    with pair.join(pair.stays) as staying, pair.join(pair.lost):
+        pair.until_it_trains(staying, 4)
+        pair.cable("down")
+        done = len(staying.steps())
+        assert pair.until_it_trains(staying, 2) >= done  # No checkpoint was due, so the survivors wrote this one.
+        assert staying.wait() == 0
+    assert "waited 15 s for the host of rank 0" in staying.err
+    assert "To fit 2 ranks, layout.expert is 1" in staying.out and "Finished 60 steps" in staying.out
+    pair.runs.train("unbroken", 4, *pair.settings)
+    assert_same_run(pair.runs, "run")
+
+
+@pytest.mark.timeout(900)
+def test_a_host_that_was_cut_off_rejoins_when_it_is_let_back(ranks, hosts, tmp_path):
+    pair = Elastic(ranks, hosts, tmp_path, lost=1, steps=100_000)
+    with pair.join(pair.stays) as staying, pair.join(pair.lost) as lost:
+        pair.until_it_trains(staying, 4)
+        pair.cable("down")
+        pair.until_it_trains(staying, 2)
+        pair.cable("up")
+        pair.until_it_trains(staying, 4)
+        for job in (lost, staying):
+            job.ranks()
+            job.process.send_signal(signal.SIGTERM)
+        lost.wait(), staying.wait()
+    assert "waited 15 s for ranks 2, 3, which do not answer" in staying.err
+    position = ductile.Checkpoint(pair.output).extra["position"]
     assert position["step"] == len(staying.steps())
-    runs.train("unbroken", 4, *settings, stop=position["row"])
-    assert_same_run(runs, "run")
+    pair.runs.train("unbroken", 4, *pair.settings, stop=position["row"])
+    assert_same_run(pair.runs, "run")

@@ -32,6 +32,10 @@ class StorageError(DuctileError):
     """A file could not be written. Earlier checkpoints are intact."""
 
 
+class RankError(DuctileError):
+    """Another rank did not come, or failed in a way that is not about the input. Starting again may help."""
+
+
 def require_same(subject: str, what: str, first: object, second: object) -> None:
     if first != second:
         raise StateError(f"{subject}: {what} differs: {first} and {second}")

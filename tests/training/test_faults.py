@@ -1,6 +1,8 @@
 """Signals, deaths and hangs, in real jobs of the command."""
 
+import os
 import signal
+import sys
 
 import pytest
 
@@ -85,6 +87,33 @@ def test_ranks_save_and_end_when_sigusr1_kills_torchrun(runs):
         job.wait()
     assert saved_step(runs) == len(job.steps())
     assert_as_if_calm(runs, 1)
+
+
+_PLANTED = """
+import os, sys, threading
+if os.environ.get("RANK") == "1" and "rank" in sys.orig_argv:
+    from ductile.checkpoint import save
+    def write_tensors(*_):
+        {}
+    save.write_tensors = write_tensors
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "restarts"),
+    [
+        ("raise OSError(28, 'No space left on device')", "No space left on device", 0),
+        pytest.param("raise MemoryError('none left')", "rank 1, which failed with Memory", 1, marks=pytest.mark.slow),
+        pytest.param("threading.Event().wait()", "waited 8 s for rank 1, which is in wait", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_of_the_machine_is_tried_again_and_a_full_disk_is_not(runs, fault, cause, restarts):
+    (runs.folder / "sitecustomize.py").write_text(_PLANTED.format(fault))
+    environment = {"PYTHONPATH": os.pathsep.join([str(runs.folder), *sys.path])}
+    command = [*DUCTILE, "train", runs.recipe, "--ranks", 2, "--timeout", "8s", "--max-restarts", 1]
+    with Job(command, runs.folder / "run", environment) as job:
+        assert job.wait() == 1
+    assert cause in job.err.splitlines()[-1] and job.starts() == 1 + restarts
 
 
 @pytest.mark.slow

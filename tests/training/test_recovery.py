@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import threading
 
@@ -18,6 +19,7 @@ from ductile.checkpoint.rescue import Rescue
 from ductile.files.durable import names_in
 from ductile.training import trainer
 from ductile.training.elastic import fit_layout
+from ductile.training.metrics import Metrics
 from ductile.training.ownership import resolve_owners
 from ductile.training.recipe import Layout
 from ductile.transport.roll_call import Answer, judge
@@ -97,12 +99,12 @@ def test_training_goes_on_while_a_checkpoint_is_written(runs):
     assert ductile.diff(*first) == []
 
 
-def with_a_disk_that_fills(group, recipe, overrides):
+def with_a_disk_that_fills(group, recipe, overrides, until=99):
     write, calls = saving.write_tensors, []
 
     def filling(*arguments):
         calls.append(None)
-        if group.rank == 1 and len(calls) > 1:
+        if group.rank == 1 and 1 < len(calls) <= until:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return write(*arguments)
 
@@ -119,6 +121,56 @@ def test_a_background_save_that_fails_on_one_rank_stops_all_and_prunes_nothing(r
     runs.train("run", 2)
     runs.train("unbroken", 1)
     assert_same_run(runs, "run")
+
+
+def test_a_background_save_that_fails_once_is_reported_and_made_again(runs):
+    said = runs.ranks.run(2, with_a_disk_that_fills, runs.recipe, [EACH_STEP], until=2)[0]
+    assert "No space left on device. Training waits" in said and "Finished" in said
+    assert said.count("Saved") == len(ductile.History(runs.folder / "run").all()) >= 3
+
+
+def test_a_checkpoint_that_cannot_be_pruned_does_not_stop_the_run(runs, alone, monkeypatch):
+    def refusing(*_):
+        raise StorageError("no permission")
+
+    monkeypatch.setattr("ductile.files.draft.remove_own", refusing)
+    said = train_here(alone, runs.recipe, ["checkpoint.every_steps=1"])
+    assert "older checkpoints were not pruned: no permission" in said and "Finished" in said
+
+
+def test_pruning_never_counts_on_checkpoints_beyond_the_one_just_saved(runs):
+    runs.train("run", 1, EACH_STEP)
+    history = ductile.History(runs.folder / "run")
+    history.prune(1, history.path(2))
+    assert history.all() == [history.path(step) for step in (2, 3, 4)]
+
+
+def test_a_lost_manifest_is_damage_and_never_a_reason_to_start_from_nothing(runs):
+    runs.train("run", 1, stop=12)
+    (ductile.History(runs.folder / "run").newest() / "manifest.json").unlink()
+    with pytest.raises(DamagedError, match=r"no checkpoint is whole: .*manifest\.json is missing"):
+        runs.train("run", 2)
+    assert len(runs.metrics("run")) == 2
+
+
+def test_the_lines_of_a_rescued_last_step_are_taken_in(runs):
+    runs.train("unbroken", 1)
+    shutil.copytree(runs.folder / "unbroken", run := runs.folder / "run")
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (run / "metrics.jsonl").write_text("".join(lines[:2]))
+    Metrics(run).rescue(map(json.loads, lines[1:]), 4)
+    runs.train("run", 2)
+    assert_same_run(runs, "run")
+    assert "is finished" in runs.train("run", 1)
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "events.jsonl"])
+def test_another_programs_records_are_not_written_over(runs, name):
+    (runs.folder / "run").mkdir()
+    for file in (name, ".lock"):
+        (runs.folder / "run" / file).write_text("theirs")
+    with pytest.raises(ductile.InputError, match=f"holds a {name} that is not of a Ductile run"):
+        runs.train("run", 1)
 
 
 def with_a_signal_in_the_evaluation(group, recipe, overrides):
@@ -149,18 +201,18 @@ def test_a_signal_does_not_wait_for_an_evaluation_and_the_resume_makes_up_for_it
 
 
 def with_a_later_job(group, recipe, folder):
-    step = trainer.Trainer._step
+    write = saving.write_tensors
 
-    def overtaken(self, stop):
+    def overtaken(*arguments):
         (folder / ".job").write_text("a later one")
-        step(self, stop)
+        return write(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer.Trainer, "_step", overtaken)
+        patch.setattr(saving, "write_tensors", overtaken)
         return train_here(group, recipe, [EACH_STEP])
 
 
-def test_a_job_that_another_has_replaced_saves_nothing(runs):
+def test_a_job_that_another_replaces_in_the_middle_of_a_save_commits_nothing(runs):
     errors = runs.ranks.run(2, with_a_later_job, runs.recipe, runs.folder / "run")
     assert all(type(error) is DuctileError and "has taken the run folder" in str(error) for error in errors)
     assert ductile.History(runs.folder / "run").all() == []
@@ -201,7 +253,7 @@ def write_as_survivor(group, folder, case):
     if group.rank in {"whole": (0, 3), "a piece is gone": (1, 3), "overtaken": ()}[case]:
         return False
     mark = before if case == "overtaken" else rescue.mark()
-    return rescue.write(ductile.History(folder).path(1), mark, {}, lambda: None)
+    return rescue.write(ductile.History(folder).rescue_path(1), mark, {}, lambda: None)
 
 
 @pytest.mark.parametrize("case", ["whole", "a piece is gone", "overtaken"])

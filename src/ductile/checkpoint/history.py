@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ductile.checkpoint.manifest import MANIFEST, contents_of, read_manifest
+from ductile.checkpoint.manifest import MANIFEST, contents_of, read_manifest, shard_name
 from ductile.errors import DamagedError, InputError
 from ductile.files import draft
 from ductile.files.durable import exists, move_folder, names_in, remove_partial_folders
 from ductile.files.location import Location, PathLike, locate
 
-_NAME = re.compile(r"step-([0-9]+)-microbatch-([0-9]+)")
+_NAME = re.compile(r"step-([0-9]+)-microbatch-([0-9]+)(-rescued)?")
 
 
 class History:
@@ -24,6 +24,10 @@ class History:
         """Where to save after `step` whole steps and that many microbatches of the next."""
         return self.folder / f"step-{step:08d}-microbatch-{microbatches:04d}"
 
+    def rescue_path(self, step: int) -> Location:
+        """Where survivors write. A save of the same step may be dying in the other folder."""
+        return self.folder / f"{self.path(step).name}-rescued"
+
     def all(self) -> list[Location]:
         """Oldest first. A folder without its manifest is no checkpoint."""
         return [path for path in self._named() if exists(path / MANIFEST)]
@@ -31,14 +35,24 @@ class History:
     def newest(self) -> Location | None:
         return next((path for path in reversed(self._named()) if exists(path / MANIFEST)), None)
 
-    def prune(self, keep: int) -> None:
+    def ever_whole(self) -> list[Location]:
+        """As `all`, but with those that were whole once and have lost their manifest."""
+        return [
+            path
+            for path in self._named()
+            if exists(path / MANIFEST) or (exists(path / shard_name(0)) and not draft.unfinished(path))
+        ]
+
+    def prune(self, keep: int, saved: Location | None = None) -> None:
         """Delete all but the newest `keep`. Call it after a save has returned, never before.
 
-        Files that a checkpoint's manifest does not account for stay where they are.
+        Checkpoints beyond the one that was just `saved` are another job's, and do not count. Files that a checkpoint's
+        manifest does not account for stay where they are.
         """
         if keep < 1:
             raise InputError(f"at least one checkpoint must be kept, not {keep}")
-        for path in self.all()[:-keep]:
+        paths = self.all()
+        for path in paths[: paths.index(saved) + 1 if saved in paths else None][:-keep]:
             if _is_link(path):
                 continue
             try:
@@ -74,7 +88,7 @@ class History:
 
     def _named(self) -> list[Location]:
         matches = filter(None, map(_NAME.fullmatch, names_in(self.folder)))
-        return [self.folder / match[0] for match in sorted(matches, key=lambda m: (int(m[1]), int(m[2])))]
+        return [self.folder / match[0] for match in sorted(matches, key=lambda m: (int(m[1]), int(m[2]), not m[3]))]
 
 
 def mark_unfinished(folder: PathLike, attachments: Iterable[str] | None = None) -> None:

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -26,9 +26,9 @@ from ductile.checkpoint.manifest import (
     window_key,
 )
 from ductile.checkpoint.staging import Staging, surely_finite
-from ductile.errors import InputError, NonFiniteError
+from ductile.errors import InputError, NonFiniteError, StorageError
 from ductile.files.draft import Draft
-from ductile.files.durable import replace_file, writing
+from ductile.files.durable import names_in, replace_file, writing
 from ductile.files.location import Location, PathLike, locate
 from ductile.files.writer import Seal, write_tensors
 from ductile.layout.copy import copy_from_whole
@@ -54,14 +54,17 @@ def save(
     extra: Mapping[str, Any] | None = None,
     attachments: Mapping[str, bytes] | None = None,
     adapters_only: bool = False,
+    before_commit: Callable[[], None] = lambda: None,
 ) -> Location:
     """Collective. Write a checkpoint to a new folder that all ranks can reach. It appears whole, or not at all.
 
     `extra` is any JSON data, such as your data position, and `attachments` are small files; rank 0's are kept. State
     that holds an infinity or a NaN raises `NonFiniteError`, and nothing is written. With `adapters_only`, a hash stands
-    for the frozen weights, and `load` needs a model that already has them.
+    for the frozen weights, and `load` needs a model that already has them. Rank 0 calls `before_commit` once all
+    shards are written, and by raising it calls the save off.
     """
-    return _write(model.group, *_collect(path, model, optimizer, window, extra, attachments, adapters_only))
+    collected = _collect(path, model, optimizer, window, extra, attachments, adapters_only)
+    return _write(model.group, *collected, before_commit)
 
 
 def save_in_background(
@@ -73,6 +76,7 @@ def save_in_background(
     extra: Mapping[str, Any] | None = None,
     attachments: Mapping[str, bytes] | None = None,
     adapters_only: bool = False,
+    before_commit: Callable[[], None] = lambda: None,
 ) -> Future[Location]:
     """As `save`, but returns once the state is checked and copied. Each rank must wait for the result before exiting.
 
@@ -81,7 +85,7 @@ def save_in_background(
     staging = _STAGING.setdefault(model, Staging())
     collected = _collect(path, model, optimizer, window, extra, attachments, adapters_only, staging)
     # As arguments of `background`, the copies would be copied again.
-    staging.user = future = background(functools.partial(_write, model.group.background, *collected))
+    staging.user = future = background(functools.partial(_write, model.group.background, *collected, before_commit))
     return future
 
 
@@ -214,7 +218,12 @@ def require_same_model(model: ShardedModel, optimizer: Optimizer | None, window:
 
 @torch.no_grad()
 def _write(
-    group: Group, folder: Location, manifest: Manifest, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]
+    group: Group,
+    folder: Location,
+    manifest: Manifest,
+    tensors: Mapping[str, Tensor],
+    files: Mapping[str, bytes],
+    before_commit: Callable[[], None],
 ) -> Location:
     draft = Draft(folder, contents_of(files))
     with group.together():
@@ -228,6 +237,9 @@ def _write(
             vote.value = [seal.size, seal.digest]
         with group.together(), writing(folder):
             if group.rank == 0:
+                before_commit()
+                if not {*map(shard_name, range(group.world))} <= {*names_in(draft.folder)}:
+                    raise StorageError(f"could not write {folder}: its files were removed before it was whole")
                 write_manifest(draft.folder, replace(manifest, shards=tuple(Seal(*s) for s in vote.values)), files)
                 draft.commit()
     finally:

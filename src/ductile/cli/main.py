@@ -78,7 +78,7 @@ def train(
     """Start a run, or resume it on any number of ranks."""
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun dies of SIGUSR1, and its ranks must still save and end
         end_with_parent(signal.SIGTERM, os.getppid())
-    deadline = None if time_limit is None else time.time() + parse_duration(time_limit)
+    started, length = time.time(), None if time_limit is None else parse_duration(time_limit)
     limits = parse_duration(grace, "--grace"), parse_duration(timeout, "--timeout")
     for flag, seconds in zip(("--grace", "--timeout"), limits, strict=True):
         if not 1 <= seconds <= _LONGEST_WAIT_DAYS * 86400:
@@ -90,9 +90,13 @@ def train(
     from ductile.training.recipe_file import read_recipe
 
     settings = read_recipe(recipe, overrides or ())
+    from ductile.training.elastic import launcher_age
     from ductile.training.job import Request
     from ductile.training.launch import run
 
+    if length is not None and (age := launcher_age()):
+        started = time.time() - age
+    deadline = None if length is None else started + length
     request = Request(settings, stop_after_microbatches, deadline, accept_changes, *limits)
     outcome = run(request, ranks, max_restarts, TrainingDisplay)
     gc.freeze()  # A last collection of all that torch has made would take a second of the grace.
@@ -152,13 +156,13 @@ def report(
 
 
 @app.command(hidden=True)
-def rank(mailbox: Path, launcher: int) -> None:
+def rank(request: Path, launcher: int) -> None:
     """One of the processes that `train --ranks` starts."""
     end_with_parent(signal.SIGKILL, launcher)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save or to explain
     from ductile.training.launch import serve
 
-    serve(mailbox, TrainingDisplay)
+    serve(request, TrainingDisplay)
 
 
 @app.command()

@@ -9,10 +9,10 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from ductile.training.mailbox import Mailbox
@@ -24,10 +24,10 @@ _POLL_SECONDS = 0.02
 _LAST_WORDS_SECONDS = 10
 
 
-def attempt(ranks: int, mailbox: Mailbox, grace: float, signals: list[int]) -> Outcome:
+def attempt(ranks: int, request: Path, grace: float, signals: list[int]) -> Outcome:
     """`signals` is the list of those that the launcher receives."""
-    store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
-    processes = _start(ranks, mailbox, store.port)
+    mailbox = Mailbox.new()
+    processes = _start(ranks, request, mailbox.port)
     try:
         ended = _supervise(processes, mailbox, grace, signals)
     finally:
@@ -41,10 +41,10 @@ def attempt(ranks: int, mailbox: Mailbox, grace: float, signals: list[int]) -> O
     return outcome
 
 
-def _start(ranks: int, mailbox: Mailbox, port: int) -> dict[int, Popen[bytes]]:
+def _start(ranks: int, request: Path, port: int) -> dict[int, Popen[bytes]]:
     shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(port)}
-    command = "-P", "-m", "ductile", "rank", str(mailbox.folder), str(os.getpid())
+    command = "-P", "-m", "ductile", "rank", str(request), str(os.getpid())
     handlers = {number: signal.getsignal(number) for number in (*stop_signals(), signal.SIGHUP, signal.SIGQUIT)}
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # It puts its own handlers on these, which raise.
     try:
@@ -53,7 +53,7 @@ def _start(ranks: int, mailbox: Mailbox, port: int) -> dict[int, Popen[bytes]]:
             sys.executable,
             args=dict.fromkeys(range(ranks), command),
             envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)},
-            logs_specs=DefaultLogsSpecs(str(mailbox.folder)),
+            logs_specs=DefaultLogsSpecs(str(request.parent)),
         )
     finally:
         for number, handler in handlers.items():

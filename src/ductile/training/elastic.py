@@ -24,12 +24,30 @@ class Fit:
 
 def launcher_is_elastic() -> bool:
     """Whether torchrun may start this job again, on other hosts. Of its options, it passes only the restarts on."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return False
+    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    return "TORCHELASTIC_RUN_ID" in os.environ and (restarts or _takes_a_range_of_hosts())
+
+
+def advice_on_launcher() -> str | None:
+    if _takes_a_range_of_hosts() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return "start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 set, or a host that joins later will hang"
+    return None
+
+
+def launcher_age() -> float:
+    """Seconds since torchrun started, which may have been several restarts ago. 0 where that cannot be told."""
+    with suppress(OSError, AttributeError):
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            ticks = int(Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b") ")[2].split()[19])
+            return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return 0.0
+
+
+def _takes_a_range_of_hosts() -> bool:
     options = f"--nnodes={os.environ.get('PET_NNODES')}"
     with suppress(OSError):
         options += Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace")
-    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" or bool(re.search(r"--nnodes[=\0]\d+:", options))
+    return bool(re.search(r"--nnodes[=\0]\d+:", options))
 
 
 def fit_layout(asked: Layout, ranks: int) -> Fit:

@@ -8,6 +8,7 @@ from ductile.data.order import Microbatch, collate
 from ductile.data.rows import Rows
 from ductile.parallel.model import ShardedModel
 from ductile.state.window_record import Totals
+from ductile.training.watchdog import Guard
 
 
 @torch.no_grad()
@@ -17,6 +18,7 @@ def evaluate(
     data: Rows,
     micro_rows: int,
     must_stop: Callable[[], bool],
+    guard: Guard,
 ) -> Totals | None:
     """Collective, as `must_stop` is. None if that cut it short."""
     rows, group, grid = data.rows, model.group, model.grid
@@ -26,12 +28,13 @@ def evaluate(
         for first in range(0, len(rows), micro_rows * grid.data_ranks):
             if must_stop():
                 return None
-            if mine := rows[first + group.rank // grid.tensor * micro_rows :][:micro_rows]:
-                batch = collate(mine)
-                result = [loss_of(batch).item(), batch.weight]
-            else:
-                model.idle()
-                result = None
+            with guard.timing():
+                if mine := rows[first + group.rank // grid.tensor * micro_rows :][:micro_rows]:
+                    batch = collate(mine)
+                    result = [loss_of(batch).item(), batch.weight]
+                else:
+                    model.idle()
+                    result = None
             # Keeps the bits: in the rows' order.
             for one_loss, one_weight in filter(None, group.gather(result)[:: grid.tensor]):
                 loss, weight = loss + one_loss, weight + one_weight

@@ -148,8 +148,7 @@ def prepare(
     description = replace(description, files=opened.files) if opened else description
     resumed = checkpoint.folder if checkpoint else None
     finished = choice.own and position.step >= steps
-    if finished and evaluation and (line := Metrics(locate(recipe.output)).line_of(position.step)):
-        finished = "eval_loss" in line  # or a signal cut the last evaluation short
+    finished = finished and Metrics(locate(recipe.output)).is_complete(position.step, evaluated=bool(evaluation))
     return Job(
         about,
         position,

@@ -1,5 +1,6 @@
 """Running a job: as one rank, as one of torchrun's, or on local ranks that are started again if one of them fails."""
 
+import json
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ from typing import NoReturn
 from ductile.checkpoint.history import History
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
+from ductile.state.schema import from_json, to_json
 from ductile.training.attempt import attempt
 from ductile.training.elastic import launcher_is_elastic
 from ductile.training.job import Request, prepare
@@ -43,7 +45,8 @@ def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: C
                 reporter.warn(". ".join(sentences))
             os._exit(outcome.code)
 
-        return work(replace(request, elastic=launcher_is_elastic()), make_reporter, leave)
+        outcome = work(replace(request, elastic=launcher_is_elastic()), make_reporter, leave)
+        return outcome if os.environ.get("LOCAL_RANK", "0") == "0" else Outcome(outcome.code)  # once on each host
 
     # Refuse bad input once, here, and download once, before there are several processes to do both.
     quieten_libraries()
@@ -58,10 +61,10 @@ def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: C
     return _keep_running(request, ranks, max_restarts, reporter)
 
 
-def serve(folder: Path, make_reporter: Callable[[], Reporter]) -> None:
+def serve(request: Path, make_reporter: Callable[[], Reporter]) -> None:
     """What each launched process does."""
-    mailbox = Mailbox(folder)
-    mailbox.leave(work(mailbox.request(), make_reporter, mailbox.leave, mailbox.note))
+    mailbox = Mailbox.of_launcher()
+    mailbox.leave(work(from_json(Request, json.loads(request.read_text())), make_reporter, mailbox.leave, mailbox.note))
 
 
 def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Reporter) -> Outcome:
@@ -72,14 +75,13 @@ def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Rep
     newest, restarts = history.newest(), 0
     with noting_signals() as signals:
         while not signals:
-            with tempfile.TemporaryDirectory(prefix="ductile-") as folder:
-                mailbox = Mailbox(Path(folder))
-                mailbox.post(request)
-                outcome = attempt(ranks, mailbox, request.grace, signals)
+            with tempfile.TemporaryDirectory(prefix="ductile-", ignore_cleanup_errors=True) as folder:
+                (path := Path(folder, "request.json")).write_text(json.dumps(to_json(request)))
+                outcome = attempt(ranks, path, request.grace, signals)
             if not outcome.retry:
                 return outcome
             # A long run may meet any number of faults. What is bounded is how many in a row get it no further.
-            if (now := history.newest()) and (newest is None or now.name > newest.name):
+            if (now := history.newest()) != newest:
                 newest, restarts = now, 0
             if restarts == max_restarts:
                 tried = f". That was after {restarts} restart{'s' * (restarts > 1)}" if restarts else ""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ductile.files.durable import Location, is_remote, read_file, remove_file, replace_file, writing
+from ductile.files.durable import Location, exists, is_remote, read_file, remove_file, replace_file, writing
 
 METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 30
@@ -26,6 +26,13 @@ class Metrics:
         """That step's line, as it would stand after a resume there."""
         lines = self._up_to(step, read_file(self._path))
         return json.loads(lines[-1]) if lines and _step_of(lines[-1]) == step else None
+
+    def is_complete(self, step: int, *, evaluated: bool) -> bool:
+        """Of a run that ends there. Its last step may have been rescued, or its last evaluation cut short."""
+        if exists(self._rescued(step)):
+            return False
+        line = self.line_of(step) if evaluated else None
+        return line is None or "eval_loss" in line
 
     def resume(self, step: int) -> None:
         """Drop the lines after that step, and take in those that survivors left with its checkpoint."""

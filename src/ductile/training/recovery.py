@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ductile.checkpoint.history import History, find_checkpoint
+from ductile.checkpoint.manifest import MANIFEST
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import DamagedError
-from ductile.files.durable import Location
+from ductile.files.durable import Location, exists
 from ductile.training.recipe import Recipe
 
 
@@ -24,6 +25,8 @@ def choose_checkpoint(recipe: Recipe, damaged: Mapping[str, str]) -> Choice:
     for path, own in _candidates(recipe):
         if str(path) not in damaged:
             try:
+                if not exists(path / MANIFEST):
+                    raise DamagedError(f"{path / MANIFEST} is missing")
                 checkpoint = Checkpoint(path)
                 return Choice(checkpoint, checkpoint.attachments(), own, damaged)
             except DamagedError as error:
@@ -34,7 +37,7 @@ def choose_checkpoint(recipe: Recipe, damaged: Mapping[str, str]) -> Choice:
 
 
 def _candidates(recipe: Recipe) -> Iterator[tuple[Location, bool]]:
-    yield from ((path, True) for path in reversed(History(recipe.output).all()))
+    yield from ((path, True) for path in reversed(History(recipe.output).ever_whole()))
     if source := recipe.checkpoint.resume_from:
         newest = find_checkpoint(source)
-        yield from ((path, False) for path in reversed(History(source).all() or [newest]))
+        yield from ((path, False) for path in reversed(History(source).ever_whole() or [newest]))

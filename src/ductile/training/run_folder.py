@@ -20,6 +20,7 @@ from ductile.files.durable import (
     require_writable,
     writing,
 )
+from ductile.training.journal import EVENTS
 from ductile.training.metrics import METRICS, Metrics
 from ductile.training.recipe import Recipe
 
@@ -51,19 +52,20 @@ class RunFolder:
         if not self.try_to_claim():
             raise self.in_use()
 
-    def try_to_claim(self) -> bool:
-        """As `claim`, but False if another job has it."""
+    def try_to_claim(self, *, patient: bool = False) -> bool:
+        """As `claim`, but False if another job has it. `patient` sits out a short outage of the store."""
+        if patient:
+            exists(self.path / JOB)
         require_writable(self.path)
         if exists(self.path / MANIFEST):
             raise InputError(
                 f"the output {self.path} is a checkpoint. Set checkpoint.resume_from to it, and choose a new output"
             )
         self._newest = self.history.newest()
-        if exists(self.path / LOCK):
-            return self._take_lock()
-        if exists(self.path / METRICS) and not exists(self.path / RECIPE) and not self._newest:
-            raise InputError(f"{self.path} holds a {METRICS} that is not of a Ductile run. Choose another output")
-        return True
+        for name in (METRICS, EVENTS):
+            if exists(self.path / name) and not exists(self.path / RECIPE) and not self._newest:
+                raise InputError(f"{self.path} holds a {name} that is not of a Ductile run. Choose another output")
+        return self._take_lock() if exists(self.path / LOCK) else True
 
     def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> None:
         """Start writing, after `step` finished steps. Damaged checkpoints are moved out of the way, and kept."""
@@ -71,10 +73,10 @@ class RunFolder:
         if not self._lock and (not self._take_lock() or self.history.newest() != self._newest):
             raise self.in_use()
         replace_file(self.path / JOB, self._job)
-        self.history.tidy()
-        for path in self.history.all():
+        for path in self.history.ever_whole():
             if str(path) in damaged:
                 self.history.set_aside(path, "damaged")
+        self.history.tidy()
         replace_file(self.path / RECIPE, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False).encode())
         self.metrics.resume(step)
 

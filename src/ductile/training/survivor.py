@@ -55,8 +55,8 @@ class Survivor:
     def _write(self, step: _Step) -> bool:
         folder, number = self._folder, step.position.step
         folder.require_current()
-        path, newest = folder.history.path(number), folder.history.newest()
-        if newest is not None and newest.name >= path.name:
+        newest = folder.history.newest()
+        if newest is not None and newest.name >= folder.history.path(number).name:
             return False
 
         def before_commit() -> None:
@@ -64,4 +64,4 @@ class Survivor:
             folder.metrics.rescue([dict(line) for line in step.lines], number)
 
         extra = to_extra(step.position, replace(self._job.about, seconds=0.0))
-        return self._rescue.write(path, step.mark, extra, before_commit)
+        return self._rescue.write(folder.history.rescue_path(number), step.mark, extra, before_commit)

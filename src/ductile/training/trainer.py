@@ -31,6 +31,7 @@ from ductile.training.stop import Stop
 from ductile.training.survivor import Survivor
 from ductile.training.watchdog import Guard
 from ductile.transport.group import Group
+from ductile.transport.waits import waiting
 
 
 class Trainer:
@@ -78,7 +79,9 @@ class Trainer:
     def load(self) -> None:
         """Collective. `prepare` has already reviewed any change of settings."""
         if self.job.checkpoint:
-            load(self.job.checkpoint, self.model, self.optimizer, self.window, accept_options=True, fold_replicas=True)
+            with self.guard.timing():
+                state = self.model, self.optimizer, self.window
+                load(self.job.checkpoint, *state, accept_options=True, fold_replicas=True)
 
     def run(self, request: Request, stop: Stop) -> None:
         """Collective. Train until the end or a reason to stop, and save."""
@@ -103,19 +106,19 @@ class Trainer:
                 break
             if not writing:
                 self.saver.finish()
-            if due or (stepped and every and self.position.step % every == 0):
+            if due or self.saver.failed or (stepped and every and self.position.step % every == 0):
                 self._save()
 
-            waiting = self.job.order.rest_of_window(self.position.row)
-            taken = waiting[: self.model.grid.data_ranks][:left]
+            pending = self.job.order.rest_of_window(self.position.row)
+            taken = pending[: self.model.grid.data_ranks][:left]
             with self.guard.timing():
                 self._round(taken)
             left = None if left is None else left - len(taken)
-            if stepped := len(taken) == len(waiting):
+            if stepped := len(taken) == len(pending):
                 self._step(stop)
             done = self.window.totals.microbatches
             self.reporter.progress(
-                self.position.step + (0 if stepped else done / (done + len(waiting) - len(taken))), steps
+                self.position.step + (0 if stepped else done / (done + len(pending) - len(taken))), steps
             )
 
     def _microbatches_left(self, request: Request) -> int | None:
@@ -156,9 +159,11 @@ class Trainer:
     def _step(self, stop: Stop) -> None:
         started, step, logging = time.perf_counter(), self.position.step + 1, self.job.recipe.logging
         totals, scale, factor = self.window.totals, self.window.scale, self.schedule(step)
-        norm = self._update(step, factor)
-        if self.group.device.type == "cuda":
-            torch.cuda.synchronize()
+        with self.guard.timing():
+            norm = self._update(step, factor)
+            if self.group.device.type == "cuda":
+                with waiting():
+                    torch.cuda.synchronize()
         update_seconds = time.perf_counter() - started
         skipped = norm is None and totals.weight > 0
         loss_scale = self.position.loss_scale
@@ -193,7 +198,7 @@ class Trainer:
         metrics["peak_memory_mb"] = max(self.group.gather(metrics["peak_memory_mb"]))
         if self._evaluation_due():
             metrics |= self._evaluate(stop)
-        with self.group.together():
+        with self.guard.timing(), self.group.together():
             if self.group.rank == 0:
                 self.folder.log(metrics)
         if step == self.job.about.steps or skipped or "eval_loss" in metrics or step % logging.every_steps == 0:
@@ -240,7 +245,9 @@ class Trainer:
     def _evaluate(self, stop: Stop) -> dict[str, float | None]:
         """Its part of the metrics. A reason to stop does not wait for it."""
         assert self.job.evaluation
-        totals = evaluate(self.model, self._loss_of, self.job.evaluation, self.job.order.micro_rows, stop.now)
+        totals = evaluate(
+            self.model, self._loss_of, self.job.evaluation, self.job.order.micro_rows, stop.now, self.guard
+        )
         self.unevaluated = totals is None
         return {} if totals is None else {"eval_loss": totals.mean_loss}
 

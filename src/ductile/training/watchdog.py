@@ -18,6 +18,7 @@ import torch.distributed
 
 from ductile import transport
 from ductile.data.source import one_line
+from ductile.errors import RankError
 from ductile.training.outcome import Outcome
 from ductile.training.signals import SignalPipe
 from ductile.transport import roll_call
@@ -36,12 +37,12 @@ class Guard:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        """Around work that is given no longer than a collective. On a GPU, a wait for another rank shows only here."""
-        self.since = time.monotonic()
+        """Around work that is given no longer than a collective. Storage can hang, and so can a GPU."""
+        outer, self.since = self.since, time.monotonic()
         try:
             yield
         finally:
-            self.since = None
+            self.since = outer and time.monotonic()
 
     def arm(self, rescue: Callable[[bool], str | None]) -> None:
         """`rescue(at_rest)` is told whether the main thread has stopped, and returns a sentence for the user."""
@@ -141,7 +142,7 @@ def out_of_grace(grace: float) -> str:
 def _is_lost_contact(error: Exception) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     inside = any(Path(frames[-1].filename).is_relative_to(folder) for folder in _COLLECTIVE_CODE)
-    return inside and isinstance(error, RuntimeError) and "memory" not in str(error)
+    return isinstance(error, RankError) or (inside and isinstance(error, RuntimeError) and "memory" not in str(error))
 
 
 def _start(function: Callable[[], object]) -> threading.Thread:

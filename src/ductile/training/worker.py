@@ -16,11 +16,11 @@ import torch
 import transformers
 import xxhash
 
-from ductile.errors import DamagedError, DuctileError
+from ductile.errors import DamagedError, DuctileError, RankError
 from ductile.nn.projection import projections_of
 from ductile.parallel.reduction import ReductionFailure
 from ductile.training import machine
-from ductile.training.elastic import dismiss_spares, fit_layout, wait_as_spare
+from ductile.training.elastic import advice_on_launcher, dismiss_spares, fit_layout, wait_as_spare
 from ductile.training.job import Job, Request, prepare
 from ductile.training.journal import note_start
 from ductile.training.outcome import Outcome
@@ -51,7 +51,7 @@ def work(
     leave: Callable[[Outcome], NoReturn],
     note: Callable[[str], None] = lambda word: None,
 ) -> Outcome:
-    """Join the ranks, if there are any, and train. Only rank 0 reports, and only its outcome has the message.
+    """Join the ranks, if there are any, and train. Only rank 0 reports.
 
     `leave` and `note` are for the watchdog.
     """
@@ -71,6 +71,8 @@ def work(
             request = replace(request, recipe=request.recipe.model_copy(update={"layout": fit.layout}))
             if fit.notice:
                 reporter.say(fit.notice)
+            if advice := advice_on_launcher():
+                reporter.warn(advice)
         reporter = with_trackers(reporter, request.recipe) if first else reporter
         if meeting:
             watchdog = Watchdog(meeting, timeout=request.timeout, grace=request.grace, leave=leave, note=note)
@@ -78,7 +80,7 @@ def work(
             signal = train(request, group, reporter, watchdog or Guard())
         outcome = Outcome(128 + signal if signal else 0)
     except DuctileError as error:
-        outcome = Outcome(error.exit_code, str(error) if first else None, retry=isinstance(error, ReductionFailure))
+        outcome = Outcome(error.exit_code, str(error), retry=isinstance(error, RankError | ReductionFailure))
     finally:
         if watchdog:
             watchdog.close()
@@ -94,7 +96,7 @@ def _handing_faults_to(watchdog: Watchdog | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if watchdog and not isinstance(error, DuctileError):
+        if watchdog and (isinstance(error, RankError) or not isinstance(error, DuctileError)):
             watchdog.fail(error)
         raise
 
@@ -110,7 +112,7 @@ def train(request: Request, group: Group, reporter: Reporter, guard: Guard | Non
             reporter.say(finished_line(job))
             return 0
         with noting_signals() as signals:
-            with group.together():
+            with trainer.guard.timing(), group.together():
                 if group.rank == 0:
                     folder.begin(job.recipe, job.position.step, job.damaged)
                     note_start(job, group, trainer.window.totals.microbatches)
@@ -131,7 +133,7 @@ def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter
     for tries in itertools.count():
         with group.together() as vote:
             if group.rank == 0:
-                vote.value = folder.try_to_claim()
+                vote.value = folder.try_to_claim(patient=request.elastic or request.counted_from is not None)
                 if not vote.value and time.monotonic() >= deadline:
                     raise folder.in_use()
         if vote.values[0]:

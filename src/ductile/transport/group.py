@@ -236,4 +236,4 @@ class Vote:
 def _describe(error: Exception) -> tuple[str, str]:
     if isinstance(error, errors.DuctileError):
         return type(error).__name__, str(error)
-    return errors.DuctileError.__name__, f"{type(error).__name__}: {error}"
+    return errors.RankError.__name__, f"{type(error).__name__}: {error}"

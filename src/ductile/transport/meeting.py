@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from ductile.errors import DuctileError, some
+from ductile.errors import RankError, some
 
 _POLL_SECONDS = 0.02
 
@@ -31,7 +31,7 @@ def meet(timeout: timedelta | None = None) -> Meeting | None:
         attempt = _welcome(store, world, patience) if rank == 0 else _be_welcomed(store, rank)
     except dist.DistError as error:
         where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        raise DuctileError(f"the ranks did not meet at {where}: {str(error).splitlines()[0]}") from None
+        raise RankError(f"the ranks did not meet at {where}: {str(error).splitlines()[0]}") from None
     return Meeting(dist.PrefixStore(attempt, store), rank, world, timeout)
 
 
@@ -45,7 +45,7 @@ def _welcome(store: dist.Store, world: int, patience: timedelta) -> str:
     absent = list(range(1, world))
     while absent := [rank for rank in absent if not store.check([f"{attempt}/here/{rank}"])]:
         if time.monotonic() > deadline:
-            raise DuctileError(f"waited {patience.total_seconds():.0f} s for rank {some(map(str, absent))} to start")
+            raise RankError(f"waited {patience.total_seconds():.0f} s for rank {some(map(str, absent))} to start")
         for rank in absent:
             if store.check([key := f"ductile/reply-to/{rank}"]):
                 store.set(store.get(key).decode(), attempt)
