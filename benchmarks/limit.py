@@ -9,6 +9,7 @@ import torch
 
 import ductile
 from benchmarks.common import Work, now, on_ranks, serve
+from ductile.nn.native import products as native
 
 _NEWTON_SCHULZ_STEPS = 5
 _TRIES, _TRY_SECONDS = 3, 0.02
@@ -99,7 +100,7 @@ def _time_products(products: list[list[Any]]) -> list[float]:
 
 
 def _calls(product: Product, device: torch.device) -> list[Callable[[], Any]]:
-    """The ways to compute it. Which is faster, one batched product or many, depends on the device."""
+    """The ways to compute it. Which is the fastest depends on the shape and the device."""
 
     def operand(rows: int, columns: int, flipped: bool = False) -> torch.Tensor:
         shape = (columns, rows) if flipped else (rows, columns)
@@ -110,6 +111,8 @@ def _calls(product: Product, device: torch.device) -> list[Callable[[], Any]]:
     left, right, out = operand(m, k, flipped == "left"), operand(k, n, flipped == "right"), operand(m, n)
     parts = list(zip(left, right, out, strict=True))
     ways: list[Callable[[], Any]] = [lambda: [torch.mm(a, b, out=c) for a, b, c in parts]]
+    if native.is_ours(left, right):
+        ways.append(lambda: [native.product(a, b, out=c) for a, b, c in parts])
     return [*ways, functools.partial(torch.bmm, left, right, out=out)] if batch > 1 else ways
 
 

@@ -87,7 +87,7 @@ def _method(stored: Stored) -> str:
         """Peers are set up as their documentation advises. The fully sharded default gathers weights and reduces
         gradients for every microbatch, and is measured for one peer of each job. "Kept" is a peer set up for speed:
         weights stay gathered, and gradients are reduced once a step.""",
-        """On a CPU, Ductile has its own attention, and a heap that keeps freed memory and uses huge pages. The peers
+        """On a CPU, Ductile has kernels of its own, and a heap that keeps freed memory and uses huge pages. The peers
         have neither, and what those gain would not carry over to a GPU."""
         if False in on_gpu
         else "",
@@ -96,9 +96,10 @@ def _method(stored: Stored) -> str:
         and its fall since the first step within {compare.FALL_TOLERANCE:.0%} of Ductile's fall. NF4 changes the model,
         so against a bf16 base the bounds are {compare.PACKED_LOSS_TOLERANCE:.0%} and
         {compare.PACKED_FALL_TOLERANCE:.0%}. A mixture's routing changes between steps only as its weights do.""",
-        """**The limit** is the time of the job's necessary matrix products alone, through torch in bf16, on the same
-        devices with all ranks busy at once. Each shape is timed in the same run, as the fastest of three tries, and
-        multiplied by how often the job needs it. It counts forward and backward of every projection, router and head,
+        """**The limit** is the time of the job's necessary matrix products alone, in bf16, on the same devices with
+        all ranks busy at once. Each shape is timed in the same run, as the fastest of three tries with torch's kernels
+        and any of Ductile's own, and multiplied by how often the job needs it.
+        It counts forward and backward of every projection, router and head,
         with projections of one input fused, and half of attention's square, for causality. Experts have the mean group
         size of a microbatch. LoRA has its adapters' products, and no weight gradients of the base. Muon has five plain
         iterations on each matrix, once, shared evenly by the ranks. A side's share is that time over its own.""",

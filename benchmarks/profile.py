@@ -14,9 +14,10 @@ from torch.profiler import profile, record_function
 
 import ductile
 from benchmarks import dense, lora, moe
-from benchmarks.common import on_ranks, serve, write_recipe, write_rows
+from benchmarks.common import CUDA, on_ranks, serve, write_recipe, write_rows
 from benchmarks.compare import WARM_UP_STEPS
 from benchmarks.markdown import blocks, digits, table
+from ductile.nn.native import library
 from ductile.training.job import Request
 from ductile.training.launch import HUGE_PAGES
 from ductile.training.recipe_file import read_recipe
@@ -49,7 +50,7 @@ def kind_of(name: str) -> str:
         return COMMUNICATION
     if "attention" in name.lower():
         return ATTENTION
-    return PRODUCTS if name in _PRODUCTS else OPERATORS
+    return PRODUCTS if name in _PRODUCTS or "product" in name else OPERATORS
 
 
 def attribute(events: Iterable[Event]) -> tuple[Counter[str], dict[int, str]]:
@@ -120,6 +121,9 @@ def _rank(recipe: str, overrides: list[str]) -> dict[str, float] | None:
     for name in _COLLECTIVES:
         setattr(ductile.Group, name, _marked(getattr(ductile.Group, name), COMMUNICATION))
     ductile.Optimizer.step = _marked(ductile.Optimizer.step, OPTIMIZER)
+    if not CUDA:  # nor does it see calls through ctypes
+        kernels = library._kernels()
+        kernels.update({name: _marked(kernel, kind_of(name)) for name, kernel in kernels.items()})
     quieten_libraries()
     with ductile.start() as group:
         reporter = Reporter() if group.rank else _Profiling()
