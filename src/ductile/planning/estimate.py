@@ -11,7 +11,7 @@ from ductile.planning.sizes import Bytes, Sizes, UnitSizes
 
 # Python with its libraries, and what glibc's heap loses to holes, as the benchmarks show them. A GPU's figure is of
 # allocated tensors, like `peak_memory_mb`, and has neither.
-_PROCESS_BYTES, _HEAP_FACTOR = 450e6, 1.2
+_PROCESS_BYTES, _HEAP_FACTOR = 360e6, 1.05
 _MUON_BUFFERS = 3 << 25
 
 
