@@ -159,6 +159,15 @@ def test_an_adapter_equals_its_plain_form(sizes):
     check(adapted, adapted, [drawn(*shape) for shape in shapes])
 
 
+def test_an_adapter_far_smaller_than_its_base_does_not_round_away():
+    projection = Projection("weight", 256, 256, torch.bfloat16, adapters=(Adapter(8, 8.0),))
+    rows, a, b = drawn(128, 256), drawn(8, 256), drawn(256, 8) / 8192
+    weights = {"weight": drawn(256, 256), "lora_A": a}
+    with_it, without = (projection(weights | {"lora_B": factor}, rows, True).double() for factor in (b, b * 0))
+    term = rows.double() @ a.double().T @ b.double().T
+    assert ((with_it - without) * term).sum() / term.square().sum() == pytest.approx(1, abs=0.1)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_is_not_hidden(bad):
     x = drawn(1, 1, 4, 8)
