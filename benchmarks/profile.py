@@ -19,7 +19,7 @@ from benchmarks.compare import WARM_UP_STEPS
 from benchmarks.markdown import blocks, digits, table
 from ductile.nn.native import library
 from ductile.training.job import Request
-from ductile.training.launch import HUGE_PAGES
+from ductile.training.launch import HEAP_SETTINGS
 from ductile.training.recipe_file import read_recipe
 from ductile.training.reporter import Reporter
 from ductile.training.worker import quieten_libraries, train
@@ -132,7 +132,7 @@ def _rank(recipe: str, overrides: list[str]) -> dict[str, float] | None:
 
 
 def measure(quick: bool = False) -> dict[str, Any]:
-    allocator = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES)}  # as `ductile train --ranks` sets it
+    allocator = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HEAP_SETTINGS)}  # as `--ranks` sets it
     result = {}
     for label, module in {"Dense": dense, "Mixture": moe, "LoRA": lora}.items():
         with tempfile.TemporaryDirectory() as folder:

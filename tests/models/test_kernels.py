@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama
 
 from ductile.models import kernels
 from ductile.models.build import build_on_meta
+from ductile.nn.native import library
 from tests import tiny
 from tests.toy import assert_close
 
@@ -50,6 +51,21 @@ def test_a_feed_forward_that_differs_a_little_keeps_its_own_code(change):
             return self.down_proj(self.act_fn(self.gate_proj(x)) * change(self.up_proj(x)))
 
     assert not kernels._is_swiglu(Changed(tiny.config_of("llama")))
+
+
+def test_a_feed_forward_with_state_of_its_own_keeps_its_own_code():
+    module = modeling_llama.LlamaMLP(tiny.config_of("llama"))
+    assert kernels._is_swiglu(module)
+    module.register_buffer("scale", torch.ones(()))
+    assert not kernels._is_swiglu(module)
+
+
+@pytest.mark.skipif(not library.available(), reason="the kernels need a compiler")
+def test_a_repeated_tokens_gradients_are_not_rounded_away():
+    table, leaf = nn.Embedding(5, 4), torch.ones(5, 4, dtype=torch.bfloat16, requires_grad=True)
+    table._parameters["weight"] = weight = leaf * 1
+    (gradient,) = torch.autograd.grad(kernels._look_up(table, torch.full((2, 512), 3)).sum(), weight)
+    assert gradient.to_dense()[3].tolist() == [1024.0] * 4
 
 
 def test_a_model_gives_the_same_gradients_and_transformers_is_untouched():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ductile.nn import nf4
-from ductile.nn.attention import _CausalAttention
+from ductile.nn.attention import _CausalAttention, with_fast_attention
 from ductile.nn.loss import head_cross_entropy_sum
 from ductile.nn.native import layers, library, products
 from ductile.nn.native.attention import NativeAttention
@@ -218,6 +218,22 @@ def test_orthogonalising_is_as_accurate_as_with_torchs_products(monkeypatch, sha
         return (orthogonalise(matrix, Muon(gram=gram)) - orthogonalise(matrix.double(), Muon(gram=gram))).norm()
 
     assert error() < 1.2 * without_kernels(monkeypatch, error)
+
+
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e5])
+def test_attentions_backward_holds_at_huge_scores(size):
+    query, key, value, d_out = drawn(1, 2, 40, 16) * size, drawn(1, 2, 40, 16) * size, *drawn(2, 1, 2, 40, 16)
+    exact = value.double().requires_grad_()
+    F.scaled_dot_product_attention(query.double(), key.double(), exact, is_causal=True).backward(d_out.double())
+    out = NativeAttention.apply(query.requires_grad_(), key, value.requires_grad_(), 0.25)
+    out.transpose(1, 2).backward(d_out)
+    assert query.grad.isfinite().all()
+    assert_close({"value": value.grad.double()}, {"value": exact.grad}, 0.01)
+
+
+def test_attention_takes_its_scale_as_a_tensor_too():
+    attend, heads = with_fast_attention(F.scaled_dot_product_attention), drawn(3, 1, 2, 9, 8)
+    assert torch.equal(*(attend(*heads, is_causal=True, scale=scale) for scale in (0.5, torch.tensor(0.5))))
 
 
 def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):

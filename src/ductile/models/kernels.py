@@ -73,7 +73,9 @@ def _linear(module: nn.Linear, input: Tensor) -> Tensor:
 def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
     """A sharded table's gradient is sparse, so a tied head's gradient takes it without a second dense tensor."""
     if type(module) is nn.Embedding and takes(module.weight) and module.weight.grad_fn is not None:
-        return F.embedding(input, module.weight, module.padding_idx, sparse=True)
+        tokens, places = input.unique(return_inverse=True)  # so that a token's gradients are added in fp32
+        rows = F.embedding(tokens, module.weight, module.padding_idx, sparse=True)
+        return rows.float().index_select(0, places.flatten()).to(rows.dtype).view(*input.shape, rows.shape[1])
     return type(module).forward(module, input)
 
 
@@ -107,6 +109,11 @@ def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_swiglu(module: Any) -> bool:
+    if (
+        module._parameters or module._buffers or module.act_fn.state_dict()
+    ):  # A sample cannot show what these will hold.
+        return False
+
     def theirs(x: Tensor, *factors: Tensor) -> Tensor:
         matrices = {name: factor.mul for name, factor in zip(_MATRICES, factors, strict=True)}
         return _stand_in(module, _modules={**module._modules, **matrices}).forward(x)
@@ -122,7 +129,7 @@ def _gate(module: Any, gate_up: Tensor) -> Tensor:
 
 
 def _gates_by_swiglu(module: Any) -> bool:
-    return _same(module._apply_gate, plain_swiglu, [(18, 64)])
+    return not [*module.buffers()] and _same(module._apply_gate, plain_swiglu, [(18, 64)])
 
 
 @functools.cache

@@ -62,7 +62,8 @@ def _attention(
 ) -> Tensor:
     plain = is_causal and attn_mask is None and not dropout_p and query.dtype == torch.bfloat16 and query.ndim == 4
     if plain and key.shape[:-1] == value.shape[:-1] and (len(key), key.shape[2]) == (len(query), query.shape[2]):
-        return causal_attention(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale).transpose(1, 2)
+        factor = query.shape[-1] ** -0.5 if scale is None else float(scale)
+        return causal_attention(query, key, value, factor).transpose(1, 2)
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -71,6 +72,7 @@ def _attention(
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads."""
     fits = is_ours(query, key, value) and query.shape[3] == key.shape[3] and query.shape[1] % key.shape[1] == 0
+    fits = fits and len(key) * key.shape[1] >= torch.get_num_threads()  # It gives each thread whole key heads.
     return (NativeAttention if fits else _CausalAttention).apply(query, key, value, scale)
 
 

@@ -1,7 +1,7 @@
 """Whether gathered weights are small enough to keep through a window."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from ductile.parallel.bucket import Bucket
 from ductile.transport.group import Group
 
 _SHARE = 0.05
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # a container's
+_LIMITS = {"": "/sys/fs/cgroup{}/memory.max", "memory": "/sys/fs/cgroup/memory{}/memory.limit_in_bytes"}
 
 
 def worth_keeping(gathered_bytes: float, memory: float) -> bool:
@@ -23,10 +23,19 @@ def rank_memory(device: torch.device, host_ranks: int) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in _LIMITS:
+    for path in _limit_files():
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(path).read_text()))
     return memory / host_ranks
+
+
+def _limit_files() -> Iterator[str]:
+    """Of this process's control group and those above it, where a container or Slurm sets its limit."""
+    with suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in _LIMITS:
+                yield from map(_LIMITS[controller].format, (group, *Path(group).parents))
 
 
 def agree_on_keeping(buckets: Iterable[Bucket], group: Group) -> bool:

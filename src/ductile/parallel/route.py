@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.layout.owners import Boundaries
-from ductile.nn.native.products import is_ours
+from ductile.nn.native.products import in_use
 from ductile.transport.group import Group
 
 _CPU_ROWS = 16  # a CPU builds a new 16-bit kernel for each shape, so groups are padded to a few sizes
@@ -27,7 +27,8 @@ class Rows:
     def take(self, rows: Tensor, index: Tensor | None = None) -> Tensor:
         """Keeps the bits: a fresh copy has the same alignment wherever the group lay among the received rows."""
         count = sum(part.stop - part.start for part in self.slices.values())
-        step = _TILE_ROWS if is_ours(rows) else _CPU_ROWS if rows.is_cpu and rows.itemsize == 2 else 1
+        ours = rows.is_cpu and rows.dtype == torch.bfloat16 and in_use()  # the same in backward, whatever autocast says
+        step = _TILE_ROWS if ours else _CPU_ROWS if rows.is_cpu and rows.itemsize == 2 else 1
         out = rows.new_empty(count + -count % step, rows.shape[1])
         parts = [(rows if index is None else index)[part] for part in self.slices.values()]
         if index is None:

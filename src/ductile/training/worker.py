@@ -17,6 +17,7 @@ import transformers
 import xxhash
 
 from ductile.errors import DamagedError, DuctileError, RankError
+from ductile.nn.native.library import lacks_a_compiler
 from ductile.nn.projection import projections_of
 from ductile.parallel.reduction import ReductionFailure
 from ductile.training import machine
@@ -203,6 +204,8 @@ def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> 
     used = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(recipe.threads)
     if group.device.type == "cpu" and not job.checkpoint and used * 2 <= machine.cores():
         reporter.say(f"This uses {used} of {machine.cores()} cores. More ranks or `threads` would be faster.")
+    if group.device.type == "cpu" and recipe.precision == "bf16" and lacks_a_compiler():
+        reporter.say("Ductile's CPU kernels could not be compiled, so this runs slower. They need `cc`, with OpenMP.")
     if job.checkpoint:
         reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
     reporter.progress(job.position.step, job.about.steps)

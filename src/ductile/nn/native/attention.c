@@ -1,5 +1,6 @@
 // Causal attention, one key head at a time. Nothing quadratic in the length exists: backward computes the
-// probabilities again, from the logarithm of each query's sum.
+// probabilities again, from each query's largest score and the logarithm of its sum. The two are kept apart, since a
+// large score would round the other away.
 #include "tiles.h"
 
 enum { QUERIES = 64 };  // in a block of backward
@@ -74,8 +75,10 @@ static int forward_head(Heads q, Heads k, Heads v, Heads out, float *logs, Sizes
                     _mm512_store_si512(weights + i * stride + p * RIGHT, narrow2(low, high));
                 }
                 factors[i] = 1 / total(sum);
-                if (query + i < n.length)
-                    logs[(row * n.heads + head) * n.length + query + i] = largest + log2f(total(sum));
+                if (query + i < n.length) {
+                    float *saved = logs + 2 * ((row * n.heads + head) * n.length + query + i);
+                    saved[0] = largest, saved[1] = log2f(total(sum));
+                }
             }
             mix(weights, stride, values, query, n.length, n.value_width, factors, at(out, row, head, query),
                 out.position);
@@ -158,13 +161,15 @@ static int backward_head(const Heads *tensors, const float *all_logs, Sizes n, f
                 part_of(head_of(d_out, row, head, n.length, n.value_width), start, QUERIES, 0, n.value_width);
             pack_left(block, queries), pack_left(transposed(block), queries_t);
             pack_left(d_block, d_outs), pack_left(transposed(d_block), d_outs_t);
-            float logs[QUERIES] = {0}, means[QUERIES] = {0}, ones[LEFT] = {1, 1, 1, 1, 1, 1, 1, 1};
+            float tops[QUERIES] = {0}, logs[QUERIES] = {0}, means[QUERIES] = {0};
+            float ones[LEFT] = {1, 1, 1, 1, 1, 1, 1, 1};
             for (i64 i = 0; i < block.lines; i++) {
                 const bf16 *x = at(out, row, head, start + i), *y = at(d_out, row, head, start + i);
                 vec sum = all(0);
                 for (i64 c = 0; c < n.value_width; c += 16)
                     sum = fma16(load(x + c, n.value_width - c), load(y + c, n.value_width - c), sum);
-                means[i] = total(sum), logs[i] = all_logs[(row * n.heads + head) * n.length + start + i];
+                const float *saved = all_logs + 2 * ((row * n.heads + head) * n.length + start + i);
+                means[i] = total(sum), tops[i] = saved[0], logs[i] = saved[1];
             }
             for (i64 key = 0; key < start + block.lines; key += RIGHT) {
                 _Alignas(64) pair weights_t[QUERIES / 2 * RIGHT], d_scores_t[QUERIES / 2 * RIGHT];
@@ -175,7 +180,7 @@ static int backward_head(const Heads *tensors, const float *all_logs, Sizes n, f
                     multiply(&t, queries + query * pairs, keys + key * pairs, pairs);
                     EACH_VECTOR(i, j) {
                         __mmask16 seen = query + i < block.lines ? first16(start + query + i + 1 - key - 16 * j) : 0;
-                        vec exponent = fma16(t.v[i][j], all(scale * LOG2_E), all(-logs[query + i]));
+                        vec exponent = t.v[i][j] * (scale * LOG2_E) - tops[query + i] - logs[query + i];
                         weights.v[i][j] = _mm512_maskz_mov_ps(seen, power_of_two(exponent));
                     }
                     clear(&t);

@@ -18,7 +18,7 @@ class NativeAttention(torch.autograd.Function):
         rows, heads, length, width = query.shape
         ctx.sizes, ctx.scale = integers(rows, heads, key.shape[1], length, width, value.shape[3]), scale
         out = query.new_empty(rows, length, heads, value.shape[3])
-        logs = query.new_empty(rows, heads, length, dtype=torch.float32)
+        logs = query.new_empty(rows, heads, length, 2, dtype=torch.float32)
         call("attention", _heads(query, key, value, out.transpose(1, 2)), ctx.sizes, logs, scale)
         ctx.save_for_backward(query, key, value, out, logs)
         return out

@@ -24,7 +24,8 @@ from torch.autograd.function import once_differentiable
 _FOLDER = Path(__file__).parent
 # Keeps the bits: with no contraction and no fast maths, the source alone decides how each value is rounded.
 _FLAGS = (
-    *("-O2", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-strict-aliasing"),
+    *("-O2", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing"),
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"),
     *("-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"),
 )
 _COMPILE_SECONDS = 300
@@ -35,7 +36,13 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def kernels_in_use() -> str:
     """What the bits of a run on a CPU depend on."""
-    return f"ductile {_digest()[:8]}" if available() else "torch"
+    products = " with AMX products" if torch.cpu._is_amx_tile_supported() else ""
+    return f"ductile {_digest()[:8]}{products}" if available() else "torch"
+
+
+def lacks_a_compiler() -> bool:
+    """Whether that alone keeps the kernels from this CPU."""
+    return torch.cpu._is_avx512_bf16_supported() and os.environ.get("CC") != "false" and not available()
 
 
 def available() -> bool:
@@ -103,9 +110,14 @@ def _load() -> ctypes.CDLL | None:
             built = Path(scratch, name)
             command = [*shlex.split(compiler), *_FLAGS, "-o", str(built), *sorted(map(str, _FOLDER.glob("*.c"))), "-lm"]
             subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=_COMPILE_SECONDS)
-            if folder:  # Ranks may compile at once. Each puts a whole file in place.
+            if (
+                folder
+            ):  # Ranks may compile at once. The first file stays, since NFS takes a replaced one from its users.
                 with built.open("rb") as file:
                     os.fsync(file.fileno())
-                built = built.replace(cache / name)
+                with suppress(OSError):
+                    os.link(built, cache / name)
+                with suppress(OSError):
+                    return ctypes.CDLL(str(cache / name))
             return ctypes.CDLL(str(built))
     return None

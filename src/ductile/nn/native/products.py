@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.nn.native.library import call, first_order, takes
+from ductile.nn.native.library import available, call, first_order, takes
 
 _STORE, _ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.c
 _MAX_THREADS = 4  # the kernel divides its work in a simple way
@@ -16,7 +16,11 @@ _has_amx = functools.cache(torch.cpu._is_amx_tile_supported)  # torch's products
 
 def is_ours(*operands: Tensor) -> bool:
     """Keeps the bits: this follows from the dtype, the CPU and the thread count, and from nothing about the layout."""
-    return takes(*operands) and not _has_amx() and torch.get_num_threads() <= _MAX_THREADS
+    return takes(*operands) and in_use()
+
+
+def in_use() -> bool:
+    return not _has_amx() and torch.get_num_threads() <= _MAX_THREADS and available()
 
 
 def product(
