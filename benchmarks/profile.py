@@ -50,7 +50,7 @@ def kind_of(name: str) -> str:
         return COMMUNICATION
     if "attention" in name.lower():
         return ATTENTION
-    return PRODUCTS if name in _PRODUCTS or "product" in name else OPERATORS
+    return PRODUCTS if name in _PRODUCTS or "product" in name or name.startswith("adapted") else OPERATORS
 
 
 def attribute(events: Iterable[Event]) -> tuple[Counter[str], dict[int, str]]:
