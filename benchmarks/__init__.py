@@ -7,17 +7,17 @@ a result is no fair comparison.
 
 # In the page's order, with the minutes to expect on 2 cores. `plan` reads the results of the first four.
 MINUTES = {
-    "dense": 5.2,
-    "muon": 1.8,
-    "moe": 3.8,
-    "lora": 6.9,
+    "dense": 8.1,
+    "muon": 2.4,
+    "moe": 4.7,
+    "lora": 8.2,
     "profile": 2.3,
     "growth": 1.0,
     "startup": 0.1,
-    "checkpoint": 2.0,
-    "preemption": 2.0,
+    "checkpoint": 1.4,
+    "preemption": 1.3,
     "reshard": 0.8,
     "data": 0.8,
-    "mhc": 0.3,
+    "mhc": 1.0,
     "plan": 0.4,
 }

@@ -146,15 +146,15 @@ class Soak:
 
     def compare(self):
         """Take the harmed run to the end of a step, and a calm one to the same. Returns that step."""
-        with self._start("--stop-after-microbatches", 0) as job:
+        train = [*DUCTILE, "train", self.folder / "recipe.yaml", *["--ranks", self.replicas] * (self.replicas > 1)]
+        with Job([*train, "--stop-after-microbatches", 0], self.run) as job:
             assert job.wait() == 0, job.err
         self.seen["damaged checkpoints skipped"] += job.err.count("is skipped, and kept")
         position = ductile.Checkpoint(self.run).extra["position"]
         steps = position["step"] + 2
-        with self._start("--stop-after-microbatches", steps * STEP_ROWS - position["row"]) as job:
+        with Job([*train, "--stop-after-microbatches", steps * STEP_ROWS - position["row"]], self.run) as job:
             assert job.wait() == 0, job.err
-        flags = ["--stop-after-microbatches", steps * STEP_ROWS, *["--ranks", self.replicas] * (self.replicas > 1)]
-        with Job([*DUCTILE, "train", self.folder / "recipe.yaml", *flags], self.folder / "calm") as calm:
+        with Job([*train, "--stop-after-microbatches", steps * STEP_ROWS], self.folder / "calm") as calm:
             assert calm.wait() == 0, calm.err
 
         assert job.steps() == list(range(1, steps + 1))

@@ -146,8 +146,14 @@ def with_a_fault(group, victim, stage, when):
     return done.totals
 
 
-@pytest.mark.parametrize("when", ["before", "inside", "after"])
-@pytest.mark.parametrize("stage", range(3))
+@pytest.mark.parametrize(
+    ("stage", "when"),
+    [  # Before and inside a stage, the other ranks sit out a timeout.
+        pytest.param(stage, when, marks=[pytest.mark.slow] * (stage != 1 and when != "after"))
+        for stage in range(3)
+        for when in ("before", "inside", "after")
+    ],
+)
 def test_a_fault_on_any_rank_leaves_an_exact_boundary_that_resumes_to_the_unbroken_bits(ranks, stage, when):
     for victim in range(4):
         assert ranks.run(4, with_a_fault, victim, stage, when)[0] == (3.25, 2, 3)

@@ -51,6 +51,7 @@ def test_a_frozen_rank_is_named_and_restarts_that_get_nowhere_are_bounded(runs):
     ]
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_save_within_the_grace_is_ended_and_not_restarted(runs):
     with start(runs, "--ranks", 2, "--grace", "1s") as job:
         job.until_it_trains()
@@ -78,6 +79,7 @@ def test_survivors_of_two_replicas_write_the_last_step_out_between_them(ranks, t
     assert_as_if_calm(runs, 4, *settings)
 
 
+@pytest.mark.slow
 def test_ranks_save_and_end_when_sigusr1_kills_torchrun(runs):
     command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "-m", "ductile", "train", runs.recipe, *LONG]
     with Job(command, runs.folder / "run") as job:
