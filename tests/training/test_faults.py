@@ -1,5 +1,6 @@
 """Signals, deaths and hangs, in real jobs of the command."""
 
+import json
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ import pytest
 import ductile
 from tests import tiny
 from tests.jobs import DUCTILE, TORCHRUN, Job, send
+from tests.s3 import s3, s3_server  # noqa: F401
 from tests.soak import Soak
 from tests.training.runs import Runs
 from tests.training.test_exactness import assert_same_run
@@ -116,6 +118,18 @@ def test_a_fault_of_the_machine_is_tried_again_and_a_full_disk_is_not(runs, faul
     with Job(command, runs.folder / "run", environment) as job:
         assert job.wait() == 1
     assert cause in job.err.splitlines()[-1] and job.starts() == 1 + restarts
+
+
+@pytest.mark.slow
+def test_a_job_in_a_bucket_loses_no_step_to_a_death(runs, s3):  # noqa: F811
+    settings, output = ("layout.replicas=2", "steps=60", "checkpoint.every_steps=7"), f"{s3.url}/run"
+    runs.train("unbroken", 2, *settings)
+    with Job([*DUCTILE, "train", runs.recipe, *settings, "--ranks", 2], output) as job:
+        job.until(lambda: "step 10/60" in job.out)
+        send(job.ranks()[0], signal.SIGKILL)
+        assert job.wait() == 0, job.err
+    assert "The survivors saved step" in job.err and ductile.diff(output, runs.folder / "unbroken") == []
+    assert [json.loads(line)["step"] for line in s3.get("run/metrics.jsonl").splitlines()] == [*range(1, 61)]
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def assert_window_equals_one_process(runs, name, model):
 MIXES = [(r, t, e) for r in (1, 2, 4) for t in (1, 2, 4) for e in (1, 2, 4) if r * t * e <= 4]
 
 
-@pytest.mark.parametrize(("mix", "then"), zip(MIXES, MIXES[3:] + MIXES[:3], strict=True), ids=str)
+@pytest.mark.parametrize(("mix", "then"), [*zip(MIXES, MIXES[3:] + MIXES[:3], strict=True)], ids=str)
 def test_each_mix_on_4_ranks_equals_one_process_also_across_a_move_to_another(ranks, tmp_path, qwen, mix, then):
     runs = Runs(ranks, tmp_path, qwen, ROWS)
     runs.train("run", 4, *ONE_WINDOW, layout(*mix), stop=5)
