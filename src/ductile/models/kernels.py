@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ductile.models.experts import is_fused_experts
 from ductile.nn.attention import unwatched, with_fast_attention
 from ductile.nn.experts import routing_of
 from ductile.nn.native.layers import can_rotate, plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
@@ -52,6 +53,7 @@ def use_our_kernels(model: Any) -> None:
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
             elif routing_of(module) and hasattr(module, "_apply_gate") and shown(_gates_by_swiglu, module):
                 vars(module)["_apply_gate"] = functools.partial(_gate, module)
+                vars(module)["routing"].gated = is_fused_experts(module) and bool(module.has_gate)
             elif forward := _with_our_rotary(type(module).forward):
                 vars(module)["forward"] = types.MethodType(forward, module)
         # Watching for calls of torch's attention slows every other call, so only attention modules are watched.

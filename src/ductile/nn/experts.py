@@ -18,6 +18,7 @@ class Routing:
 
     def __init__(self, module: nn.Module, expert: Expert) -> None:
         self.module, self.expert = module, expert
+        self.gated = False  # an expert is known to be its module's two projections, with `swiglu` between them
         self.visit: Callable[[Tensor, Tensor], Tensor] = self._visit_here  # sharding replaces this
 
     def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

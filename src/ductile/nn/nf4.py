@@ -18,6 +18,7 @@ from torch import Tensor
 from ductile.layout.piece import Shape
 from ductile.nn.bitsandbytes import Decode, checked_decoder
 from ductile.nn.native.library import available, call
+from ductile.nn.native.matrices import Words
 
 BLOCK = 64
 CODEBOOK = (
@@ -63,6 +64,20 @@ class Nf4Format:
         if self.windows:
             shapes["offset"] = (4,)
         return {part: ((*experts, *shape), torch.uint8) for part, shape in shapes.items()}
+
+    def for_products(self, words: Mapping[str, Tensor], outputs: int, inputs: int) -> Words | None:
+        """One matrix or a stack, if our products can decode it as they go."""
+        line, codes, scales = outputs if self.transposed else inputs, words["codes"], words["scales"]
+        even = not self.windows and outputs * inputs % (self.runs * self.block) == 0 and line % 32 == 0
+        if (
+            even
+            and self.block >= 32
+            and self.block.bit_count() == 1
+            and codes.is_contiguous()
+            and scales.is_contiguous()
+        ):
+            return Words(codes, scales, _codebook(), outputs, inputs, self.block, self.transposed)
+        return None
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
         """One matrix, as [outputs, inputs]."""

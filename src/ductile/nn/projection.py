@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ductile.layout.piece import Shape
 from ductile.nn.awq import AwqFormat
 from ductile.nn.native.adapted import AdaptedProduct, Terms
+from ductile.nn.native.matrices import Matrix, Words
 from ductile.nn.native.products import is_ours
 from ductile.nn.nf4 import Nf4Format
 
@@ -98,6 +99,32 @@ class Projection:
             decoded[self.weight, dtype] = self.packing.decode(words, self.outputs, self.inputs, dtype)
         return decoded[self.weight, dtype].narrow(*self.part) if self.part else decoded[self.weight, dtype]
 
+    def packed(self, weights: Mapping[str, Tensor]) -> Words | None:
+        """The words, if our products can take them as they are."""
+        if not isinstance(self.packing, Nf4Format) or self.part:
+            return None
+        words = {part: weights[name] for part, name in self.words.items()}
+        return self.packing.for_products(words, self.outputs, self.inputs)
+
+    def stack(self, stacks: Mapping[str, Tensor], training: bool) -> Matrix | None:
+        """All of an owner's experts, if the experts' kernel can apply this projection."""
+        adapter, *others = self.adapters or (None,)
+        if self.bias in stacks or others or (adapter and (adapter.half is not None or (training and adapter.dropout))):
+            return None
+        factors = [stacks[name] for name in self.names_of(adapter)] if adapter else []
+        floating = [*factors, *([] if self.packing else [stacks[self.weight]])]
+        if any(tensor.dtype != torch.bfloat16 for tensor in floating):
+            return None
+        weight = self.packed(stacks) if self.packing else floating[-1].mT if self.transposed else floating[-1]
+        if weight is None:
+            return None
+        return Matrix(weight, factors[0], factors[1], adapter.scale) if adapter else Matrix(weight)
+
+    def stack_gradients(self, gradients: Mapping[str, Tensor]) -> list[Tensor | None]:
+        """Those of the values, of A and of B."""
+        factors = self.names_of(self.adapters[0]) if self.adapters else ("", "")
+        return [gradients.get(name) for name in (self.weight, *factors)]
+
     def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool, *, once: bool = False) -> Tensor:
         """`once` promises that an expert uses the weight nowhere else, so its gradient can go straight to its sums."""
         bias, adapters = weights.get(self.bias) if self.bias else None, self.adapters
@@ -112,7 +139,7 @@ class Projection:
             # Keeps the bits: sums take a gradient in the weight's own dtype, so only if no cast lies in between.
             direct = once and not self.packing and weights[self.weight].dtype == rows.dtype
             sums = functools.partial(kept.sums.__getitem__, self.weight) if isinstance(kept, SharedWeights) else None
-            terms = Terms(decode, scale, sums if direct else None, self.transposed)
+            terms = Terms(lambda: self.packed(kept) or decode(), scale, sums if direct else None, self.transposed)
             out = AdaptedProduct.apply(rows, None if self.packing else decode(), bias, *factors, terms)
         elif self.packing is None:
             out = F.linear(rows, decode(), bias)

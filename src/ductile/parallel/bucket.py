@@ -90,6 +90,10 @@ class Bucket:
         with torch._C.DisableTorchFunctionSubclass():  # asking must not wake a lazy tensor
             return tensor.layout == torch.strided and tensor.untyped_storage() is self._storage
 
+    def new_gradient(self, index: int) -> Tensor:
+        """Room for a weight's whole gradient, from where it is the cheapest to exchange."""
+        return self.flat.new_empty(self.weights[index].shape, dtype=self.compute_dtype)
+
     def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
         """Send each rank its slice of these whole gradients. Gives one row for each rank, or if not exact their sum."""
         outgoing = self._outgoing(gradients, exact)

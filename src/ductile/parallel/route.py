@@ -1,6 +1,7 @@
 """How one round's tokens travel to their experts' owners, and the results back. A row is one token's one choice."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -47,11 +48,25 @@ class Rows:
             offset += length
 
 
+def by_expert(groups: Iterable[Rows]) -> Iterator[tuple[int, Iterable[Rows]]]:
+    """Each expert's groups, in the order of their sources."""
+    return itertools.groupby(sorted(groups, key=lambda group: group.expert), lambda group: group.expert)
+
+
 class Route:
     """Making one is collective, and brings this owner its tokens."""
 
     def __init__(
-        self, peers: Group, boundaries: Boundaries, layer: int, tokens: Tensor, chosen: Tensor, seed: int, exact: bool
+        self,
+        peers: Group,
+        boundaries: Boundaries,
+        layer: int,
+        tokens: Tensor,
+        chosen: Tensor,
+        seed: int,
+        *,
+        exact: bool,
+        by_places: bool,  # results are read and written only through `places`, so an only owner need not sort them
     ) -> None:
         experts, (first, last) = boundaries[-1], boundaries[peers.rank : peers.rank + 2]
         choices = chosen.flatten().cpu()  # an all-to-all needs its sizes on the host
@@ -59,6 +74,7 @@ class Route:
             raise InputError(f"the router of layer {layer} chose an expert outside 0 to {experts - 1}")
         order, mine = choices.argsort(stable=True), choices.bincount(minlength=experts).tolist()
         self._peers, self._order = peers, order.to(tokens.device)
+        self._unsorted = by_places and peers.world == 1
         self._sent = [sum(mine[a:b]) for a, b in itertools.pairwise(boundaries)]
         wanted = [part.unique(return_inverse=True) for part in (order // chosen.shape[1]).split(self._sent)]
         distinct = [len(ids) for ids, _ in wanted]
@@ -88,6 +104,14 @@ class Route:
     def inputs(self, group: Rows) -> Tensor:
         return group.take(self._tokens, self._index)
 
+    def sources(self) -> tuple[Tensor, Tensor]:
+        """The tokens that arrived, and the number of each received row's token."""
+        return self._tokens, self._index
+
+    def places(self) -> Tensor:
+        """Where each received row lies among the results and their gradients."""
+        return self._order if self._unsorted else torch.arange(len(self._index), device=self._index.device)
+
     def new_rows(self) -> Tensor:
         return self._tokens.new_empty(len(self._index), self._tokens.shape[1])
 
@@ -96,10 +120,10 @@ class Route:
         if rows is None:
             outgoing = self._tokens.new_zeros(len(self._order), self._tokens.shape[1])
         else:
-            outgoing = rows.index_select(0, self._order)
+            outgoing = rows.contiguous() if self._unsorted else rows.index_select(0, self._order)
         return self._peers.all_to_all(outgoing, self._sent, self._received).wait()
 
     def send_home(self, results: Tensor) -> Tensor:
         """Collective. Each rank gets the rows of its own choices back, in their order."""
         rows = self._peers.all_to_all(results, self._received, self._sent).wait()
-        return rows.index_select(0, self._order.argsort())
+        return rows if self._unsorted else rows.index_select(0, self._order.argsort())

@@ -142,7 +142,7 @@ def shard(
             local = {value: local_name for local_name, value in routing.module.named_parameters()}
             dispatch = Dispatch(
                 layer,
-                routing.expert,
+                routing,
                 {p.placement.name: local[p.value] for p in held if p.value in local},
                 [bucket for bucket in buckets if bucket.of_experts],
                 ownership.layers[layer] or (0, counts[layer]),

@@ -8,15 +8,22 @@ import torch
 from torch import Tensor
 
 from ductile.nn.native.library import call, first_order
+from ductile.nn.native.matrices import Matrix, Words
 from ductile.nn.native.products import add_product, product, strided
 
 
 @dataclass(frozen=True)
 class Terms:
-    decode: Callable[[], Tensor]  # if no matrix is given. It runs again in backward, so no floating copy is kept
+    unpack: Callable[
+        [], Tensor | Words
+    ]  # if no matrix is given. It runs again in backward, so no floating copy is kept
     scale: float
     sums: Callable[[], Tensor] | None  # takes the matrix's gradient as it is computed, which then never exists whole
     transposed: bool  # the sums are [inputs, outputs]
+
+    def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Matrix:
+        weight = self.unpack() if given is None else given
+        return Matrix(weight if isinstance(weight, Words) else strided(weight), a, b, self.scale)
 
 
 class AdaptedProduct(torch.autograd.Function):
@@ -32,19 +39,16 @@ class AdaptedProduct(torch.autograd.Function):
         b: Tensor | None,
         terms: Terms,
     ) -> Tensor:
-        weight = strided(terms.decode() if matrix is None else matrix)
-        narrow = None
-        if a is None or b is None:
-            out = product(rows, weight.T, bias)
-        else:
-            rows, a, b = rows.contiguous(), a.contiguous(), b.contiguous()
-            (count, inputs), (outputs, rank) = rows.shape, b.shape
-            if (weight.shape, a.shape) != ((outputs, inputs), (rank, inputs)) or weight.dtype != rows.dtype:
-                raise RuntimeError(f"rows of {tuple(rows.shape)} do not fit {tuple(weight.shape)} and its adapter")
-            ctx.sizes = count, inputs, outputs, rank, terms.scale
-            narrow, out = rows.new_empty((rank, count)), rows.new_empty((count, outputs))
-            added = None if bias is None else bias.to(rows.dtype).expand(outputs).contiguous()
-            call("adapted", rows, weight, *weight.stride(), a, b, narrow, *ctx.sizes, added, out)
+        rows = rows.contiguous()
+        a, b = (None if factor is None else factor.contiguous() for factor in (a, b))
+        whole = terms.matrix(matrix, a, b)
+        count, (outputs, inputs), rank = len(rows), whole.shape, whole.rank
+        adapter_fits = a is None or b is None or (a.shape, b.shape) == ((rank, inputs), (outputs, rank))
+        if rows.shape[1] != inputs or not adapter_fits:
+            raise RuntimeError(f"rows of {tuple(rows.shape)} do not fit {whole.shape} and its adapter")
+        narrow, out = rows.new_empty((rank, count)), rows.new_empty((count, outputs))
+        added = None if bias is None else bias.to(rows.dtype).expand(outputs).contiguous()
+        call("project", whole.described(), added, rows, count, narrow, out)
         _, for_matrix, _, for_a, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(rows if for_matrix or for_a else None, matrix, a, b, narrow)
         ctx.terms = terms
@@ -55,17 +59,11 @@ class AdaptedProduct(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (rows, matrix, a, b, narrow), terms, d_out = ctx.saved_tensors, ctx.terms, d_out.contiguous()
         for_rows, for_matrix, for_bias, for_a, for_b, _ = ctx.needs_input_grad
-        weight = strided(terms.decode() if matrix is None else matrix) if for_rows else None
-        d_matrix = d_a = d_b = None
-        if narrow is None:
-            d_rows = None if weight is None else product(d_out, weight)
-        else:
-            count, inputs, outputs, rank, _ = ctx.sizes
-            d_rows = d_out.new_empty((count, inputs)) if for_rows else None
-            d_a = d_out.new_empty((rank, inputs)) if for_a else None
-            d_b = d_out.new_empty_strided((outputs, rank), (1, outputs)) if for_b else None
-            strides = (0, 0) if weight is None else weight.stride()
-            call("adapted_backward", rows, weight, *strides, a, b, narrow, *ctx.sizes, d_out, d_rows, d_a, d_b)
+        whole, count = terms.matrix(matrix, a, b), len(d_out)
+        d_rows = d_out.new_empty((count, whole.shape[1])) if for_rows else None
+        d_a, d_b = (d_out.new_empty(t.shape) if wanted else None for t, wanted in ((a, for_a), (b, for_b)))
+        call("project_backward", whole.described((None, d_a, d_b)), rows, count, narrow, d_out, d_rows)
+        d_matrix = None
         if for_matrix and terms.sums:
             add_product(terms.sums(), *((rows.T, d_out) if terms.transposed else (d_out.T, rows)))
         elif for_matrix:

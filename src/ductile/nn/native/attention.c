@@ -28,7 +28,7 @@ static void mix(const bf16 *weights, i64 stride, const pair *values, i64 query, 
         Tile t;
         clear(&t);
         multiply_strided(&t, (const pair *)weights, stride / 2, 1, values + column * pairs_of(length),
-                         pairs_of(MIN(query + LEFT, length)), NULL);
+                         pairs_of(MIN(query + LEFT, length)));
         UNROLLED
         for (int i = 0; i < LEFT; i++)
             _mm512_mask_storeu_epi16(out + i * out_stride + column, query + i < length ? first32(width - column) : 0,

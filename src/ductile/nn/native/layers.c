@@ -1,5 +1,5 @@
 // The small steps of a layer, each in one pass. A forward rounds to bf16 where the plain form does.
-#include "vectors.h"
+#include "layers.h"
 
 #define EACH(c, width) for (i64 c = 0, left = (width); left > 0; c += 16, left -= 16)
 

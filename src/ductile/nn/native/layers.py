@@ -121,6 +121,12 @@ def combine(rows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     return _Combine.apply(rows, weights.float()) if fits else plain_combine(rows, weights).to(dtype)
 
 
+def sum_of_choices(rows: Tensor) -> Tensor:
+    """`combine` with weights of 1."""
+    ones = rows.new_ones(rows.shape[:2], dtype=torch.float32) if takes(rows) else None
+    return rows.sum(dim=1) if ones is None else _Combine.apply(rows, ones)
+
+
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from torch.autograd.function import once_differentiable
 _FOLDER = Path(__file__).parent
 # Keeps the bits: with no contraction and no fast maths, the source alone decides how each value is rounded.
 _FLAGS = (
-    *("-O2", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing"),
+    *("-O2", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-Wl,-Bsymbolic"),
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"),
     *("-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"),
 )
@@ -57,7 +57,7 @@ def takes(*tensors: Tensor, dtype: torch.dtype = torch.bfloat16) -> bool:
     return not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu") and available()
 
 
-def call(name: str, *arguments: Tensor | int | float | ctypes.Array[ctypes.c_int64] | None) -> None:
+def call(name: str, *arguments: Tensor | int | float | ctypes.Array[Any] | None) -> None:
     """A tensor stands for its address. Nothing is checked here: the caller answers for sizes and strides."""
     values = [a if type(a) in _VALUES or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
     if _kernels()[name](torch.get_num_threads(), *values):

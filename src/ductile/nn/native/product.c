@@ -1,17 +1,8 @@
 // Matrix products of bf16 operands. Unlike a library's, they need no set-up for a new shape, fetch the next weights
 // while they compute, and can add their result straight to a window's sums.
-#include "tiles.h"
+#include "product.h"
 
-enum { STORE, ADD_ROUNDED, SYMMETRIC };                         // as in products.py
 enum { DEPTH = 2048, LEFT_VALUES = 1 << 20, MIN_LINES = 512 };  // a right panel stays in L2, the left ones in L3
-
-typedef struct {
-    void *data;
-    i64 stride, mode;
-    const bf16 *added;
-    i64 added_stride;
-    float alpha, beta;
-} Result;
 
 INLINE void write_tile(const Tile *t, Result r, i64 row, i64 column, i64 rows, i64 columns) {
     UNROLLED
@@ -43,7 +34,44 @@ INLINE void ask_for_tile(Result r, i64 row, i64 column) {
     }
 }
 
-// The cache lines of a panel that is not packed yet. `pack32` itself asks for those of the other orientation.
+// The very values of `decode_nf4`, but for subnormal ones, which a product takes for zeros anyway.
+INLINE __m512i decode32(Words w, vec book, i64 at) {
+    vec values = book * w.scales[at >> w.block_bits];
+    __m512i bytes = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(w.codes + at / 2)));
+    __m512i spread = _mm512_mullo_epi32(COUNTING, _mm512_set1_epi32(0x01010101));
+    __m512i indices = _mm512_srlv_epi16(_mm512_shuffle_epi8(bytes, spread), _mm512_set1_epi32(4));
+    return _mm512_permutexvar_epi16(indices, narrow2(values, values));  // twice, so a fifth bit is ignored
+}
+
+// `pack_right` for one panel, whose first value is number `first` of the words.
+static void pack_words(Operand x, Words w, i64 first, pair *out) {
+    vec book = _mm512_loadu_ps(w.codebook);
+    if (x.depth_stride != 1) {
+        for (i64 k = 0; k < x.depth; k += 2) {
+            __m512i even = decode32(w, book, first + k * x.depth_stride), odd = _mm512_setzero_si512();
+            if (k + 1 < x.depth) odd = decode32(w, book, first + (k + 1) * x.depth_stride);
+            UNROLLED
+            for (int half = 0; half < 2; half++) put16(out, RIGHT, 0, half, k / 2, paired(even, odd, half));
+        }
+        return;
+    }
+    for (int half = 0; half < 2; half++)
+        for (i64 k = 0; k < x.depth; k += 32) {
+            __m512i r[16];
+            UNROLLED  // Lines beyond the edge repeat the last one. Their sums are never stored.
+            for (int i = 0; i < 16; i++)
+                r[i] = decode32(w, book, first + MIN(16 * half + i, x.lines - 1) * x.line_stride + k);
+            transpose16(r);
+            UNROLLED
+            for (int i = 0; i < 16; i++) put16(out, RIGHT, 0, half, k / 2 + i, r[i]);
+        }
+}
+
+typedef struct {
+    const char **next, **end;
+} Wanted;  // cache lines to ask for while tiles are computed
+
+// Those of a panel that is not packed yet.
 static Wanted lines_of(Operand x, const char **list) {
     Wanted wanted = {list, list};
     if (x.depth_stride == 1)
@@ -54,21 +82,53 @@ static Wanted lines_of(Operand x, const char **list) {
     return wanted;
 }
 
+static Wanted lines_of_words(Operand x, Words w, i64 first, const char **list) {
+    Wanted wanted = {list, list};
+    int along = x.depth_stride == 1;
+    i64 runs = along ? x.lines : x.depth, length = along ? x.depth : x.lines;
+    i64 stride = along ? x.line_stride : x.depth_stride;
+    for (i64 i = 0, at = first; i < runs && (along || first % 128 == 0); i++, at += stride) {
+        for (i64 k = 0; k < length; k += 128) *wanted.end++ = (const char *)(w.codes + (at + k) / 2);
+        if (along || first % 1024 == 0) *wanted.end++ = (const char *)(w.scales + (at >> w.block_bits));
+    }
+    return wanted;
+}
+
 typedef struct {
     pair *left, *right;
     i64 pairs;
 } Packed;
 
+// The left lines before `direct.lines` are read where they lie, and the others from their panels.
+INLINE void multiply_asking(Tile *t, Packed x, Operand direct, i64 line, Wanted *wanted) {
+    enum { RUN = 8 };
+    int packed = line >= direct.lines;
+    i64 stride = direct.line_stride / 2, k = 0;
+    const pair *left = packed ? x.left + line * x.pairs : (const pair *)direct.data + line * stride;
+    for (; k < x.pairs; k += RUN) {
+        if (wanted->next < wanted->end) {
+            UNROLLED
+            for (int i = 0; i < RUN / 2; i++) _mm_prefetch(*wanted->next++, _MM_HINT_T1);
+        }
+        UNROLLED
+        for (int i = 0; i < 4; i++)
+            _mm_prefetch(packed ? left + (k + 64) * LEFT + 16 * i : left + (LEFT + i + k % 16 / 2) * stride + k,
+                         _MM_HINT_T1);
+        if (packed) multiply(t, left + k * LEFT, x.right + k * RIGHT, MIN(RUN, x.pairs - k));
+        else multiply_strided(t, left + k, stride, 1, x.right + k * RIGHT, MIN(RUN, x.pairs - k));
+    }
+}
+
 // One right panel against a block of left ones. `partial` carries the sums from one block of the depth to the next.
-static void panel(Packed x, Packed extra, i64 rows, i64 columns, Tile *partial, int first, int last, Result r, i64 row,
-                  i64 column, Wanted wanted) {
+static void panel(Packed x, Operand direct, Packed extra, i64 rows, i64 columns, Tile *partial, int first, int last,
+                  Result r, i64 row, i64 column, Wanted wanted) {
     if (r.mode == SYMMETRIC) rows = MIN(rows, column + RIGHT - row);
     for (i64 i = 0; i < rows; i += LEFT) {
         Tile t;
         if (first) clear(&t);
         else copy(&t, partial + i / LEFT);
         if (last) ask_for_tile(r, row + i, column);
-        multiply_strided(&t, x.left + i * x.pairs, 1, LEFT, x.right, x.pairs, &wanted);
+        multiply_asking(&t, x, direct, i, &wanted);
         if (last) {
             multiply(&t, extra.left + i * extra.pairs, extra.right, extra.pairs);
             write_tile(&t, r, row + i, column, rows - i, columns);
@@ -97,37 +157,47 @@ static void mirror(bf16 *out, i64 size, i64 stride, i64 threads) {
         }
 }
 
-static const Operand NONE = {0};
+// How many of the first lines need no packing. Lines that are whole pages apart would evict each other from the cache.
+INLINE i64 direct_lines(Operand x) {
+    int fits = x.depth_stride == 1 && x.depth % 2 == 0 && x.line_stride % 2 == 0 && x.line_stride < DEPTH;
+    return fits && !getenv("NODIRECT") ? x.lines / LEFT * LEFT : 0;
+}
 
-// The product of two operands, plus that of two shallow ones. No size is 0, but for the depth of those.
-static int run(i64 threads, Operand lefts, Operand rights, Operand more_lefts, Operand more_rights, Result r) {
-    i64 rows = lefts.lines, columns = rights.lines, depth = lefts.depth, rank = more_lefts.depth;
+INTERNAL int multiply_all(i64 threads, Factors f, Result r) {
+    i64 rows = f.lefts.lines, columns = f.rights.lines, depth = f.lefts.depth, rank = f.more_lefts.depth;
     i64 deep = MIN(depth, DEPTH), block = CEIL(MIN(rows, MAX(MIN_LINES, LEFT_VALUES / deep)), RIGHT);
-    i64 shared = block * (pairs_of(deep) + pairs_of(rank));  // in pairs, as are the next two
-    i64 own = RIGHT * (pairs_of(deep) + pairs_of(rank)) + 2 * CEIL(deep, 32);
+    i64 shared = (block + RIGHT) * pairs_of(deep) + block * pairs_of(rank);  // in pairs, as are the next two
+    i64 own = RIGHT * (pairs_of(deep) + pairs_of(rank)) + 4 * CEIL(deep, 32) + 16;
     i64 carried = depth > DEPTH ? block * CEIL(columns, RIGHT) : 0;
     // Not `aligned_alloc`, which leaves holes in the heap that the same request cannot fill again.
     void *memory = malloc((shared + threads * own + carried) * sizeof(pair) + 64);
     if (!memory) return NO_MEMORY;
-    pair *left = (pair *)CEIL((uintptr_t)memory, 64), *more_left = left + block * pairs_of(deep);
+    pair *left = (pair *)CEIL((uintptr_t)memory, 64), *more_left = left + (block + RIGHT) * pairs_of(deep);
     Tile *partial = (Tile *)(left + shared + threads * own);
     for (i64 row = 0; row < rows; row += block) {
-        if (rank) pack_left(part_of(more_lefts, row, block, 0, rank), more_left);
+        if (rank) pack_left(part_of(f.more_lefts, row, block, 0, rank), more_left);
         for (i64 k = 0; k < depth; k += DEPTH) {
-            Operand x = part_of(lefts, row, block, k, DEPTH);
+            Operand x = part_of(f.lefts, row, block, k, DEPTH), direct = part_of(x, 0, direct_lines(x), 0, DEPTH);
             i64 pairs = pairs_of(x.depth);
             PARALLEL_FOR
-            for (i64 i = 0; i < x.lines; i += RIGHT) pack_left(part_of(x, i, RIGHT, 0, DEPTH), left + i * pairs);
+            for (i64 i = direct.lines; i < x.lines; i += RIGHT)
+                pack_left(part_of(x, i, RIGHT, 0, DEPTH), left + i * pairs);
             PARALLEL_FOR
             for (i64 column = 0; column < columns; column += RIGHT) {
                 pair *right = left + shared + omp_get_thread_num() * own, *more_right = right + RIGHT * pairs;
-                pack_right(part_of(rights, column, RIGHT, k, DEPTH), right);
-                if (rank) pack_right(part_of(more_rights, column, RIGHT, 0, rank), more_right);
-                Wanted next = lines_of(part_of(rights, column + RIGHT, RIGHT, k, DEPTH),
-                                       (void *)(more_right + RIGHT * pairs_of(rank)));
-                panel((Packed){left, right, pairs}, (Packed){more_left, more_right, pairs_of(rank)}, x.lines,
+                Operand now = part_of(f.rights, column, RIGHT, k, DEPTH);
+                Operand next = part_of(f.rights, column + RIGHT, RIGHT, k, DEPTH);
+                i64 first = column * now.line_stride + k * now.depth_stride;
+                if (f.words.codes) pack_words(now, f.words, first, right);
+                else pack_right(now, right);
+                if (rank) pack_right(part_of(f.more_rights, column, RIGHT, 0, rank), more_right);
+                const char **list = (void *)(more_right + RIGHT * pairs_of(rank));
+                Wanted wanted = f.words.codes ? lines_of_words(next, f.words, first + RIGHT * now.line_stride, list)
+                                              : lines_of(next, list);
+                for (int i = 0; i < 4; i++) wanted.end[i] = (const char *)right;  // they are asked for in fours
+                panel((Packed){left, right, pairs}, direct, (Packed){more_left, more_right, pairs_of(rank)}, x.lines,
                       columns - column, partial + column / RIGHT * (block / LEFT), !k, k + DEPTH >= depth, r, row,
-                      column, next);
+                      column, wanted);
             }
         }
     }
@@ -140,39 +210,6 @@ static int run(i64 threads, Operand lefts, Operand rights, Operand more_lefts, O
 int product(i64 threads, const bf16 *a, i64 a_row, i64 a_column, const bf16 *b, i64 b_row, i64 b_column, i64 rows,
             i64 depth, i64 columns, void *out, i64 out_row, i64 mode, const bf16 *added, i64 added_row, double alpha,
             double beta) {
-    Operand lefts = {a, rows, depth, a_row, a_column}, rights = {b, columns, depth, b_column, b_row};
-    return run(threads, lefts, rights, NONE, NONE, (Result){out, out_row, mode, added, added_row, alpha, beta});
-}
-
-INLINE Operand matrix(const bf16 *data, i64 rows, i64 columns) { return (Operand){data, rows, columns, columns, 1}; }
-
-INLINE int times_transposed(i64 threads, Operand a, Operand b, float alpha, bf16 *out) {
-    return run(threads, a, b, NONE, NONE, (Result){out, b.lines, STORE, NULL, 0, alpha, 0});
-}
-
-// out = x w' + bias + narrow' b', with narrow = scale x a x'. The adapter only makes the one product a little deeper.
-// Whatever has the rank for a side is kept with it first, because a tile has few rows and many columns.
-int adapted(i64 threads, const bf16 *x, const bf16 *w, i64 w_row, i64 w_column, const bf16 *a, const bf16 *b,
-            bf16 *narrow, i64 rows, i64 inputs, i64 outputs, i64 rank, double scale, const bf16 *bias, bf16 *out) {
-    Operand xs = matrix(x, rows, inputs), ws = {w, outputs, inputs, w_row, w_column};
-    return times_transposed(threads, matrix(a, rank, inputs), xs, scale, narrow) ||
-           run(threads, xs, ws, transposed(matrix(narrow, rank, rows)), matrix(b, outputs, rank),
-               (Result){out, outputs, STORE, bias, 0, 1, 1});
-}
-
-// `d_b` is transposed. Gradients that are null are left out.
-int adapted_backward(i64 threads, const bf16 *x, const bf16 *w, i64 w_row, i64 w_column, const bf16 *a, const bf16 *b,
-                     const bf16 *narrow, i64 rows, i64 inputs, i64 outputs, i64 rank, double scale, const bf16 *d_out,
-                     bf16 *d_x, bf16 *d_a, bf16 *d_b) {
-    Operand d_outs = matrix(d_out, rows, outputs), ws = {w, outputs, inputs, w_row, w_column};
-    bf16 *d_narrow = malloc(rank * rows * sizeof(bf16));
-    Operand d_narrows = matrix(d_narrow, rank, rows);
-    int status = !d_narrow ||
-                 times_transposed(threads, transposed(matrix(b, outputs, rank)), d_outs, scale, d_narrow) ||
-                 (d_b && times_transposed(threads, matrix(narrow, rank, rows), transposed(d_outs), 1, d_b)) ||
-                 (d_a && times_transposed(threads, d_narrows, transposed(matrix(x, rows, inputs)), 1, d_a)) ||
-                 (d_x && run(threads, d_outs, transposed(ws), transposed(d_narrows),
-                             transposed(matrix(a, rank, inputs)), (Result){d_x, inputs, STORE, NULL, 0, 1, 0}));
-    free(d_narrow);
-    return status;
+    Factors factors = {{a, rows, depth, a_row, a_column}, {b, columns, depth, b_column, b_row}};
+    return multiply_all(threads, factors, (Result){out, out_row, mode, added, added_row, alpha, beta});
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ductile.nn.native.library import available, call, first_order, takes
 
-_STORE, _ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.c
+STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
 _MAX_THREADS = 4  # the kernel divides its work in a simple way
 _has_amx = functools.cache(torch.cpu._is_amx_tile_supported)  # torch's products use it, and are then far faster
 
@@ -35,7 +35,7 @@ def product(
     """alpha x left right + beta x added, outside autograd. `out` may be `added`."""
     if is_ours(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
         out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
-        return _run(left, right, out, _STORE, added, alpha, beta)
+        return _run(left, right, out, STORE, added, alpha, beta)
     if added is None and alpha == 1:
         return torch.mm(left, right, out=out)
     added, beta = (left.new_empty(()), 0) if added is None else (added, beta)
@@ -50,7 +50,7 @@ def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta
 def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
     """`sums += product(left, right)`. Keeps the bits: it is rounded before it is added, as if it had travelled."""
     if is_ours(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
-        _run(left, right, sums, _ADD_ROUNDED, None, 1.0, 0.0)
+        _run(left, right, sums, ADD_ROUNDED, None, 1.0, 0.0)
     else:
         sums.add_(product(left, right))
 
@@ -75,7 +75,7 @@ class _Linear(torch.autograd.Function):
         (outputs, inputs), (by_output, by_input), shape = weight.shape, weight.stride(), x.shape
         rows, out = x.numel() // inputs, x.new_empty((*shape[:-1], outputs))
         operands = x, inputs, 1, weight, by_input, by_output
-        call("product", *operands, rows, inputs, outputs, out, outputs, _STORE, bias, 0, 1.0, 1.0)
+        call("product", *operands, rows, inputs, outputs, out, outputs, STORE, bias, 0, 1.0, 1.0)
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.sizes = shape, rows, inputs, outputs
         return out
@@ -86,7 +86,7 @@ class _Linear(torch.autograd.Function):
         (x, weight), (shape, rows, inputs, outputs), d_out = ctx.saved_tensors, ctx.sizes, d_out.contiguous()
         d_x = None if weight is None else d_out.new_empty(shape)
         d_weight = None if x is None else d_out.new_empty((outputs, inputs))
-        result = inputs, _STORE, None, 0, 1.0, 0.0
+        result = inputs, STORE, None, 0, 1.0, 0.0
         if weight is not None:
             call("product", d_out, outputs, 1, weight, *weight.stride(), rows, outputs, inputs, d_x, *result)
         if x is not None:

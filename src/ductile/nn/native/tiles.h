@@ -16,9 +16,6 @@ typedef struct {
     const bf16 *data;
     i64 lines, depth, line_stride, depth_stride;
 } Operand;  // one stride is 1
-typedef struct {
-    const char **next, **end;
-} Wanted;  // cache lines to ask for while a tile is computed
 
 INLINE i64 pairs_of(i64 depth) { return (depth + 1) / 2; }
 INLINE i64 packed_bytes(i64 lines, i64 depth) { return CEIL(lines, RIGHT) * pairs_of(depth) * sizeof(pair); }
@@ -51,10 +48,11 @@ INLINE void transpose16(__m512i r[16]) {
         r[j] = _mm512_shuffle_i32x4(t[j], t[j + 8], 0x88), r[j + 8] = _mm512_shuffle_i32x4(t[j], t[j + 8], 0xdd);
 }
 
+#define COUNTING _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
+
 // Sixteen pairs (even[i], odd[i]), from the lower or the upper half of two vectors of 32 values.
 INLINE __m512i paired(__m512i even, __m512i odd, int half) {
-    __m512i i = _mm512_add_epi32(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0),
-                                 _mm512_set1_epi32(16 * half));
+    __m512i i = _mm512_add_epi32(COUNTING, _mm512_set1_epi32(16 * half));
     i = _mm512_or_si512(_mm512_or_si512(i, _mm512_slli_epi32(i, 16)), _mm512_set1_epi32(32 << 16));
     return _mm512_permutex2var_epi16(even, i, odd);
 }
@@ -123,11 +121,9 @@ INLINE void copy(Tile *to, const Tile *from) {
 }
 
 // The left pair of line i at depth k is left[i * line_stride + k * depth_stride].
-INLINE void multiply_strided(Tile *t, const pair *left, i64 line_stride, i64 depth_stride, const pair *right, i64 pairs,
-                             Wanted *wanted) {
+INLINE void multiply_strided(Tile *t, const pair *left, i64 line_stride, i64 depth_stride, const pair *right,
+                             i64 pairs) {
     for (i64 k = 0; k < pairs; k++, left += depth_stride, right += RIGHT) {
-        if (wanted && k % 2 && wanted->next < wanted->end) _mm_prefetch(*wanted->next++, _MM_HINT_T1);
-        if (wanted) _mm_prefetch(left + 64 * LEFT, _MM_HINT_T0);
         __m512bh low = (__m512bh)_mm512_load_si512(right), high = (__m512bh)_mm512_load_si512(right + 16);
         UNROLLED
         for (int i = 0; i < LEFT; i++) {
@@ -139,5 +135,5 @@ INLINE void multiply_strided(Tile *t, const pair *left, i64 line_stride, i64 dep
 }
 
 INLINE void multiply(Tile *t, const pair *left, const pair *right, i64 pairs) {
-    multiply_strided(t, left, 1, LEFT, right, pairs, NULL);
+    multiply_strided(t, left, 1, LEFT, right, pairs);
 }

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define INTERNAL __attribute__((visibility("hidden")))
 #define UNROLLED _Pragma("GCC unroll 32")
 #define PARALLEL_FOR _Pragma("omp parallel for schedule(static) num_threads(threads) if (threads > 1)")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
