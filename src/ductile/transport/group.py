@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile import errors
+from ductile.transport.threads import starting_patient_threads
 from ductile.transport.waits import waiting
 
 _FRAME_BYTES = 256  # most messages fit, and then cost one collective
@@ -75,7 +76,7 @@ class Group:
         for part in parts:
             if self.rank in part or not local:
                 members = [ranks[rank] for rank in part]
-                with waiting():
+                with waiting(), starting_patient_threads(self.device):
                     made = dist.new_group(members, timeout or self._timeout, backend, use_local_synchronization=local)
                 if self.rank in part:
                     mine = made

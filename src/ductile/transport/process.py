@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ductile.errors import InputError
 from ductile.transport.group import Group
 from ductile.transport.meeting import Meeting, meet
+from ductile.transport.threads import starting_patient_threads
 from ductile.transport.waits import waiting
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -52,7 +53,7 @@ def join(meeting: Meeting | None, chosen: torch.device, threads: int = 1) -> Ite
         _keep_freed_memory()
     if meeting:
         backend, timeout = "nccl" if chosen.type == "cuda" else "gloo", meeting.timeout
-        with waiting():
+        with waiting(), starting_patient_threads(chosen):
             dist.init_process_group(
                 backend, store=meeting.store, rank=meeting.rank, world_size=meeting.world, timeout=timeout
             )
