@@ -68,6 +68,30 @@ def test_a_repeated_tokens_gradients_are_not_rounded_away():
     assert gradient.to_dense()[3].tolist() == [1024.0] * 4
 
 
+@pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.up_proj"])
+def test_a_hook_on_a_layer_that_is_computed_with_others_still_runs(name):
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForCausalLM.from_config(tiny.config_of("llama"), dtype=torch.bfloat16)
+    kernels.use_our_kernels(ours := copy.deepcopy(stock))
+    for model in (stock, ours):
+        model.model.layers[0].get_submodule(name).register_forward_pre_hook(lambda _, inputs: inputs[0] * 3)
+    rows = tiny.random_rows(4)
+    assert_close(tiny.gradients(ours, rows)[1], tiny.gradients(stock, rows)[1], 0.03)
+
+
+def test_keys_of_another_input_are_not_taken_from_the_queries_product():
+    class Attention(nn.Module):
+        def forward(self, x, other):
+            return torch.cat([self.q_proj(x), self.k_proj(other), self.v_proj(x.mul_(2))])
+
+    stock = Attention()
+    for name in ("q_proj", "k_proj", "v_proj"):
+        stock.add_module(name, nn.Linear(8, 8, dtype=torch.bfloat16))
+    kernels.use_our_kernels(ours := nn.ModuleList([copy.deepcopy(stock)]))
+    inputs = torch.randn(2, 5, 8).bfloat16()
+    torch.testing.assert_close(ours[0](*map(torch.clone, inputs)), stock(*map(torch.clone, inputs)))
+
+
 def test_a_model_gives_the_same_gradients_and_transformers_is_untouched():
     torch.manual_seed(0)
     stock = transformers.AutoModelForCausalLM.from_config(tiny.config_of("qwen3"), dtype=torch.bfloat16)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from ductile.nn import nf4
 from ductile.nn.attention import _CausalAttention, with_fast_attention
 from ductile.nn.loss import head_cross_entropy_sum
-from ductile.nn.native import layers, library, products
+from ductile.nn.native import layers, library, linears, products
 from ductile.nn.native.attention import NativeAttention
 from ductile.nn.native.state import add_in_order
 from ductile.nn.projection import Adapter, Projection
@@ -75,7 +76,51 @@ def without_kernels(monkeypatch, function):
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 38, 22), (64, 64, 64), (33, 1, 65), (530, 2101, 35), (3, 37, 4200)])
 def test_a_linear_layer_equals_torchs(sizes):
     rows, inputs, outputs = sizes
-    check(products.linear, F.linear, [drawn(1, rows, inputs), drawn(outputs, inputs), drawn(outputs)])
+    check(linears.linear, F.linear, [drawn(1, rows, inputs), drawn(outputs, inputs), drawn(outputs)])
+
+
+def test_layers_of_one_input_equal_torchs_even_if_one_goes_unused():
+    def used(outs):
+        return torch.cat([outs[0], outs[2]], dim=-1)
+
+    def layers_of(q, bias, v):
+        return [(q, bias), (torch.ones_like(q, requires_grad=True), None), (v, None)]
+
+    check(
+        lambda x, *weights: used(linears.linears(x, layers_of(*weights))),
+        lambda x, *weights: used([F.linear(x, *layer) for layer in layers_of(*weights)]),
+        [drawn(2, 13, 38), drawn(40, 38), drawn(40), drawn(22, 38)],
+    )
+
+
+@pytest.mark.parametrize("sizes", [(13, 38, 22), (64, 64, 96)])
+def test_a_feed_forward_equals_its_plain_form(sizes):
+    def plain(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    rows, width, inner = sizes
+    inputs = [drawn(1, rows, width), drawn(inner, width) / 6, drawn(inner, width), drawn(width, inner)]
+    check(linears.feed_forward, plain, inputs, 0.01)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("line", "lines", "block"), [(32, 1, 32), (96, 38, 64), (2112, 70, 128), (64, 2051, 32)])
+def test_a_product_that_decodes_nf4_has_the_bits_of_one_that_is_given_the_values(line, lines, block, transposed):
+    outputs, inputs = (line, lines) if transposed else (lines, line)
+    plain = Projection("weight", outputs, inputs, torch.bfloat16, adapters=(Adapter(3, 6.0),))
+    packed, blocks = replace(plain, packing=nf4.Nf4Format(block, transposed)), line * lines // block
+    words = {"weight_codes": torch.randint(256, (blocks, block // 2), dtype=torch.uint8)}
+    words["weight_scales"] = torch.rand(blocks, 1).view(torch.uint8)
+    assert packed.packed(words)
+
+    def with_weights(projection, weights):
+        return lambda rows, a, b: projection(weights | {"lora_A": a, "lora_B": b}, rows, True)
+
+    given, tensors = (
+        {"weight": packed.matrix(words, torch.bfloat16)},
+        [drawn(19, inputs), drawn(3, inputs), drawn(outputs, 3)],
+    )
+    assert_same_bits(results(with_weights(packed, words), tensors), results(with_weights(plain, given), tensors))
 
 
 def test_a_products_bits_depend_on_neither_the_operands_order_in_memory_nor_the_other_rows():
@@ -128,7 +173,9 @@ def test_combining_a_tokens_experts_equals_its_plain_form():
 @pytest.mark.parametrize(("rows", "width"), [(1, 10), (2, 64)])
 def test_rotary_positions_have_the_bits_of_their_plain_form(rows, width):
     x, angles = drawn(2, 3, 5, width), (drawn(rows, 5, width), drawn(rows, 5, width))
-    actual, expected = (results(lambda x, f=f: f(x, *angles), [x]) for f in (layers.rotate, layers.plain_rotate))
+    heads = [x, drawn(2, 5, 1, width).transpose(1, 2)]
+    actual = results(lambda *heads: torch.cat(layers.rotate(*heads, *angles), dim=1), heads)
+    expected = results(lambda *heads: torch.cat([layers.plain_rotate(x, *angles) for x in heads], dim=1), heads)
     assert_same_bits(actual, expected)
 
 
@@ -197,7 +244,7 @@ def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, option
 
     def run():
         sums, weight, gradient, momentum = start.clone()
-        add_in_order(sums, [*parts])
+        add_in_order((sums, [*parts]))
         direction = torch.empty_like(parts[0])
         muon._direction(muon.MuonParameter(weight, gradient, momentum, False, Role()), slice(None), options, direction)
         muon._apply(weight, direction, 0.013, 0.07, False)
@@ -238,8 +285,8 @@ def test_attention_takes_its_scale_as_a_tensor_too():
 
 def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):
     code = (
-        "import torch; from ductile.nn.native import library, products; x = torch.ones(2, 2).bfloat16();"
-        "print(library.kernels_in_use(), products.linear(x, x).sum().item())"
+        "import torch; from ductile.nn.native import library, linears; x = torch.ones(2, 2).bfloat16();"
+        "print(library.kernels_in_use(), linears.linear(x, x).sum().item())"
     )
     (tmp_path / "file").touch()
     environment = os.environ | {"CC": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path / "file")}

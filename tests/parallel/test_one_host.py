@@ -1,5 +1,6 @@
 """Gradients through shared memory, and the other choices that follow from a rank's host."""
 
+import copy
 import importlib
 from unittest import mock
 
@@ -17,7 +18,7 @@ from tests.toy import Toy, assert_same_bits, gradient_sums
 def sums_with_a_rank_apart(group, module, how):
     """As on another host, where the others' paths mean nothing; or where no file can be made."""
     with mock.patch.object(shared, how, (lambda _: None) if group.rank == 1 else getattr(shared, how)):
-        return sums_of(group, module, BATCHES)[0], shared.shared_rows(group) is None
+        return sums_of(group, module, BATCHES)[0], shared.shared_memory(group) is None
 
 
 @pytest.mark.parametrize("how", ["_open", "_create"])
@@ -34,24 +35,26 @@ def test_a_path_that_leads_to_another_file_is_not_opened(tmp_path):
 
 
 def exchange_many(group):
-    """Two in flight at a time, of changing sizes."""
-    rows, waiting = shared.shared_rows(group), []
-    if rows is None:
+    """Two in flight at a time, of changing sizes. They are read out of order, and one rank leaves some unread."""
+    memory, waiting = shared.shared_memory(group), []
+    if memory is None:
         return 0
-    peers = [peer for peer in range(group.world) if peer != group.rank]
-    for number in range(60):
+    for number in range(90):
         length = 1 + number % 3 * 3000
-        rows.outgoing(length, torch.int32).copy_(torch.tensor(peers)[:, None] + 10 * group.rank + 100 * number)
-        waiting.append((number, length, rows.start(group)))
-        while len(waiting) > (number < 59):
-            sent, length, pending = waiting.pop(0)
-            with rows.arrived(pending.wait(), length, torch.int32) as arrived:
-                assert [row.unique().tolist() for row in arrived] == [[group.rank + 10 * p + 100 * sent] for p in peers]
-    return len(rows._buffers)
+        buffer = memory.reserve(4 * length)
+        buffer.bytes.view(torch.int32)[:length] = group.rank + 10 * number
+        waiting.append((number, length, memory.start(buffer, group)))
+        while len(waiting) > (number < 89):
+            sent, length, pending = waiting.pop(-1 if number % 5 == 0 else 0)
+            notes = pending.wait()
+            if group.rank or sent % 2:
+                arrived = [row[:length].unique().tolist() for row in memory.arrived(notes, torch.int32)]
+                assert arrived == [[rank + 10 * sent] for rank in range(group.world)]
+    return len(memory._buffers)
 
 
 def test_buffers_are_used_again_but_never_while_a_rank_reads_them(ranks):
-    assert max(ranks.run(3, exchange_many)) <= 6
+    assert max(ranks.run(3, exchange_many)) <= 9
 
 
 def kept_after_a_round(group, module, memories):
@@ -64,6 +67,26 @@ def kept_after_a_round(group, module, memories):
 @pytest.mark.parametrize(("memories", "kept"), [((1e9, 2e9), True), ((1e9, 1e3), False)])
 def test_weights_are_kept_only_if_they_are_small_for_every_rank(ranks, memories, kept):
     assert ranks.run(2, kept_after_a_round, Toy(), memories) == [kept, kept]
+
+
+def frozen_over_windows(group, module):
+    next(p for name, p in module.named_parameters() if p.ndim == 2).requires_grad_(False)
+    models = [ductile.shard(copy.deepcopy(module), group, keep_gathered=keep) for keep in (True, False)]
+    frozen = [bucket for bucket in models[0]._buckets if not bucket.trainable]
+    windows, seen = [*map(ductile.Window, models)], []
+    for change in (False, False, True):
+        for model in models if change and group.rank == 1 else ():
+            model.pieces[frozen[0].placements[0].name].mul_(2)
+        with mock.patch.object(frozen[0], "start_gather", wraps=frozen[0].start_gather) as gathers:
+            for model, window in zip(models, windows, strict=True):
+                run_rounds(model, window, BATCHES[:2])
+        assert_same_bits(*(window.finish().pieces for window in windows))
+        seen.append(gathers.call_count)
+    return seen
+
+
+def test_frozen_weights_stay_gathered_until_a_rank_writes_to_them(ranks):
+    assert ranks.run(2, frozen_over_windows, Toy()) == [[1, 0, 1]] * 2
 
 
 def shard_with_other_kernels(group):

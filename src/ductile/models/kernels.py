@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from ductile.models.experts import is_fused_experts
 from ductile.nn.attention import unwatched, with_fast_attention
 from ductile.nn.experts import routing_of
-from ductile.nn.native.layers import can_rotate, plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
+from ductile.nn.native.layers import plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
 from ductile.nn.native.library import takes
-from ductile.nn.native.products import linear
+from ductile.nn.native.linears import feed_forward, fits, linear, linears
 from ductile.parallel.unit import default_units
 
 _ROTARY = "apply_rotary_pos_emb"
+_SIBLINGS = ("q_proj", "k_proj", "v_proj")
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -56,6 +57,9 @@ def use_our_kernels(model: Any) -> None:
                 vars(module)["routing"].gated = is_fused_experts(module) and bool(module.has_gate)
             elif forward := _with_our_rotary(type(module).forward):
                 vars(module)["forward"] = types.MethodType(forward, module)
+        for module in layer.modules():
+            if all(name in module._modules and _is_bare(module._modules[name]) for name in _SIBLINGS):
+                _join_siblings(module)
         # Watching for calls of torch's attention slows every other call, so only attention modules are watched.
         watched = [child for child in layer.children() if any(hasattr(m, "is_causal") for m in child.modules())]
         for part in watched if watched and all(map(_has_forward, watched)) else [layer]:
@@ -70,6 +74,52 @@ def _linear(module: nn.Linear, input: Tensor) -> Tensor:
     if type(module) is not nn.Linear:  # It has been packed or adapted since.
         return type(module).forward(module, input)
     return unwatched(linear, input, module.weight, module.bias)
+
+
+def _is_bare(module: Any) -> bool:
+    """Whether calling it runs our linear layer and nothing else."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    ours = type(module) is nn.Linear and getattr(module.forward, "func", None) in (_linear, _sibling)
+    return ours and not hooked and not nn.modules.module._has_any_global_hook()
+
+
+def _join_siblings(attention: Any) -> None:
+    """The first of the queries, keys and values that a forward asks for computes all three."""
+    siblings, ready = [attention._modules[name] for name in _SIBLINGS], dict[nn.Module, Any]()
+    for sibling in siblings:
+        vars(sibling)["forward"] = functools.partial(_sibling, sibling, siblings, ready)
+    inner = attention.forward
+
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        ready[attention] = None
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            ready.clear()
+
+    vars(attention)["forward"] = forward
+
+
+def _sibling(module: nn.Linear, siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> Tensor:
+    if len(ready) == 1 and all(map(_is_bare, siblings)):  # inside the attention's forward, and the first
+        unwatched(_compute_siblings, siblings, ready, input)
+    if found := ready.get(module):
+        (given, state, out), ready[module] = found, None
+        if given is input and state == unwatched(_state_of, input):
+            return out
+    return _linear(module, input)
+
+
+def _compute_siblings(siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> None:
+    layers = [(sibling.weight, sibling.bias) for sibling in siblings]
+    if all(fits(input, *layer) for layer in layers) and not input.is_inference():
+        outs = linears(input, layers)
+        ready.update((sibling, (input, _state_of(input), out)) for sibling, out in zip(siblings, outs, strict=True))
+
+
+def _state_of(input: Tensor) -> tuple[int, bool]:
+    return input._version, torch.is_grad_enabled()
 
 
 def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
@@ -106,6 +156,11 @@ def _is_rms_norm(module: Any) -> bool:
 
 def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 1 and not kwargs and takes(args[0]):
+        parts = [module._modules[name] for name in _MATRICES]
+        if all(_is_bare(part) and part.bias is None for part in parts):
+            out = unwatched(feed_forward, args[0], *(part.weight for part in parts))
+            if out is not None:
+                return out
         return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
     return type(module).forward(module, *args, **kwargs)
 
@@ -154,9 +209,7 @@ def _with_our_rotary(forward: Any) -> Any:
 
 
 def _rotary(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs and all(unwatched(can_rotate, x, *args[2:]) for x in args[:2]):
-        return unwatched(rotate, args[0], *args[2:]), unwatched(rotate, args[1], *args[2:])
-    return theirs(*args, **kwargs)
+    return (len(args) == 4 and not kwargs and unwatched(rotate, *args)) or theirs(*args, **kwargs)
 
 
 def _rotates_halves(theirs: Callable[..., Any]) -> bool:

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.nn.native.library import call, takes
-from ductile.nn.native.products import linear, product
+from ductile.nn.native.linears import linear
+from ductile.nn.native.products import product
 
 Transform = Callable[[Tensor], Tensor]
 

@@ -60,6 +60,7 @@ class Bucket:
             for start, shape in zip(starts, shapes or [p.piece.boxes[0].size for p in placements], strict=True)
         ]
         self.kept = False  # the whole weights stay, on every rank, for the rounds to come
+        self._kept_version = 0
         self.release()
 
     @property
@@ -82,6 +83,14 @@ class Bucket:
         for rows, columns in zip(self._rows, self._columns, strict=True):
             rows.copy_(gathered[:, columns])
 
+    def keep(self) -> None:
+        self.kept, self._kept_version = True, self.flat._version
+
+    @property
+    def stale(self) -> bool:
+        """Whether this rank's pieces were written to since the whole weights were kept."""
+        return self.kept and self.flat._version != self._kept_version
+
     def release(self) -> None:
         if not self.kept and not self._in_place:
             self._storage.resize_(0)
@@ -89,6 +98,9 @@ class Bucket:
     def holds(self, tensor: Tensor) -> bool:
         with torch._C.DisableTorchFunctionSubclass():  # asking must not wake a lazy tensor
             return tensor.layout == torch.strided and tensor.untyped_storage() is self._storage
+
+    def offer_room(self, weights: Sequence[Tensor]) -> None:
+        """Let the products of these stand-ins for `self.weights` use `new_gradient`, where that saves a copy."""
 
     def new_gradient(self, index: int) -> Tensor:
         """Room for a weight's whole gradient, from where it is the cheapest to exchange."""
@@ -102,7 +114,7 @@ class Bucket:
     def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
         """Add an exchange's result to the sums. `active` says which of its ranks had a microbatch."""
         if wanted := [row for row, counts in zip(arrived, active, strict=exact) if counts or not exact]:
-            add_in_order(sums(), wanted)
+            add_in_order((sums(), wanted))
 
     def _outgoing(self, gradients: Sequence[Tensor | None], exact: bool) -> Tensor:
         dtype = self.compute_dtype if exact else torch.float32

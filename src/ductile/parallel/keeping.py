@@ -10,7 +10,7 @@ import torch
 from ductile.parallel.bucket import Bucket
 from ductile.transport.group import Group
 
-_SHARE = 0.05
+_SHARE = 0.1
 _LIMITS = {"": "/sys/fs/cgroup{}/memory.max", "memory": "/sys/fs/cgroup/memory{}/memory.limit_in_bytes"}
 
 

@@ -167,7 +167,7 @@ class ShardedModel:
     @torch.no_grad()
     def _adopt(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor] | None) -> None:
         """Empties `pieces`, so that each can be freed once it is copied. Adapters alone come with no buffers."""
-        self._drop_kept()
+        self._drop_kept(frozen=True)
         for name in list(pieces):
             length = len(self.placements[name].piece.span)
             self.pieces[name][:length].copy_(pieces.pop(name)[:length])
@@ -218,6 +218,11 @@ class ShardedModel:
                 "and run calls that are not trained under torch.no_grad()"
             )
         self._buffer_marks = {}
+        if self._keep and (frozen := [bucket for bucket in self._buckets if not bucket.trainable]):
+            # These outlast a window, so a write to a piece, or a round that failed on one rank, must reach all ranks.
+            states = self._replica.gather([sum(b.kept for b in frozen), any(b.stale for b in frozen)])
+            if any(state != [states[0][0], False] for state in states):
+                self._drop_kept(frozen=True)
         self._round = Round(self._units, self._replica, training=training, prefetch=self._prefetch, keep=self._keep)
         return self._round
 
@@ -226,10 +231,10 @@ class ShardedModel:
             self._round.close()
         self._round = None
 
-    def _drop_kept(self) -> None:
+    def _drop_kept(self, *, frozen: bool = False) -> None:
         """On every rank, whenever the pieces may be about to change."""
         for bucket in self._buckets:
-            if bucket.kept:
+            if bucket.kept and (frozen or bucket.trainable):
                 bucket.kept = False
                 if self._round is None:  # or the open round still needs them, and frees them itself
                     bucket.release()

@@ -74,6 +74,8 @@ class Round:
             with torch.enable_grad():
                 self.token, *weights = _Enter.apply(self.token, self, index)
             tracked = dict(zip(unit.trainable, weights, strict=True))
+            for bucket in (bucket for bucket in unit.buckets if bucket.trainable and not bucket.of_experts):
+                bucket.offer_room([tracked[placement.name] for placement in bucket.placements])
         self._tracked[index] = tracked
         unit.install(tracked)
 
@@ -157,5 +159,6 @@ class Round:
             gathered = pending.wait()
             if wanted or self._keep or bucket.of_experts:  # a later round, or another rank's tokens, may need them
                 bucket.fill(gathered)
-                bucket.kept = self._keep
+                if self._keep:
+                    bucket.keep()
         self._start_gather(index - 1 if backward else index + 1, backward=backward)

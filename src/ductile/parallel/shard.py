@@ -73,8 +73,8 @@ def shard(
         recompute: Drop each unit's activations, and compute them again in backward.
         prefetch: Gather the next unit while this one runs.
         keep_gathered: Gather each unit once a window instead of twice a round. Every rank then holds all the weights,
-            in the compute dtype, until the window ends. With "auto" it is on if they take at most a twentieth of
-            each rank's memory.
+            in the compute dtype, until the window ends, and frozen ones until they change. With "auto" it is on if
+            they take at most a tenth of each rank's memory.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
         expert_degree: How many owners share each layer's `Experts`. It must divide the shard ranks, which are
             ranks / (`replicas` x `tensor_degree`).
@@ -135,7 +135,7 @@ def shard(
         kind = p.placement.dtype, p.compute_dtype, p.placement.trainable, p.placement.layer
         sharing[p.unit][kind, p.value in split.dims, p.value in split.partial].append(p)
     for layer, ((member, name), kinds) in enumerate(zip(members.items(), sharing, strict=True), -1):
-        buckets = [_bucket(same, groups, split) for same in kinds.values()]
+        buckets = [_bucket(same, groups, split, exact) for same in kinds.values()]
         held = [p for same in kinds.values() for p in same]
         dispatch = None
         if routing := routings.get(layer):
@@ -198,11 +198,11 @@ def shard(
     return model
 
 
-def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit) -> Bucket:
+def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit, exact: bool) -> Bucket:
     placements, first = [p.placement for p in same], same[0]
     if groups.tensor.world == 1 or first.placement.layer is not None:
-        kind = HostBucket if groups.all.device.type == "cpu" else Bucket
-        return kind(placements, first.compute_dtype, groups.data_ranks(first.placement.layer))
+        parts = placements, first.compute_dtype, groups.data_ranks(first.placement.layer)
+        return HostBucket(*parts, exact) if groups.all.device.type == "cpu" else Bucket(*parts)
     if first.value in split.dims:
         dims = [split.dims[p.value] for p in same]
         return SlicedBucket(placements, first.compute_dtype, groups.replica, groups.tensor.world, dims)

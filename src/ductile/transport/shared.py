@@ -1,20 +1,20 @@
-"""An all-to-all through shared memory, for CPU ranks on one Linux host.
+"""Gathers and exchanges through shared memory, for CPU ranks on one Linux host.
 
-Each rank writes its rows into a file in memory, which the others have mapped, and they read them in place. Only a note
-goes through gloo: where the rows are, and how many exchanges the sender has finished reading. So every wait is still
+Each rank fills a buffer in a file in memory, which the others have mapped, and they read it in place. Only a note goes
+through gloo: where the buffer is, and how many exchanges the sender has finished reading. So every wait is still
 gloo's, and raises if a rank dies. The files have no name, and so go with their processes.
 
 A buffer is written again only after every rank's note has said that it has finished with it.
 """
 
+import math
 import mmap
 import os
 import resource
 import secrets
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -26,65 +26,66 @@ from ductile.transport.group import Group, Pending
 _MAX_RANKS = 32  # each mapping holds a file descriptor
 
 
-@dataclass
-class _Buffer:
+@dataclass(eq=False)
+class Buffer:
     offset: int
-    size: int
-    exchange: int = 0  # the last to use it, counted from 1
+    bytes: Tensor
+    exchange: float = math.inf  # the last to use it, counted from 1. Infinite while it is being filled
 
 
-class SharedRows:
+class SharedMemory:
     def __init__(self, files: list[BinaryIO], rank: int) -> None:
         self._files, self._rank = files, rank
-        self._buffers: list[_Buffer] = []
+        self._buffers: list[Buffer] = []
         self._mapped: dict[tuple[int, int], Tensor] = {}
-        self._started = self._read_here = self._read_by_all = 0
-        self._open = _Buffer(0, 0)
+        self._started = self._read_by_all = 0
+        self._unread: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         for file in files:
             weakref.finalize(self, file.close)
 
-    def outgoing(self, length: int, dtype: torch.dtype) -> Tensor:
-        """One row for each other rank, in their order. Fill it, and call `start`."""
-        needed = (len(self._files) - 1) * length * dtype.itemsize
-        free = [b for b in self._buffers if b.size >= needed and b.exchange <= self._read_by_all]
+    def reserve(self, size: int) -> Buffer:
+        """Of at least that many bytes. Fill it, and call `start`."""
+        free = [b for b in self._buffers if len(b.bytes) >= size and b.exchange <= self._read_by_all]
         if not free:  # In powers of two, so that there are few. A page takes memory only once it is written.
-            end = sum(buffer.size for buffer in self._buffers)
-            free = [_Buffer(end, max(1 << needed.bit_length(), mmap.ALLOCATIONGRANULARITY))]
-            self._files[self._rank].truncate(end + free[0].size)
+            end, size = (
+                sum(len(b.bytes) for b in self._buffers),
+                max(1 << size.bit_length(), mmap.ALLOCATIONGRANULARITY),
+            )
+            self._files[self._rank].truncate(end + size)
+            free = [Buffer(end, self._bytes(self._rank, end, size))]
             self._buffers += free
-        self._open = min(free, key=lambda buffer: buffer.size)
-        return self._rows(self._rank, self._open.offset, self._open.size, length, dtype)
+        buffer = min(free, key=lambda buffer: len(buffer.bytes))
+        buffer.exchange = math.inf
+        return buffer
 
-    def start(self, group: Group) -> Pending:
-        """Collective. Its result is for `arrived`."""
-        self._started = self._open.exchange = self._started + 1
-        note = [self._open.offset, self._open.size, self._started, self._read_here]
-        return group.all_gather(torch.tensor(note, device="cpu"))
+    def start(self, buffer: Buffer, group: Group) -> Pending:
+        """Collective. Its result is for `arrived`. To drop it is to say that this rank will not read the buffers."""
+        read = min(self._unread.keys(), default=self._started + 1) - 1
+        self._started = buffer.exchange = self._started + 1
+        note = torch.tensor([buffer.offset, len(buffer.bytes), self._started, read], device="cpu")
+        pending = self._unread[self._started] = group.all_gather(note)
+        return pending
 
-    @contextmanager
-    def arrived(self, notes: Tensor, length: int, dtype: torch.dtype) -> Iterator[list[Tensor]]:
-        """Each other rank's row for this one, valid inside the block. Read exchanges in the order that they started."""
+    def arrived(self, notes: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        """Every rank's buffer. They are valid until this rank's next `start`."""
         offsets, sizes, exchanges, read = zip(*notes.tolist(), strict=True)
-        assert len(set(exchanges)) == 1 and exchanges[0] > self._read_here
-        self._read_by_all = min(read)
-        yield [
-            self._rows(peer, offsets[peer], sizes[peer], length, dtype)[self._rank - (peer < self._rank)]
-            for peer in range(len(self._files))
-            if peer != self._rank
-        ]
-        self._read_here = exchanges[0]
+        assert len(set(exchanges)) == 1
+        del self._unread[exchanges[0]]
+        self._read_by_all = max(self._read_by_all, min(read))
+        return [self._bytes(rank, *where).view(dtype) for rank, where in enumerate(zip(offsets, sizes, strict=True))]
 
-    def _rows(self, rank: int, offset: int, size: int, length: int, dtype: torch.dtype) -> Tensor:
+    def _bytes(self, rank: int, offset: int, size: int) -> Tensor:
         if (rank, offset) not in self._mapped:
             mapping = mmap.mmap(self._files[rank].fileno(), size, offset=offset)
-            self._mapped[rank, offset] = torch.frombuffer(mapping, dtype=torch.uint8)
-        return self._mapped[rank, offset].view(dtype)[: (len(self._files) - 1) * length].view(-1, length)
+            with torch.inference_mode(False):  # It outlives any mode.
+                self._mapped[rank, offset] = torch.frombuffer(mapping, dtype=torch.uint8)
+        return self._mapped[rank, offset]
 
 
-_of_group: weakref.WeakKeyDictionary[Group, SharedRows | None] = weakref.WeakKeyDictionary()
+_of_group: weakref.WeakKeyDictionary[Group, SharedMemory | None] = weakref.WeakKeyDictionary()
 
 
-def shared_rows(group: Group) -> SharedRows | None:
+def shared_memory(group: Group) -> SharedMemory | None:
     """Collective, the first time. None on every rank, unless each can open the file of each other."""
     if not 1 < group.world <= _MAX_RANKS:
         return None
@@ -94,7 +95,7 @@ def shared_rows(group: Group) -> SharedRows | None:
         addresses = group.gather(mine and [f"/proc/{os.getpid()}/fd/{mine.fileno()}", name])
         opened = (mine if rank == group.rank else _open(address) for rank, address in enumerate(addresses))
         files = [file for file in opened if file]
-        _of_group[group] = SharedRows(files, group.rank) if all(group.gather(len(files) == group.world)) else None
+        _of_group[group] = SharedMemory(files, group.rank) if all(group.gather(len(files) == group.world)) else None
         for file in () if _of_group[group] else files:
             file.close()
     return _of_group[group]

@@ -45,7 +45,7 @@ int rms_norm_backward(i64 threads, const bf16 *x, const bf16 *weight, const floa
 
 INLINE vec sigmoid(vec x) { return all(1) / (power_of_two(x * -LOG2_E) + 1); }
 
-// The rows of a gate and an up, and of their gradients, are `stride` apart.
+// The rows of a gate and an up, and of their gradients, are `stride` apart. `d_up` may be `d_out`.
 int swiglu(i64 threads, const bf16 *gate, const bf16 *up, i64 stride, bf16 *out, i64 rows, i64 width) {
     PARALLEL_FOR
     for (i64 row = 0; row < rows; row++)

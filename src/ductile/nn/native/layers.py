@@ -1,12 +1,13 @@
 """The steps of a transformer layer that have kernels. Each function falls back on its `plain_` form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.nn.native.library import call, first_order, takes
+from ductile.nn.native.library import Calls, call, first_order, takes
 
 _SUMMED_ROWS = 128  # of a norm's weight gradient, by one thread
 
@@ -80,35 +81,41 @@ def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
 
 
-def can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+def _can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if not takes(x, cos, sin) or x.ndim != 4 or x.shape[3] % 2 or cos.requires_grad or sin.requires_grad:
         return False
     return cos.shape == sin.shape and cos.shape[1:] == x.shape[2:] and cos.shape[0] in (1, x.shape[0])
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions for [rows, heads, length, width], whose halves pair up. Angles have no heads."""
-    return _Rotate.apply(x, cos, sin) if can_rotate(x, cos, sin) else plain_rotate(x, cos, sin)
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Rotary positions for [rows, heads, length, width], whose halves pair up, if the kernel takes these."""
+    return _Rotate.apply(cos, sin, query, key) if all(_can_rotate(x, cos, sin) for x in (query, key)) else None
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, cos: Tensor, sin: Tensor, *heads: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, sin, backward=False)
+        return _rotated(cos, sin, heads, backward=False)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
-        return _rotated(d_out, *ctx.saved_tensors, backward=True), None, None
+    def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return None, None, *_rotated(cos, sin, d_outs, backward=True)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> Tensor:
-    rows, heads, length, width = x.shape
-    out = x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1))
-    angles = (angle.expand(rows, length, width).contiguous() for angle in (cos, sin))
-    call("rotate", x.transpose(1, 2).contiguous(), *angles, out, rows * length, heads, width // 2, backward)
-    return out
+def _rotated(cos: Tensor, sin: Tensor, inputs: Sequence[Tensor], *, backward: bool) -> tuple[Tensor, ...]:
+    calls, outs = Calls(), []
+    for x in inputs:
+        rows, heads, length, width = x.shape
+        strides = length * heads * width, width, heads * width, 1
+        outs.append(x.new_empty_strided(x.shape, strides))
+        angles = ((angle if len(angle) == rows else angle.expand(rows, -1, -1)).contiguous() for angle in (cos, sin))
+        by_position = x if x.stride() == strides else x.transpose(1, 2).contiguous()
+        calls.add("rotate", by_position, *angles, outs[-1], rows * length, heads, width // 2, backward)
+    calls.run()
+    return tuple(outs)
 
 
 def plain_combine(rows: Tensor, weights: Tensor) -> Tensor:

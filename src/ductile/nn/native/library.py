@@ -33,6 +33,8 @@ _KERNEL = re.compile(r"^int (\w+)\((i64 threads,[^)]*)\)", re.MULTILINE)
 _VALUES = frozenset({int, float, type(None)})  # asking whether these are tensors is slow
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+Argument = Tensor | int | float | ctypes.Array[Any] | None
+
 
 def kernels_in_use() -> str:
     """What the bits of a run on a CPU depend on."""
@@ -57,17 +59,34 @@ def takes(*tensors: Tensor, dtype: torch.dtype = torch.bfloat16) -> bool:
     return not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu") and available()
 
 
-def call(name: str, *arguments: Tensor | int | float | ctypes.Array[Any] | None) -> None:
+def call(name: str, *arguments: Argument) -> None:
     """A tensor stands for its address. Nothing is checked here: the caller answers for sizes and strides."""
-    values = [a if type(a) in _VALUES or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
-    if _kernels()[name](torch.get_num_threads(), *values):
-        raise MemoryError(f"the kernel {name} could not allocate its buffers")
+    calls = Calls()
+    calls.add(name, *arguments)
+    calls.run()
+
+
+class Calls:
+    """Several of `call`, back to back. A kernel pushes Python out of the cache, so Python between two is far slower."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[str, list[Any], object]] = []
+
+    def add(self, name: str, *arguments: Argument) -> None:
+        values = [a if type(a) in _VALUES or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
+        self._calls.append((name, values, arguments))  # which keeps the tensors alive
+
+    def run(self) -> None:
+        kernels, threads = _kernels(), torch.get_num_threads()
+        for name, values, _ in self._calls:
+            if kernels[name](threads, *values):
+                raise MemoryError(f"the kernel {name} could not allocate its buffers")
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     """`once_differentiable`, at no cost where no graph is being made."""
     guarded = once_differentiable(backward)
-    return lambda ctx, d_out: (guarded if torch.is_grad_enabled() else backward)(ctx, d_out)
+    return lambda ctx, *d_outs: (guarded if torch.is_grad_enabled() else backward)(ctx, *d_outs)
 
 
 def integers(*values: int) -> ctypes.Array[ctypes.c_int64]:

@@ -8,7 +8,8 @@ INLINE void write_tile(const Tile *t, Result r, i64 row, i64 column, i64 rows, i
     UNROLLED
     for (int i = 0; i < LEFT; i++) {
         if (i >= rows) break;
-        vec x[2] = {t->v[i][0] * r.alpha, t->v[i][1] * r.alpha};
+        vec x[2] = {t->v[i][0], t->v[i][1]};
+        if (r.alpha != 1) x[0] *= r.alpha, x[1] *= r.alpha;
         i64 at = (row + i) * r.stride + column;
         UNROLLED
         for (int j = 0; j < 2; j++) {
@@ -113,7 +114,7 @@ INLINE void multiply_asking(Tile *t, Packed x, Operand direct, i64 line, Wanted 
         UNROLLED
         for (int i = 0; i < 4; i++)
             _mm_prefetch(packed ? left + (k + 64) * LEFT + 16 * i : left + (LEFT + i + k % 16 / 2) * stride + k,
-                         _MM_HINT_T1);
+                         _MM_HINT_T0);
         if (packed) multiply(t, left + k * LEFT, x.right + k * RIGHT, MIN(RUN, x.pairs - k));
         else multiply_strided(t, left + k, stride, 1, x.right + k * RIGHT, MIN(RUN, x.pairs - k));
     }
@@ -129,12 +130,21 @@ static void panel(Packed x, Operand direct, Packed extra, i64 rows, i64 columns,
         else copy(&t, partial + i / LEFT);
         if (last) ask_for_tile(r, row + i, column);
         multiply_asking(&t, x, direct, i, &wanted);
-        if (last) {
-            multiply(&t, extra.left + i * extra.pairs, extra.right, extra.pairs);
-            write_tile(&t, r, row + i, column, rows - i, columns);
-        } else {
+        if (!last) {
             copy(partial + i / LEFT, &t);
+            continue;
         }
+        multiply(&t, extra.left + i * extra.pairs, extra.right, extra.pairs);
+        // The common cases, with constants that spare them every test and mask.
+        int whole = rows - i >= LEFT && columns >= RIGHT && r.alpha == 1;
+        if (whole && !r.added && r.mode != ADD_ROUNDED)
+            write_tile(&t, stored(r.data, r.stride, 1), row + i, column, LEFT, RIGHT);
+        else if (whole && !r.added)
+            write_tile(&t, (Result){r.data, r.stride, ADD_ROUNDED, NULL, 0, 1, 0}, row + i, column, LEFT, RIGHT);
+        else if (whole && r.mode != ADD_ROUNDED)
+            write_tile(&t, (Result){r.data, r.stride, STORE, r.added, r.added_stride, 1, r.beta}, row + i, column, LEFT,
+                       RIGHT);
+        else write_tile(&t, r, row + i, column, rows - i, columns);
     }
 }
 
@@ -160,7 +170,7 @@ static void mirror(bf16 *out, i64 size, i64 stride, i64 threads) {
 // How many of the first lines need no packing. Lines that are whole pages apart would evict each other from the cache.
 INLINE i64 direct_lines(Operand x) {
     int fits = x.depth_stride == 1 && x.depth % 2 == 0 && x.line_stride % 2 == 0 && x.line_stride < DEPTH;
-    return fits && !getenv("NODIRECT") ? x.lines / LEFT * LEFT : 0;
+    return fits ? x.lines / LEFT * LEFT : 0;
 }
 
 INTERNAL int multiply_all(i64 threads, Factors f, Result r) {

@@ -1,13 +1,11 @@
 """Matrix products, by our kernel where that is the faster one, and otherwise by torch."""
 
 import functools
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.nn.native.library import available, call, first_order, takes
+from ductile.nn.native.library import available, call, takes
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
 _MAX_THREADS = 4  # the kernel divides its work in a simple way
@@ -53,45 +51,6 @@ def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
         _run(left, right, sums, ADD_ROUNDED, None, 1.0, 0.0)
     else:
         sums.add_(product(left, right))
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
-    fits = weight.ndim == 2 and input.ndim and input.shape[-1] == weight.shape[1]
-    if fits and (
-        is_ours(input, weight) if bias is None else bias.shape == weight.shape[:1] and is_ours(input, weight, bias)
-    ):
-        return _Linear.apply(input, weight, bias)
-    return F.linear(input, weight, bias)
-
-
-class _Linear(torch.autograd.Function):
-    """It runs hundreds of times a pass, each time on a cold cache, so it makes no views and calls the kernel itself."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        for_x, for_weight, _ = ctx.needs_input_grad
-        x, weight, bias = x.contiguous(), strided(weight), None if bias is None else bias.contiguous()
-        (outputs, inputs), (by_output, by_input), shape = weight.shape, weight.stride(), x.shape
-        rows, out = x.numel() // inputs, x.new_empty((*shape[:-1], outputs))
-        operands = x, inputs, 1, weight, by_input, by_output
-        call("product", *operands, rows, inputs, outputs, out, outputs, STORE, bias, 0, 1.0, 1.0)
-        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        ctx.sizes = shape, rows, inputs, outputs
-        return out
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        (x, weight), (shape, rows, inputs, outputs), d_out = ctx.saved_tensors, ctx.sizes, d_out.contiguous()
-        d_x = None if weight is None else d_out.new_empty(shape)
-        d_weight = None if x is None else d_out.new_empty((outputs, inputs))
-        result = inputs, STORE, None, 0, 1.0, 0.0
-        if weight is not None:
-            call("product", d_out, outputs, 1, weight, *weight.stride(), rows, outputs, inputs, d_x, *result)
-        if x is not None:
-            call("product", d_out, 1, outputs, x.contiguous(), inputs, 1, outputs, rows, inputs, d_weight, *result)
-        return d_x, d_weight, d_out.view(rows, outputs).sum(dim=0) if ctx.needs_input_grad[2] else None
 
 
 def strided(matrix: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Passes over flat tensors that have kernels. The bits are those of the torch code, so ranks may even mix the two."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ductile.layout.chunks import chunks
-from ductile.nn.native.library import call, takes
+from ductile.nn.native.library import Calls, takes
 
 
 def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
@@ -15,12 +16,15 @@ def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
     return alike and takes(*wide, dtype=torch.float32) and takes(*narrow)
 
 
-def add_in_order(sums: Tensor, parts: Sequence[Tensor]) -> None:
-    """Keeps the bits: one addition for each part, in order, as a single process makes them."""
-    if are_flat([sums], parts):
-        for index in range(0, len(parts), 2):
-            call("add_in_order", sums, parts[index], parts[index + 1] if index + 1 < len(parts) else None, len(sums))
-        return
-    for total, *additions in chunks(sums, *parts):
-        for addition in additions:
-            total.add_(addition)
+def add_in_order(*additions: tuple[Tensor, Sequence[Tensor]]) -> None:
+    """To each sum, its parts. Keeps the bits: one addition for each part, in order, as a single process makes them."""
+    calls = Calls()
+    for sums, parts in additions:
+        if are_flat([sums], parts):
+            for first, second in itertools.zip_longest(parts[::2], parts[1::2]):
+                calls.add("add_in_order", sums, first, second, sums.numel())
+        else:
+            for total, *chunked in chunks(sums, *parts):
+                for part in chunked:
+                    total.add_(part)
+    calls.run()

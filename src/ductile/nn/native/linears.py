@@ -1,0 +1,127 @@
+"""Linear layers by our kernel.
+
+They run hundreds of times a pass, each time on a cold cache. So they make no views, and those that belong together are
+one step of autograd.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ductile.nn.native.library import Calls, first_order
+from ductile.nn.native.products import STORE, is_ours, strided
+
+Room = Callable[[], Tensor]
+
+
+def lend_room(weight: Tensor, room: Room) -> None:
+    """Have this weight's gradient computed in the contiguous tensor that `room` gives."""
+    vars(weight)["_room"] = room
+
+
+def fits(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    if weight.ndim != 2 or not input.ndim or input.shape[-1] != weight.shape[1]:
+        return False
+    return is_ours(input, weight) if bias is None else bias.shape == weight.shape[:1] and is_ours(input, weight, bias)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    return _Linears.apply(input, weight, bias)[0] if fits(input, weight, bias) else F.linear(input, weight, bias)
+
+
+def linears(input: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[Tensor]:
+    """`F.linear` with each weight and bias, all of which `fits` takes."""
+    return _Linears.apply(input, *(tensor for layer in layers for tensor in layer))
+
+
+def feed_forward(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor | None:
+    """down(silu(gate(input)) x up(input)), if the kernels take these weights."""
+    alike = gate.shape == up.shape and down.shape[1:] == gate.shape[:1]
+    return _FeedForward.apply(input, gate, up, down) if alike and fits(input, gate) and is_ours(up, down) else None
+
+
+class _Linears(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        x, weights, (for_x, *for_parameters) = x.contiguous(), [*map(strided, parameters[::2])], ctx.needs_input_grad
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if any(for_parameters[::2]) else None, *(w if for_x else None for w in weights))
+        ctx.rooms = [vars(weight).get("_room") for weight in parameters[::2]]
+        calls = Calls()
+        outs = tuple(_applied(calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
+        calls.run()
+        return outs
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *d_outs: Tensor | None) -> tuple[Tensor | None, ...]:
+        (x, *weights), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        calls, d_x = Calls(), None
+        gradients: list[Tensor | None] = [None] * (2 * len(weights))
+        for index, d_out in ((index, d.contiguous()) for index, d in enumerate(d_outs) if d is not None):
+            if wanted[0]:
+                d_x = _input_gradient(calls, d_out, weights[index], d_x)
+            if wanted[2 * index + 1]:
+                gradients[2 * index] = _weight_gradient(calls, d_out, x, ctx.rooms[index])
+            if wanted[2 * index + 2]:
+                gradients[2 * index + 1] = d_out.view(-1, d_out.shape[-1]).sum(dim=0)
+        calls.run()
+        return d_x, *gradients
+
+
+class _FeedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *given: Tensor) -> Tensor:
+        calls, x, weights = Calls(), x.contiguous(), [*map(strided, given)]
+        gate, up = _applied(calls, x, weights[0]), _applied(calls, x, weights[1])
+        gated, width = torch.empty_like(gate), gate.shape[-1]
+        calls.add("swiglu", gate, up, width, gated, gate.numel() // width, width)
+        _, for_gate, for_up, for_down = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_gate or for_up else None, gate, up, gated if for_down else None, *weights)
+        ctx.rooms = [vars(weight).get("_room") for weight in given]
+        out = _applied(calls, gated, weights[2])
+        calls.run()
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, gate, up, gated, *weights), (for_x, *wanted), rooms = ctx.saved_tensors, ctx.needs_input_grad, ctx.rooms
+        calls, d_out, width = Calls(), d_out.contiguous(), gate.shape[-1]
+        d_down = _weight_gradient(calls, d_out, gated, rooms[2]) if wanted[2] else None
+        d_gate, d_up = torch.empty_like(gate), _input_gradient(calls, d_out, weights[2])
+        calls.add("swiglu_backward", gate, up, width, d_up, d_gate, d_up, gate.numel() // width, width)
+        d_x, gradients = None, []
+        for index, d_hidden in enumerate((d_gate, d_up)):
+            d_x = _input_gradient(calls, d_hidden, weights[index], d_x) if for_x else None
+            gradients.append(_weight_gradient(calls, d_hidden, x, rooms[index]) if wanted[index] else None)
+        calls.run()
+        return d_x, *gradients, d_down
+
+
+def _applied(calls: Calls, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    (outputs, inputs), (by_output, by_input) = weight.shape, weight.stride()
+    out, sizes = x.new_empty((*x.shape[:-1], outputs)), (x.numel() // inputs, inputs, outputs)
+    added = None if bias is None else bias.contiguous()
+    operands = x, inputs, 1, weight, by_input, by_output
+    calls.add("product", *operands, *sizes, out, outputs, STORE, added, 0, 1.0, 1.0)
+    return out
+
+
+def _input_gradient(calls: Calls, d_out: Tensor, weight: Tensor, so_far: Tensor | None = None) -> Tensor:
+    (outputs, inputs), (by_output, by_input) = weight.shape, weight.stride()
+    d_x = d_out.new_empty((*d_out.shape[:-1], inputs)) if so_far is None else so_far
+    operands, sizes = (d_out, outputs, 1, weight, by_output, by_input), (d_out.numel() // outputs, outputs, inputs)
+    calls.add("product", *operands, *sizes, d_x, inputs, STORE, so_far, inputs, 1.0, 1.0)
+    return d_x
+
+
+def _weight_gradient(calls: Calls, d_out: Tensor, x: Tensor, room: Room | None) -> Tensor:
+    outputs, inputs = d_out.shape[-1], x.shape[-1]
+    out, sizes = room() if room else d_out.new_empty((outputs, inputs)), (outputs, x.numel() // inputs, inputs)
+    calls.add("product", d_out, 1, outputs, x.contiguous(), inputs, 1, *sizes, out, inputs, STORE, None, 0, 1.0, 0.0)
+    return out
