@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -149,8 +150,41 @@ def test_both_attentions_equal_torchs(length, width, value_width):
         return F.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.2, enable_gqa=True).transpose(1, 2)
 
     inputs = [drawn(2, 6, length, width), drawn(2, 2, length, width), drawn(2, 2, length, value_width)]
-    actual = check(lambda *heads: NativeAttention.apply(*heads, 0.2), reference, inputs)
+    actual = check(lambda *heads: NativeAttention.apply(*heads, 0.2, None), reference, inputs)
     assert_close(results(lambda *heads: _CausalAttention.apply(*heads, 0.2), inputs), actual, 0.015)
+
+
+def mask_of(documents, window):
+    ids, at = (
+        torch.tensor([[n for n, size in enumerate(row) for _ in range(size)] for row in documents]),
+        torch.arange(203),
+    )
+    return ((ids[:, :, None] == ids[:, None]) & (at <= at[:, None]) & (at > at[:, None] - window))[:, None]
+
+
+@pytest.mark.parametrize(
+    ("documents", "window"),
+    [([[1, 1, 31, 64, 7, 98, 1], [203]], 203), ([[203]], 37), ([[203]], 1), ([[96, 107], [150, 53]], 70)],
+)
+def test_attention_within_documents_and_windows_equals_torchs(documents, window):
+    def attend(*heads):
+        return F.scaled_dot_product_attention(*heads, mask_of(documents, window), scale=0.2, enable_gqa=True)
+
+    inputs = [drawn(2, 4, 203, 33), drawn(2, 2, 203, 33), drawn(2, 2, 203, 18)]
+    with mock.patch.object(NativeAttention, "apply", wraps=NativeAttention.apply) as kernel:
+        if window > 1:
+            check(with_fast_attention(attend), attend, inputs)
+        else:  # Only the values have a gradient.
+            assert torch.equal(with_fast_attention(attend)(*inputs), inputs[2].repeat_interleave(2, dim=1))
+    assert kernel.called
+
+
+@pytest.mark.parametrize("place", [(50, 45), (50, 50), (50, 51), (150, 99), (7, slice(None))])
+def test_any_other_mask_is_left_to_torch(place):
+    mask, heads, attend = mask_of([[100, 103]], 203), drawn(3, 1, 2, 203, 8), F.scaled_dot_product_attention
+    with_fast_attention(attend)(*heads, mask)
+    mask[0, 0][place] ^= True
+    assert torch.equal(with_fast_attention(attend)(*heads, mask), attend(*heads, mask))
 
 
 @pytest.mark.parametrize("shape", [(1, 3), (2, 150, 38), (5, 64)])
@@ -223,7 +257,7 @@ def test_a_value_that_is_not_finite_is_not_hidden(bad):
     for out in (
         layers.swiglu(x, clean),
         layers.rms_norm(x, drawn(8), 1e-6),
-        NativeAttention.apply(x, clean, clean, 1.0),
+        NativeAttention.apply(x, clean, clean, 1.0, None),
         head_cross_entropy_sum(x[0, 0], drawn(5, 8), None, labels, torch.ones(4)),
     ):
         assert not out.isfinite().all()
@@ -272,7 +306,7 @@ def test_attentions_backward_holds_at_huge_scores(size):
     query, key, value, d_out = drawn(1, 2, 40, 16) * size, drawn(1, 2, 40, 16) * size, *drawn(2, 1, 2, 40, 16)
     exact = value.double().requires_grad_()
     F.scaled_dot_product_attention(query.double(), key.double(), exact, is_causal=True).backward(d_out.double())
-    out = NativeAttention.apply(query.requires_grad_(), key, value.requires_grad_(), 0.25)
+    out = NativeAttention.apply(query.requires_grad_(), key, value.requires_grad_(), 0.25, None)
     out.transpose(1, 2).backward(d_out)
     assert query.grad.isfinite().all()
     assert_close({"value": value.grad.double()}, {"value": exact.grad}, 0.01)

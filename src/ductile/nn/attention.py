@@ -1,7 +1,8 @@
 """Causal attention from plain bf16 matrix products, which on a CPU with bf16 instructions beat torch's fused kernel.
 
 Queries go in blocks, each against only the keys up to its end. As in the fused kernel, nothing quadratic in the length
-is kept: backward computes the probabilities again. Where our own kernel is there, it does the same in half the time.
+is kept: backward computes the probabilities again. Where our own kernel is there, it does the same in half the time,
+and also skips the keys of other documents and those outside a sliding window.
 """
 
 import functools
@@ -13,11 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ductile.nn.native.attention import NativeAttention
+from ductile.nn.native.attention import NativeAttention, first_keys
 from ductile.nn.native.products import is_ours
 
 _BLOCK = 128
+_bands = WeakTensorKeyDictionary()
 
 
 def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,10 +63,13 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    plain = is_causal and attn_mask is None and not dropout_p and query.dtype == torch.bfloat16 and query.ndim == 4
+    plain = not dropout_p and query.dtype == torch.bfloat16 and query.ndim == 4
     if plain and key.shape[:-1] == value.shape[:-1] and (len(key), key.shape[2]) == (len(query), query.shape[2]):
         factor = query.shape[-1] ** -0.5 if scale is None else float(scale)
-        return causal_attention(query, key, value, factor).transpose(1, 2)
+        if is_causal and attn_mask is None:
+            return causal_attention(query, key, value, factor).transpose(1, 2)
+        if not is_causal and _fits_our_kernel(query, key, value) and (starts := _band(attn_mask, query)) is not None:
+            return NativeAttention.apply(query, key, value, factor, starts).transpose(1, 2)
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -71,9 +77,26 @@ def _attention(
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads."""
+    if _fits_our_kernel(query, key, value):
+        return NativeAttention.apply(query, key, value, scale, None)
+    return _CausalAttention.apply(query, key, value, scale)
+
+
+def _fits_our_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
     fits = is_ours(query, key, value) and query.shape[3] == key.shape[3] and query.shape[1] % key.shape[1] == 0
-    fits = fits and len(key) * key.shape[1] >= torch.get_num_threads()  # It gives each thread whole key heads.
-    return (NativeAttention if fits else _CausalAttention).apply(query, key, value, scale)
+    return fits and len(key) * key.shape[1] >= torch.get_num_threads()  # It gives each thread whole key heads.
+
+
+def _band(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    """`first_keys`, found once for all the layers that share a mask."""
+    rows, _, length, _ = query.shape
+    if mask is None or mask.dtype != torch.bool or mask.shape not in [(n, 1, length, length) for n in (1, rows)]:
+        return None
+    if mask.is_inference():  # It has no version.
+        return first_keys(mask)
+    if mask not in _bands or _bands[mask][0] != mask._version:
+        _bands[mask] = mask._version, first_keys(mask)
+    return _bands[mask][1]
 
 
 class _CausalAttention(torch.autograd.Function):

@@ -11,7 +11,12 @@ typedef struct {
 } Heads;  // strides. That of the width is 1
 typedef struct {
     i64 rows, heads, key_heads, length, width, value_width;
+    const i64 *starts;  // null, or [rows, length]: the first key that each query sees. It never falls along a row
 } Sizes;
+
+INLINE i64 first_key(Sizes n, i64 row, i64 query) {
+    return n.starts ? n.starts[row * n.length + MIN(query, n.length - 1)] : 0;
+}
 
 INLINE bf16 *at(Heads x, i64 row, i64 head, i64 position) {
     return x.data + row * x.row + head * x.head + position * x.position;
@@ -22,13 +27,14 @@ INLINE Operand head_of(Heads x, i64 row, i64 head, i64 length, i64 width) {
 }
 
 // Rows of weights, for the 8 queries from `query` on, times a packed [width, keys]; each row then times its factor.
-static void mix(const bf16 *weights, i64 stride, const pair *values, i64 query, i64 length, i64 width,
+// The keys before `key` are left out.
+static void mix(const bf16 *weights, i64 stride, const pair *values, i64 key, i64 query, i64 length, i64 width,
                 const float *factors, bf16 *out, i64 out_stride) {
     for (i64 column = 0; column < width; column += RIGHT) {
         Tile t;
         clear(&t);
-        multiply_strided(&t, (const pair *)weights, stride / 2, 1, values + column * pairs_of(length),
-                         pairs_of(MIN(query + LEFT, length)));
+        multiply_strided(&t, (const pair *)(weights + key), stride / 2, 1,
+                         values + column * pairs_of(length) + key / 2 * RIGHT, pairs_of(MIN(query + LEFT, length) - key));
         UNROLLED
         for (int i = 0; i < LEFT; i++)
             _mm512_mask_storeu_epi16(out + i * out_stride + column, query + i < length ? first32(width - column) : 0,
@@ -51,8 +57,8 @@ static int forward_head(Heads q, Heads k, Heads v, Heads out, float *logs, Sizes
     for (i64 head = key_head * group; head < (key_head + 1) * group && status == DONE; head++) {
         pack_left(head_of(q, row, head, n.length, n.width), queries);
         for (i64 query = 0; query < n.length; query += LEFT) {
-            i64 panels = query / RIGHT + 1;
-            for (i64 p = 0; p < panels; p++) {
+            i64 first = first_key(n, row, query) / RIGHT, panels = query / RIGHT + 1;
+            for (i64 p = first; p < panels; p++) {
                 Tile t;
                 clear(&t);
                 multiply(&t, queries + query * pairs, keys + p * RIGHT * pairs, pairs);
@@ -64,11 +70,15 @@ static int forward_head(Heads q, Heads k, Heads v, Heads out, float *logs, Sizes
             }
             float factors[LEFT];
             for (int i = 0; i < LEFT; i++) {
+                for (i64 key = first * RIGHT, seen = first_key(n, row, query + i); key < seen; key += 16) {
+                    vec *early = &scores[key / RIGHT].v[i][key / 16 % 2];
+                    *early = _mm512_mask_mov_ps(*early, first16(seen - key), all(-INFINITY));
+                }
                 vec top = all(-INFINITY), sum = all(0);
-                for (i64 p = 0; p < panels; p++)
+                for (i64 p = first; p < panels; p++)
                     top = _mm512_max_ps(top, _mm512_max_ps(scores[p].v[i][0], scores[p].v[i][1]));
                 float largest = _mm512_reduce_max_ps(top);
-                for (i64 p = 0; p < panels; p++) {
+                for (i64 p = first; p < panels; p++) {
                     vec low = power_of_two(scores[p].v[i][0] - largest),
                         high = power_of_two(scores[p].v[i][1] - largest);
                     sum += low + high;
@@ -80,8 +90,8 @@ static int forward_head(Heads q, Heads k, Heads v, Heads out, float *logs, Sizes
                     saved[0] = largest, saved[1] = log2f(total(sum));
                 }
             }
-            mix(weights, stride, values, query, n.length, n.value_width, factors, at(out, row, head, query),
-                out.position);
+            mix(weights, stride, values, first * RIGHT, query, n.length, n.value_width, factors,
+                at(out, row, head, query), out.position);
         }
     }
     free(keys), free(queries), free(values), free(scores), free(weights);
@@ -171,7 +181,8 @@ static int backward_head(const Heads *tensors, const float *all_logs, Sizes n, f
                 const float *saved = all_logs + 2 * ((row * n.heads + head) * n.length + start + i);
                 means[i] = total(sum), tops[i] = saved[0], logs[i] = saved[1];
             }
-            for (i64 key = 0; key < start + block.lines; key += RIGHT) {
+            i64 earliest = first_key(n, row, start) / RIGHT * RIGHT;
+            for (i64 key = earliest; key < start + block.lines; key += RIGHT) {
                 _Alignas(64) pair weights_t[QUERIES / 2 * RIGHT], d_scores_t[QUERIES / 2 * RIGHT];
                 i64 first = MAX(0, key - start);  // earlier queries see none of these keys
                 for (i64 query = first; query < block.lines; query += LEFT) {
@@ -182,6 +193,12 @@ static int backward_head(const Heads *tensors, const float *all_logs, Sizes n, f
                         __mmask16 seen = query + i < block.lines ? first16(start + query + i + 1 - key - 16 * j) : 0;
                         vec exponent = t.v[i][j] * (scale * LOG2_E) - tops[query + i] - logs[query + i];
                         weights.v[i][j] = _mm512_maskz_mov_ps(seen, power_of_two(exponent));
+                    }
+                    if (key < first_key(n, row, start + query + LEFT - 1)) {
+                        EACH_VECTOR(i, j) {
+                            __mmask16 early = first16(first_key(n, row, start + query + i) - key - 16 * j);
+                            weights.v[i][j] = _mm512_mask_mov_ps(weights.v[i][j], early, all(0));
+                        }
                     }
                     clear(&t);
                     multiply(&t, d_outs + query * value_pairs, values + key * value_pairs, value_pairs);
@@ -202,7 +219,7 @@ static int backward_head(const Heads *tensors, const float *all_logs, Sizes n, f
                 add_to_keys((Tile *)(d_keys + key * key_lines), queries_t, n.width, deep, first / 2, d_scores_t);
             }
             for (i64 query = 0; query < block.lines; query += LEFT)
-                mix(d_scores + query * stride, stride, keys_t, start + query, n.length, n.width, ones,
+                mix(d_scores + query * stride, stride, keys_t, earliest, start + query, n.length, n.width, ones,
                     at(d_q, row, head, start + query), d_q.position);
         }
     if (status == DONE) {

@@ -9,14 +9,31 @@ from torch import Tensor
 from ductile.nn.native.library import call, first_order, integers
 
 
+def first_keys(mask: Tensor) -> Tensor | None:
+    """[rows, length], if each query sees all keys from some first one up to its own, and no earlier than the last did.
+
+    So it is in packed rows and in sliding windows. `mask` is boolean, of [rows, 1, length, length].
+    """
+    positions = torch.arange(mask.shape[3], device=mask.device)
+    starts = positions + 1 - mask[:, 0].sum(dim=2)
+    band = (starts[..., None] <= positions) & (positions <= positions[:, None])
+    ordered = (starts >= 0).all() and (starts <= positions).all() and (starts.diff() >= 0).all()
+    return starts if ordered and torch.equal(band, mask[:, 0]) else None
+
+
 class NativeAttention(torch.autograd.Function):
-    """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads."""
+    """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads.
+
+    `starts` is from `first_keys`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, starts: Tensor | None) -> Tensor:
         query, key, value = map(_dense, (query, key, value))
         rows, heads, length, width = query.shape
-        ctx.sizes, ctx.scale = integers(rows, heads, key.shape[1], length, width, value.shape[3]), scale
+        ctx.starts, ctx.scale = None if starts is None else starts.expand(rows, length).contiguous(), scale
+        address = 0 if starts is None else ctx.starts.data_ptr()
+        ctx.sizes = integers(rows, heads, key.shape[1], length, width, value.shape[3], address)
         out = query.new_empty(rows, length, heads, value.shape[3])
         logs = query.new_empty(rows, heads, length, 2, dtype=torch.float32)
         call("attention", _heads(query, key, value, out.transpose(1, 2)), ctx.sizes, logs, scale)
@@ -31,7 +48,7 @@ class NativeAttention(torch.autograd.Function):
         d_out = _dense(d_out)
         heads = _heads(*inputs, out.transpose(1, 2), *gradients, d_out.transpose(1, 2))
         call("attention_backward", heads, ctx.sizes, logs, ctx.scale)
-        return *gradients, None
+        return *gradients, None, None
 
 
 def _dense(x: Tensor) -> Tensor:
