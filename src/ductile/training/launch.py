@@ -26,9 +26,8 @@ from ductile.training.worker import finished_line, quieten_libraries, work
 from ductile.transport.process import choose_device
 
 MAX_LOCAL_RANKS = 256
-HUGE_PAGES = "glibc.malloc.hugetlb=1"
 # Small freed blocks that glibc keeps aside pin the holes between tensors. That added a half to a mixture's memory.
-HEAP_SETTINGS = f"{HUGE_PAGES}:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+HEAP_SETTINGS = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: Callable[[], Reporter]) -> Outcome:
