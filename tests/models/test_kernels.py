@@ -1,6 +1,7 @@
 """Which of a model's modules our kernels stand in for."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from ductile.models import kernels
 from ductile.models.build import build_on_meta
 from ductile.nn.native import library
 from tests import tiny
-from tests.toy import assert_close
+from tests.toy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the kernels need AVX-512 bf16")
 
@@ -21,7 +22,8 @@ def replaced(kind, **settings):
     layer = build_on_meta(tiny.config_of(kind, **settings), torch.bfloat16).model.layers[0]
     found = {
         "norm": "forward" in vars(layer.post_attention_layernorm),
-        "gate": "forward" in vars(layer.mlp) or "_apply_gate" in vars(getattr(layer.mlp, "experts", layer)),
+        "gate": getattr(inspect.unwrap(layer.mlp.forward), "func", None) is kernels._feed_forward
+        or "_apply_gate" in vars(getattr(layer.mlp, "experts", layer)),
         "rotary": kernels._with_our_rotary(type(layer.self_attn).forward),
     }
     return {name for name, ours in found.items() if ours}
@@ -77,6 +79,17 @@ def test_a_hook_on_a_layer_that_is_computed_with_others_still_runs(name):
         model.model.layers[0].get_submodule(name).register_forward_pre_hook(lambda _, inputs: inputs[0] * 3)
     rows = tiny.random_rows(4)
     assert_close(tiny.gradients(ours, rows)[1], tiny.gradients(stock, rows)[1], 0.03)
+
+
+def test_hooks_that_only_watch_change_no_bit():
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny.config_of("llama"), dtype=torch.bfloat16)
+    kernels.use_our_kernels(model)
+    expected = tiny.gradients(model, rows := tiny.random_rows(2))[1]
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda *_: None)
+        module.register_forward_hook(lambda *_: None)
+    assert_same_bits(tiny.gradients(model, rows)[1], expected)
 
 
 def test_keys_of_another_input_are_not_taken_from_the_queries_product():

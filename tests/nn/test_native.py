@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from unittest import mock
 
@@ -15,6 +16,7 @@ from ductile.nn import nf4
 from ductile.nn.attention import _CausalAttention, with_fast_attention
 from ductile.nn.loss import head_cross_entropy_sum
 from ductile.nn.native import layers, library, linears, products
+from ductile.nn.native.adapted import AdaptedProduct
 from ductile.nn.native.attention import NativeAttention
 from ductile.nn.native.state import add_in_order
 from ductile.nn.projection import Adapter, Projection
@@ -238,6 +240,12 @@ def test_an_adapter_equals_its_plain_form(sizes):
 
     shapes = (count, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)
     check(adapted, adapted, [drawn(*shape) for shape in shapes])
+
+
+def test_a_weight_without_values_never_reaches_the_kernel():
+    with mock.patch.object(AdaptedProduct, "apply") as kernel, suppress(RuntimeError):
+        Projection("weight", 4, 8, torch.bfloat16)({"weight": drawn(4, 8).to("meta")}, drawn(3, 8), True)
+    assert not kernel.called
 
 
 def test_an_adapter_far_smaller_than_its_base_does_not_round_away():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ductile
+from ductile.nn.native import linears
 from ductile.parallel import keeping
 from ductile.transport import shared
 from tests.parallel.test_sharding import BATCHES, sums_of
@@ -76,7 +77,7 @@ def frozen_over_windows(group, module):
     windows, seen = [*map(ductile.Window, models)], []
     for change in (False, False, True):
         for model in models if change and group.rank == 1 else ():
-            model.pieces[frozen[0].placements[0].name].mul_(2)
+            model.pieces[frozen[0].placements[0].name].data.mul_(2)
         with mock.patch.object(frozen[0], "start_gather", wraps=frozen[0].start_gather) as gathers:
             for model, window in zip(models, windows, strict=True):
                 run_rounds(model, window, BATCHES[:2])
@@ -87,6 +88,36 @@ def frozen_over_windows(group, module):
 
 def test_frozen_weights_stay_gathered_until_a_rank_writes_to_them(ranks):
     assert ranks.run(2, frozen_over_windows, Toy()) == [[1, 0, 1]] * 2
+
+
+def buffers_after_idling(group):
+    model = ductile.shard(torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(20))), group)
+    with torch.no_grad():
+        for _ in range(3):
+            model.idle() if group.rank else model(torch.ones(3))
+    return len(memory._buffers) if (memory := shared.shared_memory(group)) else 0
+
+
+def test_an_idle_rank_uses_its_buffers_again(ranks):
+    assert max(ranks.run(2, buffers_after_idling)) <= 4
+
+
+def gradients_that_a_hook_kept(group):
+    module, kept = torch.nn.Sequential(torch.nn.Linear(8, 8, dtype=torch.bfloat16)), []
+
+    def forward(x):
+        module[0].weight.register_hook(lambda gradient: kept.append((gradient, gradient.clone())))
+        return linears.linear(x, module[0].weight)
+
+    module[0].forward = forward
+    window = ductile.Window(model := ductile.shard(module, group))
+    for number in range(6):
+        window.backward(model(torch.full((2, 8), number, dtype=torch.bfloat16)).sum(), count=1)
+    return [torch.equal(*pair) for pair in kept]
+
+
+def test_a_gradient_that_a_hook_keeps_is_not_overwritten(ranks):
+    assert ranks.run(2, gradients_that_a_hook_kept) == [[True] * 6] * 2
 
 
 def shard_with_other_kernels(group):

@@ -16,15 +16,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ductile.models.experts import is_fused_experts
+from ductile.models.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
 from ductile.nn.attention import unwatched, with_fast_attention
 from ductile.nn.experts import routing_of
 from ductile.nn.native.layers import plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
 from ductile.nn.native.library import takes
-from ductile.nn.native.linears import feed_forward, fits, linear, linears
+from ductile.nn.native.linears import feed_forward
 from ductile.parallel.unit import default_units
 
 _ROTARY = "apply_rotary_pos_emb"
-_SIBLINGS = ("q_proj", "k_proj", "v_proj")
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -49,7 +49,7 @@ def use_our_kernels(model: Any) -> None:
     for layer in default_units(model):
         for module in (module for module in layer.modules() if "forward" not in vars(module)):
             if type(module) is nn.Linear:
-                vars(module)["forward"] = functools.partial(_linear, module)
+                use_our_linear(module)
             elif module._modules.keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
             elif routing_of(module) and hasattr(module, "_apply_gate") and shown(_gates_by_swiglu, module):
@@ -58,8 +58,8 @@ def use_our_kernels(model: Any) -> None:
             elif forward := _with_our_rotary(type(module).forward):
                 vars(module)["forward"] = types.MethodType(forward, module)
         for module in layer.modules():
-            if all(name in module._modules and _is_bare(module._modules[name]) for name in _SIBLINGS):
-                _join_siblings(module)
+            join_siblings(module, ("q_proj", "k_proj", "v_proj"))
+            join_siblings(module, _MATRICES[:2])
         # Watching for calls of torch's attention slows every other call, so only attention modules are watched.
         watched = [child for child in layer.children() if any(hasattr(m, "is_causal") for m in child.modules())]
         for part in watched if watched and all(map(_has_forward, watched)) else [layer]:
@@ -68,58 +68,6 @@ def use_our_kernels(model: Any) -> None:
 
 def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
-
-
-def _linear(module: nn.Linear, input: Tensor) -> Tensor:
-    if type(module) is not nn.Linear:  # It has been packed or adapted since.
-        return type(module).forward(module, input)
-    return unwatched(linear, input, module.weight, module.bias)
-
-
-def _is_bare(module: Any) -> bool:
-    """Whether calling it runs our linear layer and nothing else."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    ours = type(module) is nn.Linear and getattr(module.forward, "func", None) in (_linear, _sibling)
-    return ours and not hooked and not nn.modules.module._has_any_global_hook()
-
-
-def _join_siblings(attention: Any) -> None:
-    """The first of the queries, keys and values that a forward asks for computes all three."""
-    siblings, ready = [attention._modules[name] for name in _SIBLINGS], dict[nn.Module, Any]()
-    for sibling in siblings:
-        vars(sibling)["forward"] = functools.partial(_sibling, sibling, siblings, ready)
-    inner = attention.forward
-
-    @functools.wraps(inner)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        ready[attention] = None
-        try:
-            return inner(*args, **kwargs)
-        finally:
-            ready.clear()
-
-    vars(attention)["forward"] = forward
-
-
-def _sibling(module: nn.Linear, siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> Tensor:
-    if len(ready) == 1 and all(map(_is_bare, siblings)):  # inside the attention's forward, and the first
-        unwatched(_compute_siblings, siblings, ready, input)
-    if found := ready.get(module):
-        (given, state, out), ready[module] = found, None
-        if given is input and state == unwatched(_state_of, input):
-            return out
-    return _linear(module, input)
-
-
-def _compute_siblings(siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> None:
-    layers = [(sibling.weight, sibling.bias) for sibling in siblings]
-    if all(fits(input, *layer) for layer in layers) and not input.is_inference():
-        outs = linears(input, layers)
-        ready.update((sibling, (input, _state_of(input), out)) for sibling, out in zip(siblings, outs, strict=True))
-
-
-def _state_of(input: Tensor) -> tuple[int, bool]:
-    return input._version, torch.is_grad_enabled()
 
 
 def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
@@ -157,7 +105,8 @@ def _is_rms_norm(module: Any) -> bool:
 def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 1 and not kwargs and takes(args[0]):
         parts = [module._modules[name] for name in _MATRICES]
-        if all(_is_bare(part) and part.bias is None for part in parts):
+        # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
+        if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
             out = unwatched(feed_forward, args[0], *(part.weight for part in parts))
             if out is not None:
                 return out

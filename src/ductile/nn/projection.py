@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ductile.layout.piece import Shape
 from ductile.nn.awq import AwqFormat
 from ductile.nn.native.adapted import AdaptedProduct, Terms
+from ductile.nn.native.library import takes
 from ductile.nn.native.matrices import Matrix, Words
 from ductile.nn.native.products import is_ours
 from ductile.nn.nf4 import Nf4Format
@@ -130,7 +131,8 @@ class Projection:
         bias, adapters = weights.get(self.bias) if self.bias else None, self.adapters
         kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
         decode = functools.partial(self.matrix, kept, rows.dtype)
-        if rows.ndim == 2 and is_ours(rows):
+        base = [*(weights[name] for name in self.words.values() or [self.weight]), *([] if bias is None else [bias])]
+        if rows.ndim == 2 and is_ours(rows) and all(takes(tensor, dtype=tensor.dtype) for tensor in base):
             factors, scale = [None, None], 1.0
             if adapters and adapters[0].half is None and not (training and adapters[0].dropout):
                 found: list[Any] = [weights[name] for name in self.names_of(adapters[0])]

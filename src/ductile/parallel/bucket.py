@@ -60,7 +60,7 @@ class Bucket:
             for start, shape in zip(starts, shapes or [p.piece.boxes[0].size for p in placements], strict=True)
         ]
         self.kept = False  # the whole weights stay, on every rank, for the rounds to come
-        self._kept_version = 0
+        self.lasts = False  # and even for the next window, unless they are stale by then
         self.release()
 
     @property
@@ -83,13 +83,15 @@ class Bucket:
         for rows, columns in zip(self._rows, self._columns, strict=True):
             rows.copy_(gathered[:, columns])
 
-    def keep(self) -> None:
-        self.kept, self._kept_version = True, self.flat._version
+    def skip(self, gathered: Tensor) -> None:
+        """In place of `fill`, on a rank that does not need the weights."""
 
-    @property
-    def stale(self) -> bool:
-        """Whether this rank's pieces were written to since the whole weights were kept."""
-        return self.kept and self.flat._version != self._kept_version
+    def keep(self) -> None:
+        self.kept = True
+
+    def is_stale(self) -> bool:
+        """Of a bucket that `lasts`: whether this rank's pieces have changed since the whole weights were kept."""
+        return False
 
     def release(self) -> None:
         if not self.kept and not self._in_place:

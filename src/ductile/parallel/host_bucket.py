@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
+import xxhash
 from torch import Tensor
 
 from ductile.nn.native.linears import lend_room
@@ -24,6 +25,8 @@ class HostBucket(Bucket):
     def __init__(self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group, exact: bool) -> None:
         super().__init__(placements, compute_dtype, group)
         self._shared, self._exact = shared_memory(group), exact
+        self.lasts = not self.trainable and group.world > 1
+        self._kept_digest: int | None = None
         self._own: Sequence[Tensor] = ()
         self._buffer: Buffer | None = None  # for the next exchange
         self._lent: set[int] = set()  # the weights whose room in it is taken
@@ -48,6 +51,17 @@ class HostBucket(Bucket):
         pieces = self._shared.arrived(gathered, self.compute_dtype)
         for rows, columns in zip(self._rows, self._columns, strict=True):
             torch.stack([flat[columns] for flat in pieces], out=rows)
+
+    def skip(self, gathered: Tensor) -> None:
+        if self._shared:  # The notes say which buffers are free again.
+            self._shared.arrived(gathered, self.compute_dtype)
+
+    def keep(self) -> None:
+        super().keep()
+        self._kept_digest = self._digest() if self.lasts else None
+
+    def is_stale(self) -> bool:
+        return self.kept and self._kept_digest != self._digest()
 
     def offer_room(self, weights: Sequence[Tensor]) -> None:
         for index, weight in enumerate(weights) if self._shared and self._exact else ():
@@ -97,6 +111,10 @@ class HostBucket(Bucket):
             if parts := [part for part in parts if part.numel()]:
                 additions.append((sums()[columns.start : columns.start + length], parts))
         add_in_order(*additions)
+
+    def _digest(self) -> int:
+        """A version counter would miss a write through `.data`."""
+        return xxhash.xxh3_64_intdigest(self.flat.view(torch.uint8).numpy().data)
 
     def _outgoing_buffer(self) -> Buffer:
         assert self._shared

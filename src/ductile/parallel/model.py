@@ -56,6 +56,7 @@ class ShardedModel:
         self._input_dtype, self._prefetch, self._keep = input_dtype, prefetch, keep_gathered
         self._buckets = [bucket for unit in self._units for bucket in unit.buckets]
         self._round: Round | None = None
+        self._between_windows = True
         self._has_weights = False
         self._scales = {name: adapter.scale for name, adapter in adapters_of(module)}
         self._frozen_terms: int | None = None
@@ -167,7 +168,7 @@ class ShardedModel:
     @torch.no_grad()
     def _adopt(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor] | None) -> None:
         """Empties `pieces`, so that each can be freed once it is copied. Adapters alone come with no buffers."""
-        self._drop_kept(frozen=True)
+        self._drop_kept(lasting=True)
         for name in list(pieces):
             length = len(self.placements[name].piece.span)
             self.pieces[name][:length].copy_(pieces.pop(name)[:length])
@@ -218,11 +219,13 @@ class ShardedModel:
                 "and run calls that are not trained under torch.no_grad()"
             )
         self._buffer_marks = {}
-        if self._keep and (frozen := [bucket for bucket in self._buckets if not bucket.trainable]):
-            # These outlast a window, so a write to a piece, or a round that failed on one rank, must reach all ranks.
-            states = self._replica.gather([sum(b.kept for b in frozen), any(b.stale for b in frozen)])
+        if self._keep and (lasting := [bucket for bucket in self._buckets if bucket.lasts]):
+            # A write to a piece between windows, or a round that failed on one rank, must reach all ranks.
+            stale = self._between_windows and any(bucket.is_stale() for bucket in lasting)
+            states = self._replica.gather([sum(bucket.kept for bucket in lasting), stale])
             if any(state != [states[0][0], False] for state in states):
-                self._drop_kept(frozen=True)
+                self._drop_kept(lasting=True)
+            self._between_windows &= not training
         self._round = Round(self._units, self._replica, training=training, prefetch=self._prefetch, keep=self._keep)
         return self._round
 
@@ -231,10 +234,11 @@ class ShardedModel:
             self._round.close()
         self._round = None
 
-    def _drop_kept(self, *, frozen: bool = False) -> None:
+    def _drop_kept(self, *, lasting: bool = False) -> None:
         """On every rank, whenever the pieces may be about to change."""
+        self._between_windows = True
         for bucket in self._buckets:
-            if bucket.kept and (frozen or bucket.trainable):
+            if bucket.kept and (lasting or not bucket.lasts):
                 bucket.kept = False
                 if self._round is None:  # or the open round still needs them, and frees them itself
                     bucket.release()

@@ -161,4 +161,6 @@ class Round:
                 bucket.fill(gathered)
                 if self._keep:
                     bucket.keep()
+            else:
+                bucket.skip(gathered)
         self._start_gather(index - 1 if backward else index + 1, backward=backward)

@@ -73,8 +73,8 @@ def shard(
         recompute: Drop each unit's activations, and compute them again in backward.
         prefetch: Gather the next unit while this one runs.
         keep_gathered: Gather each unit once a window instead of twice a round. Every rank then holds all the weights,
-            in the compute dtype, until the window ends, and frozen ones until they change. With "auto" it is on if
-            they take at most a tenth of each rank's memory.
+            in the compute dtype, until the window ends. On a CPU, frozen ones stay for as long as they are unchanged.
+            With "auto" it is on if they take at most a tenth of each rank's memory.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
         expert_degree: How many owners share each layer's `Experts`. It must divide the shard ranks, which are
             ranks / (`replicas` x `tensor_degree`).

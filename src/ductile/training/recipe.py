@@ -194,7 +194,7 @@ class Recipe(Section):
     """gather the next layer while this one runs"""
     keep_gathered: bool | Literal["auto"] = "auto"
     """gather each layer once a step instead of twice a round. It is faster, and every rank then holds all the weights
-    in `precision`. `auto` is on if they take at most a twentieth of a rank's memory"""
+    in `precision`. `auto` is on if they take at most a tenth of a rank's memory"""
     freeze: tuple[Text, ...] = ()
     """patterns of parameter names, such as `["*embed*"]`. Those are not trained, and are kept in `precision`"""
     data: Data

@@ -77,7 +77,7 @@ class Calls:
         self._calls.append((name, values, arguments))  # which keeps the tensors alive
 
     def run(self) -> None:
-        kernels, threads = _kernels(), torch.get_num_threads()
+        kernels, threads = _kernels() if self._calls else {}, torch.get_num_threads()  # A GPU's rank compiles nothing.
         for name, values, _ in self._calls:
             if kernels[name](threads, *values):
                 raise MemoryError(f"the kernel {name} could not allocate its buffers")

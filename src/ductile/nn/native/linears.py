@@ -14,10 +14,8 @@ from torch import Tensor
 from ductile.nn.native.library import Calls, first_order
 from ductile.nn.native.products import STORE, is_ours, strided
 
-Room = Callable[[], Tensor]
 
-
-def lend_room(weight: Tensor, room: Room) -> None:
+def lend_room(weight: Tensor, room: Callable[[], Tensor]) -> None:
     """Have this weight's gradient computed in the contiguous tensor that `room` gives."""
     vars(weight)["_room"] = room
 
@@ -50,7 +48,7 @@ class _Linears(torch.autograd.Function):
         x, weights, (for_x, *for_parameters) = x.contiguous(), [*map(strided, parameters[::2])], ctx.needs_input_grad
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if any(for_parameters[::2]) else None, *(w if for_x else None for w in weights))
-        ctx.rooms = [vars(weight).get("_room") for weight in parameters[::2]]
+        ctx.given = parameters[::2]
         calls = Calls()
         outs = tuple(_applied(calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
         calls.run()
@@ -66,7 +64,7 @@ class _Linears(torch.autograd.Function):
             if wanted[0]:
                 d_x = _input_gradient(calls, d_out, weights[index], d_x)
             if wanted[2 * index + 1]:
-                gradients[2 * index] = _weight_gradient(calls, d_out, x, ctx.rooms[index])
+                gradients[2 * index] = _weight_gradient(calls, d_out, x, ctx.given[index])
             if wanted[2 * index + 2]:
                 gradients[2 * index + 1] = d_out.view(-1, d_out.shape[-1]).sum(dim=0)
         calls.run()
@@ -82,7 +80,7 @@ class _FeedForward(torch.autograd.Function):
         calls.add("swiglu", gate, up, width, gated, gate.numel() // width, width)
         _, for_gate, for_up, for_down = ctx.needs_input_grad
         ctx.save_for_backward(x if for_gate or for_up else None, gate, up, gated if for_down else None, *weights)
-        ctx.rooms = [vars(weight).get("_room") for weight in given]
+        ctx.given = given
         out = _applied(calls, gated, weights[2])
         calls.run()
         return out
@@ -90,15 +88,15 @@ class _FeedForward(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate, up, gated, *weights), (for_x, *wanted), rooms = ctx.saved_tensors, ctx.needs_input_grad, ctx.rooms
+        (x, gate, up, gated, *weights), (for_x, *wanted), given = ctx.saved_tensors, ctx.needs_input_grad, ctx.given
         calls, d_out, width = Calls(), d_out.contiguous(), gate.shape[-1]
-        d_down = _weight_gradient(calls, d_out, gated, rooms[2]) if wanted[2] else None
+        d_down = _weight_gradient(calls, d_out, gated, given[2]) if wanted[2] else None
         d_gate, d_up = torch.empty_like(gate), _input_gradient(calls, d_out, weights[2])
         calls.add("swiglu_backward", gate, up, width, d_up, d_gate, d_up, gate.numel() // width, width)
         d_x, gradients = None, []
         for index, d_hidden in enumerate((d_gate, d_up)):
             d_x = _input_gradient(calls, d_hidden, weights[index], d_x) if for_x else None
-            gradients.append(_weight_gradient(calls, d_hidden, x, rooms[index]) if wanted[index] else None)
+            gradients.append(_weight_gradient(calls, d_hidden, x, given[index]) if wanted[index] else None)
         calls.run()
         return d_x, *gradients, d_down
 
@@ -120,7 +118,10 @@ def _input_gradient(calls: Calls, d_out: Tensor, weight: Tensor, so_far: Tensor 
     return d_x
 
 
-def _weight_gradient(calls: Calls, d_out: Tensor, x: Tensor, room: Room | None) -> Tensor:
+def _weight_gradient(calls: Calls, d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    room = (
+        None if weight._backward_hooks else vars(weight).get("_room")
+    )  # A hook may keep it, and a room is used again.
     outputs, inputs = d_out.shape[-1], x.shape[-1]
     out, sizes = room() if room else d_out.new_empty((outputs, inputs)), (outputs, x.numel() // inputs, inputs)
     calls.add("product", d_out, 1, outputs, x.contiguous(), inputs, 1, *sizes, out, inputs, STORE, None, 0, 1.0, 0.0)

@@ -1,0 +1,76 @@
+"""A model's linear layers by our CPU kernel, with those of one input computed together."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ductile.nn.attention import unwatched
+from ductile.nn.native.linears import fits, linear, linears
+
+
+def use_our_linear(module: nn.Linear) -> None:
+    vars(module)["forward"] = functools.partial(_linear, module)
+
+
+def is_our_linear(module: Any) -> bool:
+    """Packing, adapting or slicing a layer ends that."""
+    return type(module) is nn.Linear and getattr(module.forward, "func", None) in (_linear, _sibling)
+
+
+def was_hooked(module: nn.Module) -> bool:
+    """Ever, as far as this has seen: a forward that is computed again must take the path of the first."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    if any(hooks) or nn.modules.module._has_any_global_hook():
+        vars(module)["_hooked"] = True
+    return "_hooked" in vars(module)
+
+
+def join_siblings(parent: nn.Module, names: Sequence[str]) -> None:
+    """In a forward of the parent, the first of these layers to be called computes all, in case they get its input."""
+    siblings: list[Any] = [parent._modules.get(name) for name in names]
+    if not all(map(is_our_linear, siblings)):
+        return
+    inner, ready = parent.forward, dict[nn.Module, Any]()
+    for sibling in siblings:
+        vars(sibling)["forward"] = functools.partial(_sibling, sibling, siblings, ready)
+
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        ready[parent] = None
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            ready.clear()
+
+    vars(parent)["forward"] = forward
+
+
+def _linear(module: nn.Linear, input: Tensor) -> Tensor:
+    if type(module) is not nn.Linear:  # It has been packed or adapted since.
+        return type(module).forward(module, input)
+    return unwatched(linear, input, module.weight, module.bias)
+
+
+def _sibling(module: nn.Linear, siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> Tensor:
+    if len(ready) == 1 and all(map(is_our_linear, siblings)):  # the first in this forward of the parent
+        unwatched(_compute, siblings, ready, input)
+    if found := ready.get(module):
+        (operands, state, out), ready[module] = found, None
+        same = all(a is b for a, b in zip(operands, (input, module.weight, module.bias), strict=True))
+        if same and state == unwatched(_state_of, input):
+            return out
+    return _linear(module, input)
+
+
+def _compute(siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> None:
+    layers = [(sibling.weight, sibling.bias) for sibling in siblings]
+    if all(fits(input, *layer) for layer in layers) and not input.is_inference():
+        for sibling, layer, out in zip(siblings, layers, linears(input, layers), strict=True):
+            ready[sibling] = (input, *layer), _state_of(input), out
+
+
+def _state_of(input: Tensor) -> tuple[int, bool]:
+    return input._version, torch.is_grad_enabled()
