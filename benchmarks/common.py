@@ -30,7 +30,7 @@ class Work:
     model: str = "HuggingFaceTB/SmolLM2-135M"
     optimizer: str = "adamw"
     ranks: int = field(default_factory=lambda: most_ranks(2))
-    steps: int = 3
+    steps: int = 5
     step_rows: int = 8
     length: int = 512
     lr: float = 1e-4

@@ -10,17 +10,19 @@ from benchmarks.models import shrunk
 from benchmarks.sides import Side, batch_of, run_sides, sides_table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-OURS = Side("Ductile, NF4", "ours", ("layout.expert=all", "quantize=nf4"))
+OURS = Side("Ductile, NF4", "ours", ("quantize=nf4",))
 faults = loss_faults
 
 
 def job(folder: str, quick: bool) -> Work:
-    work = Work(folder, GRANITE, step_rows=4, lr=2e-4, tokenizer=GRANITE, lora_rank=8)
+    work = Work(folder, GRANITE, steps=4, step_rows=4, lr=2e-4, tokenizer=GRANITE, lora_rank=8)
     return shrunk(work, "granitemoe") if quick else work
 
 
 def measure(quick: bool = False) -> dict[str, Any]:
     sides = [
+        Side("Ductile, bf16", "variant"),
+        Side("Ductile, NF4, owners", "variant", (*OURS.options, "layout.expert=all")),
         OURS,
         Side("FSDP2 + PEFT, kept", "kept", ("grouped_mm", "keep"), "fsdp2"),
         Side("FSDP2 + PEFT", "default", ("grouped_mm",), "fsdp2", slow=True),
@@ -33,7 +35,7 @@ def section(result: dict[str, Any]) -> str:
     return blocks(
         "## LoRA",
         f"""`python -m benchmarks lora`: Granite 3.1 1B-A400M with rank {result["work"]["lora_rank"]} on attention and
-        experts, {batch_of(result)}. In Ductile every rank is an owner. The peer's base is bf16, because transformers
+        experts, {batch_of(result)}. The peer's base is bf16, because transformers
         leaves fused experts out of NF4. Each side draws its own initial adapters.""",
         sides_table(result),
     )

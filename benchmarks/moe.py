@@ -12,7 +12,7 @@ from benchmarks.markdown import blocks
 from benchmarks.models import shrunk, write_model
 from benchmarks.sides import Side, batch_of, run_sides, sides_table
 
-OURS = Side("Ductile", "ours", ("layout.expert=all",))
+OURS = Side("Ductile", "ours")
 faults = loss_faults
 
 
@@ -36,10 +36,11 @@ def job(folder: str, quick: bool) -> Work:
 
 def measure(quick: bool = False) -> dict[str, Any]:
     sides = [
-        Side("Ductile, `exact: false`", "variant", (*OURS.options, "exact=false")),
+        Side("Ductile, owners, `exact: false`", "variant", ("layout.expert=all", "exact=false")),
+        Side("Ductile, owners", "variant", ("layout.expert=all",)),
         OURS,
-        Side("FSDP2, kept", "kept", ("grouped_mm", "keep"), "fsdp2"),
         Side("transformers' expert parallelism, kept", "kept", ("expert_parallel", "keep"), "fsdp2"),
+        Side("FSDP2, kept", "kept", ("grouped_mm", "keep"), "fsdp2"),
         Side("transformers' expert parallelism", "default", ("expert_parallel",), "fsdp2", slow=True),
     ]
     with tempfile.TemporaryDirectory() as folder:
@@ -51,6 +52,7 @@ def section(result: dict[str, Any]) -> str:
     return blocks(
         "## Mixture of experts",
         f"""`python -m benchmarks moe`: a random Qwen3-MoE of 208M parameters with AdamW, {batch_of(result)}. It has 8
-        layers of width 512, each with 16 experts of which a token visits 2. In Ductile every rank is an owner.""",
+        layers of width 512, each with 16 experts of which a token visits 2. "Owners" is `layout.expert: all`. It
+        needs less memory than the default, and each layer then waits for its busiest owner.""",
         sides_table(result),
     )

@@ -20,7 +20,7 @@ def measure(quick: bool = False) -> dict[str, Any]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         # At this rate the loss of so few tokens falls by far more than its rounding error.
-        work = replace(dense.job(folder, quick), optimizer="muon", step_rows=2, length=128, lr=3e-4)
+        work = replace(dense.job(folder, quick), optimizer="muon", steps=3, step_rows=2, length=128, lr=3e-4)
         return run_sides(work, sides, clock="update_seconds")
 
 

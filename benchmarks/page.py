@@ -87,8 +87,8 @@ def _method(stored: Stored) -> str:
         """Peers are set up as their documentation advises. The fully sharded default gathers weights and reduces
         gradients for every microbatch, and is measured for one peer of each job. "Kept" is a peer set up for speed:
         weights stay gathered, and gradients are reduced once a step.""",
-        """On a CPU, Ductile has kernels of its own, and a heap that keeps freed memory and uses huge pages. The peers
-        have neither, and what those gain would not carry over to a GPU."""
+        """On a CPU, Ductile has kernels of its own, shared memory between its ranks, and a heap that keeps freed memory
+        and uses huge pages. The peers have none of these, and what those gain would not carry over to a GPU."""
         if False in on_gpu
         else "",
         f"""**The same loss.** Every step trains on the same rows, so the loss of a side that did not train would not

@@ -15,7 +15,6 @@ from torch.profiler import profile, record_function
 import ductile
 from benchmarks import dense, lora, moe
 from benchmarks.common import CUDA, on_ranks, serve, write_recipe, write_rows
-from benchmarks.compare import WARM_UP_STEPS
 from benchmarks.markdown import blocks, digits, table
 from ductile.nn.native import library
 from ductile.training.job import Request
@@ -30,6 +29,7 @@ PRODUCTS, ATTENTION, OPERATORS, COMMUNICATION, OPTIMIZER, REST = KINDS
 # Time inside several events goes to the first of these among them: attention's own products are attention.
 _PRECEDENCE = COMMUNICATION, OPTIMIZER, ATTENTION, PRODUCTS, OPERATORS, REST
 _PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm")}
+_STEPS = 3  # The second still faults new memory in.
 _COLLECTIVES = "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "broadcast", "gather"
 
 
@@ -50,7 +50,7 @@ def kind_of(name: str) -> str:
         return COMMUNICATION
     if "attention" in name.lower():
         return ATTENTION
-    return PRODUCTS if name in _PRODUCTS or "product" in name or name.startswith("adapted") else OPERATORS
+    return PRODUCTS if name in _PRODUCTS or name.startswith(("product", "project", "experts")) else OPERATORS
 
 
 def attribute(events: Iterable[Event]) -> tuple[Counter[str], dict[int, str]]:
@@ -72,13 +72,13 @@ def attribute(events: Iterable[Event]) -> tuple[Counter[str], dict[int, str]]:
 
 
 class _Profiling(Reporter):
-    """Profiles the step after the warm-up."""
+    """Profiles the last step."""
 
     def __init__(self) -> None:
         self.profiler = profile()
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
-        if metrics["step"] == WARM_UP_STEPS:
+        if metrics["step"] == steps - 1:
             self.profiler.start()
             self.whole = record_function(REST).__enter__()
         elif metrics["step"] == steps:
@@ -136,7 +136,7 @@ def measure(quick: bool = False) -> dict[str, Any]:
     result = {}
     for label, module in {"Dense": dense, "Mixture": moe, "LoRA": lora}.items():
         with tempfile.TemporaryDirectory() as folder:
-            work = replace(module.job(folder, quick), steps=WARM_UP_STEPS + 1)
+            work = replace(module.job(folder, quick), steps=_STEPS)
             write_rows(replace(work, steps=1))
             request = {"recipe": write_recipe(work, label), "overrides": module.OURS.options}
             result[label] = on_ranks("benchmarks.profile", work.ranks, request, allocator)
@@ -148,12 +148,13 @@ def section(result: dict[str, Any]) -> str:
     rows.append(["the profiled step, s", *(digits(sum(times.values())) for times in result.values())])
     return blocks(
         "## Profile",
-        """`python -m benchmarks profile`: one step of each of Ductile's jobs above, after the warm-up, under torch's
+        """`python -m benchmarks profile`: the third step of each of Ductile's jobs above, under torch's
         profiler on the first rank.""",
         table(["", *result], rows),
-        """Attention and the optimizer include their own products. Communication includes waiting for another rank. The
-        rest is outside any operator: Python, autograd and the profiler's own cost. On a GPU the shares are of kernel
-        time, and the rest is what the kernels leave of the step.""",
+        """Attention and the optimizer include their own products. On a CPU, the experts' products include their gate
+        and decoding. Communication includes waiting for another rank. The rest is outside any operator: Python,
+        autograd and the profiler's own cost. On a GPU the shares are of kernel time,
+        and the rest is what the kernels leave of the step.""",
     )
 
 

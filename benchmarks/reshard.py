@@ -91,7 +91,7 @@ def measure(quick: bool = False) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(small := Path(folder, "small"), tenth, 1)
         write_checkpoint(whole := Path(folder, "whole"), tenth, 10)
-        return {"sizes": [*map(beside_a_copy, (small, whole))], "many": there_and_back(whole, 8 if quick else 256)}
+        return {"sizes": [*map(beside_a_copy, (small, whole))], "many": there_and_back(whole, 8 if quick else 1024)}
 
 
 def section(result: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ class Side:
     role: str  # as `compare` lists them
     options: tuple[str, ...] = ()  # recipe overrides, or the peer's own
     program: str = "ductile"  # or a peer's module
-    slow: bool = False  # gets one timed step
+    slow: bool = False  # gets only two timed steps
 
 
 def run_sides(work: Work, sides: list[Side], clock: str = "seconds") -> dict[str, Any]:
@@ -37,7 +37,7 @@ def run_sides(work: Work, sides: list[Side], clock: str = "seconds") -> dict[str
     }
     for side in sides:
         started = time.perf_counter()
-        lines = _run(replace(work, steps=compare.WARM_UP_STEPS + 1) if side.slow else work, side)
+        lines = _run(replace(work, steps=compare.WARM_UP_STEPS + 2) if side.slow else work, side)
         steps = [{key: line[key] for key in _METRICS} for line in lines]
         result["sides"].append({"name": side.name, "role": side.role, "options": [*side.options], "steps": steps})
         times = ", ".join(digits(step[clock]) for step in steps)
@@ -63,7 +63,7 @@ def sides_table(result: dict[str, Any]) -> str:
 
     for side in result["sides"]:
         times, steps = compare.timed(side, result["clock"]), side["steps"]
-        spread = f"{max(times) / min(times) - 1:.0%} over {len(times)}" if len(times) > 1 else "one step"
+        spread = f"{max(times) / min(times) - 1:.0%} over {len(times)}"
         share, memory = f"{compare.share_of_limit(result, side):.0%}", f"{steps[-1]['peak_memory_mb']:,.0f}"
         losses = ", ".join(f"{step['loss']:.3f}" for step in steps)
         rows.append([side["name"], speed(min(times)), spread, share, memory, losses])
