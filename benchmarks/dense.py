@@ -42,4 +42,6 @@ def section(result: dict[str, Any]) -> str:
         """ZeRO-3 is kept by a persistence threshold above every parameter's size, and by `coalesce_grad_reduction`.
         It overlaps communication, uses
         torch's fused AdamW, and sums gradients in bf16, which is its default. The other sides sum them in fp32.""",
+        """`exact: false` is the backend's reduce-scatter, in fp32. On CPUs that goes through gloo, while the exact
+        exchange has shared memory, so their ratio does not say what exactness costs on a network or on GPUs.""",
     )

@@ -38,13 +38,19 @@ def load(folder: Path) -> Stored:
 
 
 def this_machine() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"^model name\s*: (.*)", info.read_text(), re.M) if info.exists() else None
     facts = machine.environment(torch.device("cuda" if CUDA else "cpu"))
     return {
-        "cpu": named[1] if named else platform.machine(),
+        "cpu": _cpu(),
         "cores": machine.cores(),
         "gpus": torch.cuda.device_count(),
         "processor": facts["processor"],
         "versions": {"Python": platform.python_version(), **{key: facts[key] for key in ("torch", "transformers")}},
     }
+
+
+def _cpu() -> str:
+    """With its family, because a virtual machine gives one name to several generations."""
+    info = Path("/proc/cpuinfo")
+    facts = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", info.read_text(), re.M)) if info.exists() else {}
+    name = facts.get("model name", platform.machine())
+    return f"{name}, family {facts['cpu family']}" if "cpu family" in facts else name
