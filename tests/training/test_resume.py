@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 import yaml
 
 import ductile
@@ -9,7 +10,7 @@ from ductile import InputError
 from tests import tiny
 from tests.checkpoint.scenario import files_of
 from tests.toy import assert_same_bits
-from tests.training.runs import Runs
+from tests.training.runs import Runs, train_here
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,17 @@ def test_a_changed_recipe_is_named_and_refused_unless_accepted(runs, change, mes
     said = runs.train("run", 2, change, accept=True)
     assert message in said and "Finished" in said
     assert ("only to rounding" in said) == ("micro_rows" in change)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="only oneDNN tells what the CPU has")
+def test_a_bf16_run_that_moves_to_a_cpu_without_it_says_that_it_is_slow(runs, alone, monkeypatch):
+    def said(has_bf16, *overrides):
+        monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bf16)
+        return train_here(alone, runs.recipe, overrides, microbatches=1)
+
+    assert "no bf16 products" not in said(True, "precision=bf16")
+    assert "no bf16 products" in said(False, "precision=auto")
+    assert "products" not in said(False, f"output={runs.folder / 'fp32'}")
 
 
 def test_a_change_that_the_saved_state_cannot_serve_is_never_accepted(runs):

@@ -28,6 +28,13 @@ def default_precision(device: torch.device) -> str:
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def emulates(precision: str) -> bool:
+    """Whether torch has only its slow, general products for this precision on this CPU."""
+    if precision == "fp32" or not torch.backends.mkldnn.is_available():
+        return False
+    return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+
+
 def environment(device: torch.device) -> dict[str, str]:
     """What the bits depend on, apart from the recipe."""
     if device.type == "cuda":

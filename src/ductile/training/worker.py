@@ -206,6 +206,8 @@ def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> 
         reporter.say(f"This uses {used} of {machine.cores()} cores. More ranks or `threads` would be faster.")
     if group.device.type == "cpu" and recipe.precision == "bf16" and lacks_a_compiler():
         reporter.say("Ductile's CPU kernels could not be compiled, so this runs slower. They need `cc`, with OpenMP.")
+    if group.device.type == "cpu" and machine.emulates(recipe.precision):
+        reporter.say(f"This CPU has no {recipe.precision} products, so steps can take ten times as long as in fp32.")
     if job.checkpoint:
         reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
     reporter.progress(job.position.step, job.about.steps)
