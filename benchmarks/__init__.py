@@ -5,9 +5,10 @@ markdown. If `measure` takes `quick`, it has a tiny form. If the module has `fau
 a result is no fair comparison.
 """
 
-# In the page's order, with the minutes to expect on 2 cores. `plan` reads the results of the first four.
+# In the page's order, with the minutes to expect on 2 cores. `plan` reads the results of the training jobs.
 MINUTES = {
     "dense": 8.1,
+    "fp32": 7.0,
     "muon": 2.4,
     "moe": 4.7,
     "lora": 8.2,
@@ -21,3 +22,5 @@ MINUTES = {
     "mhc": 1.0,
     "plan": 0.4,
 }
+# Without bf16 instructions these would take hours, and time only torch's fallback.
+IN_BF16 = "dense", "muon", "moe", "lora", "mhc"

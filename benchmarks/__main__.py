@@ -7,7 +7,8 @@ import time
 import traceback
 from importlib import import_module
 
-from benchmarks import MINUTES, page, results
+from benchmarks import IN_BF16, MINUTES, page, results
+from benchmarks.common import PRECISION
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -23,6 +24,11 @@ def main(arguments: list[str] | None = None) -> int:
 
     places = results.places(asked.quick)
     names = [] if asked.page else [name for name in MINUTES if name in (asked.names or MINUTES)]
+    if PRECISION != "bf16" and not asked.quick and (unfit := [name for name in names if name in IN_BF16]):
+        if asked.names:
+            parser.error(f"{unfit[0]} is measured in bf16, for which this machine has no instructions")
+        print(f"This machine has no bf16 instructions, so these keep their stored results: {', '.join(unfit)}")
+        names = [name for name in names if name not in unfit]
     if names and not asked.quick:
         print(f"This takes about {sum(MINUTES[name] for name in names):.1f} minutes on 2 idle cores.", flush=True)
     failed = [name for name in names if not _run(name, asked.quick, places)]

@@ -14,8 +14,13 @@ from typing import Any
 
 import torch
 
+from ductile.files.dtypes import PRECISIONS
+from ductile.training.machine import default_precision
+
 ROOT = Path(__file__).parent.parent
 CUDA = torch.cuda.is_available()
+# The fastest that this machine has, for the benchmarks that are not about one.
+PRECISION = "bf16" if default_precision(torch.device("cuda" if CUDA else "cpu")) == "bf16" else "fp32"
 _DEADLINE_SECONDS = 3600  # a hang must not cost the other benchmarks
 
 
@@ -36,10 +41,15 @@ class Work:
     lr: float = 1e-4
     tokenizer: str | None = "HuggingFaceTB/SmolLM2-135M"  # with None, a token is a byte
     lora_rank: int = 0
+    precision: str = "bf16"
 
     @property
     def data(self) -> Path:
         return Path(self.folder, "rows.jsonl")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
 
 
 def write_rows(work: Work) -> None:
@@ -67,7 +77,7 @@ def write_recipe(work: Work, name: str) -> str:
         "model": work.model,
         "output": str(output_of(work, name)),
         "steps": work.steps,
-        "precision": "bf16",
+        "precision": work.precision,
         "threads": 1,
         "data": {"train": str(work.data), "max_length": work.length, "shuffle": False},
         "batch": {"step_rows": work.step_rows},

@@ -18,16 +18,19 @@ def job(folder: str, quick: bool) -> Work:
     return shrunk(Work(folder), "llama") if quick else Work(folder)
 
 
-def measure(quick: bool = False) -> dict[str, Any]:
+def kept_peers() -> list[Side]:
     if not find_spec("deepspeed"):
         raise ModuleNotFoundError('DeepSpeed is one of the peers. Run: pip install ".[benchmarks]"')
+    return [Side("FSDP2, kept", "kept", ("keep",), "fsdp2"), Side("DeepSpeed ZeRO-3, kept", "kept", ("keep",), "zero3")]
+
+
+def measure(quick: bool = False) -> dict[str, Any]:
     # The sides of a target's ratio run close together, because the host's speed drifts.
     sides = [
         Side("Ductile, `keep_gathered: false`", "variant", ("keep_gathered=false",)),
         Side("Ductile, `exact: false`", "inexact", ("exact=false",)),
         OURS,
-        Side("FSDP2, kept", "kept", ("keep",), "fsdp2"),
-        Side("DeepSpeed ZeRO-3, kept", "kept", ("keep",), "zero3"),
+        *kept_peers(),
         Side("FSDP2", "default", (), "fsdp2", slow=True),
     ]
     with tempfile.TemporaryDirectory() as folder:
@@ -42,6 +45,6 @@ def section(result: dict[str, Any]) -> str:
         """ZeRO-3 is kept by a persistence threshold above every parameter's size, and by `coalesce_grad_reduction`.
         It overlaps communication, uses
         torch's fused AdamW, and sums gradients in bf16, which is its default. The other sides sum them in fp32.""",
-        """`exact: false` is the backend's reduce-scatter, in fp32. On CPUs that goes through gloo, while the exact
-        exchange has shared memory, so their ratio does not say what exactness costs on a network or on GPUs.""",
+        """`exact: false` is the backend's reduce-scatter, in fp32. On CPUs only the exact exchange has shared memory,
+        so there their ratio does not say what exactness costs on a network or on GPUs.""",
     )

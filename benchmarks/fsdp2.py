@@ -57,12 +57,12 @@ def _sharded_model(work: Work, device: torch.device, options: list[str]) -> Any:
     if "expert_parallel" in options:
         sizes = {"fsdp_size": work.ranks, "ep_size": work.ranks}
         loading["distributed_config"] = DistributedConfig(**sizes, fsdp_mixed_precision=True)
-    dtype = torch.bfloat16 if work.lora_rank else torch.float32  # frozen weights need no masters
+    dtype = work.dtype if work.lora_rank else torch.float32  # frozen weights need no masters
     model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, **loading).train()
     if work.lora_rank:
         _add_adapters(model, work.lora_rank)
     if "expert_parallel" not in options:
-        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        policy = MixedPrecisionPolicy(param_dtype=work.dtype, reduce_dtype=torch.float32)
         for layer in model.model.layers:
             fully_shard(layer, mesh=mesh, mp_policy=policy)
         fully_shard(model, mesh=mesh, mp_policy=policy)

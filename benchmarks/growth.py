@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ductile
-from benchmarks.common import Work, most_ranks, on_ranks, read_metrics, serve, write_recipe, write_rows
+from benchmarks.common import PRECISION, Work, most_ranks, on_ranks, read_metrics, serve, write_recipe, write_rows
 from benchmarks.markdown import blocks, digits, table, yes
 from benchmarks.models import write_model
 from ductile.training.job import Request
@@ -39,13 +39,13 @@ def measure(quick: bool = False) -> dict[str, Any]:
             config = transformers.LlamaConfig(**sizes, num_hidden_layers=_LAYERS * depth)
             model = write_model(Path(folder, f"model-{depth}"), config)
             work = Work(folder, model, steps=_STEPS * data, step_rows=_STEP_ROWS * window, tokenizer=None)
-            work = replace(work, length=16 if quick else 128)
+            work = replace(work, length=16 if quick else 128, precision=PRECISION)
             write_rows(work)
             jobs[name] = on_ranks("benchmarks.growth", work.ranks, {"recipe": write_recipe(work, name)})
             steps = [line["seconds"] for line in read_metrics(work, name)]
             jobs[name]["step_seconds"] = statistics.median(steps) * len(steps)
         state = on_ranks("benchmarks.growth", most_ranks(4), {"model": model})
-    return {"length": work.length, "jobs": jobs, "state": state}
+    return {"length": work.length, "precision": PRECISION, "jobs": jobs, "state": state}
 
 
 def _rank(recipe: str | None = None, model: str | None = None) -> Any:
@@ -107,7 +107,8 @@ def section(result: dict[str, Any]) -> str:
     return blocks(
         "## Growth",
         f"""`python -m benchmarks growth`: one epoch of a Llama with {_LAYERS} layers of width {_WIDTH}, in {_STEPS}
-        steps of {_STEP_ROWS} rows of {result["length"]} tokens. The steps' time is their median times their number. The
+        steps of {_STEP_ROWS} rows of {result["length"]} tokens, in {result["precision"]}.
+        The steps' time is their median times their number. The
         whole job also prepares the data, loads and saves. It and the memory are beyond the imports. A time may exceed
         its proportion by {TIME_NOISE:.0%}, for noise.""",
         table(["", "Steps, s", "Whole job, s", "Peak MB a rank", "No faster than the work"], growth),

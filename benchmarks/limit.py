@@ -9,6 +9,7 @@ import torch
 
 import ductile
 from benchmarks.common import Work, now, on_ranks, serve
+from ductile.files.dtypes import PRECISIONS
 from ductile.nn.native import products as native
 
 _NEWTON_SCHULZ_STEPS = 5
@@ -87,24 +88,24 @@ def muon_products(config: Any) -> Counter[Product]:
 def seconds(work: Work, config: Any) -> float:
     """For a step, or with Muon for its update, if the ranks share the products evenly."""
     products = muon_products(config) if work.optimizer == "muon" else step_products(work, config)
-    each = on_ranks("benchmarks.limit", work.ranks, {"products": list(products)})
+    each = on_ranks("benchmarks.limit", work.ranks, {"products": list(products), "precision": work.precision})
     return sum(taken * times for taken, times in zip(each, products.values(), strict=True)) / work.ranks
 
 
-def _time_products(products: list[list[Any]]) -> list[float]:
+def _time_products(products: list[list[Any]], precision: str) -> list[float]:
     with ductile.start() as group:
-        calls = [_calls(Product(*product), group.device) for product in products]
+        calls = [_calls(Product(*product), group.device, PRECISIONS[precision]) for product in products]
         # Each pass tries every product, so that a busy moment cannot spoil all the tries of one.
         passes = [[min(_time(call, group) for call in ways) for ways in calls] for _ in range(_TRIES)]
     return [min(tries) for tries in zip(*passes, strict=True)]
 
 
-def _calls(product: Product, device: torch.device) -> list[Callable[[], Any]]:
+def _calls(product: Product, device: torch.device, dtype: torch.dtype) -> list[Callable[[], Any]]:
     """The ways to compute it. Which is the fastest depends on the shape and the device."""
 
     def operand(rows: int, columns: int, flipped: bool = False) -> torch.Tensor:
         shape = (columns, rows) if flipped else (rows, columns)
-        values = torch.empty(product.batch, *shape, dtype=torch.bfloat16, device=device).uniform_(-1, 1)
+        values = torch.empty(product.batch, *shape, dtype=dtype, device=device).uniform_(-1, 1)
         return values.mT if flipped else values
 
     m, k, n, flipped, batch = product

@@ -1,5 +1,6 @@
 """The page's blocks."""
 
+import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -27,3 +28,8 @@ def digits(number: float) -> str:
     """Three significant ones at least, and never an exponent, for figures that a GPU moves by orders of magnitude."""
     places = next((places for places in range(6) if abs(number) >= 10 ** (2 - places)), 6)
     return f"{number:,.{places}f}"
+
+
+def pair(speed: float, memory: float) -> str:
+    """Two ratios, rounded against Ductile, so that a miss never reads as the target."""
+    return f"{math.floor(round(speed * 100, 9)) / 100:.2f}x, {math.ceil(round(memory * 100, 9)) / 100:.2f}x"

@@ -5,14 +5,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchmarks import MINUTES, compare, plot
-from benchmarks.markdown import blocks, count, table
+from benchmarks import IN_BF16, MINUTES, compare, plot
+from benchmarks.markdown import blocks, count, pair, table
 from benchmarks.results import Stored
 from benchmarks.targets import LONG_GOAL, TARGETS, Target, Verdict, judge
 
 # Other pages link to these, also before there is a result.
 _HEADINGS = {
     "dense": "Dense",
+    "fp32": "Dense in fp32",
     "muon": "Muon",
     "moe": "Mixture of experts",
     "lora": "LoRA",
@@ -65,9 +66,7 @@ def _targets_table(verdicts: dict[Target, Verdict | None]) -> str:
 
 
 def _pair(ratio: compare.Ratio) -> str:
-    """Rounded against Ductile, so that a miss never reads as the target."""
-    speed, memory = math.floor(round(ratio.speed * 100, 9)), math.ceil(round(ratio.memory * 100, 9))
-    return f"{speed / 100:.2f}x, {memory / 100:.2f}x"
+    return pair(ratio.speed, ratio.memory)
 
 
 def _method(stored: Stored) -> str:
@@ -103,9 +102,10 @@ def _method(stored: Stored) -> str:
         with projections of one input fused, and half of attention's square, for causality. Experts have the mean group
         size of a microbatch. LoRA has its adapters' products, and no weight gradients of the base. Muon has five plain
         iterations on each matrix, once, shared evenly by the ranks. A side's share is that time over its own.""",
-        """`python -m benchmarks NAME ...` measures only those, and keeps the other results, which are in
+        f"""`python -m benchmarks NAME ...` measures only those, and keeps the other results, which are in
         `benchmarks/results`. `--page` only rewrites the page. `--quick` tries tiny jobs, and writes to
-        `runs/benchmarks`. With GPUs, training jobs use them, one a rank. Files go to the temporary folder, so `TMPDIR`
+        `runs/benchmarks`. A machine without bf16 leaves out {", ".join(f"`{name}`" for name in IN_BF16)}.
+        With GPUs, training jobs use them, one a rank. Files go to the temporary folder, so `TMPDIR`
         chooses the disk.""",
     )
 

@@ -9,14 +9,15 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.common import ROOT, Work, write_recipe, write_rows
+from benchmarks.common import PRECISION, ROOT, Work, write_recipe, write_rows
+from benchmarks.markdown import blocks, table
 
 _STEP_ROWS = 8, 64
 
 
 def measure() -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, steps=100)
+        work = Work(folder, steps=100, precision=PRECISION)
         write_rows(replace(work, steps=12))
         output = Path(folder, "run")
         command = [sys.executable, "-m", "ductile", "train", write_recipe(work, "run"), f"output={output}"]
@@ -27,7 +28,7 @@ def measure() -> dict:
         line = json.loads((output / "metrics.jsonl").read_text().splitlines()[1])
         round_ = (line["seconds"] - line["update_seconds"]) / (first / work.ranks)
         cases += [_preempt([*command, f"batch.step_rows={rows}"], output, "Resuming", 3 * round_) for rows in others]
-    return {"round": round_, "cases": dict(zip(map(str, _STEP_ROWS), cases, strict=True))}
+    return {"precision": PRECISION, "round": round_, "cases": dict(zip(map(str, _STEP_ROWS), cases, strict=True))}
 
 
 def _preempt(command: list[str], output: Path, cue: str, pause: float) -> dict[str, float]:
@@ -49,21 +50,15 @@ def _preempt(command: list[str], output: Path, cue: str, pause: float) -> dict[s
 
 
 def section(result: dict) -> str:
-    rows = [
-        f"| {rows} | {sum(case.values()):.1f} | {case['round']:.1f} | {case['save']:.1f} | {case['exit']:.1f} |"
+    rows = (
+        [rows, *(f"{seconds:.1f}" for seconds in (sum(case.values()), case["round"], case["save"], case["exit"]))]
         for rows, case in result["cases"].items()
-    ]
-    return "\n".join(
-        [
-            "## Preemption",
-            "",
-            "`python -m benchmarks preemption`: seconds from a SIGTERM to the exit of the launcher, for",
-            f"SmolLM2-135M with AdamW. A whole round takes {result['round']:.1f} s. The first signal comes just after",
-            "a round has begun, which is the worst case, and the second inside a long step. The save includes the",
-            "pending window.",
-            "",
-            "| Rows a step | Signal to exit | The rest of the round | The save | The processes' exit |",
-            "|---|---|---|---|---|",
-            *rows,
-        ]
+    )
+    return blocks(
+        "## Preemption",
+        f"""`python -m benchmarks preemption`: seconds from a SIGTERM to the exit of the launcher, for SmolLM2-135M with
+        AdamW, in {result["precision"]}. A whole round takes {result["round"]:.1f} s. The first signal comes just after
+        a round has begun, which is the worst case, and the second inside a long step. The save includes the pending
+        window.""",
+        table(["Rows a step", "Signal to exit", "The rest of the round", "The save", "The processes' exit"], rows),
     )

@@ -14,7 +14,7 @@ from torch.profiler import profile, record_function
 
 import ductile
 from benchmarks import dense, lora, moe
-from benchmarks.common import CUDA, on_ranks, serve, write_recipe, write_rows
+from benchmarks.common import CUDA, PRECISION, on_ranks, serve, write_recipe, write_rows
 from benchmarks.markdown import blocks, digits, table
 from ductile.nn.native import library
 from ductile.training.job import Request
@@ -133,26 +133,27 @@ def _rank(recipe: str, overrides: list[str]) -> dict[str, float] | None:
 
 def measure(quick: bool = False) -> dict[str, Any]:
     allocator = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HEAP_SETTINGS)}  # as `--ranks` sets it
-    result = {}
+    jobs = {}
     for label, module in {"Dense": dense, "Mixture": moe, "LoRA": lora}.items():
         with tempfile.TemporaryDirectory() as folder:
-            work = replace(module.job(folder, quick), steps=_STEPS)
+            work = replace(module.job(folder, quick), steps=_STEPS, precision=PRECISION)
             write_rows(replace(work, steps=1))
             request = {"recipe": write_recipe(work, label), "overrides": module.OURS.options}
-            result[label] = on_ranks("benchmarks.profile", work.ranks, request, allocator)
-    return result
+            jobs[label] = on_ranks("benchmarks.profile", work.ranks, request, allocator)
+    return {"precision": PRECISION, "jobs": jobs}
 
 
 def section(result: dict[str, Any]) -> str:
-    rows = [[kind, *(f"{times[kind] / sum(times.values()):.0%}" for times in result.values())] for kind in KINDS]
-    rows.append(["the profiled step, s", *(digits(sum(times.values())) for times in result.values())])
+    jobs = result["jobs"]
+    rows = [[kind, *(f"{times[kind] / sum(times.values()):.0%}" for times in jobs.values())] for kind in KINDS]
+    rows.append(["the profiled step, s", *(digits(sum(times.values())) for times in jobs.values())])
     return blocks(
         "## Profile",
-        """`python -m benchmarks profile`: the third step of each of Ductile's jobs above, under torch's
-        profiler on the first rank.""",
-        table(["", *result], rows),
-        """Attention and the optimizer include their own products. On a CPU, the experts' products include their gate
-        and decoding. Communication includes waiting for another rank. The rest is outside any operator: Python,
+        f"""`python -m benchmarks profile`: the third step of each of Ductile's jobs above,
+        **in {result["precision"]}**, under torch's profiler on the first rank.""",
+        table(["", *jobs], rows),
+        """Attention and the optimizer include their own products. In bf16 on a CPU, the experts' products include their
+        gate and decoding. Communication includes waiting for another rank. The rest is outside any operator: Python,
         autograd and the profiler's own cost. On a GPU the shares are of kernel time,
         and the rest is what the kernels leave of the step.""",
     )

@@ -1,4 +1,4 @@
-"""A peer: one rank of DeepSpeed's ZeRO-3, with bf16 compute over fp32 masters.
+"""A peer: one rank of DeepSpeed's ZeRO-3, with fp32 masters.
 
 Gradients are reduced once a step. With the option `keep`, weights also stay gathered.
 """
@@ -17,7 +17,7 @@ from benchmarks.common import CUDA, Work, serve
 def main(job: dict[str, Any], options: list[str]) -> list[dict[str, float]]:
     work, device = Work(**job), peer.take_device()
     deepspeed.init_distributed("nccl" if CUDA else "gloo")
-    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.bfloat16).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype).train()
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": 25_000_000}
     if "keep" in options:  # a parameter below this size stays gathered
         zero["stage3_param_persistence_threshold"] = model.num_parameters()
@@ -25,7 +25,7 @@ def main(job: dict[str, Any], options: list[str]) -> list[dict[str, float]]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,  # a call of `step` is an update, so that the clock can tell them apart
         "gradient_clipping": peer.CLIP,
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": work.precision == "bf16"},
         "zero_optimization": zero,
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=work.lr, weight_decay=0.0, fused=True)

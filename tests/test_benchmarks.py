@@ -168,6 +168,7 @@ def test_help_imports_neither_torch_nor_transformers():
 def places(tmp_path, monkeypatch):
     found = results.Places(tmp_path / "results", tmp_path / "performance.md")
     monkeypatch.setattr(results, "places", lambda quick: found)
+    monkeypatch.setattr(command, "PRECISION", "bf16")
     return found
 
 
@@ -203,6 +204,18 @@ def test_a_quick_run_leaves_out_what_has_no_quick_form(places, monkeypatch):
     monkeypatch.setattr(command, "import_module", lambda name: SimpleNamespace(measure=lambda: {"ran": True}))
     command.main(["--quick", "dense"])
     assert results.load(places.results) == {}
+
+
+def test_a_machine_without_bf16_keeps_the_results_that_need_it(places, monkeypatch, capsys):
+    ran = []
+    monkeypatch.setattr(command, "PRECISION", "fp32")
+    monkeypatch.setattr(command, "_run", lambda name, *_: ran.append(name) or True)
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["growth", "muon"])
+    assert "muon is measured in bf16" in capsys.readouterr().err and ran == []
+    command.main([])
+    assert "keep their stored results: dense, muon, moe, lora, mhc" in capsys.readouterr().out
+    assert {"fp32", "growth"} <= set(ran) and "dense" not in ran
 
 
 def test_an_unknown_name_is_refused(places):
