@@ -7,20 +7,20 @@ a result is no fair comparison.
 
 # In the page's order, with the minutes to expect on 2 cores. `plan` reads the results of the training jobs.
 MINUTES = {
-    "dense": 8.1,
-    "fp32": 7.0,
-    "muon": 2.4,
-    "moe": 4.7,
-    "lora": 8.2,
-    "profile": 2.3,
-    "growth": 1.0,
-    "startup": 0.1,
+    "dense": 6.5,
+    "fp32": 12.0,
+    "muon": 1.5,
+    "moe": 5.0,
+    "lora": 9.3,
+    "profile": 8.1,
+    "growth": 1.9,
+    "startup": 0.3,
     "checkpoint": 1.4,
-    "preemption": 1.3,
+    "preemption": 3.3,
     "reshard": 0.8,
     "data": 0.8,
     "mhc": 1.0,
-    "plan": 0.4,
+    "plan": 0.5,
 }
 # Without bf16 instructions these would take hours, and time only torch's fallback.
 IN_BF16 = "dense", "muon", "moe", "lora", "mhc"

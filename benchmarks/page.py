@@ -39,7 +39,9 @@ def render(stored: Stored, page: Path) -> dict[Path, str]:
         the fastest peer at its fastest setting.""",
         _targets_table(verdicts),
         f"![Each side's share of the matrix-product limit]({picture.name})",
-        f"The long goal is {LONG_GOAL:.0%} of the limit. The [profile](#profile) shows where the rest of a step goes.",
+        f"""The long goal is {LONG_GOAL:.0%} of the limit. The ratios belong to [this machine](#machine): the slower a
+        processor's products, the more of every side's step they are, and the smaller the lead.
+        [In fp32](#dense-in-fp32) little of it is left.""",
     )
     parts = [opening, _method(stored), _machines(stored), *(_section(name, stored) for name in MINUTES)]
     return {page: "\n".join(parts), picture: plot.svg(verdicts)}
@@ -96,8 +98,8 @@ def _method(stored: Stored) -> str:
         so against a bf16 base the bounds are {compare.PACKED_LOSS_TOLERANCE:.0%} and
         {compare.PACKED_FALL_TOLERANCE:.0%}. A mixture's routing changes between steps only as its weights do.""",
         """**The limit** is the time of the job's necessary matrix products alone, in bf16, on the same devices with
-        all ranks busy at once. Each shape is timed in the same run, as the fastest of three tries with torch's kernels
-        and any of Ductile's own, and multiplied by how often the job needs it.
+        all ranks busy at once. Each shape is timed in the same run, as the fastest of three or more tries with
+        torch's kernels and any of Ductile's own, and multiplied by how often the job needs it.
         It counts forward and backward of every projection, router and head,
         with projections of one input fused, and half of attention's square, for causality. Experts have the mean group
         size of a microbatch. LoRA has its adapters' products, and no weight gradients of the base. Muon has five plain

@@ -15,7 +15,7 @@ from benchmarks.markdown import blocks, table
 from ductile.planning.layouts import plan
 from ductile.training.recipe_file import read_recipe
 
-JOBS = {"dense": "dense", "muon": "Muon", "moe": "mixture", "lora": "LoRA"}
+JOBS = {"dense": "dense", "fp32": "dense in fp32", "muon": "Muon", "moe": "mixture", "lora": "LoRA"}
 DENSE_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 
 
@@ -64,6 +64,6 @@ def section(result: dict[str, Any]) -> str:
         "## `ductile plan`",
         "`python -m benchmarks plan` gives its estimates for the training jobs above.",
         table(["Job", "Estimated MB a rank", "Off from the measured peak by"], rows),
-        f"""Its two constants for a CPU, one for the process and one for the heap's holes, were chosen with these jobs
-        in view. With `--memory`, on {result["ranks"]:,} ranks, it answers in {answers}, imports included.""",
+        f"""Its two constants for a CPU, one for the process and one for the heap's holes, were chosen with the bf16
+        jobs in view. With `--memory`, on {result["ranks"]:,} ranks, it answers in {answers}, imports included.""",
     )

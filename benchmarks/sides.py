@@ -42,6 +42,8 @@ def run_sides(work: Work, sides: list[Side], clock: str = "seconds") -> dict[str
         result["sides"].append({"name": side.name, "role": side.role, "options": [*side.options], "steps": steps})
         times = ", ".join(digits(step[clock]) for step in steps)
         print(f"  {side.name}: {times} s; {time.perf_counter() - started:.0f} s in all", flush=True)
+    # It is timed within seconds, so a busy spell of the host would make every share look better than it is.
+    result["limit_seconds"] = min(result["limit_seconds"], limit.seconds(work, config))
     return result
 
 
