@@ -23,7 +23,8 @@ demo: install
 	$(BIN)/python examples/compare_loss.py HuggingFaceTB/SmolLM2-135M runs/demo/export examples/data/speeches-eval.jsonl
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m "not slow and not clocked" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q -m "not slow and clocked"
 
 test-slow: install
 	$(BIN)/pytest -q -m slow

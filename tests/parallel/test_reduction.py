@@ -146,6 +146,7 @@ def with_a_fault(group, victim, stage, when):
     return done.totals
 
 
+@pytest.mark.clocked
 @pytest.mark.parametrize(
     ("stage", "when"),
     [  # Before and inside a stage, the other ranks sit out a timeout.

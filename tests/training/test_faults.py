@@ -15,6 +15,7 @@ from tests.soak import Soak
 from tests.training.runs import Runs
 from tests.training.test_exactness import assert_same_run
 
+pytestmark = pytest.mark.clocked
 LONG = "steps=100000", "checkpoint.every_minutes=null"
 
 

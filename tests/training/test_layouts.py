@@ -192,6 +192,7 @@ def with_a_failing_link(group, recipe, overrides, failures):
         return str(train_here(group, recipe, overrides)), passes
 
 
+@pytest.mark.clocked
 def test_a_failed_stage_is_retried_from_its_boundary_a_bounded_number_of_times(ranks, tmp_path, qwen):
     runs, settings = Runs(ranks, tmp_path, qwen), ("steps=2", layout(2, 1, 2))
     runs.train("unbroken", 4, *settings)
