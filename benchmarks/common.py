@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from ductile.files.dtypes import PRECISIONS
-from ductile.training.machine import default_precision
+from ductile.training.machine import emulates
 
 ROOT = Path(__file__).parent.parent
 CUDA = torch.cuda.is_available()
-# The fastest that this machine has, for the benchmarks that are not about one.
-PRECISION = "bf16" if default_precision(torch.device("cuda" if CUDA else "cpu")) == "bf16" else "fp32"
+# For the benchmarks that are not about one precision.
+PRECISION = "fp32" if not CUDA and emulates("bf16") else "bf16"
 _DEADLINE_SECONDS = 3600  # a hang must not cost the other benchmarks
 
 

@@ -39,9 +39,9 @@ def render(stored: Stored, page: Path) -> dict[Path, str]:
         the fastest peer at its fastest setting.""",
         _targets_table(verdicts),
         f"![Each side's share of the matrix-product limit]({picture.name})",
-        f"""The long goal is {LONG_GOAL:.0%} of the limit. The ratios belong to [this machine](#machine): the slower a
-        processor's products, the more of every side's step they are, and the smaller the lead.
-        [In fp32](#dense-in-fp32) little of it is left.""",
+        f"""The long goal is {LONG_GOAL:.0%} of the limit. A ratio holds only for [the processor](#machine) that it
+        was measured on. The dense target has been [missed on others](../README.md#speed), and is out of reach
+        [in fp32](#dense-in-fp32).""",
     )
     parts = [opening, _method(stored), _machines(stored), *(_section(name, stored) for name in MINUTES)]
     return {page: "\n".join(parts), picture: plot.svg(verdicts)}
@@ -61,7 +61,7 @@ def _targets_table(verdicts: dict[Target, Verdict | None]) -> str:
             continue
         fastest, default = verdict.fastest, verdict.default
         met = f"**no**: {', '.join(verdict.misses)}" if verdict.misses else "yes"
-        sharded = "the same" if default == fastest else _pair(default) if default else ""
+        sharded = "the same" if default == fastest else f"{_pair(default)} ({default.other['name']})" if default else ""
         rows.append([target.label, aim, met, fastest.other["name"], _pair(fastest), sharded, f"{verdict.share:.0%}"])
     head = "Work", "Target", "Met", "Fastest other side", "Against it", "Against the fully sharded default"
     return table([*head, "Share of the limit"], rows)

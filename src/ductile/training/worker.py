@@ -207,7 +207,7 @@ def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> 
     if group.device.type == "cpu" and recipe.precision == "bf16" and lacks_a_compiler():
         reporter.say("Ductile's CPU kernels could not be compiled, so this runs slower. They need `cc`, with OpenMP.")
     if group.device.type == "cpu" and machine.emulates(recipe.precision):
-        reporter.say(f"This CPU has no {recipe.precision} products, so steps can take ten times as long as in fp32.")
+        reporter.say(f"This CPU has no {recipe.precision} products, so steps take several times as long as in fp32.")
     if job.checkpoint:
         reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
     reporter.progress(job.position.step, job.about.steps)
