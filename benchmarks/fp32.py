@@ -22,9 +22,9 @@ def section(result: dict[str, Any]) -> str:
     assert ratio
     return blocks(
         "## Dense in fp32",
-        """`python -m benchmarks fp32`: the same job in fp32, with the kept peers. That is the default on a
-        CPU without bf16 instructions. Ductile's kernels for products, attention and layers take only bf16.""",
+        """`python -m benchmarks fp32`: the same job, its kept peers and its limit, in fp32. That is the default on
+        a CPU without bf16 instructions. Ductile's kernels for products, attention and layers take only bf16.""",
         sides_table(result),
-        f"""Against the faster peer that is {pair(ratio.speed, ratio.memory)}. A side at the limit would be
+        f"""Against the faster peer that is {pair(ratio)}. A side at the limit would be
         {1 / compare.share_of_limit(result, ratio.other):.2f} times as fast as that peer.""",
     )

@@ -4,6 +4,8 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from benchmarks.compare import Ratio
+
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     first, *others = ("|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (head, *rows))
@@ -30,6 +32,7 @@ def digits(number: float) -> str:
     return f"{number:,.{places}f}"
 
 
-def pair(speed: float, memory: float) -> str:
-    """Two ratios, rounded against Ductile, so that a miss never reads as the target."""
-    return f"{math.floor(round(speed * 100, 9)) / 100:.2f}x, {math.ceil(round(memory * 100, 9)) / 100:.2f}x"
+def pair(ratio: Ratio) -> str:
+    """Speed and memory, rounded against Ductile, so that a miss never reads as the target."""
+    speed, memory = math.floor(round(ratio.speed * 100, 9)), math.ceil(round(ratio.memory * 100, 9))
+    return f"{speed / 100:.2f}x, {memory / 100:.2f}x"

@@ -61,14 +61,10 @@ def _targets_table(verdicts: dict[Target, Verdict | None]) -> str:
             continue
         fastest, default = verdict.fastest, verdict.default
         met = f"**no**: {', '.join(verdict.misses)}" if verdict.misses else "yes"
-        sharded = "the same" if default == fastest else f"{_pair(default)} ({default.other['name']})" if default else ""
-        rows.append([target.label, aim, met, fastest.other["name"], _pair(fastest), sharded, f"{verdict.share:.0%}"])
+        sharded = "the same" if default == fastest else f"{pair(default)} ({default.other['name']})" if default else ""
+        rows.append([target.label, aim, met, fastest.other["name"], pair(fastest), sharded, f"{verdict.share:.0%}"])
     head = "Work", "Target", "Met", "Fastest other side", "Against it", "Against the fully sharded default"
     return table([*head, "Share of the limit"], rows)
-
-
-def _pair(ratio: compare.Ratio) -> str:
-    return pair(ratio.speed, ratio.memory)
 
 
 def _method(stored: Stored) -> str:
