@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import ductile
+import tests.gpu.interpreter  # noqa: F401
 from tests import tiny
 from tests.ranks import RankPool
 

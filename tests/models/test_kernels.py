@@ -9,9 +9,9 @@ import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama
 
+from ductile.kernels.cpu import library
 from ductile.models import kernels
 from ductile.models.build import build_on_meta
-from ductile.nn.native import library
 from tests import tiny
 from tests.toy import assert_close, assert_same_bits
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import ductile
 from ductile import Box, Piece, Span
-from ductile.nn.attention import _Replacing, causal_attention
+from ductile.kernels.cpu.sdpa import _Replacing, causal_attention
 from ductile.nn.loss import head_cross_entropy_sum
 from tests.toy import assert_close, assert_same_bits
 

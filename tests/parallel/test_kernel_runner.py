@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ductile
-from ductile.nn.native import products
+from ductile.kernels.cpu import products
 from ductile.parallel.kernel_runner import KernelRunner
 from tests import tiny
 from tests.sharded import whole

@@ -15,13 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ductile.kernels.cpu.layers import plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
+from ductile.kernels.cpu.library import takes
+from ductile.kernels.cpu.linears import feed_forward
+from ductile.kernels.cpu.sdpa import unwatched, with_fast_attention
 from ductile.models.experts import is_fused_experts
 from ductile.models.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
-from ductile.nn.attention import unwatched, with_fast_attention
 from ductile.nn.experts import routing_of
-from ductile.nn.native.layers import plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
-from ductile.nn.native.library import takes
-from ductile.nn.native.linears import feed_forward
 from ductile.parallel.unit import default_units
 
 _ROTARY = "apply_rotary_pos_emb"

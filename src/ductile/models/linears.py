@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ductile.nn.attention import unwatched
-from ductile.nn.native.linears import fits, linear, linears
+from ductile.kernels.cpu.linears import fits, linear, linears
+from ductile.kernels.cpu.sdpa import unwatched
 
 
 def use_our_linear(module: nn.Linear) -> None:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.nn.native.library import call, takes
-from ductile.nn.native.linears import linear
-from ductile.nn.native.products import product
+from ductile.kernels.cpu.library import call, takes
+from ductile.kernels.cpu.linears import linear
+from ductile.kernels.cpu.products import product
 
 Transform = Callable[[Tensor], Tensor]
 

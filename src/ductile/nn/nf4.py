@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ductile.kernels.bitsandbytes import Decode, checked_decoder
+from ductile.kernels.cpu.library import available, call
+from ductile.kernels.cpu.matrices import Words
 from ductile.layout.piece import Shape
-from ductile.nn.bitsandbytes import Decode, checked_decoder
-from ductile.nn.native.library import available, call
-from ductile.nn.native.matrices import Words
 
 BLOCK = 64
 CODEBOOK = (

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ductile.kernels.cpu.adapted import AdaptedProduct, Terms
+from ductile.kernels.cpu.library import takes
+from ductile.kernels.cpu.matrices import Matrix, Words
+from ductile.kernels.cpu.products import is_ours
 from ductile.layout.piece import Shape
 from ductile.nn.awq import AwqFormat
-from ductile.nn.native.adapted import AdaptedProduct, Terms
-from ductile.nn.native.library import takes
-from ductile.nn.native.matrices import Matrix, Words
-from ductile.nn.native.products import is_ours
 from ductile.nn.nf4 import Nf4Format
 
 Packing = Nf4Format | AwqFormat

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ductile.kernels.cpu.library import call
+from ductile.kernels.cpu.state import are_flat
 from ductile.layout.chunks import chunks
-from ductile.nn.native.library import call
-from ductile.nn.native.state import are_flat
 from ductile.optim.adamw import cautiously
 from ductile.optim.muon_plan import Matrix
 from ductile.optim.newton_schulz import orthogonalise

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ductile.nn.native.products import is_ours, product, symmetric_product
+from ductile.kernels.cpu.products import is_ours, product, symmetric_product
 from ductile.state.options import Coefficients, Muon
 
 _MIN_NORM = 1e-7

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ductile.kernels.cpu.library import call
+from ductile.kernels.cpu.state import are_flat
 from ductile.layout.chunks import chunks
-from ductile.nn.native.library import call
-from ductile.nn.native.state import are_flat
 from ductile.transport.group import Group
 
 _BITS = 28  # scaled magnitudes are below 2**28, so that a block of squares is below 2**62

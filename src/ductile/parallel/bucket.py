@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ductile.kernels.cpu.state import add_in_order
 from ductile.layout.piece import Shape
-from ductile.nn.native.state import add_in_order
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
 

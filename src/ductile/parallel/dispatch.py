@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
+from ductile.kernels.cpu.layers import sum_of_choices
 from ductile.layout.owners import Boundaries
 from ductile.nn.experts import Routing
-from ductile.nn.native.layers import sum_of_choices
 from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.graph_runner import GraphRunner

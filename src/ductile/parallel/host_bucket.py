@@ -7,8 +7,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ductile.nn.native.linears import lend_room
-from ductile.nn.native.state import add_in_order
+from ductile.kernels.cpu.linears import lend_room
+from ductile.kernels.cpu.state import add_in_order
 from ductile.parallel.bucket import Bucket
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ductile.kernels.cpu.library import call, integers
+from ductile.kernels.cpu.matrices import Matrix
+from ductile.kernels.cpu.products import in_use
 from ductile.nn.experts import Routing
-from ductile.nn.native.library import call, integers
-from ductile.nn.native.matrices import Matrix
-from ductile.nn.native.products import in_use
 from ductile.nn.projection import Projection, projections_of
 from ductile.parallel.route import Route, Rows, by_expert
 

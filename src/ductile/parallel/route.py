@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
+from ductile.kernels.cpu.products import in_use
 from ductile.layout.owners import Boundaries
-from ductile.nn.native.products import in_use
 from ductile.transport.group import Group
 
 _CPU_ROWS = 16  # a CPU builds a new 16-bit kernel for each shape, so groups are padded to a few sizes

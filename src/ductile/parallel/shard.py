@@ -11,12 +11,12 @@ import xxhash
 from torch import nn
 
 from ductile.errors import InputError
+from ductile.kernels.cpu.library import kernels_in_use
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.nn.experts import Routing
-from ductile.nn.native.library import kernels_in_use
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.dispatch import Dispatch

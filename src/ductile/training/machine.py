@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from ductile.nn.native.library import kernels_in_use
+from ductile.kernels.cpu.library import kernels_in_use
 
 _RANKS_A_HOST = 8
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.nn.native.products import ADD_ROUNDED, STORE
+from ductile.kernels.cpu.products import ADD_ROUNDED, STORE
 
 Gradients = Sequence[
     Tensor | None

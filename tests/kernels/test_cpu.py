@@ -12,13 +12,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ductile.kernels.cpu import layers, library, linears, products
+from ductile.kernels.cpu.adapted import AdaptedProduct
+from ductile.kernels.cpu.attention import NativeAttention
+from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
+from ductile.kernels.cpu.state import add_in_order
 from ductile.nn import nf4
-from ductile.nn.attention import _CausalAttention, with_fast_attention
 from ductile.nn.loss import head_cross_entropy_sum
-from ductile.nn.native import layers, library, linears, products
-from ductile.nn.native.adapted import AdaptedProduct
-from ductile.nn.native.attention import NativeAttention
-from ductile.nn.native.state import add_in_order
 from ductile.nn.projection import Adapter, Projection
 from ductile.optim import muon
 from ductile.optim.newton_schulz import orthogonalise
@@ -327,7 +327,7 @@ def test_attention_takes_its_scale_as_a_tensor_too():
 
 def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):
     code = (
-        "import torch; from ductile.nn.native import library, linears; x = torch.ones(2, 2).bfloat16();"
+        "import torch; from ductile.kernels.cpu import library, linears; x = torch.ones(2, 2).bfloat16();"
         "print(library.kernels_in_use(), linears.linear(x, x).sum().item())"
     )
     (tmp_path / "file").touch()

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.nn.native.library import Calls, call, first_order, takes
+from ductile.kernels.autograd import first_order
+from ductile.kernels.cpu.library import Calls, call, takes
 
 _SUMMED_ROWS = 128  # of a norm's weight gradient, by one thread
 

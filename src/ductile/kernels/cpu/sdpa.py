@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ductile.nn.native.attention import NativeAttention, first_keys
-from ductile.nn.native.products import is_ours
+from ductile.kernels.cpu.attention import NativeAttention, first_keys
+from ductile.kernels.cpu.products import is_ours
 
 _BLOCK = 128
 _bands = WeakTensorKeyDictionary()

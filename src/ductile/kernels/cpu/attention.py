@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.nn.native.library import call, first_order, integers
+from ductile.kernels.autograd import first_order
+from ductile.kernels.cpu.library import call, integers
 
 
 def first_keys(mask: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ductile.nn.native.library import available, call, takes
+from ductile.kernels.cpu.library import available, call, takes
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
 _MAX_THREADS = 4  # the kernel divides its work in a simple way

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.nn.native.library import Calls, first_order
-from ductile.nn.native.products import STORE, is_ours, strided
+from ductile.kernels.autograd import first_order
+from ductile.kernels.cpu.library import Calls
+from ductile.kernels.cpu.products import STORE, is_ours, strided
 
 
 def lend_room(weight: Tensor, room: Callable[[], Tensor]) -> None:

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 _FOLDER = Path(__file__).parent
 # Keeps the bits: with no contraction and no fast maths, the source alone decides how each value is rounded.
@@ -81,12 +80,6 @@ class Calls:
         for name, values, _ in self._calls:
             if kernels[name](threads, *values):
                 raise MemoryError(f"the kernel {name} could not allocate its buffers")
-
-
-def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """`once_differentiable`, at no cost where no graph is being made."""
-    guarded = once_differentiable(backward)
-    return lambda ctx, *d_outs: (guarded if torch.is_grad_enabled() else backward)(ctx, *d_outs)
 
 
 def integers(*values: int) -> ctypes.Array[ctypes.c_int64]:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.nn.native.library import call, first_order
-from ductile.nn.native.matrices import Matrix, Words
-from ductile.nn.native.products import add_product, product, strided
+from ductile.kernels.autograd import first_order
+from ductile.kernels.cpu.library import call
+from ductile.kernels.cpu.matrices import Matrix, Words
+from ductile.kernels.cpu.products import add_product, product, strided
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ductile.kernels.cpu.library import Calls, takes
 from ductile.layout.chunks import chunks
-from ductile.nn.native.library import Calls, takes
 
 
 def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:

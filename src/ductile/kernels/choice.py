@@ -1,0 +1,58 @@
+"""Choosing between an operation's plain form and a kernel, by the device of its tensors."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+trusted: dict[str, set[str]] = {}
+"""For each type of GPU, the names of the operations whose kernels have passed their trials."""
+
+
+class Operation(Generic[P, R]):
+    """Decorates a plain form. Its first argument is a tensor, has a `device`, or is a sequence that starts with one.
+
+    A kernel is the function of the same name and arguments in the back end's module of the same name. It returns
+    `NotImplemented` for arguments that it does not take, and must decide that by nothing that depends on the layout.
+    """
+
+    def __init__(self, plain: Callable[P, R]) -> None:
+        self.plain, self.name = plain, plain.__name__
+        functools.update_wrapper(self, plain)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result = self.kernel(*args, **kwargs)
+        return self.plain(*args, **kwargs) if result is NotImplemented else result
+
+    def kernel(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The kernel's result or `NotImplemented`, for a caller that has other code to fall back on."""
+        kind = _device_type(args[0])
+        usable = kind == "cpu" or self.name in trusted.get(kind, ())
+        return self.on(kind)(*args, **kwargs) if usable else NotImplemented
+
+    def on(self, device_type: str) -> Callable[P, R]:
+        """That device's kernel, trusted or not."""
+        return _find("cpu" if device_type == "cpu" else "gpu", self.plain.__module__, self.name)
+
+
+def _device_type(first: Any) -> str:
+    while isinstance(first, list | tuple):
+        if not first:
+            return ""
+        first = first[0]
+    return first.device.type
+
+
+@functools.cache
+def _find(back_end: str, module: str, name: str) -> Callable[..., Any]:
+    package, _, family = module.rpartition(".")
+    path = f"{package}.{back_end}.{family}"
+    return getattr(importlib.util.find_spec(path) and importlib.import_module(path), name, _takes_nothing)
+
+
+def _takes_nothing(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented

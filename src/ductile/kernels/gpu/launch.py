@@ -1,0 +1,25 @@
+"""The one place where a Triton kernel is launched, and what all of them need of their tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF = (torch.bfloat16, torch.float16)
+FLOATS = (*HALF, torch.float32)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """The first argument is a tensor. On the meta device nothing runs, so that memory can be counted at any size."""
+    if all(grid) and not arguments[0].is_meta:
+        kernel[grid](*arguments, **options)
+
+
+def takes(*tensors: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
+    """Whether these are dense tensors of one of these dtypes, on one device, outside autocast and torch.compile."""
+    first = tensors[0]
+    if first.dtype not in dtypes or torch.compiler.is_compiling():
+        return False
+    if not first.is_meta and torch.is_autocast_enabled(first.device.type):
+        return False
+    return all(t.dtype == first.dtype and t.device == first.device and t.layout == torch.strided for t in tensors)

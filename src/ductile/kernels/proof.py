@@ -1,0 +1,44 @@
+"""Running trials, and agreeing among the ranks on which GPU kernels to use."""
+
+import functools
+import logging
+from collections.abc import Iterable
+
+import torch
+
+from ductile.kernels.choice import trusted
+from ductile.kernels.trials.trial import Mismatch, Trial
+from ductile.transport.group import Group
+
+
+def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
+    """Collective. Trust each kernel that passes all its trials on all ranks. Gives each kernel's fault, or None."""
+    if group.device.type == "cpu":
+        return {}
+    mine = [(trial.kernel, _fault(trial, group.device)) for trial in dict.fromkeys(trials)]
+    faults: dict[str, str | None] = {}
+    for theirs in group.gather(mine):
+        for kernel, fault in theirs:
+            faults[kernel] = faults.get(kernel) or fault
+    failed = {kernel: fault for kernel, fault in faults.items() if fault}
+    trusted[group.device.type] = (trusted.get(group.device.type, set()) | faults.keys()) - failed.keys()
+    if failed and group.rank == 0:
+        logging.getLogger("ductile").warning(
+            "All ranks use torch's slower operations in place of the GPU kernels for %s: %s.",
+            ", ".join(failed),
+            next(iter(failed.values())),
+        )
+    return faults
+
+
+@functools.cache
+def _fault(trial: Trial, device: torch.device) -> str | None:
+    try:
+        with torch.inference_mode(False):
+            trial.run(device, *trial.settings)
+    except Mismatch as mismatch:
+        return f"{trial.kernel} failed its trial, as {mismatch}"
+    except Exception as error:  # Triton is missing, has no compiler, or cannot build this for this GPU.
+        last_line = str(error).strip().rpartition("\n")[2][:200]
+        return f"{trial.kernel} could not run ({type(error).__name__}: {last_line})"
+    return None

@@ -1,0 +1,65 @@
+"""A trial, and the comparisons that trials are made of. Each comparison raises `Mismatch` if it fails."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run(device, *settings)` calls the kernel through `Operation.on`, and raises if it is wrong or does not build."""
+
+    kernel: str  # the operation's name
+    run: Callable[..., None]
+    settings: tuple[Hashable, ...] = ()
+
+
+class Mismatch(Exception):
+    """A kernel gave a wrong result."""
+
+
+def drawn(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """Normal values, from a generator of their own, so that a trial leaves the run's random streams alone."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype).to(device) for shape in shapes]
+
+
+def with_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The function's outputs, and then each input's gradient. The gradient that an output is given is a function of
+    that output's values alone, so a row gets the same one whatever its neighbours are."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        result = function(*leaves)
+        if result is NotImplemented:
+            raise Mismatch("it declined its trial's tensors")
+        outputs = [result] if isinstance(result, Tensor) else [*result]
+        gradients = torch.autograd.grad(outputs, leaves, [out.detach().tanh() + 0.25 for out in outputs])
+    return [*(out.detach() for out in outputs), *gradients]
+
+
+def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """To the rounding of that dtype, relative to each tensor's norm."""
+    for ours, plain in zip(actual, expected, strict=True):
+        ours, plain = ours.cpu().double(), plain.cpu().double()
+        if ours.shape != plain.shape or not (ours - plain).norm() <= _TOLERANCES[dtype] * plain.norm():
+            raise Mismatch("it differs from its plain form")
+
+
+def require_same_bits(actual: Sequence[Tensor], expected: Sequence[Tensor], fault: str) -> None:
+    """`fault` ends a sentence that starts with "it"."""
+    for ours, other in zip(actual, expected, strict=True):
+        if not torch.equal(*(t.cpu().flatten().contiguous().view(torch.uint8) for t in (ours, other))):
+            raise Mismatch(f"it {fault}")
+
+
+def require_like_plain(kernel: Callable[..., Any], plain: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Forward and backward, against the plain form in fp32, and twice for the same bits. Gives `with_gradients`."""
+    actual = with_gradients(kernel, inputs)
+    require_close(actual, with_gradients(plain, [tensor.float() for tensor in inputs]), inputs[0].dtype)
+    require_same_bits(with_gradients(kernel, inputs), actual, "differs from one run to the next")
+    return actual
