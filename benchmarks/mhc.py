@@ -17,7 +17,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Hyper
 import ductile
 from benchmarks.common import in_new_process, now
 from benchmarks.markdown import blocks, digits, table
-from ductile.kernels.cpu.sdpa import with_fast_attention
+from ductile.kernels.attention import with_fast_attention
 from ductile.models.connections import use_our_connections
 
 STREAMS, WIDTH, TOKENS, HEADS = 4, 1024, 512, 16

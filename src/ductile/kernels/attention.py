@@ -1,0 +1,5 @@
+"""Causal attention."""
+
+from ductile.kernels.cpu.sdpa import unwatched, with_fast_attention
+
+__all__ = ["unwatched", "with_fast_attention"]
