@@ -7,7 +7,6 @@ might hold for good: it looks afterwards whether an update has begun meanwhile, 
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +24,7 @@ from ductile.files.sink import PARTIAL
 from ductile.files.writer import Seal, TensorWriter
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
+from ductile.transport.device import side_stream
 
 _WRITERS = 2  # of each file. A hundred replicas would swamp the storage, and one might die too.
 _STAGGER_SECONDS, _MOST_STAGGERED = 0.1, 20
@@ -58,9 +58,8 @@ class Rescue:
             return False
         mark_unfinished(folder, self._attachments)
         replace_file(claim, b"")
-        device = model.group.device
         # The device's own stream may be waiting for a dead rank.
-        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
+        with torch.no_grad(), side_stream(model.group.device):
             try:
                 state = model, self._optimizer, self._window
                 manifest, tensors = describe(*state, extra, self._adapters_only, one_replica=True)

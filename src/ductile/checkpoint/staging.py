@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ductile.transport.device import host_buffer, synchronize
+
 _BLOCK_BYTES = 1 << 21  # still in the cache when it is added up
 
 
@@ -31,15 +33,14 @@ class Staging:
                 target.copy_(source, non_blocking=True)
                 if key in watched:
                     sums.append(source.sum())
-        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+        for device in {tensor.device for tensor in tensors.values()}:
+            synchronize(device)
         return copies, _all_finite(sums)
 
     def _buffer_for(self, key: str, tensor: Tensor) -> Tensor:
         buffer = self._buffers.get(key)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-            self._buffers[key] = buffer
+            buffer = self._buffers[key] = host_buffer(tensor)
         return buffer
 
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 import xxhash
 
+from ductile.transport.device import generator_of, seed_generators
+
 
 def derive_seed(*key: int | str) -> int:
     return xxhash.xxh3_64_intdigest(json.dumps(key).encode())
@@ -15,7 +17,7 @@ def derive_seed(*key: int | str) -> int:
 @contextmanager
 def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
     """Draw from a stream of this key, and leave the device's own stream where it was."""
-    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    generator = generator_of(device)
     state = generator.get_state()
     generator.manual_seed(derive_seed(*key))
     try:
@@ -26,7 +28,4 @@ def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
 
 def seed_microbatch(seed: int, step: int, microbatch: int) -> None:
     """Seed torch's generators before a microbatch's forward, so that its dropout is the same on any rank."""
-    derived = derive_seed("microbatch", seed, step, microbatch)
-    torch.default_generator.manual_seed(derived)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(derived)
+    seed_generators(derive_seed("microbatch", seed, step, microbatch))

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ductile.parallel.bucket import Bucket
+from ductile.transport.device import total_memory
 from ductile.transport.group import Group
 
 _SHARE = 0.1
@@ -20,8 +21,8 @@ def worth_keeping(gathered_bytes: float, memory: float) -> bool:
 
 def rank_memory(device: torch.device, host_ranks: int) -> float:
     """In bytes: a GPU's, or an equal share of the host's. It is the total, so that the answer is the same each time."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if device.type != "cpu":
+        return total_memory(device)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in _limit_files():
         with suppress(OSError, ValueError):

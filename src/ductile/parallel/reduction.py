@@ -16,7 +16,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ductile.errors import DuctileError, InputError, nearest
@@ -31,6 +30,7 @@ from ductile.state.progress import (
     schema_of,
     trained_tensors,
 )
+from ductile.transport.device import synchronize
 from ductile.transport.group import Group
 
 
@@ -125,8 +125,8 @@ class ReductionPlan:
             gradients |= {name: result.to(devices[name].device) for name, result in results.items()}
             after = replace(progress, gradients=gradients, totals=(*progress.totals, total), previous=inputs)
             after.check()
-            for device in {result.device for result in results.values() if result.is_cuda}:
-                torch.cuda.synchronize(device)  # or success would be reported before the collectives have run
+            for device in {result.device for result in results.values()}:
+                synchronize(device)  # or success would be reported before the collectives have run
         except Exception as error:
             failure = error
         message = None if failure is None else f"stage {index} failed: {failure or type(failure).__name__}"

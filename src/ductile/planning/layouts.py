@@ -17,6 +17,7 @@ from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure
 from ductile.training.ownership import grid_of, resolve_owners
 from ductile.training.recipe import Recipe
+from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000
 _SHOWN = 10
@@ -27,13 +28,13 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     """JSON data, in bytes."""
     if not 1 <= ranks <= MAX_RANKS or (host_ranks is not None and host_ranks < 1):
         raise InputError(f"--ranks must be from 1 to {MAX_RANKS:,}, and --host-ranks 1 or more")
-    cpu = recipe.device == "cpu" or (recipe.device == "auto" and not torch.cuda.is_available())
+    here = torch.device(device_type(recipe.device))
+    cpu = here.type == "cpu"
     grid, host = grid_of(recipe.layout, ranks), min(ranks, host_ranks or 8)
     with refusing(f"the sizes of {recipe.model} cannot be estimated"):
-        sizes = measure(recipe, torch.device("cpu" if cpu else "cuda"))
+        sizes = measure(recipe, here)
     plan_split(sizes.module, default_units(sizes.module), grid.tensor)
-    here = torch.device("cpu" if cpu else "cuda")
-    room = memory or (rank_memory(here, host) if cpu or torch.cuda.is_available() else _GPU_BYTES)
+    room = memory or (rank_memory(here, host) if cpu or gpu_count() else _GPU_BYTES)
 
     def row(grid: Grid, ownership: Ownership, recompute: bool) -> dict[str, Any]:
         found = estimate(sizes, grid, ownership, host, recompute, cpu, room)
@@ -43,7 +44,7 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     result = {
         "parameters": sizes.parameters,
         "precision": sizes.recipe.precision,
-        "device": "cpu" if cpu else "cuda",
+        "device": here.type,
         "ranks": ranks,
         "host_ranks": host,
         "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),

@@ -72,7 +72,7 @@ class Sizes:
 def measure(recipe: Recipe, device: torch.device) -> Sizes:
     if recipe.precision == "auto":  # The job may be for other hardware than this.
         recipe = recipe.model_copy(
-            update={"precision": "bf16" if device.type == "cuda" else machine.default_precision(device)}
+            update={"precision": "bf16" if device.type != "cpu" else machine.default_precision(device)}
         )
     description, dtype = Description.read(recipe.model, find_model(recipe.model)), PRECISIONS[recipe.precision]
     module = build_on_meta(description.config(), dtype)

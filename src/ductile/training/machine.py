@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ductile.kernels.cpu.library import kernels_in_use
+from ductile.transport.device import describe, has_bf16, peak_memory
 
 _RANKS_A_HOST = 8
 
@@ -23,9 +24,9 @@ def default_threads() -> int:
 
 
 def default_precision(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    if has_bf16(device):
+        return "bf16"
+    return "fp32" if device.type == "cpu" else "fp16"
 
 
 def emulates(precision: str) -> bool:
@@ -37,18 +38,13 @@ def emulates(precision: str) -> bool:
 
 def environment(device: torch.device) -> dict[str, str]:
     """What the bits depend on, apart from the recipe."""
-    if device.type == "cuda":
-        processor = torch.cuda.get_device_name(device)
-    else:
-        extras = {"bf16": torch.cpu._is_avx512_bf16_supported(), "AMX": torch.cpu._is_amx_tile_supported()}
-        processor = " ".join(["CPU", torch.backends.cpu.get_cpu_capability(), *(k for k, has in extras.items() if has)])
-    facts = {"processor": processor, "torch": str(torch.__version__), "transformers": transformers.__version__}
-    return facts if device.type == "cuda" else facts | {"kernels": kernels_in_use()}
+    facts = describe(device) | {"transformers": transformers.__version__}
+    return facts if device.type != "cpu" else facts | {"kernels": kernels_in_use()}
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e6
+    if device.type != "cpu":
+        return peak_memory(device) / 1e6
     status = Path("/proc/self/status")  # getrusage would also count the launcher's peak, from before the exec
     for line in status.read_text().splitlines() if status.exists() else ():
         if line.startswith("VmHWM:"):

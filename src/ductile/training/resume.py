@@ -107,9 +107,9 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
         if before[key] != after[key]
     ]
     rounding += [
-        f"{key} was {was.get(key)} and is now {value}"
+        f"{key} was {was[key]} and is now {value}"
         for key, value in now.environment.items()
-        if was.get(key) != value
+        if was.get(key, value) != value  # An older checkpoint records fewer facts.
     ]
     notices = [f"Accepted: {'; '.join(changes.values())}."] if changes else []
     if rounding:

@@ -30,8 +30,8 @@ from ductile.training.saving import Saver
 from ductile.training.stop import Stop
 from ductile.training.survivor import Survivor
 from ductile.training.watchdog import Guard
+from ductile.transport.device import synchronize
 from ductile.transport.group import Group
-from ductile.transport.waits import waiting
 
 
 class Trainer:
@@ -161,9 +161,7 @@ class Trainer:
         totals, scale, factor = self.window.totals, self.window.scale, self.schedule(step)
         with self.guard.timing():
             norm = self._update(step, factor)
-            if self.group.device.type == "cuda":
-                with waiting():
-                    torch.cuda.synchronize()
+            synchronize(self.group.device)
         update_seconds = time.perf_counter() - started
         skipped = norm is None and totals.weight > 0
         loss_scale = self.position.loss_scale

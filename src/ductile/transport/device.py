@@ -1,9 +1,191 @@
-"""Moving small tensors between the host and a rank's device, without needless waits."""
+"""All that differs between a CPU and a GPU, apart from kernels. No other module names a type of GPU.
+
+Any device but the CPU is a GPU, and is reached through its module in torch, such as `torch.cuda`.
+"""
+
+import ctypes
+import importlib.metadata
+import mmap
+import os
+import weakref
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ductile.errors import InputError
 from ductile.transport.waits import waiting
+
+GPU_TYPE = "cuda"
+"""What the settings `auto` and `cuda` choose. The tests put a simulated type here."""
+
+_CUBLAS_VARIABLES = "CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "NVIDIA_TF32_OVERRIDE"
+_HOST_REGISTER_PORTABLE = 1  # from CUDA's driver_types.h
+
+
+def _module(device: torch.device | str) -> Any:
+    return torch.get_device_module(device)
+
+
+def gpu_count() -> int:
+    return _module(GPU_TYPE).device_count() if _module(GPU_TYPE).is_available() else 0
+
+
+def device_type(setting: str) -> str:
+    """What a setting of auto, cpu or cuda comes to on this host."""
+    if setting not in ("auto", "cpu", "cuda"):
+        raise InputError(f"the device must be auto, cpu or cuda, not {setting}")
+    return "cpu" if setting == "cpu" or (setting == "auto" and not gpu_count()) else GPU_TYPE
+
+
+def device_of_backend(backend: str) -> torch.device:
+    """Where a process group of this backend expects its tensors."""
+    return torch.device(GPU_TYPE if "nccl" in backend else "cpu")
+
+
+def with_index(device: torch.device) -> torch.device:
+    """A GPU that is given without an index is the current one."""
+    if device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, _module(device).current_device())
+
+
+def make_current(device: torch.device) -> None:
+    """For this thread. Triton launches on the current GPU, wherever its arguments are."""
+    if device.type != "cpu":
+        _module(device).set_device(device)
+
+
+def make_deterministic(device: torch.device) -> None:
+    """Keeps the bits: from now on this process uses only kernels that give the same result every time.
+
+    cuBLAS's workspace and precision are left alone, and `describe` reports them. Each choice of them repeats itself,
+    since torch gives every stream a workspace of its own. And torch reads the workspace's size only at its first
+    matmul, so a setting made here would hold in some processes and not in others.
+    """
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    make_current(device)
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """The facts about a device and its libraries that the bits depend on. It creates no context on a GPU."""
+    if device.type == "cpu":
+        extras = {"bf16": torch.cpu._is_avx512_bf16_supported(), "AMX": torch.cpu._is_amx_tile_supported()}
+        words = ["CPU", torch.backends.cpu.get_cpu_capability(), *(name for name, has in extras.items() if has)]
+        return {"processor": " ".join(words), "torch": str(torch.__version__)}
+    properties = _module(device).get_device_properties(device)
+    facts = {
+        "processor": properties.name,
+        "multiprocessors": str(properties.multi_processor_count),  # which cuBLAS and attention divide their sums by
+        "torch": str(torch.__version__),
+        "Triton": _triton_version(),
+    }
+    return facts | _cuda_libraries() if device.type == "cuda" else facts
+
+
+def _cuda_libraries() -> dict[str, str]:
+    try:
+        cudnn = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+    except RuntimeError:  # It does not suit this torch, which matters only to a model that calls it.
+        cudnn = "unusable"
+    return {
+        "CUDA": str(torch.version.cuda),
+        "cuBLAS": _cublas_version(),
+        "cuDNN": cudnn,
+        "the matmul settings": _matmul_settings(),
+    }
+
+
+def _cublas_version() -> str:
+    """Of the library that torch has loaded, which LD_LIBRARY_PATH may have made another than the one installed."""
+    with suppress(OSError, AttributeError):
+        library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}", os.RTLD_NOLOAD)
+        parts = [ctypes.c_int() for _ in ("major", "minor", "patch")]
+        if not any(library.cublasGetProperty(which, ctypes.byref(part)) for which, part in enumerate(parts)):
+            return ".".join(str(part.value) for part in parts)
+    return "unknown"
+
+
+def _triton_version() -> str:
+    for distribution in ("triton", "pytorch-triton"):  # Importing it would take a second.
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return "none"
+
+
+def _matmul_settings() -> str:
+    """Those that are not torch's defaults."""
+    matmul = torch.backends.cuda.matmul
+    changed = {
+        "TF32": matmul.fp32_precision == "tf32",
+        "fp16 accumulation": matmul.allow_fp16_accumulation,
+        "fp32 reduction for bf16": not matmul.allow_bf16_reduced_precision_reduction,
+        "fp32 reduction for fp16": not matmul.allow_fp16_reduced_precision_reduction,
+    }
+    variables = [f"{name}={os.environ[name]}" for name in _CUBLAS_VARIABLES if name in os.environ]
+    return ", ".join([*(name for name, on in changed.items() if on), *variables]) or "default"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether it has instructions for bf16 matmuls."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return _module(device).get_device_properties(device).major >= 8
+
+
+def total_memory(gpu: torch.device) -> int:
+    return _module(gpu).get_device_properties(gpu).total_memory
+
+
+def peak_memory(gpu: torch.device) -> int:
+    """The most bytes that this process's tensors have taken at once."""
+    return _module(gpu).max_memory_allocated(gpu)
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """The one that torch's random operations draw from."""
+    if device.type == "cpu":
+        return torch.default_generator
+    return _module(device).default_generators[with_index(device).index]
+
+
+def seed_generators(seed: int) -> None:
+    """The CPU's, and the current GPU's if this process uses one."""
+    torch.default_generator.manual_seed(seed)
+    if _module(GPU_TYPE).is_initialized():
+        _module(GPU_TYPE).manual_seed(seed)
+
+
+def synchronize(device: torch.device) -> None:
+    """A host sync with the current stream, which may be queued behind a collective."""
+    if device.type != "cpu":
+        with waiting():
+            _module(device).current_stream(device).synchronize()
+
+
+def side_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """Work that is queued inside does not wait for what the current stream holds."""
+    return nullcontext() if device.type == "cpu" else _module(device).stream(_module(device).Stream(device))
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    """Host memory for copies of a flat tensor. For a GPU's it is pinned until the result is freed, so keep no view.
+
+    torch's own pinned memory would round each size up to a power of two, and never give it back.
+    """
+    if like.is_cpu or not like.nbytes:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    pages = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)  # No other buffer shares them, as CUDA pins whole pages.
+    buffer = torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
+    if like.device.type == "cuda":
+        runtime, address = torch.cuda.cudart(), buffer.data_ptr()  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(runtime.cudaHostRegister(address, like.nbytes, _HOST_REGISTER_PORTABLE))
+        # The callback holds the pages, so that they are unpinned before they are unmapped.
+        weakref.finalize(buffer, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
+    return buffer
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

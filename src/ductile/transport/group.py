@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile import errors
+from ductile.transport.device import device_of_backend, with_index
 from ductile.transport.threads import starting_patient_threads
 from ductile.transport.waits import waiting
 
@@ -30,7 +31,7 @@ class Pending:
     source: Tensor | None = None
 
     def wait(self) -> Tensor:
-        """On CUDA this makes the current stream wait, not the host."""
+        """With NCCL this makes the current stream wait, not the host."""
         with waiting():
             for work in self.works:
                 work.wait()
@@ -54,9 +55,7 @@ class Group:
         self.rank = dist.get_rank(process_group) if process_group is not None else 0
         self.world = dist.get_world_size(process_group) if process_group is not None else 1
         backend = str(dist.get_backend(process_group)) if process_group is not None else "gloo"
-        self.device = torch.device(device or ("cuda" if "nccl" in backend else "cpu"))
-        if self.device.type == "cuda" and self.device.index is None:
-            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.device = with_index(torch.device(device) if device else device_of_backend(backend))
         self._backend, self._timeout = backend, _timeout
         self._splits: dict[object, Group] = {}
         # Messages stay on the host, so that agreeing on something never waits for a device.

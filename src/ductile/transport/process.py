@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ductile.errors import InputError
+from ductile.transport.device import device_type, gpu_count, make_deterministic
 from ductile.transport.group import Group
 from ductile.transport.meeting import Meeting, meet
 from ductile.transport.threads import starting_patient_threads
@@ -19,13 +20,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_device(kind: str, local_ranks: int, local_rank: int = 0) -> torch.device:
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+    if (chosen := device_type(kind)) == "cpu":
         return torch.device("cpu")
-    if kind not in ("auto", "cuda"):
-        raise InputError(f"the device must be auto, cpu or cuda, not {kind}")
-    if local_ranks > (count := torch.cuda.device_count()):
+    if local_ranks > (count := gpu_count()):
         raise InputError(f"{local_ranks} ranks on this host need a GPU each, and it has {count}")
-    return torch.device("cuda", local_rank)
+    return torch.device(chosen, local_rank)
 
 
 @contextmanager
@@ -46,13 +45,11 @@ def own_device(kind: str) -> torch.device:
 @contextmanager
 def join(meeting: Meeting | None, chosen: torch.device, threads: int = 1) -> Iterator[Group]:
     torch.set_num_threads(threads)
-    _make_deterministic()
-    if chosen.type == "cuda":
-        torch.cuda.set_device(chosen)
-    else:
+    make_deterministic(chosen)
+    if chosen.type == "cpu":
         _keep_freed_memory()
     if meeting:
-        backend, timeout = "nccl" if chosen.type == "cuda" else "gloo", meeting.timeout
+        backend, timeout = "gloo" if chosen.type == "cpu" else "nccl", meeting.timeout
         with waiting(), starting_patient_threads(chosen):
             dist.init_process_group(
                 backend, store=meeting.store, rank=meeting.rank, world_size=meeting.world, timeout=timeout
@@ -64,13 +61,6 @@ def join(meeting: Meeting | None, chosen: torch.device, threads: int = 1) -> Ite
         if meeting:
             group.forget()
             dist.destroy_process_group()
-
-
-def _make_deterministic() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = False
 
 
 def _keep_freed_memory() -> None:
