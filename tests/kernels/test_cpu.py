@@ -16,7 +16,7 @@ from ductile.kernels.cpu import layers, library, linears, products
 from ductile.kernels.cpu.adapted import AdaptedProduct
 from ductile.kernels.cpu.attention import NativeAttention
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
-from ductile.kernels.cpu.state import add_in_order
+from ductile.kernels.state import add_in_order
 from ductile.nn import nf4
 from ductile.nn.loss import head_cross_entropy_sum
 from ductile.nn.projection import Adapter, Projection
@@ -286,7 +286,7 @@ def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, option
 
     def run():
         sums, weight, gradient, momentum = start.clone()
-        add_in_order((sums, [*parts]))
+        add_in_order([(sums, parts)])
         direction = torch.empty_like(parts[0])
         muon._direction(muon.MuonParameter(weight, gradient, momentum, False, Role()), slice(None), options, direction)
         muon._apply(weight, direction, 0.013, 0.07, False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ductile.kernels.cpu.state import add_in_order
+from ductile.kernels.state import add_in_order
 from ductile.layout.piece import Shape
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
@@ -116,7 +116,7 @@ class Bucket:
     def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
         """Add an exchange's result to the sums. `active` says which of its ranks had a microbatch."""
         if wanted := [row for row, counts in zip(arrived, active, strict=exact) if counts or not exact]:
-            add_in_order((sums(), wanted))
+            add_in_order([(sums(), wanted)])
 
     def _outgoing(self, gradients: Sequence[Tensor | None], exact: bool) -> Tensor:
         dtype = self.compute_dtype if exact else torch.float32

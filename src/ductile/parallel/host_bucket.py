@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from ductile.kernels.cpu.linears import lend_room
-from ductile.kernels.cpu.state import add_in_order
+from ductile.kernels.state import add_in_order
 from ductile.parallel.bucket import Bucket
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
@@ -110,7 +110,7 @@ class HostBucket(Bucket):
             parts = [own if r == rank else row[start : start + length] for r, row in enumerate(rows) if active[r]]
             if parts := [part for part in parts if part.numel()]:
                 additions.append((sums()[columns.start : columns.start + length], parts))
-        add_in_order(*additions)
+        add_in_order(additions)
 
     def _digest(self) -> int:
         """A version counter would miss a write through `.data`."""

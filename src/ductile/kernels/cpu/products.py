@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from ductile.kernels import matmul
 from ductile.kernels.cpu.library import available, call, takes
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
@@ -34,10 +35,7 @@ def product(
     if is_ours(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
         out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
         return _run(left, right, out, STORE, added, alpha, beta)
-    if added is None and alpha == 1:
-        return torch.mm(left, right, out=out)
-    added, beta = (left.new_empty(()), 0) if added is None else (added, beta)
-    return torch.addmm(added, left, right, beta=beta, alpha=alpha, out=out)
+    return matmul.product.plain(left, right, added, beta=beta, alpha=alpha, out=out)
 
 
 def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ductile.kernels import state
 from ductile.kernels.cpu.library import Calls, takes
-from ductile.layout.chunks import chunks
 
 
 def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
@@ -16,15 +16,12 @@ def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
     return alike and takes(*wide, dtype=torch.float32) and takes(*narrow)
 
 
-def add_in_order(*additions: tuple[Tensor, Sequence[Tensor]]) -> None:
-    """To each sum, its parts. Keeps the bits: one addition for each part, in order, as a single process makes them."""
+def add_in_order(additions: Sequence[state.Addition]) -> None:
     calls = Calls()
     for sums, parts in additions:
-        if are_flat([sums], parts):
+        if are_flat([sums], parts := [*parts]):
             for first, second in itertools.zip_longest(parts[::2], parts[1::2]):
                 calls.add("add_in_order", sums, first, second, sums.numel())
         else:
-            for total, *chunked in chunks(sums, *parts):
-                for part in chunked:
-                    total.add_(part)
+            state.add_in_order.plain([(sums, parts)])
     calls.run()

@@ -1,0 +1,48 @@
+"""The passes over flat tensors must give the very bits that their plain forms give on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.kernels import state
+from ductile.kernels.choice import Operation
+from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_same_bits
+
+# Whole blocks and a rest, the same at an odd address, nothing, and less than a block.
+_PIECES = (slice(0, 4133), slice(4141, 6200), slice(6208, 6208), slice(6208, 6213))
+_LENGTH = 6224
+
+
+def sum_trials(dtype: torch.dtype) -> list[Trial]:
+    """For gradients that are computed in this dtype."""
+    return [Trial("add_in_order", _try_adding, (dtype,))]
+
+
+def buffers(*dtypes: torch.dtype) -> list[Tensor]:
+    """On the host, with magnitudes from denormal to large."""
+    values = drawn(torch.device("cpu"), torch.float64, *[(_LENGTH,)] * len(dtypes))
+    sizes = 10.0 ** (torch.arange(_LENGTH, dtype=torch.float64, device="cpu") % 45 - 42)
+    return [(tensor * sizes).to(dtype) for tensor, dtype in zip(values, dtypes, strict=True)]
+
+
+def require_plain_bits(
+    operation: Operation[..., Any], device: torch.device, inputs: Sequence[Tensor], arguments: Callable[..., Any]
+) -> None:
+    """`arguments` gets a list with each piece of all the inputs. What lies between the pieces must not change."""
+
+    def results(function: Callable[..., Any], place: torch.device) -> list[Tensor]:
+        copies = [tensor.to(place, copy=True) for tensor in inputs]
+        result = function(*arguments([[tensor[piece] for tensor in copies] for piece in _PIECES]))
+        if result is NotImplemented:
+            raise Mismatch("it declined its trial's tensors")
+        return copies if result is None else [*copies, result]
+
+    expected = results(operation.plain, torch.device("cpu"))
+    require_same_bits(results(operation.on("gpu"), device), expected, "differs from its plain form")
+
+
+def _try_adding(device: torch.device, dtype: torch.dtype) -> None:
+    inputs = buffers(torch.float32, *[dtype] * 5)
+    require_plain_bits(state.add_in_order, device, inputs, lambda rows: [[(sums, parts) for sums, *parts in rows]])
