@@ -15,15 +15,15 @@ class Accumulator:
         self.active = active  # the ranks of this replica that have a microbatch
         self.reached: set[str] = set()  # the parameters that this rank's microbatch gave a gradient
         self._exact = exact
-        self._exchanges: list[tuple[Bucket, Pending, range]] = []
+        self._exchanges: list[tuple[Bucket, Pending]] = []
 
-    def exchange(self, bucket: Bucket, gradients: Sequence[Tensor | None], sources: range) -> None:
-        """Collective in the bucket's group, whose ranks hold the gradients of the ranks `sources`, in order."""
-        self._exchanges.append((bucket, bucket.start_exchange(gradients, self._exact), sources))
+    def exchange(self, bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
+        """Collective in the bucket's group, which is the replica."""
+        self._exchanges.append((bucket, bucket.start_exchange(gradients, self._exact)))
 
     def finish(self) -> None:
         """Wait for the exchanges that were started, and add their results."""
-        for bucket, pending, sources in self._exchanges:
-            active = [source in self.active for source in sources]
+        for bucket, pending in self._exchanges:
+            active = [rank in self.active for rank in range(bucket.group.world)]
             bucket.add(functools.partial(self.sum_of, bucket), pending.wait(), active, self._exact)
         self._exchanges.clear()

@@ -28,9 +28,13 @@ class Bucket:
     """The parameters of one unit that share dtypes and trainability. This rank's pieces lie in one flat tensor."""
 
     def __init__(
-        self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group, shapes: Sequence[Shape] = ()
+        self,
+        placements: Sequence[Placement],
+        compute_dtype: torch.dtype,
+        group: Group,
+        shapes: Sequence[Shape] = (),  # of the gathered weights, if a rank gathers less than the pieces hold
+        complete: bool = False,  # this rank's pieces are all that it gathers, so `flat` is laid out like the weights
     ) -> None:
-        """`shapes` are those of the gathered weights, if a rank gathers less than the pieces hold."""
         self.placements = tuple(placements)
         self.trainable = placements[0].trainable
         self.compute_dtype = compute_dtype
@@ -38,8 +42,8 @@ class Bucket:
         self.of_experts = placements[0].layer is not None
         slots = [placement.piece.slots for placement in placements]
         # Frozen weights that one rank holds whole, in the dtype that they are used in, are used where they lie.
-        self._in_place = group.world == 1 and not self.trainable and compute_dtype == placements[0].dtype
-        *starts, length = _offsets(slots, _WEIGHT_ALIGNMENT if self._in_place else _PIECE_ALIGNMENT)
+        self._in_place = (complete or group.world == 1) and not self.trainable and compute_dtype == placements[0].dtype
+        *starts, length = _offsets(slots, _WEIGHT_ALIGNMENT if self._in_place or complete else _PIECE_ALIGNMENT)
         self._columns = [slice(start, start + n) for start, n in zip(starts, slots, strict=True)]
         self.flat = torch.zeros(max(length, 1), dtype=placements[0].dtype, device=group.device)
 

@@ -1,18 +1,21 @@
 """One layer's experts, spread over their owners.
 
-The ranks with one data rank, one from each owner, form a dispatch group. In forward they
+Each rank of a replica runs a range of whole experts, for the tokens of all its ranks, the sources. In forward they
 
 1. tell each other how many rows they have for each expert,
-2. send each token once to each owner that it has rows for, all-to-all, dropping none,
+2. send each token once to each rank that it has rows for, all-to-all, dropping none,
 3. run each (source, expert) group of rows, and
 4. send the results back.
 
-Backward does 2 to 4 for the gradients. An owner has to serve the others even if it has no microbatch, or skips the
-layer. So at the end of the unit the round calls `finish_forward` and `finish_backward`, which do whatever is still
-owed.
+Backward does 2 to 4 for the gradients, and adds the weights' gradients to the sums. A rank has to serve the others even
+if it has no microbatch, or skips the layer. So at the end of the unit the round calls `finish_forward` and
+`finish_backward`, which do whatever is still owed.
+
+With one owner of several ranks, or in a `local` layer, no token travels. Each rank gathers all experts and is its own
+only source, and its gradients are exchanged like any others.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +29,7 @@ from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.graph_runner import GraphRunner
 from ductile.parallel.kernel_runner import KernelRunner
+from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.route import Route
 from ductile.transport.group import Group
 
@@ -51,7 +55,7 @@ class Dispatch:
         routing: Routing,
         names: Mapping[str, str],  # from each parameter's name in the model to its name in the experts' module
         buckets: Sequence[Bucket],
-        boundaries: Boundaries,
+        boundaries: Boundaries,  # between the experts that the peers run
         peers: Group,
         *,
         dtype: torch.dtype,  # of the rows
@@ -62,8 +66,9 @@ class Dispatch:
         self._stacks = {names[p.name]: w for b in buckets for p, w in zip(b.placements, b.weights, strict=True)}
         self._trained = {names[p.name] for bucket in buckets for p in bucket.placements if p.trainable}
         self._boundaries, self._peers, self._recompute, self._exact = boundaries, peers, recompute, exact
-        self._first, self._last = boundaries[peers.rank : peers.rank + 2]
-        self._data_ranks = buckets[0].group
+        self._first = boundaries[peers.rank]
+        self._adding = isinstance(buckets[0], OwnerBucket)  # gradients go straight to the sums
+        self._sources = range(peers.world) if self._adding else [buckets[0].group.rank]  # as ranks of the replica
         self._dtype = dtype
         self.reset(training=False)
 
@@ -117,25 +122,24 @@ class Dispatch:
             accumulator.reached.update(p.name for bucket in trained for p in bucket.placements)
         arrived = route.send_out(d_out)
         results = torch.empty_like(arrived)  # An idle rank's rows stay unset, and it drops them.
-        size, rank = self._data_ranks.world, self._data_ranks.rank
-        idle = {source for source in range(self._peers.world) if source * size + rank not in accumulator.active}
+        idle = {source for source, rank in enumerate(self._sources) if rank not in accumulator.active}
         wanted = [group for group in route.groups if group.source not in idle or not self._exact]
-        # An owner of one rank adds straight to its sums. One of several exchanges a gradient for each source, never
-        # their sum. Keeps the bits: either way, each sum grows by one microbatch at a time, in order.
-        for source in range(self._peers.world if self._exact and size > 1 else 1):
-            stacks = {self._names[name]: s for b in trained for name, s in self._gradient_stacks(b, accumulator)}
-            groups = [group for group in wanted if size == 1 or group.source == source]
-            runner.backward(route, groups, arrived, results, stacks, adding=size == 1, idle=idle)
-            if size > 1 and self._first < self._last:
-                accumulator.finish()
-                for bucket in trained:
-                    gradients = [stacks[self._names[p.name]] for p in bucket.placements]
-                    accumulator.exchange(bucket, gradients, range(source * size, (source + 1) * size))
+        gradients = {bucket: _gradient_stacks(bucket, accumulator) for bucket in trained}
+        stacks = {self._names[p.name]: s for b in trained for p, s in zip(b.placements, gradients[b], strict=True)}
+        # Keeps the bits: in the runner or after the exchange, each sum grows by one microbatch at a time, in order.
+        runner.backward(route, wanted, arrived, results, stacks, adding=self._adding, idle=idle)
+        if not self._adding:
+            accumulator.finish()
+        for bucket in trained:
+            if isinstance(bucket, OwnerBucket):
+                bucket.return_sums(accumulator.sum_of(bucket), gradients[bucket])
+            else:
+                accumulator.exchange(bucket, gradients[bucket])
         return route.send_home(results)
 
-    def _gradient_stacks(self, bucket: Bucket, accumulator: Accumulator) -> Iterator[tuple[str, Tensor]]:
-        """The sums themselves for an owner of one rank, and otherwise room for gradients."""
-        sums = bucket.pieces(accumulator.sum_of(bucket)) if self._data_ranks.world == 1 else None
-        for index, (placement, stack) in enumerate(zip(bucket.placements, bucket.weights, strict=True)):
-            name = placement.name
-            yield name, bucket.new_gradient(index) if sums is None else sums[name].view(stack.shape)
+
+def _gradient_stacks(bucket: Bucket, accumulator: Accumulator) -> list[Tensor]:
+    """Collective. The sums to add to, or room for gradients that are going to be exchanged."""
+    if isinstance(bucket, OwnerBucket):
+        return bucket.borrow_sums(accumulator.sum_of(bucket))
+    return [bucket.new_gradient(index) for index in range(len(bucket.weights))]

@@ -50,12 +50,16 @@ class Groups:
         self.lane = group.split(grid.strides(grid.tensor, size))  # the replica's ranks with this tensor rank
         self._alone = group.split(grid.runs(1))
         self._data_ranks = group.split(grid.runs(size // ownership.degree))
-        self._peers = group.split(grid.strides(size // ownership.degree, size))
 
     def data_ranks(self, layer: int | None) -> Group:
         """The ranks that this rank's part of that layer's experts is sharded over; with None, any other parameter."""
         return self.replica if self._ownership.boundaries(layer) is None else self._data_ranks
 
     def peers(self, layer: int) -> Group:
-        """One rank of each owner, between which tokens travel."""
-        return self._alone if self._ownership.boundaries(layer) is None else self._peers
+        """The ranks between which that layer's tokens travel."""
+        return self.replica if self.runs_by_expert(layer) else self._alone
+
+    def runs_by_expert(self, layer: int | None) -> bool:
+        """Whether each expert of that layer runs on one rank only. If not, every rank gathers them all."""
+        owned = self._ownership.degree > 1 and self._ownership.boundaries(layer) is not None
+        return owned or (layer is not None and self.replica.world == 1)

@@ -49,7 +49,7 @@ class Round:
         self.units = units
         self.training = training
         self.token = torch.zeros((), device=group.device, requires_grad=training)
-        self._ranks, self._prefetch, self._keep = range(group.world), prefetch, keep and training
+        self._prefetch, self._keep = prefetch, keep and training
         self._at = -1  # the unit whose step was the last
         self._tracked: dict[int, dict[str, Tensor]] = {}  # for each unit that this rank ran
         self._gathers: dict[int, dict[Bucket, Pending]] = {}
@@ -139,7 +139,7 @@ class Round:
         accumulator.reached.update(gradients)
         for bucket in unit.buckets:
             if bucket.trainable and not bucket.of_experts:
-                accumulator.exchange(bucket, [gradients.get(p.name) for p in bucket.placements], self._ranks)
+                accumulator.exchange(bucket, [gradients.get(p.name) for p in bucket.placements])
         self._at -= 1
         if self._at > 0:
             self._gather(self._at, wanted=self._at in self._tracked, backward=True)

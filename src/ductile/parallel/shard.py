@@ -16,6 +16,7 @@ from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
+from ductile.layout.work import rank_boundaries
 from ductile.nn.experts import Routing
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.bucket import Bucket
@@ -24,6 +25,7 @@ from ductile.parallel.grid import Groups, count_experts, find_experts
 from ductile.parallel.host_bucket import HostBucket
 from ductile.parallel.keeping import agree_on_keeping
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
 from ductile.parallel.tensor_buckets import SlicedBucket, WholeBucket
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
@@ -145,7 +147,7 @@ def shard(
                 routing,
                 {p.placement.name: local[p.value] for p in held if p.value in local},
                 [bucket for bucket in buckets if bucket.of_experts],
-                ownership.layers[layer] or (0, counts[layer]),
+                rank_boundaries(ownership.layers[layer] or (0, counts[layer]), groups.peers(layer).world),
                 groups.peers(layer),
                 dtype=compute_dtype or _own_dtype(routing.module),
                 recompute=recompute,
@@ -202,6 +204,8 @@ def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit, exac
     placements, first = [p.placement for p in same], same[0]
     if groups.tensor.world == 1 or first.placement.layer is not None:
         parts = placements, first.compute_dtype, groups.data_ranks(first.placement.layer)
+        if groups.runs_by_expert(first.placement.layer):
+            return OwnerBucket(*parts)
         return HostBucket(*parts, exact) if groups.all.device.type == "cpu" else Bucket(*parts)
     if first.value in split.dims:
         dims = [split.dims[p.value] for p in same]
