@@ -12,10 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ductile.kernels.cpu import layers, library, linears, products
+from ductile.kernels import layers, linears
+from ductile.kernels.cpu import library, products
 from ductile.kernels.cpu.adapted import AdaptedProduct
 from ductile.kernels.cpu.attention import NativeAttention
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
+from ductile.kernels.nf4 import decode_nf4
 from ductile.kernels.state import add_in_order
 from ductile.nn import nf4
 from ductile.nn.loss import head_cross_entropy_sum
@@ -90,7 +92,7 @@ def test_layers_of_one_input_equal_torchs_even_if_one_goes_unused():
         return [(q, bias), (torch.ones_like(q, requires_grad=True), None), (v, None)]
 
     check(
-        lambda x, *weights: used(linears.linears(x, layers_of(*weights))),
+        lambda x, *weights: used(linears.linears.kernel(x, layers_of(*weights))),
         lambda x, *weights: used([F.linear(x, *layer) for layer in layers_of(*weights)]),
         [drawn(2, 13, 38), drawn(40, 38), drawn(40), drawn(22, 38)],
     )
@@ -103,7 +105,7 @@ def test_a_feed_forward_equals_its_plain_form(sizes):
 
     rows, width, inner = sizes
     inputs = [drawn(1, rows, width), drawn(inner, width) / 6, drawn(inner, width), drawn(width, inner)]
-    check(linears.feed_forward, plain, inputs, 0.01)
+    check(linears.feed_forward.kernel, plain, inputs, 0.01)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -196,22 +198,26 @@ def test_the_norm_and_the_gate_equal_their_plain_forms(shape):
 
     x, other, weight = drawn(*shape) * 4, drawn(*shape), drawn(shape[-1])
     out = check(lambda *inputs: layers.rms_norm(*inputs, 0.1), norm, [x, weight])[0]
-    assert_close({0: out}, {0: layers.plain_rms_norm(x, weight, 0.1)}, 1e-3)
-    apart = check(layers.swiglu, layers.plain_swiglu, [x, other])
-    fused = check(layers.swiglu, layers.plain_swiglu, [torch.cat([x, other], dim=-1)])
+    assert_close({0: out}, {0: layers.rms_norm.plain(x, weight, 0.1)}, 1e-3)
+    apart = check(layers.swiglu, layers.swiglu.plain, [x, other])
+    fused = check(layers.swiglu, layers.swiglu.plain, [torch.cat([x, other], dim=-1)])
     assert_same_bits(fused, {0: apart[0], 1: torch.cat([apart[1], apart[2]], dim=-1)})
 
 
 def test_combining_a_tokens_experts_equals_its_plain_form():
-    check(lambda *inputs: layers.combine(*inputs, torch.bfloat16), layers.plain_combine, [drawn(7, 3, 38), drawn(7, 3)])
+    check(
+        lambda *inputs: layers.combine.kernel(*inputs, torch.bfloat16),
+        lambda *inputs: layers.combine.plain(*inputs, torch.float64),
+        [drawn(7, 3, 38), drawn(7, 3)],
+    )
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 10), (2, 64)])
 def test_rotary_positions_have_the_bits_of_their_plain_form(rows, width):
     x, angles = drawn(2, 3, 5, width), (drawn(rows, 5, width), drawn(rows, 5, width))
     heads = [x, drawn(2, 5, 1, width).transpose(1, 2)]
-    actual = results(lambda *heads: torch.cat(layers.rotate(*heads, *angles), dim=1), heads)
-    expected = results(lambda *heads: torch.cat([layers.plain_rotate(x, *angles) for x in heads], dim=1), heads)
+    actual = results(lambda *heads: torch.cat(layers.rotate.kernel(*heads, *angles), dim=1), heads)
+    expected = results(lambda *heads: torch.cat(layers.rotate.plain(*heads, *angles), dim=1), heads)
     assert_same_bits(actual, expected)
 
 
@@ -275,7 +281,7 @@ def test_a_value_that_is_not_finite_is_not_hidden(bad):
 def test_nf4_is_decoded_to_the_same_bits(block):
     codes = torch.randint(256, (67, block // 2), dtype=torch.uint8)
     inputs = codes, torch.rand(67, 1) * torch.logspace(-42, 30, 67)[:, None], torch.bfloat16
-    assert torch.equal(nf4.decode_by_kernel(*inputs), nf4.decode_blocks(*inputs))
+    assert torch.equal(decode_nf4.kernel(*inputs), decode_nf4.plain(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -327,7 +333,8 @@ def test_attention_takes_its_scale_as_a_tensor_too():
 
 def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):
     code = (
-        "import torch; from ductile.kernels.cpu import library, linears; x = torch.ones(2, 2).bfloat16();"
+        "import torch; from ductile.kernels import linears; from ductile.kernels.cpu import library;"
+        "x = torch.ones(2, 2).bfloat16();"
         "print(library.kernels_in_use(), linears.linear(x, x).sum().item())"
     )
     (tmp_path / "file").touch()

@@ -15,11 +15,18 @@ from ductile.models.build import build_on_meta
 from tests import tiny
 from tests.toy import assert_close, assert_same_bits
 
-pytestmark = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the kernels need AVX-512 bf16")
+on_cpu_kernels = pytest.mark.skipif(not library.available(), reason="the kernels need AVX-512 bf16 and a compiler")
+
+
+def use_cpu_kernels(model):
+    kernels.use_our_kernels(model, torch.device("cpu"), torch.bfloat16, exact=True)
 
 
 def replaced(kind, **settings):
-    layer = build_on_meta(tiny.config_of(kind, **settings), torch.bfloat16).model.layers[0]
+    """On a GPU, whatever this host's CPU is."""
+    model = build_on_meta(tiny.config_of(kind, **settings), torch.bfloat16)
+    kernels._replace_layers(model, torch.device("cuda"))
+    layer = model.model.layers[0]
     found = {
         "norm": "forward" in vars(layer.post_attention_layernorm),
         "gate": getattr(inspect.unwrap(layer.mlp.forward), "func", None) is kernels._feed_forward
@@ -35,13 +42,18 @@ def replaced(kind, **settings):
         ("llama", {}, {"norm", "gate", "rotary"}),
         ("qwen3_moe", tiny.MIXTURES["qwen3_moe"], {"norm", "gate", "rotary"}),
         ("llama", {"hidden_act": "gelu"}, {"norm", "rotary"}),
-        ("gemma", {}, {"rotary"}),  # its norm adds one to the weight
-        ("gpt_oss", tiny.MIXTURES["gpt_oss"], set()),  # a clamped gate, and angles of half the width
-        ("helium", {}, {"gate"}),  # neighbours rotate together
+        ("gemma", {}, {"norm", "rotary"}),
+        ("gpt_oss", tiny.MIXTURES["gpt_oss"], {"norm"}),  # a clamped gate, and angles of half the width
+        ("helium", {}, {"norm", "gate"}),  # neighbours rotate together
     ],
 )
 def test_only_what_computes_the_same_is_replaced(kind, settings, expected):
     assert replaced(kind, **settings) == expected
+
+
+@pytest.mark.parametrize(("kind", "offset"), [("llama", None), ("helium", 0.0), ("gemma", 1.0)])
+def test_a_norms_way_of_rounding_and_its_offset_are_found(kind, offset):
+    assert kernels._norm_offsets(build_on_meta(tiny.config_of(kind), torch.bfloat16).model.norm) == [offset]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +74,7 @@ def test_a_feed_forward_with_state_of_its_own_keeps_its_own_code():
     assert not kernels._is_swiglu(module)
 
 
-@pytest.mark.skipif(not library.available(), reason="the kernels need a compiler")
+@on_cpu_kernels
 def test_a_repeated_tokens_gradients_are_not_rounded_away():
     table, leaf = nn.Embedding(5, 4), torch.ones(5, 4, dtype=torch.bfloat16, requires_grad=True)
     table._parameters["weight"] = weight = leaf * 1
@@ -70,21 +82,23 @@ def test_a_repeated_tokens_gradients_are_not_rounded_away():
     assert gradient.to_dense()[3].tolist() == [1024.0] * 4
 
 
+@on_cpu_kernels
 @pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.up_proj"])
 def test_a_hook_on_a_layer_that_is_computed_with_others_still_runs(name):
     torch.manual_seed(0)
     stock = transformers.AutoModelForCausalLM.from_config(tiny.config_of("llama"), dtype=torch.bfloat16)
-    kernels.use_our_kernels(ours := copy.deepcopy(stock))
+    use_cpu_kernels(ours := copy.deepcopy(stock))
     for model in (stock, ours):
         model.model.layers[0].get_submodule(name).register_forward_pre_hook(lambda _, inputs: inputs[0] * 3)
     rows = tiny.random_rows(4)
     assert_close(tiny.gradients(ours, rows)[1], tiny.gradients(stock, rows)[1], 0.03)
 
 
+@on_cpu_kernels
 def test_hooks_that_only_watch_change_no_bit():
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(tiny.config_of("llama"), dtype=torch.bfloat16)
-    kernels.use_our_kernels(model)
+    use_cpu_kernels(model)
     expected = tiny.gradients(model, rows := tiny.random_rows(2))[1]
     for module in model.modules():
         module.register_forward_pre_hook(lambda *_: None)
@@ -92,6 +106,7 @@ def test_hooks_that_only_watch_change_no_bit():
     assert_same_bits(tiny.gradients(model, rows)[1], expected)
 
 
+@on_cpu_kernels
 def test_keys_of_another_input_are_not_taken_from_the_queries_product():
     class Attention(nn.Module):
         def forward(self, x, other):
@@ -100,16 +115,17 @@ def test_keys_of_another_input_are_not_taken_from_the_queries_product():
     stock = Attention()
     for name in ("q_proj", "k_proj", "v_proj"):
         stock.add_module(name, nn.Linear(8, 8, dtype=torch.bfloat16))
-    kernels.use_our_kernels(ours := nn.ModuleList([copy.deepcopy(stock)]))
+    use_cpu_kernels(ours := nn.ModuleList([copy.deepcopy(stock)]))
     inputs = torch.randn(2, 5, 8).bfloat16()
     torch.testing.assert_close(ours[0](*map(torch.clone, inputs)), stock(*map(torch.clone, inputs)))
 
 
+@on_cpu_kernels
 def test_a_model_gives_the_same_gradients_and_transformers_is_untouched():
     torch.manual_seed(0)
     stock = transformers.AutoModelForCausalLM.from_config(tiny.config_of("qwen3"), dtype=torch.bfloat16)
     names = dict(vars(transformers.models.qwen3.modeling_qwen3))
-    kernels.use_our_kernels(ours := copy.deepcopy(stock))
+    use_cpu_kernels(ours := copy.deepcopy(stock))
     rows = tiny.random_rows(4)
     assert_close(tiny.gradients(ours, rows)[1], tiny.gradients(stock, rows)[1], 0.03)
     assert vars(transformers.models.qwen3.modeling_qwen3) == names

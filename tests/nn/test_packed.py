@@ -8,6 +8,7 @@ from torch import nn
 
 import ductile
 from ductile import AWQ, InputError, Lora, Piece
+from ductile.kernels.nf4 import CODEBOOK, decode_nf4
 from ductile.layout.copy import copy_from_whole
 from ductile.nn import nf4
 from ductile.nn.projection import projections_of
@@ -41,14 +42,14 @@ def test_nf4_words_and_values_are_those_of_bitsandbytes(shape, dtype):
     assert torch.equal(module[0].weight_codes.flatten()[: len(words)], words.flatten())
     assert torch.equal(module[0].weight_scales.view(torch.float32).flatten(), state.absmax)
     assert torch.equal(module[0].weight, packed.decode(words, state).to(dtype))
-    plain = nf4.decode_blocks(module[0].weight_codes, state.absmax[:, None], dtype)
+    plain = decode_nf4.plain(module[0].weight_codes, state.absmax[:, None], dtype)
     assert torch.equal(module[0].weight.flatten(), plain.flatten()[: weight.numel()])
     if shape[1] % 64 == 0:
         assert torch.equal(module[0].weight, bnb.dequantize_4bit(words, state))
 
 
 def test_values_next_to_each_midpoint_get_the_codes_of_bitsandbytes():
-    book = torch.tensor(nf4.CODEBOOK)
+    book = torch.tensor(CODEBOOK)
     edges = torch.cat([(book[1:] + book[:-1]) / 2, torch.arange(-32, 33) / 32])
     near = (
         (edges.view(torch.int32)[:, None] + torch.arange(-31, 32).int()).view(torch.float32).nan_to_num().clamp(-1, 1)
@@ -128,13 +129,13 @@ def test_outputs_and_gradients_equal_the_formula_with_dropout(kind, rslora):
 def test_backward_keeps_no_floating_copy_of_a_packed_weight(monkeypatch):
     module = linear(torch.randn(64, 128))
     ductile.adapt(module, Lora(2, targets=["0"]), {"0": "nf4"})
-    decoded, decode = [], nf4.decode_blocks
+    decoded, decode = [], decode_nf4
 
     def noting(*arguments):
         decoded.append(torch.multiprocessing.reductions.StorageWeakRef((out := decode(*arguments)).untyped_storage()))
         return out
 
-    monkeypatch.setattr(nf4, "checked_decoder", lambda *_: noting)
+    monkeypatch.setattr(nf4, "decode_nf4", noting)
     out = module(torch.randn(3, 128, requires_grad=True))
     assert [storage.expired() for storage in decoded] == [True]
     out.sum().backward()

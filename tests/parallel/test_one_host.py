@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ductile
-from ductile.kernels.cpu import linears
+from ductile.kernels import linears
 from ductile.parallel import keeping
 from ductile.transport import shared
 from tests.parallel.test_sharding import BATCHES, sums_of

@@ -6,6 +6,10 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import torch
+
+from ductile.kernels.cpu import library
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -34,6 +38,12 @@ class Operation(Generic[P, R]):
         usable = kind == "cpu" or self.name in trusted.get(kind, ())
         return self.on(kind)(*args, **kwargs) if usable else NotImplemented
 
+    def serves(self, device: torch.device) -> bool:
+        """Whether that device's back end has this family of kernels at all. Nothing of a GPU's is imported yet."""
+        if device.type == "cpu":
+            return library.available()
+        return importlib.util.find_spec(_path("gpu", self.plain.__module__)) is not None
+
     def on(self, device_type: str) -> Callable[P, R]:
         """That device's kernel, trusted or not."""
         return _find("cpu" if device_type == "cpu" else "gpu", self.plain.__module__, self.name)
@@ -47,10 +57,14 @@ def _device_type(first: Any) -> str:
     return first.device.type
 
 
+def _path(back_end: str, module: str) -> str:
+    package, _, family = module.rpartition(".")
+    return f"{package}.{back_end}.{family}"
+
+
 @functools.cache
 def _find(back_end: str, module: str, name: str) -> Callable[..., Any]:
-    package, _, family = module.rpartition(".")
-    path = f"{package}.{back_end}.{family}"
+    path = _path(back_end, module)
     return getattr(importlib.util.find_spec(path) and importlib.import_module(path), name, _takes_nothing)
 
 

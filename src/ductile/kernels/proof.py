@@ -2,11 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import torch
+import xxhash
 
 from ductile.kernels.choice import trusted
+from ductile.kernels.cpu.library import kernels_in_use
 from ductile.kernels.trials.trial import Mismatch, Trial
 from ductile.transport.group import Group
 
@@ -29,6 +32,19 @@ def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
             next(iter(failed.values())),
         )
     return faults
+
+
+def identify(device: torch.device, faults: Mapping[str, str | None]) -> str:
+    """The kernels that a run's bits depend on, given what `prove` found."""
+    if device.type == "cpu":
+        return kernels_in_use()
+    return f"ductile {_gpu_digest()} ({', '.join(sorted(kernel for kernel, fault in faults.items() if not fault))})"
+
+
+@functools.cache
+def _gpu_digest() -> str:
+    sources = sorted(Path(__file__).parent.joinpath("gpu").rglob("*.py"))
+    return xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in sources))
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from ductile.models.kernels import use_our_kernels
 from ductile.models.source import refusing
 from ductile.nn.initial import random_weights
 from ductile.nn.seeds import derive_seed
+from ductile.parallel.kernel_setup import KERNEL_HOOK
 
 
 def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any = None) -> Any:
@@ -54,8 +55,7 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: 
         model.initialize_weights()
     route_experts(model)
     use_our_connections(model)
-    if dtype == torch.bfloat16:
-        use_our_kernels(model)
+    vars(model)[KERNEL_HOOK] = use_our_kernels
     return model.train()
 
 

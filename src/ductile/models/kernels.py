@@ -1,7 +1,7 @@
-"""Running a bf16 transformers model's layers through our CPU kernels.
+"""Running a transformers model's layers through the kernels of its device.
 
 No module is recognised by its name alone. Its own code is run on a sample, and a kernel stands in for it only if the
-kernel's plain form gives the very same values. On other devices and dtypes, the model's own code still runs.
+kernel's plain form gives the very same values. For tensors that the kernel does not take, the model's own code runs.
 """
 
 import copy
@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ductile.kernels.cpu.layers import plain_rms_norm, plain_rotate, plain_swiglu, rms_norm, rotate, swiglu
-from ductile.kernels.cpu.library import takes
-from ductile.kernels.cpu.linears import feed_forward
 from ductile.kernels.cpu.sdpa import unwatched, with_fast_attention
+from ductile.kernels.layers import rms_norm, rotate, swiglu
+from ductile.kernels.linears import embedding, feed_forward, linear
+from ductile.kernels.trials import layers, loss
+from ductile.kernels.trials.trial import Trial
 from ductile.models.experts import is_fused_experts
 from ductile.models.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
 from ductile.nn.experts import routing_of
@@ -28,12 +28,23 @@ _ROTARY = "apply_rotary_pos_emb"
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
-def use_our_kernels(model: Any) -> None:
-    if not torch.cpu._is_avx512_bf16_supported():
-        return
-    verdicts: dict[object, bool] = {}
+def use_our_kernels(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
+    """`shard` calls this once it knows the device and the compute dtype. Gives the trials of the kernels it uses."""
+    if device.type == "cpu":
+        if dtype == torch.bfloat16:
+            if rms_norm.serves(device):
+                _replace_layers(model, device)
+            _watch_attention(model)
+        return []
+    return [*layers.trials(dtype, _replace_layers(model, device)), *loss.trials(dtype)]
 
-    def shown(probe: Callable[[Any], bool], module: nn.Module) -> bool:
+
+def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float | None]]:
+    """Gives the width and the offset of each norm that it has replaced."""
+    verdicts: dict[object, Any] = {}
+    norms = []
+
+    def shown(probe: Callable[[Any], Any], module: nn.Module) -> Any:
         settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | tuple | None)}
         parts = [(name, type(child)) for name, child in module.named_children()]
         key = probe, type(module), repr((settings, parts, [p.shape for p in module.parameters()]))
@@ -42,13 +53,14 @@ def use_our_kernels(model: Any) -> None:
         return verdicts[key]
 
     for module in (module for module in model.modules() if "forward" not in vars(module)):
-        if _looks_like_a_norm(module) and shown(_is_rms_norm, module):
-            vars(module)["forward"] = functools.partial(_norm, module)
+        if _looks_like_a_norm(module) and (offsets := shown(_norm_offsets, module)):
+            vars(module)["forward"] = functools.partial(_norm, module, offsets[0])
+            norms.append((len(module.weight), offsets[0]))
         elif type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
             vars(module)["forward"] = functools.partial(_look_up, module)
     for layer in default_units(model):
         for module in (module for module in layer.modules() if "forward" not in vars(module)):
-            if type(module) is nn.Linear:
+            if type(module) is nn.Linear and linear.serves(device):
                 use_our_linear(module)
             elif module._modules.keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
@@ -60,7 +72,12 @@ def use_our_kernels(model: Any) -> None:
         for module in layer.modules():
             join_siblings(module, ("q_proj", "k_proj", "v_proj"))
             join_siblings(module, _MATRICES[:2])
-        # Watching for calls of torch's attention slows every other call, so only attention modules are watched.
+    return norms
+
+
+def _watch_attention(model: Any) -> None:
+    """Watching for calls of torch's attention slows every other call, so only attention modules are watched."""
+    for layer in default_units(model):
         watched = [child for child in layer.children() if any(hasattr(m, "is_causal") for m in child.modules())]
         for part in watched if watched and all(map(_has_forward, watched)) else [layer]:
             vars(part)["forward"] = with_fast_attention(part.forward)
@@ -71,11 +88,10 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
-    """A sharded table's gradient is sparse, so a tied head's gradient takes it without a second dense tensor."""
-    if type(module) is nn.Embedding and takes(module.weight) and module.weight.grad_fn is not None:
-        tokens, places = input.unique(return_inverse=True)  # so that a token's gradients are added in fp32
-        rows = F.embedding(tokens, module.weight, module.padding_idx, sparse=True)
-        return rows.float().index_select(0, places.flatten()).to(rows.dtype).view(*input.shape, rows.shape[1])
+    if type(module) is nn.Embedding:
+        out = embedding.kernel(module.weight, input, module.padding_idx)
+        if out is not NotImplemented:
+            return out
     return type(module).forward(module, input)
 
 
@@ -88,30 +104,37 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
     return dims == {"weight": 1} and isinstance(_eps(module), float) and not module._modules and not module._buffers
 
 
-def _norm(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) == 1 and not kwargs and takes(args[0], module.weight):
-        return unwatched(rms_norm, args[0], module.weight, _eps(module))
+def _norm(module: Any, offset: float | None, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 1 and not kwargs:
+        out = unwatched(rms_norm.kernel, args[0], module.weight, _eps(module), offset)
+        if out is not NotImplemented:
+            return out
     return type(module).forward(module, *args, **kwargs)
 
 
-def _is_rms_norm(module: Any) -> bool:
+def _norm_offsets(module: Any) -> list[float | None]:
+    """Those with which `rms_norm` is this module."""
+
     def theirs(x: Tensor, weight: Tensor) -> Tensor:
         return _stand_in(module, _parameters={"weight": weight}).forward(x)
 
-    width, ours = len(module.weight), functools.partial(plain_rms_norm, eps=_eps(module))
-    return all(_same(theirs, ours, [(*rows, width), (width,)]) for rows in [(3,), (2, 3), (1, 2, 3)])
+    def fits(offset: float | None) -> bool:
+        width, ours = len(module.weight), functools.partial(rms_norm.plain, eps=_eps(module), offset=offset)
+        return all(_same(theirs, ours, [(*rows, width), (width,)]) for rows in [(3,), (2, 3), (1, 2, 3)])
+
+    return [*filter(fits, (None, 0.0, 1.0))]
 
 
 def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) == 1 and not kwargs and takes(args[0]):
-        parts = [module._modules[name] for name in _MATRICES]
-        # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
-        if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
-            out = unwatched(feed_forward, args[0], *(part.weight for part in parts))
-            if out is not None:
-                return out
-        return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
-    return type(module).forward(module, *args, **kwargs)
+    if len(args) != 1 or kwargs:
+        return type(module).forward(module, *args, **kwargs)
+    parts = [module._modules[name] for name in _MATRICES]
+    # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
+    if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
+        out = unwatched(feed_forward.kernel, args[0], *(part.weight for part in parts))
+        if out is not NotImplemented:
+            return out
+    return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
 
 
 def _is_swiglu(module: Any) -> bool:
@@ -125,17 +148,18 @@ def _is_swiglu(module: Any) -> bool:
         return _stand_in(module, _modules={**module._modules, **matrices}).forward(x)
 
     def ours(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return down * plain_swiglu(gate * x, up * x)
+        return down * swiglu.plain(gate * x, up * x)
 
     return _same(theirs, ours, [(2, 9, 32), (32,), (32,), (32,)])
 
 
 def _gate(module: Any, gate_up: Tensor) -> Tensor:
-    return swiglu(gate_up) if takes(gate_up) else type(module)._apply_gate(module, gate_up)
+    out = swiglu.kernel(gate_up)
+    return type(module)._apply_gate(module, gate_up) if out is NotImplemented else out
 
 
 def _gates_by_swiglu(module: Any) -> bool:
-    return not [*module.buffers()] and _same(module._apply_gate, plain_swiglu, [(18, 64)])
+    return not [*module.buffers()] and _same(module._apply_gate, swiglu.plain, [(18, 64)])
 
 
 @functools.cache
@@ -158,13 +182,14 @@ def _with_our_rotary(forward: Any) -> Any:
 
 
 def _rotary(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return (len(args) == 4 and not kwargs and unwatched(rotate, *args)) or theirs(*args, **kwargs)
+    out = unwatched(rotate.kernel, *args) if len(args) == 4 and not kwargs else NotImplemented
+    return theirs(*args, **kwargs) if out is NotImplemented else out
 
 
 def _rotates_halves(theirs: Callable[..., Any]) -> bool:
     return _same(
         lambda *inputs: torch.cat(theirs(*inputs), dim=1),
-        lambda query, key, *angles: torch.cat([plain_rotate(x, *angles) for x in (query, key)], dim=1),
+        lambda *inputs: torch.cat(rotate.plain(*inputs), dim=1),
         [(2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8)],
     )
 

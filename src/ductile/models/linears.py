@@ -1,4 +1,4 @@
-"""A model's linear layers by our CPU kernel, with those of one input computed together."""
+"""A model's linear layers by our kernel, with those of one input computed together."""
 
 import functools
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ductile.kernels.cpu.linears import fits, linear, linears
 from ductile.kernels.cpu.sdpa import unwatched
+from ductile.kernels.linears import linear, linears
 
 
 def use_our_linear(module: nn.Linear) -> None:
@@ -67,8 +67,8 @@ def _sibling(module: nn.Linear, siblings: Sequence[Any], ready: dict[nn.Module, 
 
 def _compute(siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> None:
     layers = [(sibling.weight, sibling.bias) for sibling in siblings]
-    if all(fits(input, *layer) for layer in layers) and not input.is_inference():
-        for sibling, layer, out in zip(siblings, layers, linears(input, layers), strict=True):
+    if not input.is_inference() and (outs := linears.kernel(input, layers)) is not NotImplemented:
+        for sibling, layer, out in zip(siblings, layers, outs, strict=True):
             ready[sibling] = (input, *layer), _state_of(input), out
 
 

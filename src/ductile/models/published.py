@@ -12,13 +12,14 @@ from torch import Tensor
 from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.reader import TensorFile
+from ductile.kernels.nf4 import CODEBOOK
 from ductile.layout.copy import Read, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
 from ductile.models.conversion import Conversion
 from ductile.models.matrices import Matrix
 from ductile.models.words import Words, box_of, require_finite
 from ductile.nn.awq import AwqFormat
-from ductile.nn.nf4 import CODEBOOK, Nf4Format
+from ductile.nn.nf4 import Nf4Format
 from ductile.nn.projection import Packing
 
 Files = Mapping[str, TensorFile]

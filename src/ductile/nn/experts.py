@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ductile.kernels.cpu.layers import combine
+from ductile.kernels.layers import combine
 from ductile.nn.projection import projections_of
 
 Expert = Callable[[Mapping[str, Tensor], Tensor], Tensor]

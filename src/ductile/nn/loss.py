@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.cpu.library import call, takes
-from ductile.kernels.cpu.linears import linear
 from ductile.kernels.cpu.products import product
+from ductile.kernels.linears import linear
+from ductile.kernels.loss import cross_entropy, rows_at_once
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -42,6 +42,16 @@ def head_cross_entropy_sum(
     return _HeadLoss.apply(hidden, weight, bias, labels, weights, transform, scale, wanted)
 
 
+def chunk_rows(targets: int, width: int, device: torch.device) -> int:
+    """How many rows of logits exist at once. They are about as large as the head's own gradient.
+
+    Several chunks also need an fp32 sum of that gradient. Up to four therefore take as much memory as one large chunk,
+    and a GPU, which pays for each pass over that sum, runs them as one.
+    """
+    rows = max(width, _MIN_CHUNK_ROWS)
+    return targets if device.type != "cpu" and rows < targets <= 4 * rows else rows
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -56,22 +66,16 @@ class _HeadLoss(torch.autograd.Function):
         wanted: list[bool],
     ) -> Tensor:
         vocabulary, width = weight.shape
-        chunk_rows = max(width, _MIN_CHUNK_ROWS)  # so a chunk's logits are about as large as the head's own gradient
-        block_rows = max(1, (1 << 18 if hidden.device.type == "cpu" else 1 << 27) // vocabulary)
-        if transform is None and takes(hidden):  # The kernel has no temporaries.
-            block_rows = chunk_rows
+        step = chunk_rows(len(hidden), width, hidden.device)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if wanted[2] else None
         d_weight = None
-        for start in range(0, max(len(hidden), 1), chunk_rows):
-            chunk = slice(start, start + chunk_rows)
+        for start in range(0, max(len(hidden), 1), step):
+            chunk = slice(start, start + step)
             logits = linear(hidden[chunk], weight, bias)
-            for first in range(0, len(logits), block_rows):
-                block = logits[first : first + block_rows]
-                rows = slice(start + first, start + first + len(block))
-                factors = weights[rows] * scale if any(wanted) else None
-                losses[rows] = _losses_then_gradient(block, labels[rows], factors, transform)
+            factors = weights[chunk] * scale if any(wanted) else None
+            losses[chunk] = _losses_then_gradient(logits, labels[chunk], factors, transform)
             if d_hidden is not None:
                 product(logits, weight, out=d_hidden[chunk])
             if d_bias is not None:
@@ -96,22 +100,14 @@ def _losses_then_gradient(
     logits: Tensor, labels: Tensor, factors: Tensor | None, transform: Transform | None
 ) -> Tensor:
     """Each row's cross-entropy. With `factors`, the logits are overwritten by the gradient of sum(factor x loss)."""
-    raw = final = logits
-    if transform is not None:
+    if transform is None:
+        return cross_entropy(logits, labels, factors)
+    losses, step = logits.new_empty(len(logits), dtype=torch.float32), rows_at_once(logits)
+    for rows in (slice(start, start + step) for start in range(0, len(logits), step)):
         with torch.set_grad_enabled(factors is not None):
-            raw = logits.detach().requires_grad_()
-            final = transform(raw)
-    if takes(final) and labels.dtype == torch.int64 and 0 <= labels.min() <= labels.max() < final.shape[1]:
-        gradient = final if final is logits else final.detach().clone(memory_format=torch.contiguous_format)
-        losses = final.new_empty(len(final), dtype=torch.float32)
-        wide = None if factors is None else factors.float().expand(len(final)).contiguous()
-        call("cross_entropy", gradient, labels.expand(len(final)).contiguous(), wide, losses, *final.shape)
-    else:
-        log_probabilities = F.log_softmax(final, dim=1, dtype=torch.float32)
-        chosen = log_probabilities.gather(1, labels[:, None])
-        losses = -chosen[:, 0]
+            final = transform(raw := logits[rows].detach().requires_grad_())
+        gradient = final.detach().clone(memory_format=torch.contiguous_format)
+        losses[rows] = cross_entropy(gradient, labels[rows], None if factors is None else factors[rows])
         if factors is not None:
-            gradient = log_probabilities.exp_().scatter_(1, labels[:, None], chosen.expm1()).mul_(factors[:, None])
-    if factors is not None and gradient is not logits:
-        logits.copy_(gradient if final is raw else torch.autograd.grad(final, raw, gradient.to(final.dtype))[0])
+            logits[rows] = torch.autograd.grad(final, raw, gradient)[0]
     return losses

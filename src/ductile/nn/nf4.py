@@ -15,30 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.bitsandbytes import Decode, checked_decoder
-from ductile.kernels.cpu.library import available, call
 from ductile.kernels.cpu.matrices import Words
+from ductile.kernels.nf4 import codebook, decode_nf4
 from ductile.layout.piece import Shape
 
 BLOCK = 64
-CODEBOOK = (
-    -1.0,
-    -0.6961928009986877,
-    -0.5250730514526367,
-    -0.39491748809814453,
-    -0.28444138169288635,
-    -0.18477343022823334,
-    -0.09105003625154495,
-    0.0,
-    0.07958029955625534,
-    0.16093020141124725,
-    0.24611230194568634,
-    0.33791524171829224,
-    0.44070982933044434,
-    0.5626170039176941,
-    0.7229568362236023,
-    1.0,
-)
 _SMALLEST_SCALE = 1e-38
 _CELLS = 32  # to a unit; narrow enough that no cell holds two bounds between codes
 _CPU_ELEMENTS = 1 << 17  # at a time, so that temporaries stay in the cache
@@ -76,37 +57,15 @@ class Nf4Format:
             and codes.is_contiguous()
             and scales.is_contiguous()
         ):
-            return Words(codes, scales, _codebook(), outputs, inputs, self.block, self.transposed)
+            return Words(codes, scales, codebook(), outputs, inputs, self.block, self.transposed)
         return None
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
         """One matrix, as [outputs, inputs]."""
-        if words["codes"].is_cpu and dtype == torch.bfloat16 and self.block % 32 == 0 and available():
-            decode: Decode = decode_by_kernel
-        else:
-            decode = checked_decoder(decode_blocks, words["codes"].device, dtype, self.block)
-        values = decode(words["codes"], words["scales"].view(torch.float32), dtype).view(self.runs, -1)
+        values = decode_nf4(words["codes"], words["scales"].view(torch.float32), dtype).view(self.runs, -1)
         offset = int(words["offset"].view(torch.int32)) if self.windows else 0
         values = values[:, offset : offset + outputs * inputs // self.runs]
         return values.reshape(inputs, outputs).T if self.transposed else values.reshape(outputs, inputs)
-
-
-def decode_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [blocks, block / 2] and [blocks, 1]. The product is taken in fp32, and rounded once."""
-    out = codes.new_empty(len(codes), codes.shape[1] * 2, dtype=dtype)
-    step = max(1, (_CPU_ELEMENTS if codes.is_cpu else 1 << 26) // out.shape[1])
-    table = _four_values(codes.device)
-    for indices, scale, part in zip(*(t.split(step) for t in (codes.view(torch.uint16), scales, out)), strict=True):
-        part.copy_(table.index_select(0, indices.flatten().int()).view(torch.float32).view(part.shape).mul_(scale))
-    return out
-
-
-def decode_by_kernel(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """The very values of `decode_blocks`, in bf16."""
-    assert dtype == torch.bfloat16 and scales.numel() == len(codes)
-    out = codes.new_empty(len(codes), codes.shape[1] * 2, dtype=dtype)
-    call("decode_nf4", codes.contiguous(), scales.contiguous(), _codebook(), out, *out.shape)
-    return out
 
 
 def block_scales(values: Tensor, block: int) -> Tensor:
@@ -139,21 +98,9 @@ def _nearest(scaled: Tensor) -> Tensor:
 
 
 @functools.cache
-def _codebook() -> Tensor:
-    return torch.tensor(CODEBOOK, dtype=torch.float32, device="cpu")
-
-
-@functools.cache
 def _cells() -> tuple[Tensor, Tensor]:
     """For each cell, the code just below it, and the value above which the next code is nearer."""
-    book = _codebook()
+    book = codebook()
     midpoints = (book[:-1] + book[1:]) / 2
     lowest = torch.bucketize((torch.arange(2 * _CELLS + 3, device="cpu") - 1.25) / _CELLS - 1, midpoints)
     return lowest.float(), F.pad(midpoints, (0, 1), value=torch.inf)[lowest]
-
-
-@functools.cache
-def _four_values(device: torch.device) -> Tensor:
-    """For each two bytes, their four fp32 values as one 16-byte element."""
-    pairs = torch.arange(1 << 16, device=device)[:, None] >> torch.tensor([4, 0, 12, 8], device=device)
-    return torch.tensor(CODEBOOK, dtype=torch.float32, device=device)[pairs & 15].view(torch.complex128).flatten()

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
-from ductile.kernels.cpu.layers import sum_of_choices
+from ductile.kernels.layers import sum_of_choices
 from ductile.layout.owners import Boundaries
 from ductile.nn.experts import Routing
 from ductile.parallel.accumulator import Accumulator

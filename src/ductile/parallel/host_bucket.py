@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ductile.kernels.cpu.linears import lend_room
+from ductile.kernels.linears import lend_room
 from ductile.kernels.state import add_in_order
 from ductile.parallel.bucket import Bucket
 from ductile.state.placement import Placement

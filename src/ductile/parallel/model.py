@@ -45,11 +45,14 @@ class ShardedModel:
         prefetch: bool,
         keep_gathered: bool,
         exact: bool,
+        kernels: Mapping[str, str | None],
     ) -> None:
         self.module = module
         self.group, self.grid = groups.all, groups.grid
         self._replica = groups.replica
         self.exact = exact
+        self.kernels = kernels
+        """Each GPU kernel that was tried at start-up, with the reason why it is not used, or None if it is."""
         self.ownership = ownership
         self._architecture = architecture
         self._units = list(units.values())

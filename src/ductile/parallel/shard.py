@@ -11,7 +11,6 @@ import xxhash
 from torch import nn
 
 from ductile.errors import InputError
-from ductile.kernels.cpu.library import kernels_in_use
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
@@ -24,6 +23,7 @@ from ductile.parallel.dispatch import Dispatch
 from ductile.parallel.grid import Groups, count_experts, find_experts
 from ductile.parallel.host_bucket import HostBucket
 from ductile.parallel.keeping import agree_on_keeping
+from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
@@ -121,9 +121,7 @@ def shard(
             "replicas": replicas,
             "tensor_degree": tensor_degree,
             "expert_degree": ownership.degree,
-            "whose CPU kernels to use (with CC=false, all use torch's)": (
-                kernels_in_use() if exact and group.device.type == "cpu" else None
-            ),
+            **(facts_to_share(group.device) if exact else {}),
             "the model's parameters or how to shard them": xxhash.xxh3_64_hexdigest(
                 repr((schema, settings, styles)).encode()
             ),
@@ -170,6 +168,7 @@ def shard(
         keep_gathered = agree_on_keeping((bucket for unit in built.values() for bucket in unit.buckets), group)
 
     # Nothing can be refused any more, so the module may change.
+    kernels = set_up_kernels(module, group, compute_dtype, exact)
     for site in (site for unit in built.values() for site in unit.sites):
         site.module._parameters[site.attribute] = site.placeholder
     tensor_ranks = TensorRanks(groups.tensor)
@@ -192,6 +191,7 @@ def shard(
         prefetch=prefetch,
         keep_gathered=keep_gathered,
         exact=exact,
+        kernels=kernels,
     )
     for buffer in model._buffers().values():
         buffer.copy_(group.broadcast(buffer.contiguous()))

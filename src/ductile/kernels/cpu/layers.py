@@ -1,26 +1,21 @@
-"""The steps of a transformer layer that have kernels. Each function falls back on its `plain_` form."""
+"""The steps of a transformer layer that have kernels in C."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
 from ductile.kernels.cpu.library import Calls, call, takes
+from ductile.kernels.layers import is_plain_rotation
 
 _SUMMED_ROWS = 128  # of a norm's weight gradient, by one thread
 
 
-def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return weight * (wide * (wide.square().mean(dim=-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    fits = takes(x, weight) and weight.shape == x.shape[-1:]
-    return _RmsNorm.apply(x, weight, eps) if fits else plain_rms_norm(x, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float | None = None) -> Tensor:
+    fits = offset is None and takes(x, weight) and weight.shape == x.shape[-1:]
+    return _RmsNorm.apply(x, weight, eps) if fits else NotImplemented
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -42,15 +37,9 @@ class _RmsNorm(torch.autograd.Function):
         return d_x, None if parts is None else parts.sum(dim=0).to(weight.dtype), None
 
 
-def plain_swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    gate, up = gate.chunk(2, dim=-1) if up is None else (gate, up)
-    return F.silu(gate) * up
-
-
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    """silu(gate) x up. Without `up`, the two are the halves of `gate`."""
     fits = takes(gate) and gate.shape[-1] % 2 == 0 if up is None else takes(gate, up) and gate.shape == up.shape
-    return _Swiglu.apply(gate, up) if fits else plain_swiglu(gate, up)
+    return _Swiglu.apply(gate, up) if fits else NotImplemented
 
 
 class _Swiglu(torch.autograd.Function):
@@ -77,20 +66,9 @@ def _up(gate: Tensor, up: Tensor | None) -> Tensor:
     return gate[..., gate.shape[-1] // 2 :] if up is None else up
 
 
-def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
-
-
-def _can_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not takes(x, cos, sin) or x.ndim != 4 or x.shape[3] % 2 or cos.requires_grad or sin.requires_grad:
-        return False
-    return cos.shape == sin.shape and cos.shape[1:] == x.shape[2:] and cos.shape[0] in (1, x.shape[0])
-
-
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Rotary positions for [rows, heads, length, width], whose halves pair up, if the kernel takes these."""
-    return _Rotate.apply(cos, sin, query, key) if all(_can_rotate(x, cos, sin) for x in (query, key)) else None
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    fits = takes(query, key, cos, sin) and all(is_plain_rotation(x, cos, sin) for x in (query, key))
+    return _Rotate.apply(cos, sin, query, key) if fits else NotImplemented
 
 
 class _Rotate(torch.autograd.Function):
@@ -119,20 +97,13 @@ def _rotated(cos: Tensor, sin: Tensor, inputs: Sequence[Tensor], *, backward: bo
     return tuple(outs)
 
 
-def plain_combine(rows: Tensor, weights: Tensor) -> Tensor:
-    return (rows * weights[..., None]).sum(dim=1)
-
-
 def combine(rows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weighted sums of [tokens, choices, width]. Keeps the bits: a token's rows are added in their order."""
     fits = takes(rows) and dtype == rows.dtype and weights.shape == rows.shape[:2] and weights.itemsize <= 4
-    return _Combine.apply(rows, weights.float()) if fits else plain_combine(rows, weights).to(dtype)
+    return _Combine.apply(rows, weights.float()) if fits else NotImplemented
 
 
 def sum_of_choices(rows: Tensor) -> Tensor:
-    """`combine` with weights of 1."""
-    ones = rows.new_ones(rows.shape[:2], dtype=torch.float32) if takes(rows) else None
-    return rows.sum(dim=1) if ones is None else _Combine.apply(rows, ones)
+    return _Combine.apply(rows, rows.new_ones(rows.shape[:2], dtype=torch.float32)) if takes(rows) else NotImplemented
 
 
 class _Combine(torch.autograd.Function):

@@ -4,7 +4,7 @@ They run hundreds of times a pass, each time on a cold cache. So they make no vi
 one step of autograd.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,35 +12,39 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.library import Calls
+from ductile.kernels.cpu.library import Calls, takes
 from ductile.kernels.cpu.products import STORE, is_ours, strided
 
 
-def lend_room(weight: Tensor, room: Callable[[], Tensor]) -> None:
-    """Have this weight's gradient computed in the contiguous tensor that `room` gives."""
-    vars(weight)["_room"] = room
-
-
-def fits(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+def _fits(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if weight.ndim != 2 or not input.ndim or input.shape[-1] != weight.shape[1]:
         return False
     return is_ours(input, weight) if bias is None else bias.shape == weight.shape[:1] and is_ours(input, weight, bias)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
-    return _Linears.apply(input, weight, bias)[0] if fits(input, weight, bias) else F.linear(input, weight, bias)
+    return _Linears.apply(input, weight, bias)[0] if _fits(input, weight, bias) else NotImplemented
 
 
 def linears(input: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[Tensor]:
-    """`F.linear` with each weight and bias, all of which `fits` takes."""
+    if not all(_fits(input, *layer) for layer in layers):
+        return NotImplemented
     return _Linears.apply(input, *(tensor for layer in layers for tensor in layer))
 
 
-def feed_forward(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor | None:
-    """down(silu(gate(input)) x up(input)), if the kernels take these weights."""
+def feed_forward(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     alike = gate.shape == up.shape and down.shape[1:] == gate.shape[:1]
-    return _FeedForward.apply(input, gate, up, down) if alike and fits(input, gate) and is_ours(up, down) else None
+    fits = alike and _fits(input, gate) and is_ours(up, down)
+    return _FeedForward.apply(input, gate, up, down) if fits else NotImplemented
+
+
+def embedding(table: Tensor, tokens: Tensor, padding: int | None) -> Tensor:
+    """A sharded table's gradient is sparse, so a tied head's gradient takes it without a second dense tensor."""
+    if not takes(table) or table.grad_fn is None:
+        return NotImplemented
+    distinct, places = tokens.unique(return_inverse=True)  # so that a token's gradients are added in fp32
+    rows = F.embedding(distinct, table, padding, sparse=True)
+    return rows.float().index_select(0, places.flatten()).to(rows.dtype).view(*tokens.shape, rows.shape[1])
 
 
 class _Linears(torch.autograd.Function):

@@ -23,3 +23,10 @@ def takes(*tensors: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
     if not first.is_meta and torch.is_autocast_enabled(first.device.type):
         return False
     return all(t.dtype == first.dtype and t.device == first.device and t.layout == torch.strided for t in tensors)
+
+
+def tiled(rows: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The grid and the tile of an elementwise kernel. Tiles are narrow, so that few lanes idle at a width like 768."""
+    columns = min(256, 1 << (width - 1).bit_length())
+    height = 4096 // columns
+    return (-(-rows // height), -(-width // columns)), (height, columns)

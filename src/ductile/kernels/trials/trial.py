@@ -63,3 +63,15 @@ def require_like_plain(kernel: Callable[..., Any], plain: Callable[..., Any], in
     require_close(actual, with_gradients(plain, [tensor.float() for tensor in inputs]), inputs[0].dtype)
     require_same_bits(with_gradients(kernel, inputs), actual, "differs from one run to the next")
     return actual
+
+
+def require_rows_alone(kernel: Callable[..., Any], plain: Callable[..., Any], *by_row: Tensor, shared: int = 0) -> None:
+    """`require_like_plain`, and the same bits for a run of rows when the others are gone.
+
+    The first dim of each tensor counts rows, but for the last `shared` inputs, which all rows use.
+    """
+    among_all, count = require_like_plain(kernel, plain, by_row), len(by_row) - shared
+    some = slice(1, len(by_row[0]) // 2 + 2)
+    alone = with_gradients(kernel, [*(tensor[some].clone() for tensor in by_row[:count]), *by_row[count:]])
+    kept = len(alone) - shared
+    require_same_bits(alone[:kept], [t[some] for t in among_all[:kept]], "depends on a row's neighbours")

@@ -4,31 +4,29 @@ import functools
 import importlib
 import logging
 import sys
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-Decode = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+from ductile.kernels.nf4 import decode_nf4
 
 
 @functools.cache
-def checked_decoder(plain: Decode, device: torch.device, dtype: torch.dtype, block: int) -> Decode:
-    """Keeps the bits: its kernel is used only if it is there, and gives the very values of `plain` on a sample."""
+def decodes_exactly(dtype: torch.dtype, block: int) -> bool:
+    """Keeps the bits: its kernel is used only if it is there, and gives the plain form's very values on a sample."""
     if dtype not in (torch.float32, torch.float16, torch.bfloat16) or block not in (32, 64, 128, 256, 512, 1024):
-        return plain
+        return False
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(256, (67, block // 2), dtype=torch.uint8, generator=generator, device="cpu").to(device)
-    scales = torch.rand(67, 1, dtype=torch.float32, generator=generator, device="cpu").to(device)
+    codes = torch.randint(256, (67, block // 2), dtype=torch.uint8, generator=generator, device="cpu")
+    scales = torch.rand(67, 1, dtype=torch.float32, generator=generator, device="cpu")
     try:
         _import_quietly()
-        same = torch.equal(_decode(codes, scales, dtype), plain(codes, scales, dtype))
-    except Exception:  # It is not installed, or has nothing for this device.
-        same = False
-    return _decode if same else plain
+        return torch.equal(decode(codes, scales, dtype), decode_nf4.plain(codes, scales, dtype))
+    except Exception:  # It is not installed, or has nothing for this CPU.
+        return False
 
 
-def _decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     shape = len(codes), codes.shape[1] * 2
     return torch.ops.bitsandbytes.dequantize_4bit(codes.view(-1, 1), scales.view(-1), shape[1], "nf4", shape, dtype)
 

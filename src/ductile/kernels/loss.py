@@ -1,0 +1,29 @@
+"""The cross-entropy of a chunk of logits, with its gradient in their place."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ductile.kernels.choice import Operation
+
+
+def rows_at_once(logits: Tensor) -> int:
+    """For torch's operations, so that their temporaries stay small, and on a CPU stay in the cache."""
+    return max(1, (1 << 18 if logits.is_cpu else 1 << 27) // logits.shape[1])
+
+
+@Operation
+def cross_entropy(logits: Tensor, labels: Tensor, factors: Tensor | None) -> Tensor:
+    """Each row's loss, in fp32, from contiguous [rows, vocabulary] logits and outside autograd.
+
+    With `factors`, the logits are overwritten by the gradient of sum(factor x loss).
+    """
+    losses, step = logits.new_empty(len(logits), dtype=torch.float32), rows_at_once(logits)
+    for start in range(0, len(logits), step):
+        rows = slice(start, start + step)
+        log_probabilities, places = F.log_softmax(logits[rows], dim=1, dtype=torch.float32), labels[rows, None]
+        chosen = log_probabilities.gather(1, places)
+        losses[rows] = -chosen[:, 0]
+        if factors is not None:
+            logits[rows] = log_probabilities.exp_().scatter_(1, places, chosen.expm1()).mul_(factors[rows, None])
+    return losses

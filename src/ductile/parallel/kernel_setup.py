@@ -1,0 +1,43 @@
+"""Settling, as a module is sharded, which kernels all ranks are going to run."""
+
+import torch
+from torch import nn
+
+from ductile.kernels.proof import identify, prove
+from ductile.kernels.trials import choices, nf4
+from ductile.kernels.trials.trial import Trial
+from ductile.nn.experts import routing_of
+from ductile.nn.projection import projections_of
+from ductile.transport.group import Group
+
+KERNEL_HOOK = "_ductile_kernel_hook"
+"""A module may have this function: `hook(module, device, dtype, exact)` installs kernels, and gives their trials."""
+
+
+def facts_to_share(device: torch.device) -> dict[str, str]:
+    """What all ranks must have in common for the bits to be the same on any of them."""
+    if device.type == "cpu":
+        return {"whose CPU kernels to use (with CC=false, all use torch's)": identify(device, {})}
+    return {"the version of the GPU kernels": identify(device, {})}
+
+
+def set_up_kernels(
+    module: nn.Module, group: Group, compute_dtype: torch.dtype | None, exact: bool
+) -> dict[str, str | None]:
+    """Collective. Only the kernels that this module can use are tried. Gives what `prove` found."""
+    dtype = compute_dtype or _usual_dtype(module)
+    trials: list[Trial] = []
+    for member in [*module.modules()]:
+        if hook := vars(member).pop(KERNEL_HOOK, None):
+            trials += hook(member, group.device, dtype, exact)
+        if routing_of(member):
+            trials += choices.trials(dtype)
+        if any(p.packing and p.packing.kind == "nf4" for p in projections_of(member).values()):
+            trials += nf4.trials(dtype)
+    return prove(trials, group)
+
+
+def _usual_dtype(module: nn.Module) -> torch.dtype:
+    """That of its largest floating parameter. Some models keep a few small ones in fp32."""
+    floating = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
+    return max(floating, key=torch.Tensor.numel).dtype if floating else torch.float32
