@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 import ductile
-import tests.gpu.interpreter  # noqa: F401
 from tests import tiny
+from tests.gpu import simulated
 from tests.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -25,6 +25,20 @@ def ranks():
     pool = RankPool()
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def simulated_ranks():
+    """Ranks that each have a simulated GPU. It cannot be taken out of a process again, so they are a pool apart."""
+    pool = RankPool(simulated.joined, deadline_seconds=280)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks(request):
+    """Ranks whose `group.device` is a GPU: a real one if there is one, and otherwise simulated."""
+    return request.getfixturevalue("simulated_ranks")
 
 
 @pytest.fixture(scope="session", autouse=True)

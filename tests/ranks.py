@@ -7,42 +7,51 @@ import pickle
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 
 DEADLINE_SECONDS = 150
 
 
-def _serve(connection):
+@contextmanager
+def joined(store, rank, world, backend="gloo", device="cpu"):
+    """A rank's group for one job. `store` is the path of a file to meet through."""
     import torch.distributed as dist
 
     import ductile
 
+    dist.init_process_group(backend, store=dist.FileStore(store, world), rank=rank, world_size=world)
+    with ductile.start(device) as group:
+        yield group
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _serve(connection, join):
     while True:
         try:
             store, rank, world, job = pickle.loads(connection.recv_bytes())
         except EOFError:
             return
         try:
-            function, args, kwargs = pickle.loads(job)
-            dist.init_process_group("gloo", store=dist.FileStore(store, world), rank=rank, world_size=world)
-            with ductile.start("cpu") as group:
+            with join(store, rank, world) as group:
+                function, args, kwargs = pickle.loads(job)
                 reply = pickle.dumps((True, function(group, *args, **kwargs)))
-            dist.barrier()
-            dist.destroy_process_group()
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         connection.send_bytes(reply)
 
 
 class RankPool:
-    def __init__(self):
-        self._workers = []
+    def __init__(self, join=joined, deadline_seconds=DEADLINE_SECONDS):
+        """`join` is a function like `joined`, which a new process can import."""
+        self._join, self.deadline_seconds, self._workers = join, deadline_seconds, []
 
     def run(self, world, function, *args, **kwargs):
         """Each rank's result of `function(group, *args, **kwargs)`."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < world:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, self._join), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))
@@ -58,7 +67,7 @@ class RankPool:
         for connection, rank in waiting.items():
             connection.send_bytes(pickle.dumps((store, rank, world, job)))
         results = [None] * world
-        deadline = time.monotonic() + DEADLINE_SECONDS
+        deadline = time.monotonic() + self.deadline_seconds
         while waiting:
             ready = multiprocessing.connection.wait(list(waiting), deadline - time.monotonic())
             assert ready, f"ranks {sorted(waiting.values())} hang"
