@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 import xxhash
 
 from ductile.kernels.choice import trusted
-from ductile.kernels.cpu.library import kernels_in_use
+from ductile.kernels.cpu import library
 from ductile.kernels.trials.trial import Mismatch, Trial
 from ductile.transport.group import Group
 
@@ -37,8 +38,13 @@ def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
 def identify(device: torch.device, faults: Mapping[str, str | None]) -> str:
     """The kernels that a run's bits depend on, given what `prove` found."""
     if device.type == "cpu":
-        return kernels_in_use()
+        return library.kernels_in_use()
     return f"ductile {_gpu_digest()} ({', '.join(sorted(kernel for kernel, fault in faults.items() if not fault))})"
+
+
+def lacks_a_compiler() -> bool:
+    """Whether that alone keeps the kernels from this CPU."""
+    return torch.cpu._is_avx512_bf16_supported() and os.environ.get("CC") != "false" and not library.available()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from ductile.models.deferred import DeferredLogits, deferring
 from ductile.models.packing import require_packable
 from ductile.nn.loss import IGNORED, cross_entropy_sum, head_cross_entropy_sum
 from ductile.parallel.model import ShardedModel
+from ductile.transport.device import upload
 
 
 class CausalLoss:
@@ -46,12 +47,12 @@ class CausalLoss:
         length, device = input_ids.shape[1], self._model.group.device
         wanted, packed = labels[:, 1:] != IGNORED, {}
         if positions is not None:
-            wanted, packed = wanted & (positions[:, 1:] != 0), {"position_ids": positions.to(device)}
+            wanted, packed = wanted & (positions[:, 1:] != 0), {"position_ids": upload(positions, device)}
         rows, before = wanted.nonzero(as_tuple=True)
-        places = (rows * length + before).to(device)
-        targets = labels[rows, before + 1].to(device, torch.int64)
+        places = upload(rows * length + before, device)
+        targets = upload(labels[rows, before + 1].long(), device)
         factors = torch.ones(len(rows)) if weights is None else weights[rows, before + 1]
-        factors = factors.to(device, torch.float32)
+        factors = upload(factors.float(), device)
 
         self._reset_rotaries()
         with self._model.forward_pass():
@@ -60,7 +61,7 @@ class CausalLoss:
             with deferring(self._head):
                 # No mask is needed: padding comes last, and no position sees a later one. With a mask or a cache,
                 # transformers would also stop telling documents apart by their positions.
-                ids = input_ids.to(device)
+                ids = upload(input_ids, device)
                 logits = self._model.module(input_ids=ids, use_cache=False, return_dict=True, **packed).logits
             if isinstance(logits, DeferredLogits):
                 if logits.value is None and logits.shape[:-1] == input_ids.shape:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.cpu.products import product
 from ductile.kernels.linears import linear
 from ductile.kernels.loss import cross_entropy, rows_at_once
+from ductile.kernels.matmul import product
 
 Transform = Callable[[Tensor], Tensor]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ductile.kernels.slices import pack_slices, unpack_slices
 from ductile.kernels.state import add_in_order
 from ductile.layout.piece import Shape
 from ductile.state.placement import Placement
@@ -52,7 +53,7 @@ class Bucket:
         *starts, length = _offsets([*map(math.prod, shapes)] or [n * group.world for n in slots], _WEIGHT_ALIGNMENT)
         whole = self.flat if self._in_place else torch.empty(length, dtype=compute_dtype, device=group.device)
         self._storage = whole.untyped_storage()
-        self._nbytes = self._storage.nbytes()
+        self._nbytes, self._whole = self._storage.nbytes(), whole if complete else None
         self._rows = [
             whole[a : a + group.world * n].view(group.world, n)
             for a, n in zip(starts, slots, strict=True)
@@ -84,8 +85,10 @@ class Bucket:
         if self._in_place:
             return
         self._storage.resize_(self._nbytes)
-        for rows, columns in zip(self._rows, self._columns, strict=True):
-            rows.copy_(gathered[:, columns])
+        if self._whole is None:
+            unpack_slices(gathered, self._columns, self._rows)
+        else:
+            self._whole.copy_(self.flat[: len(self._whole)])
 
     def skip(self, gathered: Tensor) -> None:
         """In place of `fill`, on a rank that does not need the weights."""
@@ -119,28 +122,15 @@ class Bucket:
 
     def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
         """Add an exchange's result to the sums. `active` says which of its ranks had a microbatch."""
-        if wanted := [row for row, counts in zip(arrived, active, strict=exact) if counts or not exact]:
-            add_in_order([(sums(), wanted)])
+        if not exact or all(active):
+            add_in_order([(sums(), arrived)])
+        elif any(active):
+            add_in_order([(sums(), [row for row, counts in zip(arrived, active, strict=True) if counts])])
 
     def _outgoing(self, gradients: Sequence[Tensor | None], exact: bool) -> Tensor:
         dtype = self.compute_dtype if exact else torch.float32
         outgoing = self.flat.new_empty(self.group.world, len(self.flat), dtype=dtype)
-        flats = [outgoing[0, :0] if gradient is None else gradient.to_dense().reshape(-1) for gradient in gradients]
-        self._pack(flats, range(self.group.world), outgoing)
-        return outgoing
-
-    def _pack(self, flats: Sequence[Tensor], ranks: range, outgoing: Tensor) -> None:
-        """One row for each of these ranks, with its slice of each flat gradient."""
         # An absent gradient travels as zeros. A sum that starts at +0 is never -0, so adding them changes no bit.
-        ends = [*(columns.start for columns in self._columns[1:]), len(self.flat)]
-        for flat, columns, end in zip(flats, self._columns, ends, strict=True) if ranks else ():
-            slots = columns.stop - columns.start
-            values = flat[ranks.start * slots : ranks.stop * slots]
-            rows, rest = divmod(len(values), slots) if slots else (0, 0)
-            if rows < len(ranks):
-                outgoing[rows:, columns].zero_()
-            if columns.stop < end:
-                outgoing[:, columns.stop : end].zero_()
-            outgoing[:rows, columns] = values[: rows * slots].view(rows, slots)
-            if rest:
-                outgoing[rows, columns][:rest] = values[rows * slots :]
+        flats = [outgoing[0, :0] if gradient is None else gradient.to_dense().reshape(-1) for gradient in gradients]
+        pack_slices(outgoing, self._columns, flats)
+        return outgoing

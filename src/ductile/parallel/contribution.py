@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.state.window_record import WORK_DTYPES
+from ductile.transport.device import download_together
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +21,11 @@ class Contribution:
     auxiliary: Tensor | None
     tally: Tensor | None
 
-    def ballot(self, ran: bool) -> list[Any]:
-        """The scalars of its `Totals`, their terms, and the length of its tally. `ran` says whether the model was
-        called."""
-        count, weight = count_and_weight(self.count, self.weight)
+    def ballot(self, ran: bool) -> tuple[list[Any], Tensor | None]:
+        """The scalars of its `Totals`, their terms and the length of its tally; and the tally, on the host.
+
+        `ran` says whether the model was called. This is a round's one host sync.
+        """
         _require_scalar(self.loss, "loss")
         if not self.loss.requires_grad:
             raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
@@ -32,21 +34,17 @@ class Contribution:
         several = isinstance(self.auxiliary, Tensor) and self.auxiliary.ndim == 1
         if self.auxiliary is not None:
             _require_scalar(self.auxiliary.sum() if several else self.auxiliary, "auxiliary loss")
-        tally = self.tally
+        loss, count, weight, auxiliary, tally = download_together(
+            self.loss, self.count, self.weight, self.auxiliary, self.tally
+        )
+        count, weight = count_and_weight(count, weight)
         if tally is not None and not (
             isinstance(tally, Tensor) and tally.ndim == 1 and len(tally) and tally.dtype in (torch.int32, torch.int64)
         ):
             raise InputError("the tally must be a vector of integers")
-        terms = [] if self.auxiliary is None else self.auxiliary.reshape(-1).tolist()
-        return [
-            weight,
-            count,
-            1,
-            self.loss.item(),
-            sum(terms, 0.0),
-            terms if several else [],
-            0 if tally is None else len(tally),
-        ]
+        terms = [] if auxiliary is None else auxiliary.reshape(-1).tolist()
+        length = 0 if tally is None else len(tally)
+        return [weight, count, 1, loss.item(), sum(terms, 0.0), terms if several else [], length], tally
 
     def objective(self) -> Tensor:
         return self.loss if self.auxiliary is None else self.loss + self.auxiliary.sum()

@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor
 
 from ductile.kernels.linears import lend_room
+from ductile.kernels.slices import pack_slices
 from ductile.kernels.state import add_in_order
 from ductile.parallel.bucket import Bucket
 from ductile.state.placement import Placement
@@ -90,8 +91,8 @@ class HostBucket(Bucket):
             self._buffer, self._lent = None, set()
             return self._shared.start(buffer, self.group)
         outgoing, rows = nothing.new_empty(world - 1, len(self.flat)), [int(peer != rank) for peer in range(world)]
-        self._pack(flats, range(rank), outgoing[:rank])
-        self._pack(flats, range(rank + 1, world), outgoing[rank:])
+        pack_slices(outgoing[:rank], self._columns, flats)
+        pack_slices(outgoing[rank:], self._columns, flats, first=rank + 1)
         return self.group.all_to_all(outgoing, rows, rows)
 
     def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:

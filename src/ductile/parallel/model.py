@@ -16,6 +16,7 @@ from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Span
 from ductile.nn.projection import adapters_of
 from ductile.parallel.base import buffer_terms, frozen_terms
+from ductile.parallel.buffer_marks import BufferMarks
 from ductile.parallel.grid import Groups
 from ductile.parallel.replicas import Replicas
 from ductile.parallel.round import Round
@@ -64,7 +65,7 @@ class ShardedModel:
         self._scales = {name: adapter.scale for name, adapter in adapters_of(module)}
         self._frozen_terms: int | None = None
         self._buffer_terms: dict[str, int] = {}
-        self._buffer_marks: dict[str, Tensor] = {}
+        self._buffer_marks: BufferMarks | None = None
 
         found = {p.name: p for bucket in self._buckets for p in bucket.placements}
         self.placements: Mapping[str, Placement] = {name: found[name] for name, _ in module.named_parameters()}
@@ -92,7 +93,7 @@ class ShardedModel:
     def forward_pass(self) -> Iterator[None]:
         """One round's forward, for code that does more than call the module: the root unit is gathered throughout."""
         round_ = self._begin(training=torch.is_grad_enabled())
-        self._buffer_marks = {name: buffer.clone() for name, buffer in self._buffers().items() if self.exact}
+        self._buffer_marks = BufferMarks(self._buffers()) if self.exact else None
         try:
             refusal = None
             try:
@@ -221,7 +222,7 @@ class ShardedModel:
                 "the model was called twice in one round. Give each call's loss to Window.backward before the next, "
                 "and run calls that are not trained under torch.no_grad()"
             )
-        self._buffer_marks = {}
+        self._buffer_marks = None
         if self._keep and (lasting := [bucket for bucket in self._buckets if bucket.lasts]):
             # A write to a piece between windows, or a round that failed on one rank, must reach all ranks.
             stale = self._between_windows and any(bucket.is_stale() for bucket in lasting)
@@ -263,13 +264,11 @@ class ShardedModel:
             raise InputError(f"the model has changed since it was sharded: {site.name} was removed")
 
     def _require_same_buffers(self) -> None:
-        now = self._buffers() if self._buffer_marks else {}
-        for name, before in self._buffer_marks.items():
-            if name not in now or not torch.equal(*(b.reshape(-1).view(torch.uint8) for b in (before, now[name]))):
-                raise InputError(
-                    f"the forward pass changed the buffer {name}, which would then depend on the microbatches that "
-                    "each rank ran. Put its module in eval mode, or shard with exact=False"
-                )
+        if self._buffer_marks and (name := self._buffer_marks.first_changed(self._buffers)):
+            raise InputError(
+                f"the forward pass changed the buffer {name}, which would then depend on the microbatches that "
+                "each rank ran. Put its module in eval mode, or shard with exact=False"
+            )
 
     def _cast_input(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._input_dtype) if self._input_dtype and tensor.is_floating_point() else tensor

@@ -54,15 +54,11 @@ class OwnerBucket(Bucket):
         return self._send(self._in_pieces.views(self._split(self.flat)), self.compute_dtype, back=False)
 
     def fill(self, gathered: Tensor) -> None:
-        if self._in_place:
-            return
+        if self._even:
+            return super().fill(gathered)
         self._storage.resize_(self._nbytes)
         # Through other tensors than `weights`, so that refilling does not look like a change in place.
-        if self._even:
-            whole = self.weights[0].new_empty(0).set_(self._storage)
-            whole.copy_(self.flat[: len(whole)])
-        else:
-            self._fill_stacks([weight.data for weight in self.weights], self._split(self.flat), gathered)
+        self._fill_stacks([weight.data for weight in self.weights], self._split(self.flat), gathered)
 
     def borrow_sums(self, sums: Tensor) -> list[Tensor]:
         """Collective. The sums of this rank's experts, shaped like `weights`. Add to them, then call `return_sums`."""

@@ -24,6 +24,7 @@ from ductile.parallel.grid import Groups, count_experts, find_experts
 from ductile.parallel.host_bucket import HostBucket
 from ductile.parallel.keeping import agree_on_keeping
 from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
+from ductile.parallel.lone_bucket import LoneBucket
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
@@ -206,7 +207,9 @@ def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit, exac
         parts = placements, first.compute_dtype, groups.data_ranks(first.placement.layer)
         if groups.runs_by_expert(first.placement.layer):
             return OwnerBucket(*parts)
-        return HostBucket(*parts, exact) if groups.all.device.type == "cpu" else Bucket(*parts)
+        if groups.all.device.type == "cpu":
+            return HostBucket(*parts, exact)
+        return LoneBucket(*parts) if parts[2].world == 1 else Bucket(*parts)
     if first.value in split.dims:
         dims = [split.dims[p.value] for p in same]
         return SlicedBucket(placements, first.compute_dtype, groups.replica, groups.tensor.world, dims)

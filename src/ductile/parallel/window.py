@@ -115,15 +115,14 @@ class Window:
                 model._require_unchanged()
                 if microbatch:
                     model._require_same_buffers()
-                vote.value = [self._scale, microbatch and microbatch.ballot(ran)]
+                mine, own_tally = microbatch.ballot(ran) if microbatch else (None, None)
+                vote.value = [self._scale, mine]
             for rank, (scale, _) in enumerate(vote.values):
                 require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
             ballots, grid, rank = [ballot for _, ballot in vote.values], model.grid, model.group.rank
             counted = self._counted(ballots)
             totals = self._totals_with(replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in counted)
-            tally = self._tally_with(
-                microbatch.tally if microbatch and rank % grid.tensor == 0 else None, {ballot[-1] for ballot in counted}
-            )
+            tally = self._tally_with(own_tally if rank % grid.tensor == 0 else None, {ballot[-1] for ballot in counted})
 
             first = rank - rank % grid.replica_ranks
             active = {inside for inside in range(grid.replica_ranks) if ballots[first + inside]}
@@ -163,7 +162,7 @@ class Window:
             return self._totals.tally
         if len(lengths := (lengths | {len(self._totals.tally)}) - {0}) > 1:
             raise InputError(f"a window's tallies must have one length, not {sorted(lengths)}")
-        added = torch.zeros(*lengths, dtype=torch.int64) if mine is None else mine.to("cpu", torch.int64, copy=True)
+        added = torch.zeros(*lengths, dtype=torch.int64) if mine is None else mine.to(torch.int64, copy=True)
         self.model.group.all_reduce(added, dist.ReduceOp.SUM)
         return tuple((added + torch.tensor(self._totals.tally or 0)).tolist())
 

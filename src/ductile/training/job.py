@@ -30,7 +30,7 @@ from ductile.training.metrics import Metrics
 from ductile.training.ownership import grid_of, resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.training.recovery import choose_checkpoint
-from ductile.training.resume import About, Position, from_checkpoint, review_changes
+from ductile.training.resume import About, Position, from_checkpoint, review_changes, review_rounding
 from ductile.training.roles import choose_roles, describe_roles, matching
 from ductile.training.trackers import check_trackers
 
@@ -65,10 +65,17 @@ class Job:
     train: Rows
     evaluation: Rows | None
     notices: list[str]
+    saved: About | None  # as the checkpoint has it
 
     @property
     def recipe(self) -> Recipe:
         return self.about.recipe
+
+    def with_kernels(self, kernels: str) -> "Job":
+        """Which kernels run is known only once they have been tried on the ranks' devices."""
+        about = replace(self.about, environment=self.about.environment | {"kernels": kernels})
+        rounding = review_rounding(self.saved, about) if self.saved else []
+        return replace(self, about=about, notices=[*self.notices, *rounding])
 
 
 def prepare(
@@ -164,6 +171,7 @@ def prepare(
         train,
         evaluation,
         notices,
+        saved if checkpoint else None,
     )
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 import transformers
 
-from ductile.kernels.cpu.library import kernels_in_use
 from ductile.transport.device import describe, has_bf16, peak_memory
 
 _RANKS_A_HOST = 8
@@ -37,9 +36,8 @@ def emulates(precision: str) -> bool:
 
 
 def environment(device: torch.device) -> dict[str, str]:
-    """What the bits depend on, apart from the recipe."""
-    facts = describe(device) | {"transformers": transformers.__version__}
-    return facts if device.type != "cpu" else facts | {"kernels": kernels_in_use()}
+    """What the bits depend on, apart from the recipe and the kernels."""
+    return describe(device) | {"transformers": transformers.__version__}
 
 
 def peak_memory_mb(device: torch.device) -> float:

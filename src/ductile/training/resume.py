@@ -99,22 +99,18 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
             f"the run cannot resume as it was: {'; '.join(changes.values())}. "
             "Undo that, use a new `output`, or pass --accept-changes"
         )
-    was = {"kernels": "torch", **saved.environment}
-    rounding = [changes.pop(key) for key in _ROUNDING if key in changes]
-    rounding += [
-        f"{key} was {before[key]} and is now {after[key]}"
-        for key in ("layout.tensor", "layout.replicas")
-        if before[key] != after[key]
-    ]
-    rounding += [
-        f"{key} was {was[key]} and is now {value}"
-        for key, value in now.environment.items()
-        if was.get(key, value) != value  # An older checkpoint records fewer facts.
-    ]
-    notices = [f"Accepted: {'; '.join(changes.values())}."] if changes else []
-    if rounding:
-        notices.append(f"From here the run equals an unbroken one only to rounding: {'; '.join(rounding)}.")
-    return notices
+    accepted = [change for key, change in changes.items() if key not in _ROUNDING]
+    return [f"Accepted: {'; '.join(accepted)}."] if accepted else []
+
+
+def review_rounding(saved: About, now: About) -> list[str]:
+    """The line to tell the user, if anything has changed that keeps a run only to rounding."""
+    keys = (*_ROUNDING, "layout.tensor", "layout.replicas")
+    before = flat_keys(saved.recipe) | {"kernels": "torch"} | saved.environment
+    after = {key: flat_keys(now.recipe)[key] for key in keys} | now.environment
+    # An older checkpoint records fewer facts.
+    changes = [f"{key} was {before[key]} and is now {new}" for key, new in after.items() if before.get(key, new) != new]
+    return [f"From here the run equals an unbroken one only to rounding: {'; '.join(changes)}."] if changes else []
 
 
 def flat_keys(recipe: Recipe) -> dict[str, Any]:

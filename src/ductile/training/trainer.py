@@ -10,6 +10,7 @@ import torch
 from ductile.checkpoint.load import load
 from ductile.data.order import Microbatch, collate
 from ductile.errors import DuctileError, NonFiniteError
+from ductile.kernels.proof import identify
 from ductile.models.causal_lm import CausalLoss
 from ductile.models.indexers import Indexers
 from ductile.models.routers import Routers
@@ -38,7 +39,7 @@ class Trainer:
     def __init__(self, job: Job, group: Group, folder: RunFolder, reporter: Reporter, guard: Guard) -> None:
         """Collective. Shards the model, and writes nothing."""
         recipe, settings = job.recipe, job.recipe.optimizer
-        self.job, self.group, self.folder, self.reporter, self.guard = job, group, folder, reporter, guard
+        self.group, self.folder, self.reporter, self.guard = group, folder, reporter, guard
         self.model = shard(
             job.module,
             group,
@@ -52,6 +53,7 @@ class Trainer:
             replicas=recipe.layout.replicas,
             tensor_degree=recipe.layout.tensor,
         )
+        self.job = job = job.with_kernels(identify(group.device, self.model.kernels))
         self.loss = CausalLoss(self.model)
         self.routers = Routers(job.module)
         self.indexers = Indexers(job.module if recipe.indexer_loss else torch.nn.Module())

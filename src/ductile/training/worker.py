@@ -17,7 +17,7 @@ import transformers
 import xxhash
 
 from ductile.errors import DamagedError, DuctileError, RankError
-from ductile.kernels.cpu.library import lacks_a_compiler
+from ductile.kernels.proof import lacks_a_compiler
 from ductile.nn.projection import projections_of
 from ductile.parallel.reduction import ReductionFailure
 from ductile.training import machine

@@ -199,3 +199,14 @@ def download(tensor: Tensor) -> Tensor:
     """A host sync. The device may be queued behind a collective, so this counts as waiting for the other ranks."""
     with waiting():
         return tensor.detach().cpu()
+
+
+def download_together(*values: Any) -> list[Any]:
+    """The values, with each tensor on the host, for one host sync in all."""
+    far = {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_cpu}
+    if far:
+        parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in far.values()]
+        arrived = download(torch.cat(parts) if parts[1:] else parts[0]).split([len(part) for part in parts])
+        for (key, like), part in zip(far.items(), arrived, strict=True):
+            far[key] = part.clone().view(like.dtype).view(like.shape)
+    return [far.get(id(value), value) for value in values]

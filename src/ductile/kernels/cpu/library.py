@@ -41,11 +41,6 @@ def kernels_in_use() -> str:
     return f"ductile {_digest()[:8]}{products}" if available() else "torch"
 
 
-def lacks_a_compiler() -> bool:
-    """Whether that alone keeps the kernels from this CPU."""
-    return torch.cpu._is_avx512_bf16_supported() and os.environ.get("CC") != "false" and not available()
-
-
 def available() -> bool:
     return bool(_kernels())
 
