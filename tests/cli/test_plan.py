@@ -88,3 +88,28 @@ def test_a_replica_that_straddles_hosts_is_charged_for_it(plan):
         for size in ("6", "8")
     )
     assert straddling["between_hosts"] > 10 * even["between_hosts"]
+
+
+def test_owners_of_several_ranks_are_charged_only_for_the_experts_that_their_pieces_cut(plan):
+    def on_four_ranks(experts, degree):
+        sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "num_hidden_layers": 1}
+        config = transformers.MixtralConfig(num_local_experts=experts, **sizes)
+        settings = f"layout.expert={degree}", "keep_gathered=false", "batch.step_rows=4"
+        return json.loads(plan(config, "--json", "--ranks", "4", *settings)[1])["layout"]
+
+    assert on_four_ranks(8, 2) == on_four_ranks(8, 4) | {"expert": 2}
+    # The busiest rank runs two of six experts either way. Half of one comes in two bf16 gathers, and its fp32 sums
+    # go there and back.
+    cut, whole, expert = on_four_ranks(6, 2), on_four_ranks(6, 4), 3 * 64 * 96
+    assert cut["within_hosts"] - whole["within_hosts"] == pytest.approx(expert / 2 * (2 * 2 + 2 * 4), abs=1)
+    assert cut["buffers"] - whole["buffers"] == pytest.approx(4 * (2 + 1) * expert, abs=1)
+    assert cut["activations"] == whole["activations"]
+    # Two experts leave two ranks idle, and the other two keep twice the rows.
+    assert on_four_ranks(2, 2)["activations"] > on_four_ranks(2, 1)["activations"]
+
+
+def test_no_listed_layout_leaves_a_rank_without_an_expert(plan):
+    config = transformers.MixtralConfig(num_local_experts=4, num_hidden_layers=1)
+    fitting = json.loads(plan(config, "--json", "--ranks", "8", "--memory", "80GB")[1])["fitting"]
+    owned = [row for row in fitting if row["expert"] > 1]
+    assert owned and all(row["expert"] * row["tensor"] == 8 // row["replicas"] <= 4 for row in owned)

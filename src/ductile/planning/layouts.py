@@ -63,11 +63,13 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
 
 
 def _layouts(sizes: Sizes, ranks: int, host_ranks: int) -> Iterator[tuple[Grid, Ownership]]:
-    """Tensor ranks stay inside a host, and no owner is empty in every layer."""
+    """Tensor ranks stay inside a host. Expert degrees above 1 divide the work alike, so only the largest is listed,
+    and only if each rank gets an expert to run."""
     for tensor in (degree for degree in sizes.tensor_degrees if host_ranks % degree == 0 == ranks % degree):
         for replicas in _divisors(ranks // tensor):
             grid = Grid(ranks, replicas, tensor)
-            for degree in (n for n in _divisors(grid.shard_ranks) if n <= max(sizes.experts.values(), default=1)):
+            enough = grid.replica_ranks <= max(sizes.experts.values(), default=0)
+            for degree in sorted({1, grid.shard_ranks if enough else 1}):
                 yield grid, choose_owners(sizes.experts, grid.shard_ranks, degree)
 
 
