@@ -19,6 +19,7 @@ from ductile.kernels.layers import rms_norm, rotate, swiglu
 from ductile.kernels.linears import embedding, feed_forward, linear
 from ductile.kernels.trials import layers, loss
 from ductile.kernels.trials.trial import Trial
+from ductile.models.attention import use_our_attention
 from ductile.models.experts import is_fused_experts
 from ductile.models.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
 from ductile.nn.experts import routing_of
@@ -36,7 +37,8 @@ def use_our_kernels(model: Any, device: torch.device, dtype: torch.dtype, exact:
                 _replace_layers(model, device)
             _watch_attention(model)
         return []
-    return [*layers.trials(dtype, _replace_layers(model, device)), *loss.trials(dtype)]
+    attention = use_our_attention(model, device, dtype, exact)
+    return [*attention, *layers.trials(dtype, _replace_layers(model, device)), *loss.trials(dtype)]
 
 
 def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float | None]]:

@@ -35,20 +35,31 @@ def keeps_documents_apart(original: Any) -> bool | None:
     """
     # Keeps the bits: this may run inside a microbatch, whose dropout must not depend on whether it did.
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model = build_on_meta(original.config, torch.float32, architecture=type(original)).eval()
-        generator = torch.Generator().manual_seed(0)
-        for module in model.modules():
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                module._parameters[name] = nn.Parameter(_made_up(parameter, generator), requires_grad=False)
-        _last_new_kind(model).register_forward_hook(_stop)
-
-        first = min(_FIRST, (position_limit(model) or _FIRST + _SECOND) - _SECOND)
-        ids = torch.arange(3, 3 + first + _SECOND)[None] % model.config.get_text_config().vocab_size
-        positions = torch.cat([torch.arange(first), torch.arange(_SECOND)])[None]
-        alone, packed = _output(model, input_ids=ids[:, first:]), _output(model, input_ids=ids, position_ids=positions)
+        model = made_up_copy(type(original), original.config)
+        ids, positions = packed_sample(model)
+        alone = output_of(model, input_ids=ids[:, -_SECOND:])
+        packed = output_of(model, input_ids=ids, position_ids=positions)
         change = (packed[tuple(slice(-size, None) for size in alone.shape)] - alone).norm() / alone.norm()
         return bool(change < 1e-4) if change.isfinite() else None  # rounding gives 1e-6, and a leak about 1
     return None
+
+
+def made_up_copy(architecture: Any, config: Any) -> Any:
+    """On the CPU, in next to no memory. Run it by `output_of`, which stops once each kind of its layers has run."""
+    model = build_on_meta(config, torch.float32, architecture=architecture).eval()
+    generator = torch.Generator().manual_seed(0)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            module._parameters[name] = nn.Parameter(_made_up(parameter, generator), requires_grad=False)
+    _last_new_kind(model).register_forward_hook(_stop)
+    return model
+
+
+def packed_sample(model: Any) -> tuple[Tensor, Tensor]:
+    """The ids and the positions of a row with a long document and a short one."""
+    first = min(_FIRST, (position_limit(model) or _FIRST + _SECOND) - _SECOND)
+    ids = torch.arange(3, 3 + first + _SECOND)[None] % model.config.get_text_config().vocab_size
+    return ids, torch.cat([torch.arange(first), torch.arange(_SECOND)])[None]
 
 
 def _last_new_kind(model: Any) -> nn.Module:
@@ -64,7 +75,7 @@ def _stop(module: nn.Module, inputs: Any, output: Any) -> None:
     raise _Reached(next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)))
 
 
-def _output(model: Any, **inputs: Tensor) -> Tensor:
+def output_of(model: Any, **inputs: Tensor) -> Tensor:
     try:
         return model(**inputs, use_cache=False, return_dict=True).logits
     except _Reached as reached:

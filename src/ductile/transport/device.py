@@ -136,6 +136,10 @@ def has_bf16(device: torch.device) -> bool:
     return _module(device).get_device_properties(device).major >= 8
 
 
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def total_memory(gpu: torch.device) -> int:
     return _module(gpu).get_device_properties(gpu).total_memory
 

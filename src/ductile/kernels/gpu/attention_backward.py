@@ -114,7 +114,9 @@ def _key_gradients(
             member, queries = tl.cast(n % GROUP, tl.int64), first + tl.arange(0, QUERIES)
             statistics = statistics_offset(row, head * GROUP + member, length, heads)
             q = load_tile(query + member * query_head, query_step, first, length, QUERIES, WIDTH, EDGE)
-            d_o = load_tile(d_out + member * VALUE_WIDTH, heads * VALUE_WIDTH, first, length, QUERIES, VALUE_WIDTH, EDGE)
+            d_o = load_tile(
+                d_out + member * VALUE_WIDTH, heads * VALUE_WIDTH, first, length, QUERIES, VALUE_WIDTH, EDGE
+            )
             scores = tl.dot(k, tl.trans(q), input_precision="ieee")
             if CAPPED:
                 scores = tanh(scores * cap_scale)

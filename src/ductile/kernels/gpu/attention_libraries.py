@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ductile.kernels.attention import Band, Options
 from ductile.kernels.gpu.launch import HALF, takes
+from ductile.transport.device import is_hopper
 
 _FLASH = "flash_attn_interface"
 
@@ -18,8 +19,7 @@ CUDNN_LENGTHS = 512
 
 def has_flash_attention_3(device: torch.device) -> bool:
     """It is made for Hopper, and ends the process on a GPU for which it has no code."""
-    installed = importlib.util.find_spec(_FLASH) is not None
-    return installed and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return importlib.util.find_spec(_FLASH) is not None and is_hopper(device)
 
 
 def flash_attention_3_takes(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options) -> bool:

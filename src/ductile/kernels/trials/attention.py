@@ -1,0 +1,108 @@
+"""The trials of attention, at a model's own head widths, so that they build the very kernels that it will run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.kernels.attention import Band, Options, attention, cudnn_attention, flash_attention_3
+from ductile.kernels.gpu import attention_libraries as libraries
+from ductile.kernels.trials.trial import (
+    Trial,
+    drawn,
+    require_close,
+    require_like_plain,
+    require_same_bits,
+    with_gradients,
+)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What a kernel is built for. The number of heads is not part of that, so tensor ranks may slice them."""
+
+    group: int  # the query heads of each key head
+    width: int
+    value_width: int
+    capped: bool
+    sinks: bool
+
+    @classmethod
+    def of(cls, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options) -> "Heads":
+        group = query.shape[1] // key.shape[1]
+        return cls(group, query.shape[3], value.shape[3], bool(options.softcap), sinks is not None)
+
+    def shapes(self, rows: int, length: int, key_heads: int = 1) -> list[tuple[int, ...]]:
+        """Of the queries, keys and values as projections give them, and of any sinks."""
+        heads = key_heads * self.group
+        parts = (heads, self.width), (key_heads, self.width), (key_heads, self.value_width)
+        return [*((rows, length, *part) for part in parts), *[(heads,)] * self.sinks]
+
+    def options(self, exact: bool) -> Options:
+        return Options(self.width**-0.5, 2.0 if self.capped else None, exact=exact)  # a cap that changes the result
+
+
+def trials(heads: Heads, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
+    """Of each kernel that is installed and is meant for such heads."""
+    empty = [torch.empty(shape, dtype=dtype, device=device) for shape in heads.shapes(1, libraries.CUDNN_LENGTHS, 2)]
+    arguments = *_arranged(*empty), heads.options(exact)
+    found = [Trial(attention.name, _ours, (heads, dtype))] if max(heads.width, heads.value_width) <= 256 else []
+    if libraries.has_flash_attention_3(device) and libraries.flash_attention_3_takes(*arguments):
+        found.append(Trial(flash_attention_3.name, _flash_attention_3, (heads, dtype, exact)))
+    if libraries.cudnn_takes(*arguments):
+        found.append(Trial(cudnn_attention.name, _cudnn, (heads, dtype)))
+    return found
+
+
+def _ours(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
+    # The first document is long enough for blocks that need no mask. Tiles are smaller in fp32.
+    length, options = 275 if dtype.itemsize == 2 else 99, heads.options(exact=True)
+    kernel, inputs = attention.on(device.type), drawn(device, dtype, *heads.shapes(1, length))
+    band = _band(device, 1, length, [length - 11, length - 10], window=length - 14)
+    require_like_plain(_within(band, options, kernel), _within(band, options, attention.plain), inputs)
+
+    inputs = drawn(device, dtype, *heads.shapes(2, 21))
+    last_row = [tensor[1:].clone() for tensor in inputs[:3]] + inputs[3:]
+    together = with_gradients(_within(_band(device, 2, 21, [8]), options, kernel), inputs)
+    alone = with_gradients(_within(_band(device, 1, 21, [8]), options, kernel), last_row)
+    require_same_bits([tensor[1:] for tensor in together[:4]], alone[:4], "depends on the other rows")
+
+
+def _flash_attention_3(device: torch.device, heads: Heads, dtype: torch.dtype, exact: bool) -> None:
+    """Many blocks of keys add to each query's gradient, so a build that does not order them fails under `exact`."""
+    length, options = 1100, heads.options(exact)
+    kernel, inputs = flash_attention_3.on(device.type), drawn(device, dtype, *heads.shapes(2, length, 2))
+    for starts in ([], [5, 6, 900]):
+        for window in (None, 700):
+            band = _band(device, 2, length, starts, window)
+            forms = _within(band, options, kernel), _within(band, options, attention.plain)
+            (require_like_plain if exact else _require_near_plain)(*forms, inputs)
+
+
+def _cudnn(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
+    length, options = libraries.CUDNN_LENGTHS, heads.options(exact=False)
+    forms = (
+        _within(_band(device, 2, length, []), options, f) for f in (cudnn_attention.on(device.type), attention.plain)
+    )
+    _require_near_plain(*forms, drawn(device, dtype, *heads.shapes(2, length, 2)))
+
+
+def _require_near_plain(kernel: Any, plain: Any, inputs: list[Tensor]) -> None:
+    require_close(with_gradients(kernel, inputs), with_gradients(plain, [t.float() for t in inputs]), inputs[0].dtype)
+
+
+def _band(device: torch.device, rows: int, length: int, starts: list[int], window: int | None = None) -> Band:
+    marks = torch.zeros(rows, length, dtype=torch.bool, device="cpu")
+    marks[:, starts] = True
+    return Band.of(rows, length, device, starts=marks, window=window)
+
+
+def _within(band: Band, options: Options, form: Any) -> Any:
+    return lambda *inputs: form(*_arranged(*inputs), band, options)
+
+
+def _arranged(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), sinks

@@ -1,0 +1,100 @@
+"""Whether our attention computes what a transformers model's own does.
+
+No config field says so: a model may add biases, overlay its mask, or pick keys by an index. So a copy runs each kind of
+its layers on the CPU, on made-up weights, with its own attention and then with ours.
+"""
+
+import copy
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.kernels.attention import attention
+from ductile.kernels.trials.attention import Heads
+from ductile.models.attention_interface import NAMES, Request, install
+from ductile.models.packing import made_up_copy, output_of, packed_sample
+from ductile.nn.experts import routing_of
+
+# Windows and chunks must be shorter than the sample to show. Feed-forwards only cost time.
+_SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34, "intermediate_size": 16, "moe_intermediate_size": 16}
+_PADDED_LENGTH = 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    heads: tuple[Heads, ...]  # each kind that the model has
+    reads_positions: bool  # whether its masks keep documents apart
+
+
+_verdicts: dict[object, Verdict | None] = {}
+
+
+def probe(model: Any) -> Verdict | None:
+    """None if the model must keep its own attention."""
+    own = model.config.get_text_config()._attn_implementation
+    if own not in (*NAMES, *NAMES.values()):
+        return None
+    key = type(model), own, model.config.to_json_string()
+    if key not in _verdicts:
+        _verdicts[key] = None
+        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            _verdicts[key] = _compare(_small_copy(model))
+    return _verdicts[key]
+
+
+def _small_copy(original: Any) -> Any:
+    config = copy.deepcopy(original.config)
+    own = {ours: theirs for theirs, ours in NAMES.items()}  # The config may be shared with a model that has ours.
+    for part in (config, text := config.get_text_config()):
+        part._attn_implementation_internal = own.get(part._attn_implementation, part._attn_implementation)
+    vars(text).update({name: min(n, size) for name, size in _SHRUNK.items() if type(n := vars(text).get(name)) is int})
+    model = made_up_copy(type(original), config)
+    if model.config.get_text_config()._attn_implementation != text._attn_implementation:
+        raise ValueError("the copy has another attention than the original")
+    # Rounding can change a router's choice, which must then change nothing.
+    for parameter in (p for module in model.modules() if routing_of(module) for p in module.parameters()):
+        parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+    return model
+
+
+def _compare(model: Any) -> Verdict | None:
+    ids, positions = packed_sample(model)
+    padding = torch.arange(_PADDED_LENGTH)[None] != 2
+    calls = [
+        {"input_ids": ids, "position_ids": positions},
+        {"input_ids": ids},
+        {"input_ids": ids[:, :_PADDED_LENGTH], "attention_mask": padding.long()},  # which its own functions serve
+    ]
+    expected = [output_of(model, **call) for call in calls]
+    heads: list[Heads] = []
+
+    def serve(request: Request) -> Tensor:
+        if (options := request.options(exact=True)) is None:
+            raise ValueError("it asks for more than our attention computes")
+        # The model's scores may be too small to show a cap, or too large to show a sink.
+        louder = replace(request, inputs=_of_all_magnitudes(request.inputs, options.scale))
+        if not _close(attention.plain(*louder.inputs, louder.sinks, louder.band, options), louder.by_own_function()[0]):
+            raise ValueError("its own function computes something else")
+        heads.append(Heads.of(*request.inputs, request.sinks, options))
+        return attention.plain(*request.inputs, request.sinks, request.band, options)
+
+    for reads_positions in (True, False):
+        with install(model, serve, reads_positions):
+            if all(_close(output_of(model, **call), out) for call, out in zip(calls, expected, strict=True)):
+                return Verdict(tuple(dict.fromkeys(heads)), reads_positions) if heads else None
+    return None
+
+
+def _of_all_magnitudes(inputs: tuple[Tensor, Tensor, Tensor], scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """From query to query, the spread of the scores grows from 0.1 to 30."""
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype) for tensor in inputs)
+    spreads = torch.logspace(-1, 1.5, query.shape[2], dtype=query.dtype)[:, None]
+    return query * spreads / (scale * query.shape[3] ** 0.5), key, value
+
+
+def _close(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() < 1e-4 * theirs.norm())  # Rounding gives 1e-6.
