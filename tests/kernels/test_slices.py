@@ -23,9 +23,7 @@ def test_each_row_has_its_ranks_piece_of_each_tensor_and_zeros_elsewhere(name, r
         columns.append(slice(expected.shape[1], expected.shape[1] + pieces.shape[1]))
         flats.append((whole[:0] if absent else whole).to(on.device))
         expected = torch.cat([expected, pieces, torch.zeros(ranks, gap)], dim=1)
-    expected = torch.nn.functional.pad(expected, (0, int(not expected.numel()))).to(
-        sent
-    )  # a bucket is never empty
+    expected = torch.nn.functional.pad(expected, (0, int(not expected.numel()))).to(sent)  # a bucket is never empty
     rows = torch.full_like(expected, torch.nan, device=on.device)
     on(pack_slices)(rows, columns, flats)
     assert torch.equal(rows.cpu(), expected)

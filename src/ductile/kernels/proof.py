@@ -21,9 +21,12 @@ def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
         return {}
     mine = [(trial.kernel, _fault(trial, group.device)) for trial in dict.fromkeys(trials)]
     faults: dict[str, str | None] = {}
-    for theirs in group.gather(mine):
+    everyones = group.gather(mine)
+    common = set.intersection(*({kernel for kernel, _ in theirs} for theirs in everyones))
+    for theirs in everyones:
         for kernel, fault in theirs:
-            faults[kernel] = faults.get(kernel) or fault
+            missing = None if kernel in common else f"only some ranks have {kernel}"
+            faults[kernel] = faults.get(kernel) or fault or missing
     failed = {kernel: fault for kernel, fault in faults.items() if fault}
     trusted[group.device.type] = (trusted.get(group.device.type, set()) | faults.keys()) - failed.keys()
     if failed and group.rank == 0:

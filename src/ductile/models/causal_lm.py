@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ductile.models.attention_interface import upload_positions
 from ductile.models.deferred import DeferredLogits, deferring
 from ductile.models.packing import require_packable
 from ductile.nn.loss import IGNORED, cross_entropy_sum, head_cross_entropy_sum
@@ -47,7 +48,7 @@ class CausalLoss:
         length, device = input_ids.shape[1], self._model.group.device
         wanted, packed = labels[:, 1:] != IGNORED, {}
         if positions is not None:
-            wanted, packed = wanted & (positions[:, 1:] != 0), {"position_ids": upload(positions, device)}
+            wanted, packed = wanted & (positions[:, 1:] != 0), {"position_ids": upload_positions(positions, device)}
         rows, before = wanted.nonzero(as_tuple=True)
         places = upload(rows * length + before, device)
         targets = upload(labels[rows, before + 1].long(), device)

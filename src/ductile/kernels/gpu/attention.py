@@ -24,7 +24,7 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-# Forward and backward, by the bytes of a value and the largest width. Keeps the bits: these are never tuned at run time.
+# Forward and backward, by the bytes of a value and the largest width. Keeps the bits: nothing is tuned at run time.
 _TILES = {
     (2, 64): (_Tiles(128, 64, 8, 3), _Tiles(64, 64, 4, 3)),
     (2, 128): (_Tiles(128, 64, 8, 3), _Tiles(128, 64, 8, 3)),
