@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ductile.kernels import layers, linears
+from ductile.kernels import layers, linears, updates
 from ductile.kernels.cpu import library, products
 from ductile.kernels.cpu.adapted import AdaptedProduct
 from ductile.kernels.cpu.attention import NativeAttention
@@ -22,10 +22,9 @@ from ductile.kernels.state import add_in_order
 from ductile.nn import nf4
 from ductile.nn.loss import head_cross_entropy_sum
 from ductile.nn.projection import Adapter, Projection
-from ductile.optim import muon
 from ductile.optim.newton_schulz import orthogonalise
 from ductile.optim.norm import tensor_norms
-from ductile.state.options import Muon, Role
+from ductile.state.options import Muon
 from tests.toy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.skipif(
@@ -284,18 +283,16 @@ def test_nf4_is_decoded_to_the_same_bits(block):
     assert torch.equal(decode_nf4.kernel(*inputs), decode_nf4.plain(*inputs))
 
 
-@pytest.mark.parametrize(
-    "options", [Muon(), Muon(nesterov=False), Muon(form="sgd"), Muon(form="sgd", dampening=0.3, nesterov=False)]
-)
-def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, options):
+@pytest.mark.parametrize(("kept", "ahead"), [(0.05, 0.05), (0.05, None), (1.0, 1.0), (0.7, 1.0), (0.7, None)])
+def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, kept, ahead):
     start, parts = torch.randn(4, 3001) * torch.logspace(-41, 3, 3001), drawn(3, 3001)
 
     def run():
         sums, weight, gradient, momentum = start.clone()
         add_in_order([(sums, parts)])
         direction = torch.empty_like(parts[0])
-        muon._direction(muon.MuonParameter(weight, gradient, momentum, False, Role()), slice(None), options, direction)
-        muon._apply(weight, direction, 0.013, 0.07, False)
+        updates.move_momentum([updates.MomentumPiece(momentum, gradient, direction, 0.3, kept)], 0.95, ahead)
+        updates.apply_updates([updates.UpdatePiece(weight, direction, None, 0.013, 0.07)], False)
         norms = torch.tensor(
             tensor_norms([sums, gradient[:40], torch.full((5000,), 1.999)], alone), dtype=torch.float64
         )

@@ -21,3 +21,43 @@ def product(
         return torch.mm(left, right, out=out)
     added, beta = (left.new_empty(()), 0) if added is None else (added, beta)
     return torch.addmm(added, left, right, beta=beta, alpha=alpha, out=out)
+
+
+@Operation
+def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
+    """`product`, where the result is symmetric, so that a kernel may compute half of it."""
+    return product.plain(left, right, added, beta=beta, alpha=alpha)
+
+
+@Operation
+def batched_product(
+    left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float = 1.0, symmetric: bool = False
+) -> Tensor:
+    """`product` or `symmetric_product` of each matrix of a batch. No matrix's bits depend on the others.
+
+    Keeps the bits: cuBLAS chooses its kernel by the size of a batch and by the operands' alignment. So each matrix gets
+    a matmul of its own, on fresh copies.
+    """
+    out = left.new_empty(*left.shape[:2], right.shape[2])
+    for index, result in enumerate(out):
+        term = None if added is None else added[index].clone()
+        result.copy_(product.plain(left[index].clone(), right[index].clone(), term, beta=beta, alpha=alpha))
+    return out
+
+
+@Operation
+def normalised_wide(matrix: Tensor, floor: float) -> Tensor:
+    """A copy, transposed if it is tall, and divided by its Frobenius norm or by `floor` if that is larger.
+
+    Keeps the bits: a fresh copy is aligned the same way on every layout.
+    """
+    x = matrix.clone(memory_format=torch.contiguous_format)
+    x.div_(torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).clamp_(min=floor))
+    return x.T if len(x) > x.shape[1] else x
+
+
+@Operation
+def normalise_batch(matrices: Tensor, floor: float) -> None:
+    """Divide each matrix, in place, by its Frobenius norm or by `floor`. No matrix's bits depend on the others."""
+    for matrix in matrices:
+        matrix.copy_(normalised_wide.plain(matrix.reshape(1, -1), floor).view_as(matrix))

@@ -3,12 +3,19 @@
 No two tensors that one call writes may overlap. Each kernel gives the very bits of its plain form.
 """
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ductile.kernels.choice import Operation
 from ductile.layout.chunks import chunks
+from ductile.transport.device import upload
+
+SCALED_BITS = 28  # For a norm, magnitudes are scaled to below 2**28, so that a block of squares is below 2**62.
+LOW_BITS = 31  # as in cpu/state.c
+_BLOCK = 64
 
 Addition = tuple[Tensor, Sequence[Tensor] | Tensor]
 """Sums, and the parts to add to them. One tensor stands for its rows, and takes the host less time than a list."""
@@ -21,3 +28,52 @@ def add_in_order(additions: Sequence[Addition]) -> None:
         for total, *chunked in chunks(sums, *parts):
             for part in chunked:
                 total.add_(part)
+
+
+@Operation
+def divide(pieces: Sequence[Tensor], divisor: float) -> None:
+    """In place, by the divisor as it is rounded to each piece's dtype, which is fp32 or fp64."""
+    for piece in pieces:
+        piece.div_(piece.new_full((), divisor))  # By a Python number, CUDA would multiply by the reciprocal.
+
+
+@Operation
+def clamp(pieces: Sequence[Tensor], limit: float) -> None:
+    """In place, to [-limit, limit]. The pieces hold no NaN."""
+    for piece in pieces:
+        piece.clamp_(-limit, limit)
+
+
+@Operation
+def largest_magnitudes(pieces: Sequence[Tensor]) -> Tensor:
+    """[pieces] in fp64. It is infinite for a piece that holds a NaN, and 0 for an empty one."""
+    ends = [torch.stack(torch.aminmax(piece)) if piece.numel() else piece.new_zeros(2) for piece in pieces]
+    return torch.stack([pair.double() for pair in ends]).abs().nan_to_num(math.inf, math.inf).amax(dim=1)
+
+
+def shift_of(largest: float, dtype: torch.dtype) -> int:
+    """The power of two that takes this magnitude just below 2**SCALED_BITS, but whose own value is finite."""
+    return min(SCALED_BITS - math.frexp(largest)[1], largest_shift(dtype))
+
+
+def largest_shift(dtype: torch.dtype) -> int:
+    return 1023 if dtype == torch.float64 else 127
+
+
+@Operation
+def sum_squares(pieces: Sequence[Tensor], largest: Tensor) -> Tensor:
+    """For each piece, the sum of the integer parts of (x * 2**shift)**2, with the `shift_of` its whole tensor's largest
+    magnitude; 0 if that is infinite. Gives [pieces, 2] in int64, and a sum is (first << LOW_BITS) + second."""
+    sums = torch.zeros(len(pieces), 2, dtype=torch.int64, device=largest.device)
+    # As `shift_of`, on the bits of fp64, so that the host need not wait for the magnitudes.
+    limits = upload(torch.tensor([largest_shift(piece.dtype) for piece in pieces], device="cpu"), largest.device)
+    shifts = (SCALED_BITS + 1022 - (largest.view(torch.int64) >> 52)).minimum(limits)
+    for piece, factor, total in zip(pieces, ((shifts + 1023) << 52).view(torch.float64), sums, strict=True):
+        for (part,) in chunks(piece):
+            scaled = (part if part.dtype == torch.float64 else part.float()) * factor
+            squares = scaled.mul_(scaled).to(torch.int64)
+            if rest := len(squares) % _BLOCK:
+                squares = torch.nn.functional.pad(squares, (0, _BLOCK - rest))
+            blocks = squares.view(-1, _BLOCK).sum(dim=1)
+            total += torch.stack([blocks >> LOW_BITS, blocks & (2**LOW_BITS - 1)]).sum(dim=1)
+    return sums.mul_((largest < math.inf).unsqueeze(1))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ductile.layout.piece import Piece
 
 EXCHANGE_ELEMENTS = 1 << 24
+GPU_EXCHANGE_ELEMENTS = 1 << 26  # A smaller batch would leave a GPU waiting for launches.
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,48 @@
-"""Orthogonalising one whole matrix."""
+"""Orthogonalising whole matrices."""
+
+import itertools
 
 import torch
 from torch import Tensor
 
-from ductile.kernels.cpu.products import is_ours, product, symmetric_product
+from ductile.kernels.matmul import batched_product, normalise_batch, normalised_wide, product, symmetric_product
 from ductile.state.options import Coefficients, Muon
 
 _MIN_NORM = 1e-7
 # Squaring the matrix squares its condition number, so the Gram form goes back to the matrix after this many steps.
 _GRAM_STEPS = (2, 3)
-_BAND = 192
+_LARGE_SIDE = 2048  # If both sides are this long, one matrix's matmuls fill a GPU.
+
+
+def orthogonalise_all(matrices: Tensor, options: Muon) -> None:
+    """In place, each matrix in the last two dims. A GPU takes small ones as one batch.
+
+    Keeps the bits: the choice follows from a matrix's shape, and not from how many there are.
+    """
+    if matrices.is_cpu or min(matrices.shape[-2:]) >= _LARGE_SIDE:
+        for index in itertools.product(*map(range, matrices.shape[:-2])):
+            matrices[index].copy_(orthogonalise(matrices[index], options))
+        return
+    if matrices.stride(-1) > matrices.stride(-2):  # The matmuls read either order, so no copy need transpose.
+        matrices = matrices.mT
+    *counts, rows, columns = matrices.shape
+    x = matrices.new_empty(torch.Size(counts).numel(), rows, columns)
+    x.view_as(matrices).copy_(matrices)
+    normalise_batch(x, _MIN_NORM)
+    x = _iterate(x.mT, options).mT if rows > columns else _iterate(x, options)
+    matrices.copy_(x.unflatten(0, counts))
 
 
 def orthogonalise(matrix: Tensor, options: Muon) -> Tensor:
     """Newton-Schulz iterations in the matrix's dtype."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    # Keeps the bits: a fresh copy is aligned the same way on every layout, and each matrix gets products of its own.
-    # Our own kernel reads either order as fast, so for it nothing is transposed.
-    if tall and is_ours(matrix):
-        x = matrix.clone(memory_format=torch.contiguous_format).T
-    else:
-        x = (matrix.T if tall else matrix).clone(memory_format=torch.contiguous_format)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    x = x.div_(torch.linalg.vector_norm(x, dtype=wide).clamp_(min=_MIN_NORM))
+    x = _iterate(normalised_wide(matrix, _MIN_NORM), options)
+    return x.T if len(matrix) > matrix.shape[1] else x
+
+
+def _iterate(x: Tensor, options: Muon) -> Tensor:
+    """On a wide matrix of norm 1, or a batch of them."""
     schedule = [options.coefficients[min(step, len(options.coefficients) - 1)] for step in range(options.steps)]
-    if options.gram and x.shape[1] > 1.5 * x.shape[0]:
+    if options.gram and x.shape[-1] > 1.5 * x.shape[-2]:
         first, later = _GRAM_STEPS
         x = _gram_steps(x, schedule[:first])
         for start in range(first, len(schedule), later):
@@ -32,12 +50,12 @@ def orthogonalise(matrix: Tensor, options: Muon) -> Tensor:
     else:
         for coefficients in schedule:
             x = _gram_steps(x, [coefficients])
-    return x.T if tall else x
+    return x
 
 
 def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
     """Each step is X = (a + Z)X with Z = bA + cAA and A = XX'. Several share one product with the wide X."""
-    gram = _symmetric(x, x.T)
+    gram = _symmetric(x, x.mT)
     a, b, c = schedule[0]
     z = _symmetric(gram, gram, gram, b, c)
     lead, rest = a, z  # the steps so far are lead + rest, kept apart so that the identity costs no precision
@@ -45,26 +63,20 @@ def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
         half = _symmetric(gram, z, gram, a)
         gram = _symmetric(z, half, half, a)
         a, z = next_a, _symmetric(gram, gram, gram, b, c)
-        lead, rest = lead * a, _symmetric(z, rest, rest, a).add_(z, alpha=lead)
-    return product(rest, x, x, beta=lead) if x.is_contiguous() else product(x.T, rest.T, x.T, beta=lead).T
+        lead, rest = lead * a, _add(_symmetric(z, rest, rest, a), z, lead)
+    multiply = product if x.ndim == 2 else batched_product
+    return multiply(rest, x, x, beta=lead) if x.is_contiguous() else multiply(x.mT, rest.mT, x.mT, beta=lead).mT
 
 
 def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
-    """beta x added + alpha x left right, where that is symmetric, as all polynomials in one Gram matrix are.
-
-    A CPU computes it a band of rows at a time, from the diagonal on, and mirrors the rest.
-    """
-    if is_ours(left, right):
+    """beta x added + alpha x left right, where that is symmetric, as all polynomials in one Gram matrix are."""
+    if left.ndim == 2:
         return symmetric_product(left, right, added, beta=beta, alpha=alpha)
-    size = len(left)
-    added = left.new_empty(()).expand(size, size) if added is None else added
-    if not left.is_cpu or size < 2 * _BAND:
-        return torch.addmm(added, left, right, beta=beta, alpha=alpha)
-    out = left.new_empty(size, size)
-    for start in range(0, size, _BAND):
-        band, stop = slice(start, start + _BAND), start + _BAND
-        part = torch.addmm(added[band, start:], left[band], right[:, start:], beta=beta, alpha=alpha)
-        out[band, start:] = part
-        if stop < size:
-            out[stop:, band] = part[:, _BAND:].T
-    return out
+    return batched_product(left, right, added, beta=beta, alpha=alpha, symmetric=True)
+
+
+def _add(total: Tensor, term: Tensor, factor: float) -> Tensor:
+    if total.ndim == 2:
+        return total.add_(term, alpha=factor)
+    # Keeps the bits: `alpha=` may round otherwise in a kernel's tail, and a batch's size decides what lies there.
+    return total.add_(term.to(torch.promote_types(term.dtype, torch.float32)) * factor)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -11,10 +11,12 @@ import xxhash
 from torch import Tensor
 
 from ductile.errors import InputError, nearest, require_same
-from ductile.optim.adamw import adamw_update
-from ductile.optim.clip import clip_gradients
+from ductile.kernels import updates
+from ductile.optim import muon_plan
+from ductile.optim.clip import start_clipping
+from ductile.optim.kernel_setup import set_up_step_kernels
 from ductile.optim.muon import MuonParameter, muon_update
-from ductile.optim.muon_plan import Matrix, plan_exchanges
+from ductile.optim.muon_exchange import Exchange, exchange_of
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.window import Gradients
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState, require_same_options
@@ -49,6 +51,7 @@ class Optimizer:
         self.model = model
         self._states: dict[str, ParameterState] = {}
         self._updates = 0  # begun. By this another thread can tell whether the state that it reads is at rest.
+        self._lengths = {name: len(placement.piece.span) for name, placement in model.placements.items()}
         self._plan = functools.lru_cache(maxsize=4)(self._make_plan)
         with model.group.together() as vote:
             self.options = OptimizerOptions(adamw, muon, clip if isinstance(clip, Clip) else Clip(norm=clip), masters)
@@ -61,6 +64,7 @@ class Optimizer:
                 raise InputError("Muon has settings but no parameters: give some the role Role('muon')")
             vote.value = _digest(self.options, self.roles)
         vote.agreed("the optimizer's settings or roles")
+        set_up_step_kernels(model, self.options, self.roles)
 
     @torch.no_grad()
     def step(self, gradients: Gradients, *, lr_factor: float = 1.0) -> float:
@@ -75,29 +79,31 @@ class Optimizer:
             vote.value = [lr_factor, _digest(sorted(gradients.pieces))]
         vote.agreed("the learning rate or which gradients are present")
         model._drop_kept()
-        lengths = {name: len(p.piece.span) for name, p in model.placements.items() if name in gradients.pieces}
-        pieces = {name: gradients.pieces[name][:length] for name, length in lengths.items()}
-        norm = clip_gradients(pieces, options.clip, model._replica)
+        pieces = {name: self._held(name, gradients.pieces[name]) for name in self._lengths if name in gradients.pieces}
+        norm, factors = start_clipping(pieces, options.clip, model._replica)
 
         self._updates += 1
+        self._tick(pieces)
+        for_adamw = []
         for_muon: dict[Group, dict[str, MuonParameter]] = defaultdict(dict)
-        for name, gradient in pieces.items():
-            state = self._states[name] = self._ticked(name)
-            tensors = {kind: tensor[: lengths[name]] for kind, tensor in state.tensors.items()}
-            weight, role = tensors.get("master", model.pieces[name][: lengths[name]]), self.roles[name]
+        for (name, gradient), factor in zip(pieces.items(), factors, strict=True):
+            state, role, stored = self._states[name], self.roles[name], self._held(name, model.pieces[name])
+            tensors = {kind: self._held(name, tensor) for kind, tensor in state.tensors.items()}
+            weight, copy = (tensors["master"], stored) if "master" in tensors else (stored, None)
             if options.muon and role.kind == "muon":
-                momentum = tensors[f"{options.muon.form}_momentum"]
-                for_muon[model._groups[name]][name] = MuonParameter(weight, gradient, momentum, state.clock == 1, role)
+                momentum, shape = tensors[f"{options.muon.form}_momentum"], model.placements[name].piece.shape
+                parameter = MuonParameter(weight, gradient, momentum, copy, factor, state.clock == 1, shape, role)
+                for_muon[model._groups[name]][name] = parameter
             else:
+                moments = tensors["exp_avg"], tensors["exp_avg_sq"], tensors.get("max_exp_avg_sq")
                 decay = options.adamw.weight_decay if role.decay else 0.0
-                adamw_update(weight, gradient, tensors, state.clock, options.adamw, options.adamw.lr * lr_factor, decay)
+                for_adamw.append(updates.AdamWPiece(weight, gradient, *moments, copy, factor, state.clock, decay))
+        adamw = options.adamw
+        updates.adamw(for_adamw, updates.AdamWRule(adamw.lr * lr_factor, adamw.betas, adamw.eps, adamw.cautious))
         for group, parameters in for_muon.items():  # An owner's experts stay among its own ranks.
             assert options.muon
-            plan = self._plan(tuple(parameters), group.world)
+            plan = self._plan(tuple(parameters), group.rank, group.world)
             muon_update(parameters, plan, options.muon, options.muon.lr * lr_factor, group)
-        for name in pieces:
-            if (master := self._states[name].tensors.get("master")) is not None:
-                model.pieces[name].copy_(master)
         return norm
 
     def record(self, device: torch.device | str | None = None) -> OptimizerRecord:
@@ -154,18 +160,44 @@ class Optimizer:
                 name, "the device of its gradient and its own", gradient.device, self.model.pieces[name].device
             )
 
-    def _ticked(self, name: str) -> ParameterState:
-        if state := self._states.get(name):
-            return replace(state, clock=state.clock + 1)
-        piece = self.model.pieces[name]
-        tensors: dict[str, Tensor] = {
-            kind: piece.to(dtype, copy=True) if kind == "master" else torch.zeros_like(piece, dtype=dtype)
-            for kind, dtype in self.options.state_dtypes(self.model.placements[name], self.roles[name]).items()
-        }
-        return ParameterState(1, tensors)
+    def _held(self, name: str, piece: Tensor) -> Tensor:
+        """Without the padding."""
+        return piece if piece.numel() == self._lengths[name] else piece[: self._lengths[name]]
 
-    def _make_plan(self, names: tuple[str, ...], world: int) -> list[list[Matrix]]:
-        return plan_exchanges([(name, self.model.placements[name].piece) for name in names], world)
+    def _tick(self, names: Iterable[str]) -> None:
+        """Advance these parameters' clocks, and make the state of those that have none, in a few launches."""
+        ticked = {}
+        zeros: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        masters: dict[torch.dtype, dict[Tensor, Tensor]] = defaultdict(dict)
+        for name in names:
+            if state := self._states.get(name):
+                ticked[name] = ParameterState(state.clock + 1, state.tensors)
+                continue
+            piece, dtypes = (
+                self.model.pieces[name],
+                self.options.state_dtypes(self.model.placements[name], self.roles[name]),
+            )
+            ticked[name] = ParameterState(1, {kind: torch.empty_like(piece, dtype=dtypes[kind]) for kind in dtypes})
+            for kind, tensor in ticked[name].tensors.items():
+                if kind == "master":
+                    masters[piece.dtype][tensor] = piece
+                else:
+                    zeros[tensor.dtype].append(tensor)
+        for tensors in zeros.values():
+            torch._foreach_zero_(tensors)
+        for sources in masters.values():
+            torch._foreach_copy_([*sources], [*sources.values()])
+        self._states.update(ticked)
+
+    def _make_plan(self, names: tuple[str, ...], rank: int, world: int) -> list[Exchange]:
+        pieces = [(name, self.model.placements[name].piece) for name in names]
+        budget = (
+            muon_plan.EXCHANGE_ELEMENTS if self.model.group.device.type == "cpu" else muon_plan.GPU_EXCHANGE_ELEMENTS
+        )
+        return [
+            exchange_of(matrices, self.roles, rank, world)
+            for matrices in muon_plan.plan_exchanges(pieces, world, budget)
+        ]
 
 
 def _digest(*values: object) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ductile.kernels.proof import identify, prove
-from ductile.kernels.trials import choices, nf4, slices
+from ductile.kernels.trials import choices, nf4, slices, state
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
 from ductile.transport.group import Group
@@ -25,7 +25,7 @@ def set_up_kernels(
 ) -> dict[str, str | None]:
     """Collective. Only the kernels that this module can use are tried. Gives what `prove` found."""
     dtype = compute_dtype or _usual_dtype(module)
-    trials = slices.trials(dtype)
+    trials = slices.trials(dtype) + state.sum_trials(dtype)
     for member in [*module.modules()]:
         if hook := vars(member).pop(KERNEL_HOOK, None):
             trials += hook(member, group.device, dtype, exact)

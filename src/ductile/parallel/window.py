@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ductile.errors import InputError, StateError, nearest, require_same
+from ductile.kernels.state import divide
 from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.bucket import Bucket
 from ductile.parallel.contribution import Contribution, count_and_weight
@@ -223,14 +224,14 @@ class Window:
             raise InputError("a window of no microbatches has no mean")
         sums = self.finish_sums()
         weight, limits = sums.totals.weight, torch.finfo(self._dtype)
-        divisor = self._scale * weight
-        for flat in sums.pieces.values():
-            if not weight:
-                flat.zero_()
-            elif limits.tiny <= divisor <= limits.max:
-                flat.div_(flat.new_tensor(divisor))  # by a Python number, CUDA would multiply by the reciprocal
-            else:
+        pieces, divisor = [*sums.pieces.values()], self._scale * weight
+        if limits.tiny <= divisor <= limits.max:
+            divide(pieces, divisor)
+        elif weight:
+            for flat in pieces:
                 flat.copy_(flat.double() / self._scale / weight)
+        elif pieces:
+            torch._foreach_zero_(pieces)
         return Gradients(sums.pieces, sums.totals)
 
     def header(self) -> WindowHeader:

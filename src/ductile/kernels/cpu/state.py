@@ -1,6 +1,7 @@
 """Passes over flat tensors that have kernels. The bits are those of the torch code, so ranks may even mix the two."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,3 +26,16 @@ def add_in_order(additions: Sequence[state.Addition]) -> None:
         else:
             state.add_in_order.plain([(sums, parts)])
     calls.run()
+
+
+def sum_squares(pieces: Sequence[Tensor], largest: Tensor) -> Tensor:
+    sums, calls, others = largest.new_zeros(len(pieces), 2, dtype=torch.int64), Calls(), []
+    for index, (piece, magnitude) in enumerate(zip(pieces, largest.tolist(), strict=True)):
+        if 0 < magnitude < math.inf and are_flat([piece]):
+            calls.add("sum_squares", piece, piece.numel(), 2.0 ** state.shift_of(magnitude, piece.dtype), sums[index])
+        elif 0 < magnitude < math.inf:
+            others.append(index)
+    calls.run()
+    if others:
+        sums[others] = state.sum_squares.plain([pieces[index] for index in others], largest[others])
+    return sums

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ductile.kernels.gpu.launch import FLOATS, launch
-from ductile.kernels.gpu.tables import are_flat, my_stretch, over_table, read, scalar, table, write
-from ductile.kernels.state import Addition
+from ductile.kernels.gpu.launch import FLOATS, HALF, launch
+from ductile.kernels.gpu.tables import are_flat, my_stretch, over_table, read, scalar, table, tables, widened, write
+from ductile.kernels.state import LOW_BITS, SCALED_BITS, Addition, largest_shift
 
 
 def add_in_order(additions: Sequence[Addition]) -> Any:
@@ -53,3 +53,115 @@ def add_parts(table, rows, width, SUMS: tl.constexpr, PARTS: tl.constexpr, BLOCK
         _add(row, count, at, stop, SUMS, PARTS, BLOCK, True)
     for at in range(ragged, stop, BLOCK):
         _add(row, count, at, stop, SUMS, PARTS, BLOCK, False)
+
+
+def divide(pieces: Sequence[Tensor], divisor: float) -> Any:
+    if not (are_flat(zip(pieces)) and all(piece.dtype not in HALF for piece in pieces)):
+        return NotImplemented
+    for work in tables(([piece], [divisor]) for piece in pieces):
+        launch(divide_or_clamp, work.grid, *work.arguments, *work.types, True, **work.options)
+    return None
+
+
+def clamp(pieces: Sequence[Tensor], limit: float) -> Any:
+    if not are_flat(zip(pieces)):
+        return NotImplemented
+    for work in tables(([piece], [limit]) for piece in pieces):
+        launch(divide_or_clamp, work.grid, *work.arguments, *work.types, False, **work.options)
+    return None
+
+
+@triton.jit
+def _change(row, at, stop, TYPE: tl.constexpr, DIVIDE: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
+    values = read(row, at, stop, TYPE, BLOCK, WHOLE)
+    by = scalar(row + 1, values.dtype)
+    if not DIVIDE:
+        values = tl.minimum(tl.maximum(values, -by), by)
+    elif TYPE.is_fp64():
+        values = values / by
+    else:
+        values = tl.div_rn(values, by)  # In fp32, `/` is approximate.
+    write(row, at, stop, values, TYPE, BLOCK, WHOLE)
+
+
+@over_table
+def divide_or_clamp(
+    table, rows, width, TYPE: tl.constexpr, DIVIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+):
+    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    for at in range(start, ragged, BLOCK):
+        _change(row, at, stop, TYPE, DIVIDE, BLOCK, True)
+    for at in range(ragged, stop, BLOCK):
+        _change(row, at, stop, TYPE, DIVIDE, BLOCK, False)
+
+
+def largest_magnitudes(pieces: Sequence[Tensor]) -> Any:
+    if not are_flat(zip(pieces)):
+        return NotImplemented
+    bits = pieces[0].new_zeros(len(pieces), dtype=torch.int64)  # of fp64, whose magnitudes are ordered as their bits
+    for work in tables(([piece], [index]) for index, piece in enumerate(pieces)):
+        launch(find_largest, work.grid, *work.arguments, bits, *work.types, **work.options)
+    return bits.view(torch.float64)
+
+
+@triton.jit
+def _larger(largest, values):
+    return tl.maximum(largest, tl.where(values == values, tl.abs(values), float("inf")))
+
+
+@over_table
+def find_largest(table, rows, width, bits, TYPE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    largest = widened(tl.zeros([BLOCK], TYPE))
+    for at in range(start, ragged, BLOCK):
+        largest = _larger(largest, read(row, at, stop, TYPE, BLOCK, True))
+    for at in range(ragged, stop, BLOCK):
+        largest = _larger(largest, read(row, at, stop, TYPE, BLOCK, False))
+    found = tl.max(largest).to(tl.float64).to(tl.int64, bitcast=True)
+    tl.atomic_max(bits + scalar(row + 1, tl.int32), found, sem="relaxed")
+
+
+def sum_squares(pieces: Sequence[Tensor], largest: Tensor) -> Any:
+    if not are_flat(zip(pieces)):
+        return NotImplemented
+    sums, bits = largest.new_zeros(len(pieces), 2, dtype=torch.int64), largest.contiguous().view(torch.int64)
+    for work in tables(([piece], [index, largest_shift(piece.dtype)]) for index, piece in enumerate(pieces)):
+        launch(add_squares, work.grid, *work.arguments, bits, sums, *work.types, SCALED_BITS, LOW_BITS, **work.options)
+    return sums
+
+
+@triton.jit
+def _squares(values, factor):
+    scaled = values * factor.to(values.dtype)
+    return (scaled * scaled).to(tl.int64)
+
+
+@over_table
+def add_squares(
+    table,
+    rows,
+    width,
+    largest_bits,
+    sums,
+    TYPE: tl.constexpr,
+    SCALED_BITS: tl.constexpr,
+    LOW_BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+):
+    tl.static_assert(BLOCKS <= 1 << (63 - 2 * SCALED_BITS))  # the squares that a lane can add
+    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    index = scalar(row + 1, tl.int32)
+    exponent = tl.load(largest_bits + index) >> 52
+    if exponent < 2047:  # It is finite.
+        shift = tl.minimum(SCALED_BITS + 1022 - exponent, scalar(row + 2, tl.int64))
+        factor = ((shift + 1023) << 52).to(tl.float64, bitcast=True)
+        lanes = tl.zeros([BLOCK], tl.int64)
+        for at in range(start, ragged, BLOCK):
+            lanes += _squares(read(row, at, stop, TYPE, BLOCK, True), factor)
+        for at in range(ragged, stop, BLOCK):
+            lanes += _squares(read(row, at, stop, TYPE, BLOCK, False), factor)
+        # Keeps the bits: integer atomics give the same sum in any order.
+        low = tl.sum(lanes & ((1 << LOW_BITS) - 1))
+        tl.atomic_add(sums + 2 * index, tl.sum(lanes >> LOW_BITS) + (low >> LOW_BITS), sem="relaxed")
+        tl.atomic_add(sums + 2 * index + 1, low & ((1 << LOW_BITS) - 1), sem="relaxed")

@@ -112,7 +112,12 @@ def read(address, at, stop, TYPE: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.c
     else:
         inside = tl.arange(0, BLOCK) < (stop - at).to(tl.int32)
         values = tl.load(_block(address, at, TYPE, BLOCK, False), inside, other=0.0)
-    if tl.float64 != TYPE:
+    return widened(values)
+
+
+@triton.jit
+def widened(values):
+    if not values.dtype.is_fp64():
         values = values.to(tl.float32)
     return values
 

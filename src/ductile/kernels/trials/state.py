@@ -10,14 +10,19 @@ from ductile.kernels import state
 from ductile.kernels.choice import Operation
 from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_same_bits
 
-# Whole blocks and a rest, the same at an odd address, nothing, and less than a block.
-_PIECES = (slice(0, 4133), slice(4141, 6200), slice(6208, 6208), slice(6208, 6213))
-_LENGTH = 6224
+# Whole blocks and a rest, the same at an odd address, nothing, and a few denormals.
+_PIECES = (slice(0, 4133), slice(4141, 6200), slice(6208, 6208), slice(6256, 6259))
+_LENGTH = 6272
 
 
 def sum_trials(dtype: torch.dtype) -> list[Trial]:
     """For gradients that are computed in this dtype."""
-    return [Trial("add_in_order", _try_adding, (dtype,))]
+    return [Trial("add_in_order", _try_adding, (dtype,)), Trial("divide", _try_dividing)]
+
+
+def norm_trials(clamps: bool) -> list[Trial]:
+    trials = [Trial("largest_magnitudes", _try_largest), Trial("sum_squares", _try_squares)]
+    return [*trials, Trial("clamp", _try_clamping)] if clamps else trials
 
 
 def buffers(*dtypes: torch.dtype) -> list[Tensor]:
@@ -46,3 +51,32 @@ def require_plain_bits(
 def _try_adding(device: torch.device, dtype: torch.dtype) -> None:
     inputs = buffers(torch.float32, *[dtype] * 5)
     require_plain_bits(state.add_in_order, device, inputs, lambda rows: [[(sums, parts) for sums, *parts in rows]])
+
+
+def _try_dividing(device: torch.device) -> None:
+    require_plain_bits(state.divide, device, buffers(torch.float32), lambda rows: [_firsts(rows), 4093.0])
+
+
+def _try_clamping(device: torch.device) -> None:
+    require_plain_bits(state.clamp, device, buffers(torch.float32), lambda rows: [_firsts(rows), 0.3])
+
+
+def _try_largest(device: torch.device) -> None:
+    (values,) = buffers(torch.float32)
+    values[_PIECES[1].start + 9] = torch.nan
+    require_plain_bits(state.largest_magnitudes, device, [values], lambda rows: [_firsts(rows)])
+
+
+def _try_squares(device: torch.device) -> None:
+    def totals(sum_squares: Callable[..., Tensor], values: Tensor) -> list[int]:
+        halves = sum_squares([values[piece] for piece in _PIECES], largest.to(values.device)).tolist()
+        return [(high << state.LOW_BITS) + low for high, low in halves]
+
+    (values,) = buffers(torch.float32)
+    largest = state.largest_magnitudes.plain([values[piece] for piece in _PIECES])
+    if totals(state.sum_squares.on("gpu"), values.to(device)) != totals(state.sum_squares.plain, values):
+        raise Mismatch("it differs from its plain form")
+
+
+def _firsts(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [row[0] for row in rows]
