@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 DEMO := $(BIN)/ductile train examples/speeches.yaml output=runs/demo
 
-.PHONY: install demo test test-slow soak lint benchmarks
+.PHONY: install demo test test-slow soak launches lint benchmarks
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ test-slow: install
 
 soak: install
 	$(BIN)/python -m tests.soak
+
+launches: install
+	@$(BIN)/python -m tests.gpu.launches
 
 lint: install
 	$(BIN)/ruff check .

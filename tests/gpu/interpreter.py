@@ -48,6 +48,8 @@ def install():
     import triton.language as tl
     from triton.runtime import interpreter as engine
 
+    if not isinstance(tl.sum, engine.InterpretedFunction):
+        raise RuntimeError("Triton was imported before its interpreter was chosen. Import this module first")
     _repair_arithmetic()
     _supply_libdevice()
     _do_setup_once()

@@ -18,17 +18,20 @@ or what cuBLAS and NCCL themselves compute.
 
 import functools
 import os
+from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+import ductile
 from ductile.transport import device
 from tests import ranks
 from tests.gpu.simulated import kernels, memory, nccl, operators, runtime
 from tests.gpu.simulated.counts import counting
 from tests.gpu.simulated.kernels import only_counting
 
-__all__ = ["counting", "install", "joined", "only_counting"]
+__all__ = ["counting", "first_of", "install", "joined", "only_counting"]
 
 
 @functools.cache
@@ -44,6 +47,18 @@ def install():
 
 
 def joined(store, rank, world):
-    """For a `RankPool`."""
+    """For a `RankPool`. A lone rank has no process group, so it is free to use `first_of`."""
     install()
-    return ranks.joined(store, rank, world, "nccl", "cuda")
+    return ductile.start("cuda") if world == 1 else ranks.joined(store, rank, world, "nccl", "cuda")
+
+
+@contextmanager
+def first_of(world):
+    """The group of rank 0 among that many ranks, which all act as copies of it. Only for counting."""
+    install()
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=world)
+    try:
+        with ductile.start("cuda") as group:
+            yield group
+    finally:
+        dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Counting kernel launches, host syncs and collectives."""
 
+import copy
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -24,6 +25,12 @@ class Counts:
     @property
     def syncs(self):
         return self.sync_sites.total()
+
+    def __sub__(self, other):
+        difference = copy.deepcopy(self)
+        for name, counter in vars(difference).items():
+            counter.subtract(getattr(other, name))
+        return difference
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import inspect
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 
 from tests.gpu.simulated import counts, memory
 
@@ -49,11 +50,8 @@ def install():
             setattr(dist, name, functools.partial(_collective, name, getattr(dist, name), *parts))
     for name in ("isend", "irecv", "send", "recv"):
         setattr(dist, name, functools.partial(_between_hosts, getattr(dist, name)))
-    init_process_group, new_group, all_reduce = (
-        dist.init_process_group,
-        dist.new_group,
-        dist.distributed_c10d.all_reduce,
-    )
+    init_process_group, new_group = dist.init_process_group, dist.new_group
+    dist.Backend.backend_capability["fake"].append("sim")
 
     def start(backend, *args, device_id=None, **options):
         init_process_group("gloo" if backend == "nccl" else backend, *args, **options)

@@ -30,6 +30,8 @@ def install():
                 library.impl(qualified, functools.partial(_view, name, overload), "PrivateUse1")
         else:
             library.impl(qualified, functools.partial(_call, name, overload), "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # As with CUDA, `parameter.data = ...` may change the device.
+        library.impl("_has_compatible_shallow_copy_type", lambda old, new: not (old.is_meta or new.is_meta), key)
     F.scaled_dot_product_attention = functools.partial(_attention, F.scaled_dot_product_attention)
 
 
