@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 from ductile.kernels import layers, linears, updates
 from ductile.kernels.cpu import library, products
-from ductile.kernels.cpu.adapted import AdaptedProduct
 from ductile.kernels.cpu.attention import NativeAttention
+from ductile.kernels.cpu.projection import AdaptedProduct
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
 from ductile.kernels.nf4 import decode_nf4
 from ductile.kernels.state import add_in_order

@@ -1,6 +1,7 @@
 """Decoding NF4 blocks. Every kernel gives the very bits of the plain form."""
 
 import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -25,6 +26,19 @@ CODEBOOK = (
     0.7229568362236023,
     1.0,
 )
+
+
+@dataclass(frozen=True)
+class Words:
+    """Contiguous NF4 words that start on a block. A block is a power of two, and it and a line are multiples of 32."""
+
+    codes: Tensor
+    scales: Tensor
+    codebook: Tensor
+    outputs: int
+    inputs: int
+    block: int
+    transposed: bool
 
 
 @Operation

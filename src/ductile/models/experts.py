@@ -1,7 +1,7 @@
-"""The fused experts of transformers models, run one expert at a time through transformers' experts hook."""
+"""The fused experts of transformers models, run through transformers' experts hook."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from ductile.kernels.experts import Gate
 from ductile.nn.experts import Routing
 from ductile.nn.projection import Projection
 from ductile.nn.seeds import derive_seed
@@ -41,6 +42,22 @@ def route_experts(model: Any) -> None:
                 {n: b.float() for n, b in owner._buffers.items() if n in SELECTION_BIASES and b is not None}
             )
         model.set_experts_implementation(_IMPLEMENTATION)
+
+
+def activation_of(module: Any) -> Callable[[Tensor], Tensor]:
+    """What fused experts do between their two projections."""
+    return module._apply_gate if module.has_gate else module.act_fn
+
+
+def likely_gates(module: Any) -> Iterator[Gate]:
+    """The forms that this may have, going by the module's settings. Only a sample can show which it is, if any."""
+    halves: Any = ("apart" if module.is_concatenated else "interleaved") if module.has_gate else None
+    yield from (Gate(activation, halves) for activation in ("silu", "gelu_tanh", "relu_squared"))
+    numbers = {name: float(value) for name, value in vars(module).items() if type(value) in (int, float)}
+    for limit in (value for name, value in numbers.items() if name.endswith("limit") and halves):
+        yield from (Gate("silu", halves, limit=limit, limit_after=after) for after in (False, True))
+        for alpha in (value for name, value in numbers.items() if name.endswith("alpha")):
+            yield Gate("silu", halves, alpha, limit, offset=1.0)
 
 
 def fill_hash_tables(model: nn.Module, seed: int) -> None:
@@ -80,5 +97,5 @@ def _is_plain(module: Any) -> bool:
 
 def _expert(module: Any, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
     up, down = module.projections.values()
-    activate = module._apply_gate if module.has_gate else module.act_fn
+    activate = activation_of(module)
     return down(weights, activate(up(weights, rows, module.training, once=True)), module.training, once=True)

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from ductile.kernels.cpu.sdpa import unwatched, with_fast_attention
+from ductile.kernels.experts import Gate
 from ductile.kernels.layers import rms_norm, rotate, swiglu
 from ductile.kernels.linears import embedding, feed_forward, linear
 from ductile.kernels.trials import layers, loss
 from ductile.kernels.trials.trial import Trial
 from ductile.models.attention import use_our_attention
-from ductile.models.experts import is_fused_experts
+from ductile.models.experts import activation_of, is_fused_experts, likely_gates
 from ductile.models.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
 from ductile.nn.experts import routing_of
 from ductile.parallel.unit import default_units
@@ -66,9 +67,10 @@ def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float |
                 use_our_linear(module)
             elif module._modules.keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
-            elif routing_of(module) and hasattr(module, "_apply_gate") and shown(_gates_by_swiglu, module):
-                vars(module)["_apply_gate"] = functools.partial(_gate, module)
-                vars(module)["routing"].gated = is_fused_experts(module) and bool(module.has_gate)
+            elif (routing := routing_of(module)) and is_fused_experts(module):
+                routing.gate = shown(_gate_of, module)
+                if routing.gate == Gate():
+                    vars(module)["_apply_gate"] = functools.partial(_gate, module)
             elif forward := _with_our_rotary(type(module).forward):
                 vars(module)["forward"] = types.MethodType(forward, module)
         for module in layer.modules():
@@ -160,8 +162,9 @@ def _gate(module: Any, gate_up: Tensor) -> Tensor:
     return type(module)._apply_gate(module, gate_up) if out is NotImplemented else out
 
 
-def _gates_by_swiglu(module: Any) -> bool:
-    return not [*module.buffers()] and _same(module._apply_gate, swiglu.plain, [(18, 64)])
+def _gate_of(module: Any) -> Gate | None:
+    same = (gate for gate in likely_gates(module) if _same(activation_of(module), gate, [(18, 64)]))
+    return None if [*module.buffers()] else next(same, None)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ductile.errors import InputError
+from ductile.kernels.routing import count_values
 from ductile.models.experts import HASH_TABLE, SELECTION_BIASES
 from ductile.nn.experts import balance_term, bias_step, routing_of
 from ductile.parallel.unit import default_units
+from ductile.transport.device import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,11 @@ class _Layer:
         return not hasattr(self.router, HASH_TABLE)
 
     @property
+    def kind(self) -> object:
+        """Equal for layers that score as many experts in the same way."""
+        return self.count, type(self.router), repr(getattr(self.router, "score_fn", None))
+
+    @functools.cached_property
     def scoring(self) -> Callable[[Tensor], Tensor] | None:
         """From logits to probabilities, by the function that the router's own forward calls. None if unclear."""
         called = inspect.unwrap(type(self.router).forward).__code__.co_names if self.router else ()
@@ -53,6 +61,7 @@ class Routes:
     """What the routers did in one forward pass, by layer."""
 
     chosen: dict[_Layer, Tensor] = field(default_factory=dict)
+    weights: dict[_Layer, Tensor] = field(default_factory=dict)
     logits: dict[_Layer, Tensor] = field(default_factory=dict)
 
 
@@ -90,8 +99,7 @@ class Routers:
 
         def note_choices(layer: _Layer, _: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
             given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs
-            # Some routers turn a choice of no expert into one of any expert, with no weight.
-            routes.chosen[layer] = given["top_k_index"].where(given["top_k_weights"] != 0, layer.count)
+            routes.chosen[layer], routes.weights[layer] = given["top_k_index"], given["top_k_weights"].detach()
 
         def note_logits(layer: _Layer, _: nn.Module, args: Any, output: Any) -> None:
             outputs = output if isinstance(output, tuple) else (output,)
@@ -110,29 +118,43 @@ class Routers:
             yield routes
 
     def tally(self, routes: Routes, tokens: Tensor) -> Tensor:
-        """How often each expert was chosen, layer after layer, by the tokens that the mask keeps."""
-        kept = tokens.flatten().cpu()
-        counts = [
-            routes.chosen[layer].cpu()[kept].flatten().bincount(minlength=layer.count)[: layer.count]
-            if layer in routes.chosen
-            else torch.zeros(layer.count, dtype=torch.int64)
-            for layer in self._layers
-        ]
-        return torch.cat(counts)
+        """How often each expert was chosen, layer after layer, by the tokens that the mask keeps.
+
+        It is counted on the routers' device for all layers together. With a mask on the host, the host does not wait.
+        """
+        *firsts, total = itertools.accumulate((layer.count for layer in self._layers), initial=0)
+        ran = {layer: first for layer, first in zip(self._layers, firsts, strict=True) if layer in routes.chosen}
+        if not ran:
+            return torch.zeros(total, dtype=torch.int64)
+        chosen, weights = (torch.cat([seen[layer] for layer in ran], dim=1) for seen in (routes.chosen, routes.weights))
+        columns = [(first, layer.count) for layer, first in ran.items() for _ in range(routes.chosen[layer].shape[1])]
+        offsets, counts = upload(torch.tensor(columns), chosen.device).T
+        # Some routers turn a choice of no expert into one of any expert, with no weight.
+        counted = upload(tokens.reshape(-1, 1), chosen.device) & (weights != 0) & (chosen >= 0) & (chosen < counts)
+        return count_values((chosen + offsets).where(counted, total).flatten().int(), total)
 
     def balance(self, routes: Routes, tokens: Tensor, tally: Tensor) -> Tensor:
         """The mean of the layers' balance terms over those tokens."""
         self.require(balance=True, bias=False)
-        positions, terms = tokens.flatten().nonzero()[:, 0], []
-        for layer, counts in zip(self._layers, self._by_layer(tally), strict=True):
+        batches: dict[object, list[_Layer]] = {}
+        for layer in self._layers:
             if layer in routes.chosen and layer not in routes.logits:
                 raise InputError(
                     f"the router of layer {layer.number} does not show its logits, which a balancing loss needs"
                 )
-            if (logits := routes.logits.get(layer)) is not None and layer.learned and (scoring := layer.scoring):
-                logits = logits.index_select(0, positions.to(logits.device)).float()
-                terms.append(balance_term(scoring(logits), counts.to(logits.device)))
-        return torch.stack(terms).mean()
+            if layer in routes.logits and layer.learned:
+                # A GPU scores like routers together, to save launches. A CPU keeps one layer's scores in its cache.
+                batches.setdefault(layer if routes.logits[layer].is_cpu else layer.kind, []).append(layer)
+        device = next(iter(routes.logits.values()), tally).device
+        positions, terms = upload(tokens.flatten().nonzero()[:, 0], device), []
+        counts = dict(zip(self._layers, self._by_layer(upload(tally, device)), strict=True))
+        for layers in batches.values():
+            scoring = layers[0].scoring
+            assert scoring
+            logits = torch.stack([routes.logits[layer] for layer in layers]).index_select(1, positions).float()
+            probabilities = scoring(logits.flatten(0, 1)).view(logits.shape)
+            terms.append(balance_term(probabilities, torch.stack([counts[layer] for layer in layers])))
+        return torch.cat(terms).mean()
 
     def loads(self, tally: Sequence[int]) -> dict[int, list[int]]:
         """A window's tally, by layer number."""
@@ -143,7 +165,7 @@ class Routers:
         """Once a step, on every rank: towards the experts that the window used less than the mean."""
         for layer, counts in zip(self._layers, self._by_layer(torch.tensor(tally)), strict=True):
             if (bias := layer.bias) is not None:
-                bias.add_(bias_step(counts).to(bias).view(bias.shape) * rate)
+                bias.add_(upload(bias_step(counts).to(bias.dtype).view(bias.shape) * rate, bias.device))
 
     def _by_layer(self, tally: Tensor) -> Sequence[Tensor]:
         return tally.split([layer.count for layer in self._layers])

@@ -4,6 +4,7 @@
 [groups, outputs]. A weight is (q - zero) x scale.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -54,16 +55,23 @@ class AwqFormat:
         }
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
-        """One matrix, as [outputs, inputs]. The product is taken in fp32, and rounded once."""
+        """One matrix as [outputs, inputs], or a stack of them. The product is taken in fp32, and rounded once."""
         packed = words["qweight"].view(-1, self.group, outputs // 8)
-        shifts = torch.tensor(_NIBBLES, dtype=torch.int32, device=packed.device) * 4
+        shifts = _shifts(packed.device)
 
         def unpack(tensor: Tensor) -> Tensor:
             return (tensor[..., None] >> shifts).bitwise_and_(15).flatten(-2).float()
 
-        zeros, scales = unpack(words["qzeros"])[:, None], words["scales"].view(PRECISIONS[self.scales]).float()[:, None]
+        zeros = unpack(words["qzeros"]).view(-1, 1, outputs)
+        scales = words["scales"].view(PRECISIONS[self.scales]).float().view(-1, 1, outputs)
         out = packed.new_empty(len(packed), self.group, outputs, dtype=dtype)
         step = max(1, (_CPU_ELEMENTS if packed.is_cpu else 1 << 26) // (self.group * outputs))
         for q, zero, scale, part in zip(*(t.split(step) for t in (packed, zeros, scales, out)), strict=True):
             part.copy_(unpack(q).sub_(zero).mul_(scale))
-        return out.view(inputs, outputs).T
+        return out.view(*words["qweight"].shape[:-1], outputs).mT
+
+
+@functools.cache
+def _shifts(device: torch.device) -> Tensor:
+    """Once, because a copy to a GPU makes the host wait."""
+    return torch.tensor(_NIBBLES, dtype=torch.int32, device=device) * 4

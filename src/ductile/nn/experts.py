@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ductile.kernels.experts import ExpertStack, Gate
 from ductile.kernels.layers import combine
 from ductile.nn.projection import projections_of
 
@@ -18,12 +19,19 @@ class Routing:
 
     def __init__(self, module: nn.Module, expert: Expert) -> None:
         self.module, self.expert = module, expert
-        self.gated = False  # an expert is known to be its module's two projections, with `swiglu` between them
+        self.gate: Gate | None = None  # if an expert is known to be its module's two projections with this between
         self.visit: Callable[[Tensor, Tensor], Tensor] = self._visit_here  # sharding replaces this
 
     def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         # Keeps the bits: a token's experts are added in the order of its choices, wherever they ran.
         return combine(self.visit(tokens, chosen), weights, tokens.dtype)
+
+    def stack(self, stacks: Mapping[str, Tensor], dtype: torch.dtype) -> ExpertStack | None:
+        """These experts as a kernel takes them, if their form is known."""
+        if self.gate is None:
+            return None
+        up, down = (p.bound(stacks, dtype, self.module.training) for p in projections_of(self.module).values())
+        return ExpertStack(up, self.gate, down, dtype)
 
     def _visit_here(self, tokens: Tensor, chosen: Tensor) -> Tensor:
         """[tokens, choices, width]: the output of each chosen expert."""
@@ -70,10 +78,11 @@ def routing_of(module: nn.Module) -> Routing | None:
 def balance_term(probabilities: Tensor, counts: Tensor) -> Tensor:
     """E x sum over experts of (choices a token) x (mean probability). An even router gives the choices a token.
 
-    `probabilities` is [tokens, E], and `counts` says how often those tokens chose each expert.
+    `probabilities` is [tokens, E], and `counts` says how often those tokens chose each expert. With layers as a first
+    dim of both, it gives a term for each.
     """
-    tokens, experts = probabilities.shape
-    return experts * (probabilities.sum(dim=0) * counts).sum() / max(tokens, 1) ** 2
+    tokens, experts = probabilities.shape[-2:]
+    return experts * (probabilities.sum(dim=-2) * counts).sum(dim=-1) / max(tokens, 1) ** 2
 
 
 def bias_step(counts: Tensor) -> Tensor:

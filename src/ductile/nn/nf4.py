@@ -15,8 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.cpu.matrices import Words
-from ductile.kernels.nf4 import codebook, decode_nf4
+from ductile.kernels.nf4 import Words, codebook, decode_nf4
 from ductile.layout.piece import Shape
 
 BLOCK = 64
@@ -61,11 +60,20 @@ class Nf4Format:
         return None
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
-        """One matrix, as [outputs, inputs]."""
-        values = decode_nf4(words["codes"], words["scales"].view(torch.float32), dtype).view(self.runs, -1)
-        offset = int(words["offset"].view(torch.int32)) if self.windows else 0
-        values = values[:, offset : offset + outputs * inputs // self.runs]
-        return values.reshape(inputs, outputs).T if self.transposed else values.reshape(outputs, inputs)
+        """One matrix as [outputs, inputs], or a stack of them."""
+        codes, scales, length = words["codes"], words["scales"], outputs * inputs // self.runs
+        experts = codes.shape[:-2]
+        values = decode_nf4(codes.flatten(0, -2), scales.flatten(0, -2).view(torch.float32), dtype)
+        values = values.view(*experts, self.runs, -1)
+        if self.windows and experts:
+            offsets = words["offset"].view(torch.int32)[:, 0]
+            values = values.unfold(2, length, 1)[torch.arange(len(values), device=values.device), :, offsets]
+        else:
+            offset = int(words["offset"].view(torch.int32)) if self.windows else 0
+            values = values[..., offset : offset + length]
+        if self.transposed:
+            return values.reshape(*experts, inputs, outputs).mT
+        return values.reshape(*experts, outputs, inputs)
 
 
 def block_scales(values: Tensor, block: int) -> Tensor:

@@ -2,18 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ductile.kernels.cpu.adapted import AdaptedProduct, Terms
-from ductile.kernels.cpu.library import takes
-from ductile.kernels.cpu.matrices import Matrix, Words
-from ductile.kernels.cpu.products import is_ours
+from ductile.kernels.nf4 import Words
+from ductile.kernels.projection import Factors, Weight, project
 from ductile.layout.piece import Shape
 from ductile.nn.awq import AwqFormat
 from ductile.nn.nf4 import Nf4Format
@@ -91,9 +88,9 @@ class Projection:
         )
 
     def matrix(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """[outputs, inputs], without the adapters, from one expert's slice of each parameter."""
+        """[outputs, inputs], without the adapters, from one expert's slice of each parameter; or a stack, from all."""
         if self.packing is None:
-            return (weights[self.weight].T if self.transposed else weights[self.weight]).to(dtype)
+            return (weights[self.weight].mT if self.transposed else weights[self.weight]).to(dtype)
         decoded = weights.decoded if isinstance(weights, SharedWeights) else {}
         if (self.weight, dtype) not in decoded:
             words = {part: weights[name] for part, name in self.words.items()}
@@ -107,68 +104,35 @@ class Projection:
         words = {part: weights[name] for part, name in self.words.items()}
         return self.packing.for_products(words, self.outputs, self.inputs)
 
-    def stack(self, stacks: Mapping[str, Tensor], training: bool) -> Matrix | None:
-        """All of an owner's experts, if the experts' kernel can apply this projection."""
-        adapter, *others = self.adapters or (None,)
-        if self.bias in stacks or others or (adapter and (adapter.half is not None or (training and adapter.dropout))):
-            return None
-        factors = [stacks[name] for name in self.names_of(adapter)] if adapter else []
-        floating = [*factors, *([] if self.packing else [stacks[self.weight]])]
-        if any(tensor.dtype != torch.bfloat16 for tensor in floating):
-            return None
-        weight = self.packed(stacks) if self.packing else floating[-1].mT if self.transposed else floating[-1]
-        if weight is None:
-            return None
-        return Matrix(weight, factors[0], factors[1], adapter.scale) if adapter else Matrix(weight)
+    def bound(self, weights: Mapping[str, Tensor], dtype: torch.dtype, training: bool, *, once: bool = False) -> Weight:
+        """With its tensors, for rows of that dtype.
 
-    def stack_gradients(self, gradients: Mapping[str, Tensor]) -> list[Tensor | None]:
-        """Those of the values, of A and of B."""
-        factors = self.names_of(self.adapters[0]) if self.adapters else ("", "")
-        return [gradients.get(name) for name in (self.weight, *factors)]
+        `once` promises that an expert uses the weight nowhere else, so its gradient can go straight to its sums.
+        """
+        kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
+        stored = [weights[name] for name in self.words.values() or [self.weight]]
+        sums = None
+        # Keeps the bits: sums take a gradient in the weight's own dtype, so only if no cast lies in between.
+        if once and isinstance(kept, SharedWeights) and stored[0].dtype == dtype:
+            sums = functools.partial(kept.sums.__getitem__, self.weight)
+        return Weight(
+            self.outputs,
+            self.inputs,
+            stored,
+            functools.partial(self.matrix, kept, dtype),
+            self.transposed,
+            weights.get(self.bias) if self.bias else None,
+            [self._factors(adapter, weights, training) for adapter in self.adapters],
+            functools.partial(self.packed, kept),
+            sums,
+        )
 
     def __call__(self, weights: Mapping[str, Tensor], rows: Tensor, training: bool, *, once: bool = False) -> Tensor:
-        """`once` promises that an expert uses the weight nowhere else, so its gradient can go straight to its sums."""
-        bias, adapters = weights.get(self.bias) if self.bias else None, self.adapters
-        kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
-        decode = functools.partial(self.matrix, kept, rows.dtype)
-        base = [*(weights[name] for name in self.words.values() or [self.weight]), *([] if bias is None else [bias])]
-        if rows.ndim == 2 and is_ours(rows) and all(takes(tensor, dtype=tensor.dtype) for tensor in base):
-            factors, scale = [None, None], 1.0
-            if adapters and adapters[0].half is None and not (training and adapters[0].dropout):
-                found: list[Any] = [weights[name] for name in self.names_of(adapters[0])]
-                if is_ours(*found):
-                    factors, scale, adapters = found, adapters[0].scale, adapters[1:]
-            # Keeps the bits: sums take a gradient in the weight's own dtype, so only if no cast lies in between.
-            direct = once and not self.packing and weights[self.weight].dtype == rows.dtype
-            sums = functools.partial(kept.sums.__getitem__, self.weight) if isinstance(kept, SharedWeights) else None
-            terms = Terms(lambda: self.packed(kept) or decode(), scale, sums if direct else None, self.transposed)
-            out = AdaptedProduct.apply(rows, None if self.packing else decode(), bias, *factors, terms)
-        elif self.packing is None:
-            out = F.linear(rows, decode(), bias)
-        else:
-            out = _PackedProduct.apply(rows, bias, decode)
-        for adapter in adapters:
-            a, b = (weights[name] for name in self.names_of(adapter))
-            narrow = F.linear(F.dropout(rows.to(a.dtype), adapter.dropout, training), a)
-            if adapter.half is None and a.dtype == out.dtype:
-                out.addmm_(narrow, b.T, alpha=adapter.scale)
-            else:
-                out[:, self.outputs_of(adapter)].add_(F.linear(narrow, b), alpha=adapter.scale)
-        return out
+        return project(rows, self.bound(weights, rows.dtype, training, once=once))
 
-
-class _PackedProduct(torch.autograd.Function):
-    """Decodes again in backward, so that no floating copy of the weight outlives a product."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, bias: Tensor | None, decode: Callable[[], Tensor]) -> Tensor:
-        ctx.decode = decode
-        return F.linear(rows, decode(), bias)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        for_rows, for_bias, _ = ctx.needs_input_grad
-        return d_out @ ctx.decode().to(d_out.dtype) if for_rows else None, d_out.sum(dim=0) if for_bias else None, None
+    def _factors(self, adapter: Adapter, weights: Mapping[str, Tensor], training: bool) -> Factors:
+        (a, b), outputs = self.names_of(adapter), None if adapter.half is None else self.outputs_of(adapter)
+        return Factors(weights[a], weights[b], adapter.scale, adapter.dropout if training else 0.0, outputs)
 
 
 class _ProjectedLinear(nn.Module):

@@ -31,6 +31,7 @@ from ductile.parallel.graph_runner import GraphRunner
 from ductile.parallel.kernel_runner import KernelRunner
 from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.route import Route
+from ductile.transport.device import download
 from ductile.transport.group import Group
 
 
@@ -77,6 +78,7 @@ class Dispatch:
         self._forward_owed, self._backward_owed = True, False
         self._kept: tuple[Route, GraphRunner | KernelRunner] | None = None
         self._accumulator: Accumulator | None = None
+        self._valid_choices: tuple[Tensor, int] | None = None  # and how many there were in all
 
     def visit(self, tokens: Tensor, chosen: Tensor, part: int = 0) -> Tensor:
         """Collective. [tokens, choices, width]: the output of each chosen expert, for that part of a microbatch."""
@@ -90,6 +92,12 @@ class Dispatch:
         # Keeps the bits: dropout in an expert follows the stream of the rows' own microbatch, wherever it runs.
         seed = int(torch.randint(2**62, (), device="cpu")) + part
         return _Visit.apply(anchor, tokens, chosen, seed, self)
+
+    def require_valid_choices(self) -> None:
+        """A host sync. Where forward makes none, a choice of no expert shows only as a NaN until this is called."""
+        if self._valid_choices and download(self._valid_choices[0]) != self._valid_choices[1]:
+            last = self._boundaries[-1] - 1
+            raise InputError(f"the router of layer {self._layer} chose an expert outside 0 to {last}")
 
     def finish_forward(self) -> None:
         if self._forward_owed:
@@ -108,10 +116,15 @@ class Dispatch:
         keep = self._training and (self._backward_owed or not self._recompute)
         kernel = KernelRunner.of(self._routing, self._stacks, self._dtype)
         runner = kernel or GraphRunner(self._routing.expert, self._stacks, self._trained, self._layer, self._first)
-        where = self._peers, self._boundaries, self._layer
-        route = Route(*where, tokens.to(self._dtype), chosen, seed, exact=self._exact, by_places=bool(kernel))
+        # An only owner keeps these very tokens for backward, and the model may change its own in place.
+        tokens = tokens.to(self._dtype, copy=keep and self._peers.world == 1)
+        route = Route(self._peers, self._boundaries, tokens, chosen, seed, exact=self._exact, by_places=bool(kernel))
         self._kept, self._forward_owed = (route, runner) if keep else None, False
-        return route.send_home(runner.forward(route, keep))
+        results = route.send_home(runner.forward(route, keep))
+        self._valid_choices = route.valid_choices, chosen.numel()
+        if route.refused:  # only now that the other ranks have been served
+            self.require_valid_choices()
+        return results
 
     def _backward(self, d_out: Tensor | None) -> Tensor:
         assert self._kept and self._accumulator
@@ -121,13 +134,11 @@ class Dispatch:
         if d_out is not None:
             accumulator.reached.update(p.name for bucket in trained for p in bucket.placements)
         arrived = route.send_out(d_out)
-        results = torch.empty_like(arrived)  # An idle rank's rows stay unset, and it drops them.
         idle = {source for source, rank in enumerate(self._sources) if rank not in accumulator.active}
-        wanted = [group for group in route.groups if group.source not in idle or not self._exact]
         gradients = {bucket: _gradient_stacks(bucket, accumulator) for bucket in trained}
         stacks = {self._names[p.name]: s for b in trained for p, s in zip(b.placements, gradients[b], strict=True)}
         # Keeps the bits: in the runner or after the exchange, each sum grows by one microbatch at a time, in order.
-        runner.backward(route, wanted, arrived, results, stacks, adding=self._adding, idle=idle)
+        results = runner.backward(route, arrived, stacks, adding=self._adding, idle=idle)
         if not self._adding:
             accumulator.finish()
         for bucket in trained:

@@ -1,7 +1,7 @@
 """Running an owner's groups of rows through any expert's own code, with one small graph of autograd a group."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -50,15 +50,15 @@ class GraphRunner:
     def backward(
         self,
         route: Route,
-        groups: Sequence[Rows],
         d_results: Tensor,
-        d_rows: Tensor,
         gradients: Mapping[str, Tensor],
         *,
         adding: bool,
         idle: Collection[int],
-    ) -> None:
-        """Write these groups' `d_rows`, and write or add to the stacks of `gradients`, but for `idle` sources."""
+    ) -> Tensor:
+        """Gives the rows' gradients, and writes or adds to the stacks of `gradients`, but for `idle` sources."""
+        d_rows = torch.empty_like(d_results)  # An idle rank's rows stay unset, and it drops them.
+        groups = [group for group in route.groups if group.source not in idle or not route.exact]
         for stack in () if adding else gradients.values():
             stack.zero_()
         for expert, its_groups in by_expert(groups):
@@ -76,6 +76,7 @@ class GraphRunner:
                         sums[name].add_(gradient)
             sums.clear()
             self._weights[expert].decoded.clear()
+        return d_rows
 
     def _run(self, group: Rows, inputs: Tensor, weights: SharedWeights, keep: bool) -> Tensor:
         # The graph is for `backward` alone. The hooks hide it from a checkpoint around the unit.

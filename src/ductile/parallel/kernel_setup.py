@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 from ductile.kernels.proof import identify, prove
-from ductile.kernels.trials import choices, nf4, slices, state
+from ductile.kernels.trials import choices, nf4, projection, slices, state
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
+from ductile.parallel.kernel_runner import expert_trials
 from ductile.transport.group import Group
 
 KERNEL_HOOK = "_ductile_kernel_hook"
@@ -29,8 +30,10 @@ def set_up_kernels(
     for member in [*module.modules()]:
         if hook := vars(member).pop(KERNEL_HOOK, None):
             trials += hook(member, group.device, dtype, exact)
-        if routing_of(member):
-            trials += choices.trials(dtype)
+        if routing := routing_of(member):
+            trials += [*choices.trials(dtype), *expert_trials(routing, dtype)]
+        if any(p.adapters for p in projections_of(member).values()):
+            trials += projection.trials(dtype)
         if any(p.packing and p.packing.kind == "nf4" for p in projections_of(member).values()):
             trials += nf4.trials(dtype)
     return prove(trials, group)

@@ -83,6 +83,11 @@ class Round:
         self._forward_to(len(self.units) - 1, wanted=False)
         self._serve_experts()
 
+    def require_valid_choices(self) -> None:
+        """It may wait for the device once a layer, so it is for explaining a loss that is NaN."""
+        for dispatch in self._dispatches:
+            dispatch.require_valid_choices()
+
     def backward(self, loss: Tensor | None, scale: float, accumulator: Accumulator) -> None:
         """Run the second half of the schedule."""
         self._accumulator = accumulator

@@ -1,6 +1,7 @@
 """The weighted window: the unnormalised gradient sums of one optimizer step."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -117,6 +118,8 @@ class Window:
                 if microbatch:
                     model._require_same_buffers()
                 mine, own_tally = microbatch.ballot(ran) if microbatch else (None, None)
+                if mine and math.isnan(mine[3]):
+                    round_.require_valid_choices()
                 vote.value = [self._scale, mine]
             for rank, (scale, _) in enumerate(vote.values):
                 require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.cpu.products import ADD_ROUNDED, STORE
+from ductile.kernels.nf4 import Words
 
 Gradients = Sequence[
     Tensor | None
@@ -25,19 +26,6 @@ class _Described(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("d_values", "d_a", "d_b")),
         ("mode", ctypes.c_int64),
     )
-
-
-@dataclass(frozen=True)
-class Words:
-    """Contiguous NF4 words that start on a block. A block is a power of two, and it and a line are multiples of 32."""
-
-    codes: Tensor
-    scales: Tensor
-    codebook: Tensor
-    outputs: int
-    inputs: int
-    block: int
-    transposed: bool
 
 
 @dataclass(frozen=True)

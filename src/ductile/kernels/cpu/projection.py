@@ -8,22 +8,37 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.library import call
-from ductile.kernels.cpu.matrices import Matrix, Words
-from ductile.kernels.cpu.products import add_product, product, strided
+from ductile.kernels.cpu.library import call, takes
+from ductile.kernels.cpu.matrices import Matrix
+from ductile.kernels.cpu.products import add_product, is_ours, product, strided
+from ductile.kernels.nf4 import Words
+from ductile.kernels.projection import Weight, add_adapters
+
+
+def project(rows: Tensor, weight: Weight) -> Tensor:
+    base, adapters = [*weight.stored, *([] if weight.bias is None else [weight.bias])], weight.adapters
+    if rows.ndim != 2 or not is_ours(rows) or not all(takes(tensor, dtype=tensor.dtype) for tensor in base):
+        return NotImplemented
+    a, b, scale = None, None, 1.0
+    if adapters and (first := adapters[0]).outputs is None and not first.dropout and is_ours(first.a, first.b):
+        a, b, scale, adapters = first.a, first.b, first.scale, adapters[1:]
+    terms = Terms(weight.words, weight.matrix, scale, weight.sums, weight.transposed)
+    out = AdaptedProduct.apply(rows, None if weight.values is None else weight.matrix(), weight.bias, a, b, terms)
+    return add_adapters(out, rows, adapters)
 
 
 @dataclass(frozen=True)
 class Terms:
-    unpack: Callable[
-        [], Tensor | Words
-    ]  # if no matrix is given. It runs again in backward, so no floating copy is kept
+    """What the product needs of a `Weight`, apart from the tensors that autograd follows."""
+
+    words: Callable[[], Words | None]
+    decode: Callable[[], Tensor]
     scale: float
     sums: Callable[[], Tensor] | None  # takes the matrix's gradient as it is computed, which then never exists whole
-    transposed: bool  # the sums are [inputs, outputs]
+    transposed: bool
 
     def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Matrix:
-        weight = self.unpack() if given is None else given
+        weight = (self.words() or self.decode()) if given is None else given
         return Matrix(weight if isinstance(weight, Words) else strided(weight), a, b, self.scale)
 
 

@@ -1,0 +1,118 @@
+"""All of a rank's groups of rows in one call of our CPU kernel, which knows SwiGLU experts only."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ductile.kernels.cpu.library import call, integers
+from ductile.kernels.cpu.matrices import Matrix
+from ductile.kernels.cpu.products import in_use
+from ductile.kernels.experts import ExpertsKernel, ExpertStack, Gate, Groups
+from ductile.kernels.projection import Weight
+
+_TILE_ROWS = 8  # our products compute this many at once, and need no other padding
+
+_Span = tuple[int, int, int]  # a group as the kernel takes it: an expert, a first row and a count
+
+
+def row_multiple(rows: Tensor) -> int:
+    """The same in backward, whatever autocast says."""
+    return _TILE_ROWS if rows.dtype == torch.bfloat16 and in_use() else NotImplemented
+
+
+def experts_kernel(experts: ExpertStack) -> ExpertsKernel | None:
+    if experts.gate != Gate() or experts.dtype != torch.bfloat16 or not in_use():
+        return None
+    matrices = [matrix for weight in (experts.up, experts.down) if (matrix := _matrix(weight))]
+    return _Kernel((experts.up, experts.down), matrices) if len(matrices) == 2 else None
+
+
+def _matrix(weight: Weight) -> Matrix | None:
+    adapter, *others = weight.adapters or (None,)
+    if weight.bias is not None or others or (adapter and (adapter.outputs is not None or adapter.dropout)):
+        return None
+    if any(tensor is not None and tensor.dtype != torch.bfloat16 for tensor in _floating(weight)):
+        return None
+    values = weight.words() if weight.values is None else weight.matrix()
+    if values is None:
+        return None
+    return Matrix(values, adapter.a, adapter.b, adapter.scale) if adapter else Matrix(values)
+
+
+def _floating(weight: Weight) -> tuple[Tensor | None, ...]:
+    """The values, A and B."""
+    return weight.values, *((weight.adapters[0].a, weight.adapters[0].b) if weight.adapters else (None, None))
+
+
+class _Kernel:
+    def __init__(self, weights: Sequence[Weight], matrices: Sequence[Matrix]) -> None:
+        self._weights, self._matrices = weights, matrices
+
+    def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
+        (gate_up, down), count = self._matrices, len(groups.places)
+        if count and tokens.shape[1] != gate_up.shape[1]:
+            raise RuntimeError(f"tokens of width {tokens.shape[1]} do not fit experts of {gate_up.shape}")
+        self._tokens, self._groups, self._starts = tokens.contiguous(), groups, groups.starts.tolist()
+        self._kept = tokens.new_empty(count * (gate_up.shape[0] + gate_up.rank + down.rank))
+        results = tokens.new_empty(count, tokens.shape[1])
+        results.index_fill_(0, groups.places[self._starts[-1] :], torch.nan)
+        self._call("experts", self._spans(range(groups.sources)), {}, results)
+        return results
+
+    def backward(
+        self, d_results: Tensor, gradients: Mapping[Tensor, Tensor], *, adding: bool, idle: Collection[int]
+    ) -> Tensor:
+        groups, d_rows = self._groups, torch.empty_like(d_results)  # An idle rank's rows stay unset, and it drops them.
+        sources = [source for source in range(groups.sources) if groups.merged or source not in idle]
+        if groups.merged and idle:
+            self._drop(idle, d_rows)
+        if not adding:
+            self._write(sources, gradients, d_results, d_rows)
+        elif all(sums.dtype == torch.float32 for sums in gradients.values()):
+            self._call("experts_backward", self._spans(sources), gradients, d_results, d_rows)
+        else:  # The kernel adds in fp32 only.
+            parts = {weight: torch.empty_like(sums, dtype=torch.bfloat16) for weight, sums in gradients.items()}
+            for source in sources[:1] if groups.merged else sources:
+                self._write([source], parts, d_results, d_rows)
+                for weight, sums in gradients.items():
+                    sums.add_(parts[weight])
+        return d_rows
+
+    def _write(self, sources: Sequence[int], gradients: Mapping[Tensor, Tensor], *rows: Tensor) -> None:
+        self._call("experts_backward", spans := self._spans(sources), gradients, *rows)
+        visited = {expert for expert, _, _ in spans}
+        for stack in gradients.values():
+            for expert in set(range(len(stack))) - visited:
+                stack[expert].zero_()
+
+    def _spans(self, sources: Sequence[int]) -> list[_Span]:
+        """Those sources' groups, in order. Merged groups hold all sources."""
+        starts, step = self._starts, self._groups.sources
+        parts = [(0, step)] if self._groups.merged else [(source, source + 1) for source in sources]
+        return [
+            (expert, starts[at + first], count)
+            for expert, at in enumerate(range(0, len(starts) - 1, step))
+            for first, last in parts
+            if (count := starts[at + last] - starts[at + first])
+        ]
+
+    def _drop(self, idle: Collection[int], scratch: Tensor) -> None:
+        """A merged group may hold an idle rank's rows. Run it again with zeros: zero times their NaN would be NaN."""
+        tainted = set()
+        for group, (first, last) in enumerate(itertools.pairwise(self._starts)):
+            expert, source = divmod(group, self._groups.sources)
+            if source in idle and first < last:
+                self._groups.tokens[first:last] = -1
+                tainted.add(expert)
+        self._call("experts", [span for span in self._spans(()) if span[0] in tainted], {}, scratch)
+
+    def _call(self, name: str, spans: Sequence[_Span], gradients: Mapping[Tensor, Tensor], *rows: Tensor) -> None:
+        if spans:
+            matrices = [
+                matrix.described([None if tensor is None else gradients.get(tensor) for tensor in _floating(weight)])
+                for matrix, weight in zip(self._matrices, self._weights, strict=True)
+            ]
+            where = integers(*itertools.chain.from_iterable(spans)), len(spans)
+            call(name, *matrices, *where, self._tokens, self._groups.tokens, self._groups.places, self._kept, *rows)
