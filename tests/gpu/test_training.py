@@ -1,0 +1,169 @@
+"""The real trainer with the GPU's kernels: the same bytes on any layout, and the gradients of plain transformers."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+import ductile
+from ductile.data.packing import best_fit
+from tests import tiny
+from tests.gpu.runs import GpuRuns
+from tests.toy import assert_close
+from tests.training.test_exactness import assert_same_run
+from tests.training.test_mixtures import layout
+
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+EXPERTS, PACKED_LENGTH, LORA_SCALE = 5, 24, 2
+PACKED = "data.pack=true", f"data.max_length={PACKED_LENGTH}"
+QLORA = f"lora={{rank: 4, alpha: {4 * LORA_SCALE}}}", "quantize=nf4"
+TOLERANCES = {"bf16": 4e-2, "fp16": 6e-3, "fp32": 1e-4}
+
+EVERY_RUN = {"add_in_order"}
+LAYERS = EVERY_RUN | {"rms_norm", "rotate", "attention", "cross_entropy"}
+DENSE = LAYERS | {"swiglu"}
+MIXTURE = LAYERS
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    kernels: set  # the operations that must have been launched
+    settings: tuple = ()
+    config: dict = field(default_factory=dict)
+    precision: str = "bf16"
+    comparable: bool = True  # with transformers, which cannot draw the same dropout or add the same extra loss
+
+
+QUICK = {
+    "dense": Case("llama", DENSE),
+    "packed": Case("llama", DENSE, PACKED),
+    "mixture": Case("qwen3_moe", MIXTURE),
+    "nf4 and lora": Case("qwen3_moe", MIXTURE | {"decode_nf4"}, QLORA),
+}
+WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+SLOW = {
+    "recompute": Case("llama", DENSE, ("recompute=true", "keep_gathered=false")),
+    "packed mixture, recompute": Case("qwen3_moe", MIXTURE, (*PACKED, "recompute=true", "keep_gathered=false")),
+    "dropout": Case("llama", DENSE - {"attention"}, ("recompute=true",), {"attention_dropout": 0.1}, comparable=False),
+    "lora dropout": Case("qwen3_moe", MIXTURE, (*QLORA, "lora.dropout=0.1", "recompute=true"), comparable=False),
+    "dense nf4 and lora": Case("llama", DENSE | {"decode_nf4"}, (*QLORA, "lora.targets=[attention, mlp]")),
+    "muon": Case("qwen3_moe", MIXTURE, ("optimizer.name=muon",)),
+    "no masters": Case("llama", DENSE, ("optimizer.masters=false",)),
+    "fp16": Case("qwen3_moe", MIXTURE, precision="fp16"),
+    "fp32": Case("qwen3_moe", MIXTURE, precision="fp32"),
+    "balancing loss": Case("mixtral", MIXTURE, ("moe.balance_loss=0.1",), comparable=False),
+    "gpt-oss": Case("gpt_oss", EVERY_RUN | {"attention"}, PACKED, WINDOWED),
+    "deepseek-v3": Case("deepseek_v3", EVERY_RUN | {"rms_norm"}, ("moe.bias_rate=0.01",), {"head_dim": None}),
+    "gemma-2": Case("gemma2", EVERY_RUN | {"attention"}, PACKED, WINDOWED | {"attn_logit_softcapping": 2.0}),
+    "gemma-3": Case("gemma3_text", EVERY_RUN | {"attention"}, PACKED, WINDOWED),
+}
+
+
+def save_model(folder, kind, **config):
+    if kind not in tiny.MIXTURES:
+        return tiny.save_model(folder, kind, **SIZES | config)
+    widths = {"moe_intermediate_size": 64} if "moe_intermediate_size" in tiny.MIXTURES[kind] else {}
+    model = tiny.load_model(tiny.save_mixture(folder, kind, **SIZES | widths | config))
+    with torch.no_grad():
+        route_by_wide_margins(model)
+    model.save_pretrained(folder)
+    return folder
+
+
+def route_by_wide_margins(model):
+    """Or rounding would send a token to another expert than the reference does. The first dims of a token's embedding
+    rank the experts. The routers read them, and no layer writes to them."""
+    ranks = torch.rand(tiny.VOCABULARY, EXPERTS, generator=torch.Generator().manual_seed(0)).argsort(dim=1)
+    model.get_input_embeddings().weight[:, :EXPERTS] = (ranks - 2) / 4
+    for name, tensor in model.state_dict().items():
+        if name.endswith((".gate.weight", ".router.weight")):
+            tensor.copy_(torch.eye(*tensor.shape))
+        elif name.endswith(("router.bias", "correction_bias")):
+            tensor.zero_()
+        elif name.endswith("bias") and ("o_proj" in name or "down_proj" in name):
+            tensor[..., :EXPERTS] = 0
+        elif name.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
+            transposed = model.config.model_type == "gpt_oss" and tensor.ndim == 3
+            tensor.narrow(-1 if transposed else -2, 0, EXPERTS).zero_()
+
+
+def prepared(pool, folder, case):
+    """Two steps of four microbatches."""
+    runs = GpuRuns(pool, folder, save_model(folder / "model", case.kind, **case.config))
+    common = "steps=2", "batch.step_rows=4", "data.shuffle=false", "optimizer.lr=2e-3", f"precision={case.precision}"
+    return runs, (*common, *case.settings)
+
+
+def assert_gradients_of_transformers(runs, name, case):
+    """The run has stopped after the first two microbatches of its second step, and holds their sums."""
+    rows = tiny.random_rows(37)
+    packs = [[index] for index in range(len(rows))]
+    if PACKED[0] in case.settings:
+        packs = best_fit([len(row["input_ids"]) for row in rows], PACKED_LENGTH)
+    adapters = runs.tensors(name, "weights/") if QLORA[0] in case.settings else {}
+    model = tiny.load_model(ductile.export(runs.folder / name, runs.folder / "export", merge=bool(adapters)))
+    loss, expected = tiny.gradients(model, [rows[index] for pack in packs[4:6] for index in pack])
+
+    window = ductile.Checkpoint(runs.folder / name).manifest.window
+    actual = {key: sums / (window.totals.weight * window.scale) for key, sums in runs.tensors(name, "window/").items()}
+    assert window.totals.mean_loss == pytest.approx(loss, rel=TOLERANCES[case.precision] / 10)
+    assert_close(actual, through_adapters(expected, adapters) if adapters else expected, TOLERANCES[case.precision])
+
+
+def through_adapters(gradients, adapters):
+    """The chain rule, from the gradients of the merged weights W + scale B A."""
+    result = {}
+    for stem in {key[:-1] for key in adapters}:
+        weight = stem.removesuffix("_lora_").replace(".lora_", ".weight")
+        result[f"{stem}A"] = LORA_SCALE * adapters[f"{stem}B"].mT @ gradients[weight]
+        result[f"{stem}B"] = LORA_SCALE * gradients[weight] @ adapters[f"{stem}A"].mT
+    return result
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=name) for name, case in QUICK.items()]
+    + [pytest.param(case, id=name, marks=[pytest.mark.slow, pytest.mark.timeout(900)]) for name, case in SLOW.items()],
+)
+def test_one_two_and_three_ranks_give_the_same_bytes_and_the_gradients_of_transformers(gpu_ranks, tmp_path, case):
+    runs, settings = prepared(gpu_ranks, tmp_path, case)
+    owners = {3: [layout(3, [0, 1, 1, 5])], 2: [layout(2, [0, 3, 5])]} if case.kind in tiny.MIXTURES else {2: [], 3: []}
+    assert case.kernels <= runs.train("unbroken", 1, *settings)
+    assert all(line["grad_norm"] for line in runs.metrics("unbroken"))
+    assert case.kernels <= runs.train("moved", 3, *settings, *owners[3], stop=6)
+    if case.comparable:
+        assert_gradients_of_transformers(runs, "moved", case)
+    assert case.kernels <= runs.train("moved", 2, *settings, *owners[2])
+    assert_same_run(runs, "moved")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["packed", "mixture"])
+def test_evaluation_and_padded_microbatches_keep_the_bytes(gpu_ranks, tmp_path, name):
+    runs, settings = prepared(gpu_ranks, tmp_path, QUICK[name])
+    held_out = tiny.write_rows(tmp_path / "eval.jsonl", tiny.random_rows(5, seed=1))
+    settings += f"data.eval={held_out}", "batch={step_rows: 5, micro_rows: 2}"
+    runs.train("unbroken", 1, *settings)
+    runs.train("moved", 2, *settings, stop=4)
+    runs.train("moved", 3, *settings, *[layout(3)] * (name == "mixture"))
+    assert_same_run(runs, "moved")
+    model = tiny.load_model(ductile.export(tmp_path / "moved", tmp_path / "export"))
+    expected = tiny.mean_loss(model, tiny.random_rows(5, seed=1)).item()
+    assert runs.metrics("moved")[-1]["eval_loss"] == pytest.approx(expected, rel=TOLERANCES["bf16"] / 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["layout.replicas=2", "layout.tensor=2", "exact=false"])
+@pytest.mark.parametrize("name", ["packed", "mixture"])
+def test_layouts_that_add_in_another_order_agree_to_rounding(gpu_ranks, tmp_path, name, setting):
+    case = Case(QUICK[name].kind, EVERY_RUN, QUICK[name].settings, {"num_key_value_heads": 2})
+    runs, settings = prepared(gpu_ranks, tmp_path, case)
+    runs.train("alone", 1, *settings)
+    runs.train("other", 2, *settings, setting, stop=6)
+    if "replicas" not in setting:  # Each of those saves sums of its own.
+        assert_gradients_of_transformers(runs, "other", case)
+    runs.train("other", 2, *settings, setting)
+    for ours, alone in zip(runs.metrics("other"), runs.metrics("alone"), strict=True):
+        assert ours["loss"] == pytest.approx(alone["loss"], rel=TOLERANCES["bf16"] / 10)
+        assert ours["grad_norm"] == pytest.approx(alone["grad_norm"], rel=TOLERANCES["bf16"])
