@@ -1,5 +1,6 @@
 """A small tokenizer and chat templates in the manner of the published ones, and reading data as a recipe does."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -67,7 +68,7 @@ class Reader:
         return self.path(path, **options)
 
     def path(self, path, template=TURNS, max_length=512, vocabulary=VOCABULARY, **options):
-        general = {key: options.pop(key) for key in ("pack", "train_prompts", "long_chats") if key in options}
+        general = {key.name: options.pop(key.name) for key in dataclasses.fields(Settings) if key.name in options}
         words = Vocabulary(lambda: tokenizer(template), str(template))
         with open_cache(str(self.folder / ".cache")) as cache:
             return prepare([Source(str(path), **options)], Settings(max_length, vocabulary, **general), words, cache)

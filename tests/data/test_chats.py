@@ -224,8 +224,8 @@ def test_a_chat_that_cannot_be_trained_as_it_is_written_is_refused(read, row, te
 def encoded(row):
     encoder = Encoder(Vocabulary(tokenizer, ""), Settings(512, VOCABULARY))
     shapes, fields = shape_of(row, Source(""))
-    draft = encoder.draft(shapes[0], fields, row) if shapes else None
-    return draft and next(encoder.encode([draft]))()
+    drafts = encoder.drafts(shapes[0], fields, row) if shapes else []
+    return next(encoder.encode(drafts))() if drafts else None
 
 
 contents = st.lists(st.sampled_from(["a", " ", "\n", "\\n", " yes", "é", "<end>", "assistant\n"]), max_size=3).map(

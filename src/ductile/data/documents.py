@@ -1,9 +1,10 @@
 """From files' records to documents that fit in a row, counting whatever is left out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ductile.data.encode import Draft, Encoder, Vocabulary
 from ductile.data.fields import columns_read, passed_over, shape_of
+from ductile.data.judged import reason_not_to_learn
 from ductile.data.messages import messages_in
 from ductile.data.rows import Row, tokenised_row
 from ductile.data.source import Record, Settings, Source, at
@@ -31,17 +32,18 @@ class DocumentMaker:
         keys: tuple[str, ...] = ()
         for place, row in records:
             with at(name, place):
-                item = self._item((file, name, place), row, source)
+                items = self._items((file, name, place), row, source)
             if keys != (keys := tuple(row)):
                 read = columns_read(keys, source)
                 unseen = {field: column for field, column in unseen.items() if field not in read}
                 unread = dict.fromkeys([*self._summary.unread, *(key[:40] for key in keys if key not in read.values())])
                 self._summary.unread = [*unread][:_MAX_UNREAD]
-            if isinstance(item, str):
-                self._drop(item, (file, name, place))
+            if isinstance(items, str):
+                self._drop(items, (file, name, place))
                 continue
-            self._waiting.append(((file, name, place), item))
-            self._size += len(item.text) if isinstance(item, Draft) else len(item)
+            for item in items:
+                self._waiting.append(((file, name, place), item))
+                self._size += len(item.text) if isinstance(item, Draft) else len(item)
             if self._size >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_ROWS:
                 yield from self.rest()
         for field, column in unseen.items() if keys else ():
@@ -56,13 +58,17 @@ class DocumentMaker:
                 continue
             with at(*where[1:]):
                 parts = self._fitted(where, item, next(encoded)())
+            for end in item.ends if parts else ():
+                self._summary.ends[end] = self._summary.ends.get(end, 0) + 1
             yield from parts
 
     def note(self, what: str, file: int, place: str = "") -> None:
         self._summary.notes.setdefault(what, Finding()).add(file, place)
 
-    def _item(self, where: _Place, row: dict[str, object], source: Source) -> Draft | Row | str:
+    def _items(self, where: _Place, row: dict[str, object], source: Source) -> Sequence[Draft | Row] | str:
         """A string is the reason to leave the row out."""
+        if reason := reason_not_to_learn(row, source, self._settings):
+            return reason
         shapes, fields = shape_of(row, source)
         if not shapes:
             return "empty"
@@ -77,13 +83,15 @@ class DocumentMaker:
             for column in passed_over(row, "prompt_chat" if chat else shape, source):
                 self.note(f"`{column:.40}` is not read in a row of the shape {shape}", where[0], where[2])
         if shape != "tokens":
-            if (draft := self._encoder.draft(shape, fields, row)) is None:
+            if not (drafts := self._encoder.drafts(shape, fields, row)):
                 return "empty"
+            for note in drafts[0].notes:
+                self.note(note, where[0], where[2])
             asks = shape != "alpaca" or any(str(fields.get(key, "")).strip() for key in ("instruction", "input"))
-            return draft if asks else "with no instruction"
+            return drafts if asks else "with no instruction"
         if isinstance(row.get("label"), list) and "label" not in source.columns.values():
             raise ValueError("the key `label` would be ignored. Rename it to `labels`, or remove it")
-        return tokenised_row(fields, self._settings)
+        return [tokenised_row(fields, self._settings)]
 
     def _fitted(self, where: _Place, draft: Draft, row: Row) -> list[Row]:
         limit, policy = self._settings.max_length, "split" if draft.answers is None else self._settings.long_chats

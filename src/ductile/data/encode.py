@@ -32,6 +32,8 @@ class Draft:
     weight: float
     answers: Sequence[Span] | None = None  # None if it is all to be learned
     templated: bool = False  # so it already has its special tokens
+    ends: Sequence[str] = ()  # the token that ends each answer of a chat
+    notes: Sequence[str] = ()
 
 
 class Encoder:
@@ -46,15 +48,15 @@ class Encoder:
     def _template(self) -> Template:
         return Template(self._tokenizer, self._vocabulary.stop_ids)
 
-    def draft(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> Draft | None:
-        """None for a row with nothing in it."""
+    def drafts(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> list[Draft]:
+        """There are none for a row with nothing in it, and a chat may give several."""
         for key in ("labels", "token_weights"):
             if fields.get(key, "") != "":
                 raise ValueError(f"`{key}` goes with `input_ids`, not with `{shape}`")
         weight = as_weight(fields.get("weight"), "`weight`")
         if shape == "text":
             text = as_text(fields["text"], "`text`")
-            return Draft(text, weight) if text.strip() else None
+            return [Draft(text, weight)] if text.strip() else []
         refuse_media(row)
         if not getattr(self._tokenizer, "is_fast", False):
             raise ValueError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
@@ -64,12 +66,12 @@ class Encoder:
             prompt, completion = (as_text(fields[key], f"`{key}`") for key in ("prompt", "completion"))
             text = prompt + completion
             answers = [(len(prompt), len(text), 1.0)] if completion.strip() else []
-            return Draft(text, weight, answers) if text.strip() else None
+            return [Draft(text, weight, answers)] if text.strip() else []
         chat = self._chat(shape, fields)
         if not any(message["content"].strip() or "tool_calls" in message for message in chat.messages):
-            return None
+            return []
         text, answers = self._template.write(chat, self._settings.train_prompts)
-        return Draft(text, weight, answers, templated=True)
+        return [Draft(text, weight, answers, templated=True)]
 
     def _chat(self, shape: Shape, fields: Mapping[str, Any]) -> Chat:
         if shape == "alpaca":

@@ -28,6 +28,7 @@ FIELDS = {
     "input": ("input", "context"),
     "output": ("output", "response", "answer"),
     "history": ("history",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
 }
 # The fields that make a shape. A row that has several shapes takes the first.
 _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
@@ -41,10 +42,10 @@ _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
 _FIELDS_OF = {
     "tokens": tuple(FIELDS),  # whatever else is there is what they were made from
     "text": ("text",),
-    "messages": ("messages", "tools", "system"),
+    "messages": ("messages", "tools", "system", "chat_template_kwargs"),
     "prompt_completion": ("prompt", "completion"),
-    "prompt_chat": ("prompt", "completion", "tools", "system"),
-    "alpaca": ("instruction", "input", "output", "history", "tools", "system"),
+    "prompt_chat": ("prompt", "completion", "tools", "system", "chat_template_kwargs"),
+    "alpaca": ("instruction", "input", "output", "history", "tools", "system", "chat_template_kwargs"),
 }
 _MODIFIERS = ("labels", "weight", "token_weights")
 _NEAR_MISSES = ("weights", "token_weight", "loss_mask", "completion_mask", "assistant_masks")
@@ -52,15 +53,15 @@ _MAX_WEIGHT = float(np.finfo(np.float32).max)
 
 
 def names_a_shape(names: Sequence[str], source: Source) -> bool:
-    spelled = set(map(_spelled, names))
-    present = {field for field in FIELDS if spelled.intersection(_names_of(field, source.columns))}
+    given = set(map(spelled, names))
+    present = {field for field in FIELDS if given.intersection(_names_of(field, source.columns))}
     return any(present.issuperset(needed) for _, needed in _allowed(source))
 
 
 def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[str, Any]]:
     """The shapes that a row could have, the chosen one first, and its values by field. No shape means an empty row."""
     # Joined files have each other's columns, left empty. One that is filled goes first.
-    filled = columns_read(tuple(key for key, value in row.items() if _is_filled(value)), source)
+    filled = columns_read(tuple(key for key, value in row.items() if is_filled(value)), source)
     columns = columns_read(tuple(row), source) | filled
     # pandas writes a missing value as NaN. A weight of NaN is a mistake, and stays to be refused.
     fields = {
@@ -81,12 +82,12 @@ def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[
 
 def passed_over(row: Mapping[str, Any], shape: str, source: Source) -> list[str]:
     """The filled columns that another shape would have read, and this one does not."""
-    columns = columns_read(tuple(key for key, value in row.items() if _is_filled(value)), source)
+    columns = columns_read(tuple(key for key, value in row.items() if is_filled(value)), source)
     used = {columns.get(field) for field in (*_FIELDS_OF[shape], *_MODIFIERS)}
     return [column for column in dict.fromkeys(columns.values()) if column not in used]
 
 
-def _is_filled(value: Any) -> bool:
+def is_filled(value: Any) -> bool:
     blank = isinstance(value, str) and (not value or value.isspace())
     return not (value is None or blank or (type(value) is float and value != value))
 
@@ -103,14 +104,14 @@ def _allowed(source: Source) -> list[tuple[Shape, tuple[str, ...]]]:
     return [(shape, needed) for shape, needed in allowed if shape in asked or not asked]
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
 def _names_of(field: str, mapped: Mapping[str, str]) -> Sequence[str]:
     if field in mapped:
-        return [_spelled(mapped[field])]
-    return [name for name in FIELDS[field] if name not in map(_spelled, mapped.values())]
+        return [spelled(mapped[field])]
+    return [name for name in FIELDS[field] if name not in map(spelled, mapped.values())]
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,17 +119,17 @@ def _columns(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dic
     mapped, columns = dict(mapping), {}
     for field in FIELDS:
         names = _names_of(field, mapped)
-        found = [key for name in names for key in keys if _spelled(key) == name]
+        found = [key for name in names for key in keys if spelled(key) == name]
         if not found:
             continue
-        rivals = [key for key in found if _spelled(key) == _spelled(found[0])]
-        exact = mapped.get(field, _spelled(found[0]))
+        rivals = [key for key in found if spelled(key) == spelled(found[0])]
+        exact = mapped.get(field, spelled(found[0]))
         if len(rivals) > 1 and (exact not in rivals or field in _MODIFIERS):
             raise ValueError(f"both `{rivals[0]}` and `{rivals[1]}` could be the `{field}`. Remove one")
         columns[field] = exact if exact in rivals else rivals[0]
     for key in keys:
         # Other keys are the user's own business, but these were meant to change the loss, and silently would not.
-        if _spelled(key) in _NEAR_MISSES and key not in columns.values():
+        if spelled(key) in _NEAR_MISSES and key not in columns.values():
             raise ValueError(f"the key `{key}` would be ignored. Rename it to `token_weights`, or remove it")
     return columns
 

@@ -11,6 +11,7 @@ Format = Literal["auto", "json", "csv", "parquet", "text", "datasets"]
 Shape = Literal["auto", "tokens", "text", "messages", "prompt_completion", "alpaca"]
 Documents = Literal["file", "paragraph", "line"]
 LongChats = Literal["drop", "split", "refuse"]
+Droppable = Literal["content", "reasoning", "system", "tools", "tool_calls", "tool_results", "names", "variables"]
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_DEPTH = 100
@@ -45,6 +46,9 @@ class Settings:
     pack: bool = False
     train_prompts: bool = False
     long_chats: LongChats = "drop"
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    allow_dropped: tuple[Droppable, ...] = ()
+    classifier: str = ""  # the architecture in the model's folder, if it is a classifier's
 
 
 def refusal(name: str, place: str, cause: object) -> InputError:

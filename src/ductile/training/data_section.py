@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, WrapValidator, model_validator
 
 from ductile.data import source
 from ductile.data.fields import FIELDS
@@ -17,6 +17,10 @@ def _known_fields(columns: dict[str, str]) -> dict[str, str]:
             f"{field} is no field.{nearest(field, FIELDS)} Write `field: your column`, such as `text: body`"
         )
     return columns
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 def _one_character(delimiter: str) -> str:
@@ -113,6 +117,10 @@ class Data(Section):
     """for a chat, or a prompt and completion, that is longer than a row. A text is always split"""
     chat_template: Text | None = None
     """a Jinja file to use in place of the model's chat template. Exports carry it"""
+    template_variables: dict[Text, JsonValue] = Field(default_factory=dict)
+    """for the chat template, such as `{enable_thinking: true}`. A row's `chat_template_kwargs` override them"""
+    allow_dropped: Annotated[tuple[source.Droppable, ...], BeforeValidator(_as_list)] = ()
+    """the [parts of a chat](data.md#what-a-template-leaves-out) that its template may leave out"""
     cache: Text | None = None
     """the folder for tokenised data, `~/.cache/ductile` by default"""
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from ductile.errors import InputError, some
 from ductile.models.limits import position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.packing import require_packable
-from ductile.models.source import Description
+from ductile.models.source import CONFIG, Description
 from ductile.training.data_section import Sources, sources_of
 from ductile.training.recipe import Recipe
 
@@ -78,6 +79,7 @@ def read_parts(recipe: Recipe, written: Sources, description: Description, modul
         require_packable(module)
     size = module.config.get_text_config().vocab_size
     settings, parts = Settings(data.max_length, size, data.pack, data.train_prompts, data.long_chats), []
+    settings = _for_chats(settings, recipe, description)
     vocabulary = _vocabulary(description)
     with open_cache(data.cache) as cache:
         for group in [sources] if sources[0].weight is None else [(source,) for source in sources]:
@@ -108,6 +110,17 @@ def read_data(
 def order_of(rows: Rows, recipe: Recipe) -> Order:
     batch = recipe.batch
     return Order(len(rows.rows), batch.step_rows, batch.micro_rows, recipe.seed, recipe.data.shuffle, rows.shares)
+
+
+def _for_chats(settings: Settings, recipe: Recipe, description: Description) -> Settings:
+    architectures = json.loads(description.files[CONFIG]).get("architectures") or ()
+    classifiers = [name for name in map(str, architectures) if re.search("Classification|Reward|MultipleChoice", name)]
+    return replace(
+        settings,
+        template_variables=recipe.data.template_variables,
+        allow_dropped=recipe.data.allow_dropped,
+        classifier=classifiers[0] if classifiers else "",
+    )
 
 
 def _vocabulary(description: Description) -> Vocabulary:

@@ -27,6 +27,8 @@ _FREE = (
     "data.eval",
     "data.cache",
     "data.chat_template",
+    "data.template_variables",
+    "data.allow_dropped",
     "optimizer.non_finite",
 )
 _FIXED: tuple[str, ...] = (
@@ -119,7 +121,7 @@ def flat_keys(recipe: Recipe) -> dict[str, Any]:
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
-        if isinstance(value, dict) and key not in ("roles", "owners", "lora", "quantize"):
+        if isinstance(value, dict) and key not in ("roles", "owners", "lora", "quantize", "template_variables"):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             # Later patterns win, so their order counts.

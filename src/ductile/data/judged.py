@@ -1,0 +1,65 @@
+"""Rows that carry a judgement: a bad answer, a preference pair, a class. Their text must not be learned as good."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ductile.data.fields import columns_read, is_filled, spelled
+from ductile.data.source import Settings, Source
+
+MARKED_BAD = "marked as bad"
+PREFERENCE = "of preference data, whose better answers the source's `columns` can choose, as in `{completion: chosen}`"
+
+_VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "chosen")
+_WORSE = re.compile(r"(\w+_)?(rejected|dispreferred|non_preferred)(_\w+)?")
+_BETTER = re.compile(r"(\w+_)?(chosen|preferred)(_\w+)?")
+_ANSWERS = ("text", "messages", "completion", "output", "input_ids")
+_WORDS = {"true": True, "false": False, "good": True, "bad": False, "desirable": True, "undesirable": False}
+
+
+def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settings) -> str | None:
+    """None for a row that is to be learned."""
+    verdicts, worse, better = _judging_columns(tuple(row))
+    if not (verdicts or worse or settings.classifier):
+        return None
+    read = columns_read(tuple(row), source)
+    others = {key: value for key, value in row.items() if key not in read.values() and is_filled(value)}
+    if settings.classifier and (labels := [key for key in others if spelled(key) not in ("id", "idx", "index")]):
+        raise ValueError(
+            f"the model is a classifier ({settings.classifier}), and Ductile trains only language models: it would "
+            f"learn to write this text, and ignore `{labels[0]:.40}`. Use a causal language model's folder"
+        )
+    answered = not read.keys().isdisjoint({"messages", "completion", "output"})
+    if any(is_bad(others.get(key), key, answered) for key in verdicts):
+        return MARKED_BAD
+    if any(_flag(others.get(key)) is True for key in worse):
+        return MARKED_BAD
+    if not any(row[key] and _flag(row[key]) is None and isinstance(row[key], str | list | dict) for key in worse):
+        return None
+    mapped = {read[field] for field in _ANSWERS if field in source.columns and field in read}
+    chose = mapped and mapped.isdisjoint(worse) and not (better and mapped.isdisjoint(better))
+    return None if chose else PREFERENCE
+
+
+def is_bad(label: Any, key: str, of_an_answer: bool = True) -> bool:
+    """A plain text's number is its class. An answer's may be a class too, or say that it is bad."""
+    if of_an_answer and not isinstance(label, bool) and str(label).strip() in ("0", "0.0", "-1", "-1.0"):
+        raise ValueError(
+            f"`{key}` is {label}, which may mark a bad answer. Write true and false if it does, or else rename it"
+        )
+    return _flag(label) is False and (of_an_answer or str(label).strip().lower() == "false")
+
+
+def _flag(value: Any) -> bool | None:
+    if isinstance(value, str):
+        return _WORDS.get(value.strip().lower()) if len(value) < 20 else None
+    return value if isinstance(value, bool) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _judging_columns(keys: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
+    """Those that may say good or bad, those of a worse answer, and those of a better one."""
+    worse = [key for key in keys if _WORSE.fullmatch(spelled(key))]
+    better = [key for key in keys if _BETTER.fullmatch(spelled(key)) and key not in worse]
+    return [key for key in keys if spelled(key) in _VERDICTS], worse, better
