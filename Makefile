@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 DEMO := $(BIN)/ductile train examples/speeches.yaml output=runs/demo
 
-.PHONY: install demo test test-slow soak launches lint benchmarks
+.PHONY: install demo test test-slow soak launches lint benchmarks gpu gpu-wheels
 
 install: .venv/installed
 
@@ -44,3 +44,11 @@ lint: install
 benchmarks: install
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks
+
+# These two use the host's own Python and install nothing, so that `gpu` works on an offline GPU host.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels $(if $(HOST_PYTHON),--python $(HOST_PYTHON)) $(WHEELS)
+
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(PARTS) $(if $(OUT),--out "$(OUT)") $(if $(MINUTES),--minutes $(MINUTES)) \
+		$(if $(RANKS),--ranks $(RANKS)) $(if $(PEERS),--peers $(PEERS)) $(if $(filter-out 0,$(REHEARSE)),--rehearse)

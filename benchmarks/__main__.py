@@ -6,9 +6,11 @@ import sys
 import time
 import traceback
 from importlib import import_module
+from pathlib import Path
 
 from benchmarks import IN_BF16, MINUTES, page, results
 from benchmarks.common import PRECISION
+from benchmarks.gpu import page as gpu_page
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -16,14 +18,22 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MINUTES))
     parser.add_argument("--page", action="store_true", help="measure nothing, and only write the page")
     parser.add_argument("--quick", action="store_true", help="try tiny jobs, and write to runs/benchmarks")
+    parser.add_argument(
+        "--gpu", type=Path, metavar="FOLDER", help="as --page, after storing what `make gpu` wrote there"
+    )
     asked = parser.parse_args(arguments)
     if unknown := [name for name in asked.names if name not in MINUTES]:
         parser.error(f"there is no benchmark {unknown[0]}. Choose from: {', '.join(MINUTES)}")
-    if asked.page and asked.names:
-        parser.error("--page measures nothing, so it takes no names")
+    if (asked.page or asked.gpu) and asked.names:
+        parser.error(f"{'--page' if asked.page else '--gpu'} measures nothing, so it takes no names")
 
     places = results.places(asked.quick)
-    names = [] if asked.page else [name for name in MINUTES if name in (asked.names or MINUTES)]
+    if asked.gpu:
+        try:
+            gpu_page.store(asked.gpu, places.gpu_results)
+        except ValueError as error:
+            parser.error(str(error))
+    names = [] if asked.page or asked.gpu else [name for name in MINUTES if name in (asked.names or MINUTES)]
     if PRECISION != "bf16" and not asked.quick and (unfit := [name for name in names if name in IN_BF16]):
         if asked.names:
             parser.error(f"{unfit[0]} is measured in bf16, for which this machine has no instructions")
@@ -33,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"This takes about {sum(MINUTES[name] for name in names):.1f} minutes on 2 idle cores.", flush=True)
     failed = [name for name in names if not _run(name, asked.quick, places)]
     if stored := results.load(places.results):
-        for path, text in page.render(stored, places.page).items():
+        for path, text in page.render(stored, places.page, gpu_page.load(places.gpu_results)).items():
             path.write_text(text)
             print(f"Wrote {path}")
     else:

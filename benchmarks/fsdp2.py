@@ -60,7 +60,7 @@ def _sharded_model(work: Work, device: torch.device, options: list[str]) -> Any:
     dtype = work.dtype if work.lora_rank else torch.float32  # frozen weights need no masters
     model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, **loading).train()
     if work.lora_rank:
-        _add_adapters(model, work.lora_rank)
+        add_adapters(model, work.lora_rank)
     if "expert_parallel" not in options:
         policy = MixedPrecisionPolicy(param_dtype=work.dtype, reduce_dtype=torch.float32)
         for layer in model.model.layers:
@@ -71,7 +71,7 @@ def _sharded_model(work: Work, device: torch.device, options: list[str]) -> Any:
     return model
 
 
-def _add_adapters(model: torch.nn.Module, rank: int) -> None:
+def add_adapters(model: torch.nn.Module, rank: int) -> None:
     import peft
 
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import IN_BF16, MINUTES, compare, plot
+from benchmarks.gpu import page as gpu_page
 from benchmarks.markdown import blocks, count, pair, table
 from benchmarks.results import Stored
 from benchmarks.targets import LONG_GOAL, TARGETS, Target, Verdict, judge
@@ -26,13 +27,14 @@ _HEADINGS = {
 }
 
 
-def render(stored: Stored, page: Path) -> dict[Path, str]:
-    """The text of each file."""
+def render(stored: Stored, page: Path, on_gpus: gpu_page.Records | None = None) -> dict[Path, str]:
+    """The text of each file. `on_gpus` has the stored results of `make gpu`."""
     verdicts = {t: judge(t, stored[t.benchmark]["result"]) if t.benchmark in stored else None for t in TARGETS}
-    picture, gpus = page.with_suffix(".svg"), any(record["machine"]["gpus"] for record in stored.values())
+    picture, gpus = page.with_suffix(".svg"), on_gpus or any(record["machine"]["gpus"] for record in stored.values())
     opening = blocks(
         "# Performance",
-        f"""`make benchmarks` measures everything here and writes this page. **Nothing has been measured
+        f"""`make benchmarks` writes this page, and measures all of it but the [GPU benchmark](#gpus).
+        **Nothing has been measured
         {"" if gpus else "on a GPU, or "}on more than one host.**""",
         "## Targets",
         """Each pair is Ductile's speed and its memory a rank, over those of the other side. A target is judged against
@@ -44,6 +46,7 @@ def render(stored: Stored, page: Path) -> dict[Path, str]:
         [in fp32](#dense-in-fp32).""",
     )
     parts = [opening, _method(stored), _machines(stored), *(_section(name, stored) for name in MINUTES)]
+    parts.append(gpu_page.section(on_gpus or {}))
     return {page: "\n".join(parts), picture: plot.svg(verdicts)}
 
 

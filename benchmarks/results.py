@@ -20,6 +20,10 @@ class Places:
     results: Path
     page: Path
 
+    @property
+    def gpu_results(self) -> Path:
+        return self.results / "gpu"
+
 
 def places(quick: bool) -> Places:
     if quick:

@@ -2,15 +2,27 @@ import os
 
 import huggingface_hub.constants
 import pytest
+import torch
 from hypothesis import settings
 
 import ductile
 from tests import tiny
-from tests.gpu import simulated
+from tests.gpu import cuda, simulated
 from tests.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nccl-on-one-gpu", action="store_true", help="let `gpu_ranks` that share a GPU try NCCL")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu_ranks" in item.fixturenames:
+            item.add_marker("gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,7 +50,11 @@ def simulated_ranks():
 @pytest.fixture(scope="session")
 def gpu_ranks(request):
     """Ranks whose `group.device` is a GPU: a real one if there is one, and otherwise simulated."""
-    return request.getfixturevalue("simulated_ranks")
+    if not torch.cuda.is_available():
+        return request.getfixturevalue("simulated_ranks")
+    pool = RankPool(cuda.joined_as_hosts if request.config.getoption("--nccl-on-one-gpu") else cuda.joined, 200)
+    request.addfinalizer(pool.close)
+    return pool
 
 
 @pytest.fixture(scope="session", autouse=True)

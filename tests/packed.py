@@ -3,7 +3,7 @@
 import json
 import shutil
 
-import bitsandbytes.functional as bnb
+import pytest
 import safetensors.torch
 import torch
 
@@ -11,6 +11,11 @@ from tests import tiny
 
 # AWQ needs multiples of 8.
 AWQ_SIZES = {"hidden_size": 24, "intermediate_size": 24, "moe_intermediate_size": 24, "head_dim": 8}
+
+
+def bitsandbytes():
+    """A test that needs it is skipped where it is missing, as on an offline GPU host."""
+    return pytest.importorskip("bitsandbytes.functional")
 
 
 def decode(words, state):
@@ -55,10 +60,10 @@ def publish(source, folder, kind, chosen=is_hidden, group=8, **options):
             tensors, twin[key] = awq(packed.pop(key), group)
             packed |= {key.replace(".weight", f".{part}"): value for part, value in tensors.items()}
         elif chosen(key, tensor):
-            packed[key], state = bnb.quantize_4bit(tensor, quant_type="nf4", **options)
+            packed[key], state = bitsandbytes().quantize_4bit(tensor, quant_type="nf4", **options)
             packed |= {f"{key}.{part}": value.clone() for part, value in state.as_dict(packed=True).items()}
             if state.nested:
-                state.absmax = bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset
+                state.absmax = bitsandbytes().dequantize_blockwise(state.absmax, state.state2) + state.offset
             twin[key] = decode(packed[key].view(torch.uint8), state)
     settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     if kind == "awq":
@@ -86,5 +91,5 @@ def load_as_nf4(folder, chosen=lambda name: True):
     model = tiny.load_model(folder)
     for name, parameter in model.named_parameters():
         if (is_hidden(name, parameter) or parameter.ndim == 3) and chosen(name):
-            parameter.data = decode(*bnb.quantize_4bit(parameter.data.contiguous(), quant_type="nf4"))
+            parameter.data = decode(*bitsandbytes().quantize_4bit(parameter.data.contiguous(), quant_type="nf4"))
     return model

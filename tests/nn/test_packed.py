@@ -1,4 +1,3 @@
-import bitsandbytes.functional as bnb
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,8 @@ from ductile.nn import nf4
 from ductile.nn.projection import projections_of
 from tests import packed
 from tests.toy import assert_close
+
+bnb = packed.bitsandbytes()
 
 
 class Stack(ductile.Experts):

@@ -3,18 +3,18 @@ import sys
 from unittest import mock
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ductile
 from tests.cli.test_commands import command  # noqa: F401
 
 
 def test_tensorboard_gets_each_step_once_also_after_a_kill(runs, command):  # noqa: F811
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     arguments = "train", runs.recipe, f"logging.tensorboard={runs.folder}/board", "checkpoint={every_steps: 1, keep: 9}"
     assert command(*arguments, "--stop-after-microbatches", 18)[0] == 0
     (ductile.History(runs.folder / "run").newest() / "manifest.json").unlink()
     assert "Resuming after step 2" in command(*arguments)[1]
-    events = EventAccumulator(str(runs.folder / "board")).Reload().Scalars("loss")
+    events = reader.EventAccumulator(str(runs.folder / "board")).Reload().Scalars("loss")
     assert [event.step for event in events] == [1, 2, 3, 4]
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in runs.metrics("run")])
 

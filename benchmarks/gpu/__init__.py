@@ -1,0 +1,21 @@
+"""The tests and benchmarks that need a GPU, in a form that suits an offline GPU host. `make gpu` runs them.
+
+The command itself imports no torch and holds no GPU memory. All work is done by its child processes, each under a
+deadline, so that a crash or a hang costs only that child's result.
+"""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# The most valuable comes first.
+PARTS = {
+    "kernels": "each kernel's start-up trial at real models' sizes, and the kernel tests",
+    "ranks": "training tests on several ranks, and `ductile check`",
+    "dense": "the benchmark of a Llama",
+    "moe": "the benchmark of a mixture of experts",
+    "packed": "the benchmark of a Llama on packed rows",
+    "lora": "the benchmark of NF4 and LoRA",
+    "profile": "each job's slowest CUDA kernels and idle share, and each kernel's time beside torch's own",
+}
+PART_SECONDS = 510
