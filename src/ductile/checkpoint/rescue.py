@@ -58,11 +58,13 @@ class Rescue:
             return False
         mark_unfinished(folder, self._attachments)
         replace_file(claim, b"")
-        # The device's own stream may be waiting for a dead rank.
+        # The device's own stream may be waiting for a dead rank. This only copies to the host, because the first launch
+        # of a kernel loads it, which waits for all streams.
         with torch.no_grad(), side_stream(model.group.device):
             try:
                 state = model, self._optimizer, self._window
-                manifest, tensors = describe(*state, extra, self._adapters_only, one_replica=True)
+                buffers = {name: buffer.cpu() for name, buffer in model._buffers().items() if not self._adapters_only}
+                manifest, tensors = describe(*state, extra, self._adapters_only, one_replica=True, buffers=buffers)
                 self._write_shard(folder / shard_name(rank), manifest, rank, tensors, mark)
             except _Overtaken:
                 return False

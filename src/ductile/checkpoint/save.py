@@ -40,6 +40,7 @@ from ductile.parallel.window import Window
 from ductile.state.adapter_record import Base, identity_of
 from ductile.state.background import background
 from ductile.state.window_record import Totals
+from ductile.transport.device import synchronize
 from ductile.transport.group import Group
 
 _STAGING: weakref.WeakKeyDictionary[ShardedModel, Staging] = weakref.WeakKeyDictionary()
@@ -127,6 +128,8 @@ def _collect(
             tensors, finite = staging.copy(tensors, trained)
             unseen = {key: piece for key, piece in trained.items() if key not in tensors}
         vote.value = finite and surely_finite(unseen.values())
+        synchronize(group.device)
+        group.require_no_failure()
     if not all(vote.values):
         for key, largest in zip(trained, largest_magnitudes(list(trained.values()), group), strict=True):
             if largest == math.inf:

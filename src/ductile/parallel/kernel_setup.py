@@ -8,6 +8,7 @@ from ductile.kernels.trials import choices, nf4, projection, slices, state
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
 from ductile.parallel.kernel_runner import expert_trials
+from ductile.transport.device import describe, make_current, make_deterministic
 from ductile.transport.group import Group
 
 KERNEL_HOOK = "_ductile_kernel_hook"
@@ -18,13 +19,17 @@ def facts_to_share(device: torch.device) -> dict[str, str]:
     """What all ranks must have in common for the bits to be the same on any of them."""
     if device.type == "cpu":
         return {"whose CPU kernels to use (with CC=false, all use torch's)": identify(device, {})}
-    return {"the version of the GPU kernels": identify(device, {})}
+    facts = {f"{name}, which the bits depend on": value for name, value in describe(device).items()}
+    return facts | {"the version of the GPU kernels": identify(device, {})}
 
 
 def set_up_kernels(
     module: nn.Module, group: Group, compute_dtype: torch.dtype | None, exact: bool
 ) -> dict[str, str | None]:
     """Collective. Only the kernels that this module can use are tried. Gives what `prove` found."""
+    make_current(group.device)
+    if exact:
+        make_deterministic(group.device)
     dtype = compute_dtype or _usual_dtype(module)
     trials = slices.trials(dtype) + state.sum_trials(dtype)
     for member in [*module.modules()]:

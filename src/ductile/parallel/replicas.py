@@ -57,4 +57,5 @@ class Replicas:
             stages.append(Stage(group, names, fp32=True, missing="zero"))
         # It must outwait a stage, so that a rank which is stuck in one can still report.
         label = f"coordinator {self._failures}"
-        return ReductionPlan(model, stages, self._group.split([range(grid.ranks)], label=label, timeout=2 * TIMEOUT))
+        coordinator = self._group.split([range(grid.ranks)], label=label, timeout=2 * TIMEOUT, connect=False)
+        return ReductionPlan(model, stages, coordinator)

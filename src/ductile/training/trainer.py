@@ -164,6 +164,7 @@ class Trainer:
         with self.guard.timing():
             norm = self._update(step, factor)
             synchronize(self.group.device)
+            self.group.require_no_failure()
         update_seconds = time.perf_counter() - started
         skipped = norm is None and totals.weight > 0
         loss_scale = self.position.loss_scale
@@ -194,6 +195,7 @@ class Trainer:
                 totals.terms[1] / totals.weight / strength if totals.weight and totals.terms else None
             )
         if self._survivor:  # before the next collective, in which another rank's death may show
+            synchronize(self.group.device)  # A rescue reads on another stream, and the routers' biases have just moved.
             self._survivor.finished(self.position, metrics, self.saver.durable_step)
         metrics["peak_memory_mb"] = max(self.group.gather(metrics["peak_memory_mb"]))
         if self._evaluation_due():

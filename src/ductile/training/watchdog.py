@@ -1,7 +1,8 @@
 """Ending a rank whose job cannot go on. It works from threads of its own, as the main one may be blocked for good.
 
-It acts when the main thread has failed, when it has waited too long, or when another rank calls the roll. The rank then
-answers the roll call, writes out what can be rescued, and ends. It also ends a rank whose grace has run out.
+It acts when the main thread has failed, when it has waited too long, when a GPU rank has lost another, or when another
+rank calls the roll. The rank then answers the roll call, writes out what can be rescued, and ends. It also ends a rank
+whose grace has run out.
 """
 
 import os
@@ -10,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,12 +22,18 @@ from ductile.data.source import one_line
 from ductile.errors import RankError
 from ductile.training.outcome import Outcome
 from ductile.training.signals import SignalPipe
-from ductile.transport import roll_call
+from ductile.transport import device, roll_call
+from ductile.transport.group import Group
+from ductile.transport.interface import NoConnection
+from ductile.transport.lifeline import Lifeline
 from ductile.transport.meeting import Meeting
 from ductile.transport.roll_call import NO_STORE, Answer, RollCall, Verdict
-from ductile.transport.waits import waits
+from ductile.transport.stream_waits import a_stream_is_waiting, following_stream
+from ductile.transport.waits import waits, waits_for_ranks
 
 _TICK_SECONDS, _LISTEN_SECONDS = 0.1, 0.5
+_PARTING_SECONDS = 2  # Ranks that end on the same error do not close their lifelines at the same moment.
+_DRIVER_SECONDS = 1
 _COLLECTIVE_CODE = Path(transport.__file__).parent, Path(torch.distributed.__file__).parent
 
 
@@ -64,6 +71,9 @@ class Watchdog(Guard):
         self._rescue: Callable[[bool], str | None] | None = None
         self._error: Exception | None = None
         self._verdict: Verdict | None = None
+        self._gpu: tuple[Group, Lifeline] | None = None
+        self.outcome: Outcome | None = None
+        """Set once the rank knows how it ends, in case leaving its process group hangs."""
         self._alarm, self._closed = threading.Event(), threading.Event()
         self._listener = _start(self._listen)
         self._watcher = _start(self._watch)
@@ -72,9 +82,23 @@ class Watchdog(Guard):
         self._rescue = rescue
         self._note("rescue")
 
+    @contextmanager
+    def watching_gpu(self, group: Group) -> Iterator[None]:
+        """Collective. On a CPU, a collective blocks the host and raises if a rank dies. On a GPU it does neither."""
+        if group.device.type == "cpu" or group.world == 1:
+            yield
+            return
+        with closing(Lifeline(group)) as lifeline, following_stream(group.device):
+            self._gpu = group, lifeline
+            try:
+                yield
+                group.gather(None)  # so that no rank takes another's normal end for a death
+            finally:
+                self._gpu = None
+
     def fail(self, error: Exception) -> None:
         """From the main thread, which never comes back."""
-        if not _is_lost_contact(error):
+        if not _is_lost_contact(error) and not isinstance(error, NoConnection):
             traceback.print_exception(error)
         self._error = error
         self._alarm.set()
@@ -100,7 +124,7 @@ class Watchdog(Guard):
             if self._signals.received() and last_chance is None:
                 last_chance = time.monotonic() + self._grace
                 self._note("signal")
-            if self._alarm.is_set() or self._waited() > self._timeout:
+            if self._alarm.is_set() or self._waited() > self._timeout or self._gpu_has_lost_contact():
                 self._end(last_chance or time.monotonic() + self._grace)
             if last_chance and time.monotonic() > last_chance:
                 self._leave(Outcome(1, out_of_grace(self._grace)))
@@ -109,16 +133,29 @@ class Watchdog(Guard):
         since = self.since
         return max(waits().get(threading.main_thread().ident or 0, 0.0), time.monotonic() - since if since else 0.0)
 
+    def _gpu_has_lost_contact(self) -> bool:
+        if (watched := self._gpu) is None:
+            return False
+        group, lifeline = watched
+        lost_at = lifeline.lost_at
+        return group.has_failed() or (lost_at is not None and time.monotonic() > lost_at + _PARTING_SECONDS)
+
     def _answer(self) -> Answer:
         rank, error = self._meeting.rank, self._error
+        if isinstance(error, NoConnection):
+            return Answer(rank, "failed", f"this error: {error}")
         if error is not None and not _is_lost_contact(error):
             return Answer(rank, "failed", f"{type(error).__name__}: {one_line(error)}"[:300])
-        if error is not None or waits():
+        if error is not None or waits_for_ranks() or _stream_is_waiting():
             return Answer(rank, "waiting")
+        if waits():
+            return Answer(rank, "busy", "a kernel that its GPU has not finished")
         code = sys._current_frames()[threading.main_thread().ident or 0]
         return Answer(rank, "busy", f"{code.f_code.co_name} ({Path(code.f_code.co_filename).name}:{code.f_lineno})")
 
     def _end(self, deadline: float) -> NoReturn:
+        if self.outcome:
+            self._leave(self.outcome)
         waited, began = self._waited(), time.monotonic()
         self._alarm.set()
         said: list[str | None] = []
@@ -139,10 +176,21 @@ def out_of_grace(grace: float) -> str:
     return f"the ranks had not saved {grace:g} s after the signal, and were ended. Earlier checkpoints are intact"
 
 
+def _stream_is_waiting() -> bool:
+    """A driver that does not answer is most likely held by a call that is blocked behind a collective."""
+    answers: list[bool] = []
+    _start(lambda: answers.append(a_stream_is_waiting())).join(_DRIVER_SECONDS)
+    return all(answers)
+
+
 def _is_lost_contact(error: Exception) -> bool:
-    frames = traceback.extract_tb(error.__traceback__)
-    inside = any(Path(frames[-1].filename).is_relative_to(folder) for folder in _COLLECTIVE_CODE)
-    return isinstance(error, RankError) or (inside and isinstance(error, RuntimeError) and "memory" not in str(error))
+    """A fault of this rank's own GPU shows in whichever call comes next, which may be a collective."""
+    if isinstance(error, RankError):
+        return True
+    file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    inside = file != Path(device.__file__) and any(file.is_relative_to(folder) for folder in _COLLECTIVE_CODE)
+    own = isinstance(error, torch.AcceleratorError) or "memory" in str(error)
+    return inside and isinstance(error, RuntimeError) and not own
 
 
 def _start(function: Callable[[], object]) -> threading.Thread:

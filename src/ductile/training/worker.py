@@ -6,20 +6,17 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 import transformers
 import xxhash
 
-from ductile.errors import DamagedError, DuctileError, RankError
+from ductile.errors import DamagedError, DuctileError
 from ductile.kernels.proof import lacks_a_compiler
 from ductile.nn.projection import projections_of
-from ductile.parallel.reduction import ReductionFailure
 from ductile.training import machine
 from ductile.training.elastic import advice_on_launcher, dismiss_spares, fit_layout, wait_as_spare
 from ductile.training.job import Job, Request, prepare
@@ -32,13 +29,10 @@ from ductile.training.signals import noting_signals
 from ductile.training.stop import Stop
 from ductile.training.trackers import with_trackers
 from ductile.training.trainer import Trainer
-from ductile.training.watchdog import Guard, Watchdog
+from ductile.training.watchdog import Guard
+from ductile.training.watched import Watch, outcome_of
 from ductile.transport.group import Group
-from ductile.transport.meeting import meet
-from ductile.transport.process import join, own_device
-
-# The backend's own timeouts come later than the watchdog's, which can say who was waited for. Imports can be slow.
-_BACKEND_MARGIN_SECONDS = 120
+from ductile.transport.process import own_device
 
 
 def quieten_libraries() -> None:
@@ -59,10 +53,10 @@ def work(
     quieten_libraries()
     first = os.environ.get("RANK", "0") == "0"
     reporter = make_reporter() if first else Reporter()
-    spares = watchdog = None
+    spares, watch = None, Watch(request.timeout, request.grace, leave, note)
     try:
         device = own_device(request.recipe.device)
-        meeting = meet(timedelta(seconds=request.timeout + _BACKEND_MARGIN_SECONDS))
+        meeting = watch.meet()
         if meeting and request.elastic:
             fit = fit_layout(request.recipe.layout, meeting.world)
             if meeting.rank >= fit.ranks:
@@ -75,31 +69,16 @@ def work(
             if advice := advice_on_launcher():
                 reporter.warn(advice)
         reporter = with_trackers(reporter, request.recipe) if first else reporter
-        if meeting:
-            watchdog = Watchdog(meeting, timeout=request.timeout, grace=request.grace, leave=leave, note=note)
-        with _handing_faults_to(watchdog), join(meeting, device) as group, _handing_faults_to(watchdog):
-            signal = train(request, group, reporter, watchdog or Guard())
+        with watch.join(meeting, device, exact=request.recipe.exact) as (group, guard):
+            signal = train(request, group, reporter, guard)
         outcome = Outcome(128 + signal if signal else 0)
     except DuctileError as error:
-        outcome = Outcome(error.exit_code, str(error), retry=isinstance(error, RankError | ReductionFailure))
+        outcome = outcome_of(error)
     finally:
-        if watchdog:
-            watchdog.close()
         reporter.close()
     if spares:
         dismiss_spares(spares, outcome)
     return outcome
-
-
-@contextmanager
-def _handing_faults_to(watchdog: Watchdog | None) -> Iterator[None]:
-    """Also inside the process group, since to leave one that has lost a rank may take for ever."""
-    try:
-        yield
-    except Exception as error:
-        if watchdog and (isinstance(error, RankError) or not isinstance(error, DuctileError)):
-            watchdog.fail(error)
-        raise
 
 
 def train(request: Request, group: Group, reporter: Reporter, guard: Guard | None = None) -> int:

@@ -4,6 +4,7 @@ Any device but the CPU is a GPU, and is reached through its module in torch, suc
 """
 
 import ctypes
+import functools
 import importlib.metadata
 import mmap
 import os
@@ -21,11 +22,15 @@ GPU_TYPE = "cuda"
 """What the settings `auto` and `cuda` choose. The tests put a simulated type here."""
 
 _CUBLAS_VARIABLES = "CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "NVIDIA_TF32_OVERRIDE"
-_HOST_REGISTER_PORTABLE = 1  # from CUDA's driver_types.h
+_HOST_REGISTER_PORTABLE, _NOT_READY = 1, 600  # from CUDA's headers
 
 
 def _module(device: torch.device | str) -> Any:
     return torch.get_device_module(device)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 def gpu_count() -> int:
@@ -46,14 +51,14 @@ def device_of_backend(backend: str) -> torch.device:
 
 def with_index(device: torch.device) -> torch.device:
     """A GPU that is given without an index is the current one."""
-    if device.type == "cpu" or device.index is not None:
+    if not _is_gpu(device) or device.index is not None:
         return device
     return torch.device(device.type, _module(device).current_device())
 
 
 def make_current(device: torch.device) -> None:
     """For this thread. Triton launches on the current GPU, wherever its arguments are."""
-    if device.type != "cpu":
+    if _is_gpu(device):
         _module(device).set_device(device)
 
 
@@ -72,7 +77,7 @@ def make_deterministic(device: torch.device) -> None:
 
 def describe(device: torch.device) -> dict[str, str]:
     """The facts about a device and its libraries that the bits depend on. It creates no context on a GPU."""
-    if device.type == "cpu":
+    if not _is_gpu(device):
         extras = {"bf16": torch.cpu._is_avx512_bf16_supported(), "AMX": torch.cpu._is_amx_tile_supported()}
         words = ["CPU", torch.backends.cpu.get_cpu_capability(), *(name for name, has in extras.items() if has)]
         return {"processor": " ".join(words), "torch": str(torch.__version__)}
@@ -99,10 +104,15 @@ def _cuda_libraries() -> dict[str, str]:
     }
 
 
+def _loaded(library: str) -> ctypes.CDLL:
+    """The copy of one of CUDA's libraries that torch has loaded."""
+    return ctypes.CDLL(f"lib{library}.so.{str(torch.version.cuda).partition('.')[0]}", os.RTLD_NOLOAD)
+
+
 def _cublas_version() -> str:
-    """Of the library that torch has loaded, which LD_LIBRARY_PATH may have made another than the one installed."""
+    """The library is asked, since LD_LIBRARY_PATH may have given torch another than the one installed with it."""
     with suppress(OSError, AttributeError):
-        library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}", os.RTLD_NOLOAD)
+        library = _loaded("cublas")
         parts = [ctypes.c_int() for _ in ("major", "minor", "patch")]
         if not any(library.cublasGetProperty(which, ctypes.byref(part)) for which, part in enumerate(parts)):
             return ".".join(str(part.value) for part in parts)
@@ -165,13 +175,33 @@ def seed_generators(seed: int) -> None:
 
 def synchronize(device: torch.device) -> None:
     """A host sync with the current stream, which may be queued behind a collective."""
-    if device.type != "cpu":
-        with waiting():
+    if _is_gpu(device):
+        with waiting(for_gpu=True):
             _module(device).current_stream(device).synchronize()
+
+
+def record_event(gpu: torch.device, event: Any = None) -> Any:
+    """At the end of the current stream's queue. An old event may be given, to be used again."""
+    event = _module(gpu).Event() if event is None else event
+    event.record(_module(gpu).current_stream(gpu))
+    return event
+
+
+def has_happened(event: Any) -> bool:
+    """The driver can block while another thread's call is stuck, and torch's own query would then hold the GIL."""
+    if isinstance(event, torch.cuda.Event) and torch.version.cuda:
+        return _driver().cuEventQuery(ctypes.c_void_p(event.cuda_event)) != _NOT_READY
+    return event.query()
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def side_stream(device: torch.device) -> AbstractContextManager[Any]:
     """Work that is queued inside does not wait for what the current stream holds."""
+    make_current(device)  # A new thread's is GPU 0, on which leaving the stream would create a context.
     return nullcontext() if device.type == "cpu" else _module(device).stream(_module(device).Stream(device))
 
 
@@ -185,11 +215,17 @@ def host_buffer(like: Tensor) -> Tensor:
     pages = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)  # No other buffer shares them, as CUDA pins whole pages.
     buffer = torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
     if like.device.type == "cuda":
-        runtime, address = torch.cuda.cudart(), buffer.data_ptr()  # type: ignore[no-untyped-call]
-        torch.cuda.check_error(runtime.cudaHostRegister(address, like.nbytes, _HOST_REGISTER_PORTABLE))
-        # The callback holds the pages, so that they are unpinned before they are unmapped.
-        weakref.finalize(buffer, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
+        _pin(buffer, pages)
     return buffer
+
+
+def _pin(buffer: Tensor, pages: mmap.mmap) -> None:
+    """Where the system refuses, copies are only slower."""
+    runtime, address = torch.cuda.cudart(), buffer.data_ptr()  # type: ignore[no-untyped-call]
+    if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
+        _loaded("cudart").cudaGetLastError()  # clears the error, which the next kernel launch would raise
+    else:  # The callback holds the pages, so that they are unpinned before they are unmapped.
+        weakref.finalize(buffer, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -200,8 +236,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A host sync. The device may be queued behind a collective, so this counts as waiting for the other ranks."""
-    with waiting():
+    """A host sync. The device may be queued behind a collective, so the watchdog times it."""
+    with waiting(for_gpu=True):
         return tensor.detach().cpu()
 
 

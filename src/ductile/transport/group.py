@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,8 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile import errors
-from ductile.transport.device import device_of_backend, with_index
+from ductile.transport import nccl
+from ductile.transport.device import device_of_backend, download, synchronize, with_index
+from ductile.transport.interface import explaining_gloo
+from ductile.transport.stream_waits import stream_waiting
 from ductile.transport.threads import starting_patient_threads
+from ductile.transport.vote import Vote
 from ductile.transport.waits import waiting
 
 _FRAME_BYTES = 256  # most messages fit, and then cost one collective
@@ -32,14 +36,30 @@ class Pending:
 
     def wait(self) -> Tensor:
         """With NCCL this makes the current stream wait, not the host."""
-        with waiting():
-            for work in self.works:
-                work.wait()
+        if self.works:
+            with waiting(), stream_waiting(self.result.device):
+                for work in self.works:
+                    work.wait()
         return self.result
 
 
+class _Upload:
+    """The last part of a GPU's collective that goes through the host."""
+
+    def __init__(self, on_host: Pending, result: Tensor) -> None:
+        self._left, self._result = [on_host], result
+
+    def wait(self) -> None:
+        while self._left:
+            self._result.detach().copy_(self._left.pop().wait())
+
+
 class Group:
-    """The ranks that share a model. `ductile.start()` makes one; `Group(process_group)` wraps your own."""
+    """The ranks that share a model. `ductile.start()` makes one; `Group(process_group)` wraps your own.
+
+    With a gloo process group and a GPU as `device`, tensors travel through the host. That is slow, but it lets several
+    ranks share one GPU, which NCCL refuses.
+    """
 
     def __init__(
         self,
@@ -58,6 +78,7 @@ class Group:
         self.device = with_index(torch.device(device) if device else device_of_backend(backend))
         self._backend, self._timeout = backend, _timeout
         self._splits: dict[object, Group] = {}
+        self._connected: set[str] = set()
         # Messages stay on the host, so that agreeing on something never waits for a device.
         self._host = process_group
         if backend != "gloo" and self.world > 1:
@@ -75,22 +96,38 @@ class Group:
         for part in parts:
             if self.rank in part or not local:
                 members = [ranks[rank] for rank in part]
-                with waiting(), starting_patient_threads(self.device):
+                explaining = explaining_gloo() if backend == "gloo" else nullcontext()
+                with waiting(), starting_patient_threads(self.device), explaining:
                     made = dist.new_group(members, timeout or self._timeout, backend, use_local_synchronization=local)
                 if self.rank in part:
                     mine = made
         return mine
 
+    def new_host_group(self) -> dist.ProcessGroup:
+        """Collective. The same ranks on new gloo connections."""
+        return self._new_group([range(self.world)], "gloo")
+
     @functools.cached_property
     def background(self) -> "Group":
         """The same ranks on their own connections, for the background thread. The first use is collective."""
-        return self if self.world == 1 else Group(self._new_group([range(self.world)], "gloo"))
+        return self if self.world == 1 else Group(self.new_host_group())
 
-    def split(self, parts: Sequence[Sequence[int]], *, label: str = "", timeout: timedelta | None = None) -> "Group":
+    def split(
+        self, parts: Sequence[Sequence[int]], *, label: str = "", timeout: timedelta | None = None, connect: bool = True
+    ) -> "Group":
         """Collective. Divide the ranks into these ascending parts of equal size, and give the group of this rank's.
 
-        The same parts give the same group again, unless `label` or `timeout` asks for other connections.
+        The same parts give the same group again, unless `label` or `timeout` asks for other connections. With
+        `connect`, NCCL takes its memory now. Turn that off for a group that only exchanges messages.
         """
+        part = self._part(parts, label, timeout)
+        if connect:
+            self._connect("ring")
+            part._connect("ring")
+            part._connect("pairs")
+        return part
+
+    def _part(self, parts: Sequence[Sequence[int]], label: str, timeout: timedelta | None) -> "Group":
         if self.world == 1 or (len(parts) == 1 and not label and not timeout):
             return self
         if (key := (tuple(map(tuple, parts)), label, timeout)) not in self._splits:
@@ -100,8 +137,36 @@ class Group:
                 part._group, part._host, part._splits, part.rank, part.world = None, None, {}, 0, 1
             else:
                 host = None if self._backend == "gloo" else self._new_group(parts, "gloo", timeout)
-                self._splits[key] = Group(self._new_group(parts, self._backend, timeout), self.device, _host=host)
+                made = self._new_group(parts, self._backend, timeout)
+                self._splits[key] = Group(made, self.device, _host=host, _timeout=timeout or self._timeout)
         return self._splits[key]
+
+    def _connect(self, how: str) -> None:
+        """Collective. NCCL allocates each connection's buffers at its first use, which would be near peak memory.
+
+        All-to-all needs buffers for every pair of ranks, so a group that is only divided further goes without.
+        """
+        if self.world == 1 or self.device.type == "cpu" or self._backend == "gloo" or how in self._connected:
+            return
+        self._connected.add(how)
+        rows = torch.zeros(self.world, 4, device=self.device)
+        with waiting():  # Making a communicator blocks the host.
+            if how == "pairs":
+                self.all_to_all(rows).wait()
+            else:
+                self.all_gather(rows[0]).wait()
+                self.all_reduce(self.broadcast(rows), dist.ReduceOp.MAX)
+        synchronize(self.device)  # Two communicators that start at once can deadlock.
+
+    def has_failed(self) -> bool:
+        """Whether NCCL has reported a failure in this group or in a part of it. Another thread may ask."""
+        mine = self._group is not None and nccl.has_failed(self._group)
+        return mine or any(part.has_failed() for part in self._splits.copy().values())
+
+    def require_no_failure(self) -> None:
+        """After a host sync, and before results are kept. A collective that was aborted leaves garbage."""
+        if self.has_failed():
+            raise errors.RankError("an NCCL collective has failed or timed out, so its results cannot be used")
 
     def forget(self) -> None:
         """Let go of the process groups, so that destroying them ends their threads.
@@ -119,8 +184,10 @@ class Group:
         if self.world == 1:
             return Pending(shard.unsqueeze(0))
         out = shard.new_empty(self.world, shard.numel())
+        if self._through_host(shard):
+            return Pending(out, [_Upload(self.all_gather(download(shard)), out)])
         if shard.device.type != "cpu":
-            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
             return Pending(out, [gather(out.view(-1), shard, self._group, async_op=True)], shard)
         # gloo's own all-gather stages everything through a second buffer, and takes three times as long.
         peers = [(self.rank + step) % self.world for step in range(1, self.world)]
@@ -134,6 +201,8 @@ class Group:
         if self.world == 1:
             return Pending(data)
         out = torch.empty_like(data) if received is None else data.new_empty(sum(received), *data.shape[1:])
+        if self._through_host(data):
+            return Pending(out, [_Upload(self.all_to_all(download(data), sent, received), out)])
         return Pending(out, [dist.all_to_all_single(out, data, received, sent, self._group, async_op=True)], data)
 
     def reduce_scatter(self, data: Tensor) -> Pending:
@@ -141,13 +210,17 @@ class Group:
         if self.world == 1:
             return Pending(data)
         out = data.new_empty(1, data.shape[1])
-        reduce = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        if self._through_host(data):
+            return Pending(out, [_Upload(self.reduce_scatter(download(data)), out)])
+        reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return Pending(out, [reduce(out.view(-1), data.view(-1), group=self._group, async_op=True)], data)
 
     def all_reduce(self, data: Tensor, op: Any) -> Tensor:
         """In place. Only for results that no order changes: maxima, and sums of integers."""
-        if self.world > 1:
-            with waiting():
+        if self._through_host(data):
+            data.detach().copy_(self.all_reduce(download(data), op))
+        elif self.world > 1:
+            with waiting(), stream_waiting(data.device):
                 dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self._group)
         return data
 
@@ -163,10 +236,16 @@ class Group:
 
     def broadcast(self, data: Tensor, root: int = 0) -> Tensor:
         """In place."""
-        if self.world > 1:
-            with waiting():
+        if self._through_host(data):
+            data.detach().copy_(self.broadcast(download(data), root))
+        elif self.world > 1:
+            with waiting(), stream_waiting(data.device):
                 dist.broadcast(data, group=self._group, group_src=root)
         return data
+
+    def _through_host(self, data: Tensor) -> bool:
+        """gloo sends no GPU tensor from rank to rank, and its collectives would pin a copy of each for good."""
+        return self._backend == "gloo" and self.world > 1 and not data.is_cpu
 
     def gather(self, value: Any) -> list[Any]:
         """Collective. Every rank's JSON value, in rank order. Floats keep all their bits."""
@@ -189,7 +268,7 @@ class Group:
         return [row.tobytes() for row in rows.numpy()]
 
     @contextmanager
-    def together(self, value: Any = None) -> Iterator["Vote"]:
+    def together(self, value: Any = None) -> Iterator[Vote]:
         """Collective. If the block raises on any rank, every rank raises, with the lowest such rank's message.
 
         The block itself must not communicate. Afterwards `vote.values` holds every rank's `vote.value`.
@@ -210,27 +289,6 @@ class Group:
                 where = "" if unanimous else f"on rank {rank}: "
                 raise getattr(errors, kind, errors.DuctileError)(where + message) from mine
         vote.values = [value for _, value in ballots]
-
-
-class Vote:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.values: list[Any] = []
-
-    def agreed(self, what: str) -> Any:
-        """The value, which all ranks must share."""
-        for rank, value in enumerate(self.values):
-            if value != self.values[0]:
-                raise errors.InputError(f"ranks 0 and {rank} disagree on {what}: {self.values[0]} and {value}")
-        return self.values[0]
-
-    def agreed_on_each(self) -> None:
-        """The values are maps from what to agree on. Names the first that differs."""
-        maps = self.values
-        for what in {key: None for theirs in maps for key in theirs}:
-            self.values = [theirs.get(what) for theirs in maps]
-            self.agreed(what)
-        self.values = maps
 
 
 def _describe(error: Exception) -> tuple[str, str]:

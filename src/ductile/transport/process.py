@@ -4,14 +4,15 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 
 from ductile.errors import InputError
-from ductile.transport.device import device_type, gpu_count, make_deterministic
+from ductile.transport.device import device_type, gpu_count, make_current, make_deterministic
 from ductile.transport.group import Group
+from ductile.transport.interface import choose_interface, explaining_gloo
 from ductile.transport.meeting import Meeting, meet
 from ductile.transport.threads import starting_patient_threads
 from ductile.transport.waits import waiting
@@ -43,14 +44,19 @@ def own_device(kind: str) -> torch.device:
 
 
 @contextmanager
-def join(meeting: Meeting | None, chosen: torch.device, threads: int = 1) -> Iterator[Group]:
+def join(
+    meeting: Meeting | None, chosen: torch.device, threads: int = 1, *, deterministic: bool = True
+) -> Iterator[Group]:
     torch.set_num_threads(threads)
-    make_deterministic(chosen)
+    make_current(chosen)
+    if deterministic:
+        make_deterministic(chosen)
     if chosen.type == "cpu":
         _keep_freed_memory()
     if meeting:
         backend, timeout = "gloo" if chosen.type == "cpu" else "nccl", meeting.timeout
-        with waiting(), starting_patient_threads(chosen):
+        with waiting(), starting_patient_threads(chosen), explaining_gloo() if backend == "gloo" else nullcontext():
+            choose_interface(meeting)
             dist.init_process_group(
                 backend, store=meeting.store, rank=meeting.rank, world_size=meeting.world, timeout=timeout
             )
@@ -60,7 +66,8 @@ def join(meeting: Meeting | None, chosen: torch.device, threads: int = 1) -> Ite
     finally:
         if meeting:
             group.forget()
-            dist.destroy_process_group()
+            with waiting():
+                dist.destroy_process_group()
 
 
 def _keep_freed_memory() -> None:
