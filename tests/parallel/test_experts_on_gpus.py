@@ -50,7 +50,8 @@ def gradients_of(group, folder, dtype, adaptation, layout, kernel=True):
         mock.patch.dict(choice.trusted, {group.device.type: trusted}),
         mock.patch.object(GraphRunner, "forward", autospec=True, side_effect=GraphRunner.forward) as slowly,
     ):
-        for row in range(group.rank, len(ROWS) + -len(ROWS) % group.world, group.world):
+        rank, world = group.rank // model.grid.tensor, group.world // model.grid.tensor
+        for row in range(rank, len(ROWS) + -len(ROWS) % world, world):
             torch.manual_seed(row)
             ids = torch.tensor([ROWS[row % len(ROWS)]])
             loss = loss_of(ids, ids) if row <= len(ROWS) else None
@@ -88,6 +89,14 @@ def test_merged_sources_are_equal_to_rounding(gpu_ranks, models):
     (expected,) = gpu_ranks.run(1, *arguments, {})
     for layout in ({}, UNEVEN):
         assert_close(gpu_ranks.run(3, *arguments, layout | {"exact": False})[0], expected, 1e-5)
+
+
+@slow
+def test_tensor_ranks_share_a_microbatchs_tokens(gpu_ranks, tmp_path):
+    folder = str(tiny.save_mixture(tmp_path, "qwen3_moe", num_hidden_layers=1, num_key_value_heads=2))
+    expected = tiny.gradients(tiny.load_model(folder), [{"input_ids": ids} for ids in ROWS])[1]
+    for layout in ({"tensor_degree": 2}, {"tensor_degree": 2, "expert_degree": 2}):
+        assert_close(gpu_ranks.run(2, gradients_of, folder, torch.float32, {}, layout)[0], expected, 2e-5)
 
 
 @slow

@@ -111,7 +111,8 @@ class Route:
         self._sent, self._received = rows[me].tolist(), rows[:, me].tolist()
 
         total = int(ends[me, -1])
-        outgoing = tokens.index_select(0, wanted.nonzero_static(size=total)[:, 1]).view(total, int(table[:, 1].max()))
+        ids = wanted.nonzero_static(size=total)[:, 1] if total else edges[:0]
+        outgoing = tokens.index_select(0, ids).view(total, int(table[:, 1].max()))
         arriving = peers.all_to_all(outgoing, distinct[me].tolist(), distinct[:, me].tolist())
         shifts = upload(torch.from_numpy(distinct[:me].sum(axis=0) - (ends[me] - distinct[me]) - 1), device)
         index = (slots.T + shifts).gather(1, owners).flatten().index_select(0, self._sorted.order)

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ductile.kernels.experts import ExpertsKernel, ExpertStack, Groups
 from ductile.kernels.gpu.expert_rows import dropped, gated, gated_backward
-from ductile.kernels.gpu.grouped import Indexed, gradient, matmul
+from ductile.kernels.gpu.grouped import Indexed
+from ductile.kernels.gpu.grouped_gradient import gradient
+from ductile.kernels.gpu.grouped_matmul import matmul
 from ductile.kernels.gpu.launch import FLOATS
 from ductile.kernels.projection import Factors, Weight
 from ductile.transport.device import upload
