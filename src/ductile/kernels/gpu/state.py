@@ -33,7 +33,8 @@ def add_in_order(additions: Sequence[Addition]) -> Any:
         most = max(len(addresses) for _, addresses in same)
         rows = [(sums.numel(), [sums.data_ptr(), *at, *[0] * (most - len(at))], [len(at)]) for sums, at in same]
         work = table(same[0][0].device, dtypes, rows, blocks=1)  # Short sums of many parts need many programs.
-        launch(add_parts, work.grid, *work.arguments, *work.types, **work.options)
+        # Left to itself, ptxas may spill to get down to 32 registers.
+        launch(add_parts, work.grid, *work.arguments, *work.types, maxnreg=64, **work.options)
     return None
 
 

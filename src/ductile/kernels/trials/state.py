@@ -17,7 +17,8 @@ _LENGTH = 6272
 
 def sum_trials(dtype: torch.dtype) -> list[Trial]:
     """For gradients that are computed in this dtype."""
-    return [Trial("add_in_order", _try_adding, (dtype,)), Trial("divide", _try_dividing)]
+    parts = torch.float32 if dtype == torch.float64 else dtype  # The kernel leaves fp64 parts to the plain form.
+    return [Trial("add_in_order", _try_adding, (parts,)), Trial("divide", _try_dividing)]
 
 
 def norm_trials(clamps: bool) -> list[Trial]:
