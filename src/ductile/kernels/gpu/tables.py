@@ -74,7 +74,9 @@ def table(
     ends = np.cumsum(-(-integers[:, 0] // (blocks * BLOCK)))
     values = upload(torch.from_numpy(np.concatenate([[0], ends[:-1], body.ravel()])), device)
     types = tuple(dtype and _TYPES[dtype] for dtype in dtypes)
-    return Table((int(ends[-1]),), (values, *body.shape), types, {"BLOCK": BLOCK, "BLOCKS": blocks, **_OPTIONS})
+    return Table(
+        (int(ends[-1]),), (values, len(rows), body.shape[1]), types, {"BLOCK": BLOCK, "BLOCKS": blocks, **_OPTIONS}
+    )
 
 
 over_table = triton.jit(do_not_specialize=["rows", "width"])

@@ -32,8 +32,8 @@ def _try_adamw(device: torch.device, stored: torch.dtype, state: torch.dtype, am
         [weight, gradient, mean, square.abs(), largest.abs(), copy],
         lambda rows: [
             [
-                updates.AdamWPiece(w, g, m, v, top if amsgrad else None, None if stored == state else c, *settings)
-                for (w, g, m, v, top, c), *settings in zip(rows, _FACTORS, (1, 7, 1, 9000), _DECAYS, strict=True)
+                updates.AdamWPiece(w, g, m, v, top if amsgrad else None, None if stored == state else c, f, clock, d)
+                for (w, g, m, v, top, c), f, clock, d in zip(rows, _FACTORS, (1, 7, 1, 9000), _DECAYS, strict=True)
             ],
             updates.AdamWRule(0.03, (0.9, 0.95), 1e-8, cautious),
         ],
@@ -46,7 +46,10 @@ def _try_momentum(device: torch.device, state: torch.dtype, direction: torch.dty
         device,
         buffers(state, torch.float32, direction),
         lambda rows: [
-            [updates.MomentumPiece(*row, f, 1 - d) for row, f, d in zip(rows, _FACTORS, _DECAYS, strict=True)],
+            [
+                updates.MomentumPiece(momentum, gradient, out, factor, 1 - lost)
+                for (momentum, gradient, out), factor, lost in zip(rows, _FACTORS, _DECAYS, strict=True)
+            ],
             0.95,
             0.9 if nesterov else None,
         ],
