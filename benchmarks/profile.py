@@ -17,8 +17,8 @@ from benchmarks import dense, lora, moe
 from benchmarks.common import CUDA, PRECISION, on_ranks, serve, write_recipe, write_rows
 from benchmarks.markdown import blocks, digits, table
 from ductile.kernels.cpu import library
+from ductile.training.attempt import HEAP_SETTINGS
 from ductile.training.job import Request
-from ductile.training.launch import HEAP_SETTINGS
 from ductile.training.recipe_file import read_recipe
 from ductile.training.reporter import Reporter
 from ductile.training.worker import quieten_libraries, train

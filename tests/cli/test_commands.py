@@ -10,7 +10,8 @@ import time
 import pytest
 
 import ductile
-from ductile.cli.main import main, parse_duration
+from ductile.cli.durations import parse_duration
+from ductile.cli.main import main
 from tests import tiny
 from tests.checkpoint.scenario import files_of, flip
 from tests.training.runs import Runs

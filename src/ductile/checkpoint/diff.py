@@ -28,24 +28,33 @@ class Difference:
 def diff(first: PathLike, second: PathLike, progress: Progress = no_progress) -> list[Difference]:
     """What differs in position, totals, clocks, settings and logical tensors. Empty if the two have the same bits."""
     left, right = Checkpoint(first), Checkpoint(second)
+    differences = differing_facts(left, right)
+    done, total = 0, sum(stored.nbytes for stored in left.stored.values())
+    for key in {**left.stored, **right.stored}:
+        if difference := differing_tensor(left, right, key):
+            differences.append(difference)
+        done += left.stored[key].nbytes if key in left.stored else 0
+        progress(done, total)
+    return differences
+
+
+def differing_facts(left: Checkpoint, right: Checkpoint) -> list[Difference]:
+    """In all but the tensors."""
     facts, other = (dict(_flatten("", _facts(checkpoint.manifest))) for checkpoint in (left, right))
-    differences = [
+    return [
         Difference(key, f"{facts.get(key, 'absent')} and {other.get(key, 'absent')}")
         for key in {**facts, **other}
         if facts.get(key) != other.get(key)
     ]
-    done, total = 0, sum(stored.nbytes for stored in left.stored.values())
-    for key in {**left.stored, **right.stored}:
-        a, b = left.stored.get(key), right.stored.get(key)
-        if a is None or b is None:
-            differences.append(Difference(key, f"only in the {'first' if a else 'second'}"))
-        elif a.shape != b.shape:
-            differences.append(Difference(key, f"the shapes {a.shape} and {b.shape}"))
-        elif difference := _compare(left, right, key):
-            differences.append(difference)
-        done += a.nbytes if a else 0
-        progress(done, total)
-    return differences
+
+
+def differing_tensor(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None:
+    a, b = left.stored.get(key), right.stored.get(key)
+    if a is None or b is None:
+        return Difference(key, f"only in the {'first' if a else 'second'}")
+    if a.shape != b.shape:
+        return Difference(key, f"the shapes {a.shape} and {b.shape}")
+    return _compare(left, right, key)
 
 
 def _compare(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None:

@@ -4,7 +4,6 @@ import enum
 import gc
 import json
 import os
-import re
 import signal
 import sys
 import time
@@ -15,11 +14,10 @@ from typing import Annotated
 import typer
 
 from ductile.cli.display import TrainingDisplay, byte_progress, complain, say, size
+from ductile.cli.durations import parse_duration, parse_wait
 from ductile.cli.tables import summary_lines
 from ductile.errors import DamagedError, DuctileError, InputError
 from ductile.training.signals import end_with_parent
-
-_LONGEST_WAIT_DAYS = 7
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -79,10 +77,7 @@ def train(
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun dies of SIGUSR1, and its ranks must still save and end
         end_with_parent(signal.SIGTERM, os.getppid())
     started, length = time.time(), None if time_limit is None else parse_duration(time_limit)
-    limits = parse_duration(grace, "--grace"), parse_duration(timeout, "--timeout")
-    for flag, seconds in zip(("--grace", "--timeout"), limits, strict=True):
-        if not 1 <= seconds <= _LONGEST_WAIT_DAYS * 86400:
-            raise InputError(f"{flag} must be from 1s to {_LONGEST_WAIT_DAYS}d")
+    limits = parse_wait(grace, "--grace"), parse_wait(timeout, "--timeout")
     if max_restarts < 0:
         raise InputError(f"--max-restarts must not be negative, and is {max_restarts}")
     if stop_after_microbatches is not None and stop_after_microbatches < 0:
@@ -100,6 +95,33 @@ def train(
     request = Request(settings, stop_after_microbatches, deadline, accept_changes, *limits)
     outcome = run(request, ranks, max_restarts, TrainingDisplay)
     gc.freeze()  # A last collection of all that torch has made would take a second of the grace.
+    if outcome.message:
+        complain(outcome.message)
+    raise typer.Exit(outcome.code)
+
+
+@app.command()
+def check(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE.yaml] [key=value]...", help="What to try. By default, two random models."),
+    ] = None,
+    ranks: Annotated[int | None, typer.Option(metavar="N", help="Start N ranks on this host.")] = None,
+    folder: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where to keep its files meanwhile. All hosts must share it.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="How long a rank waits for another.")] = "30m",
+) -> None:
+    """Try the kernels, train a few steps on all ranks and on fewer, and compare the bits. Exits 1 if anything fails."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent(signal.SIGTERM, os.getppid())
+    patience = parse_wait(timeout, "--timeout")
+    from ductile.cli.check import read_arguments
+
+    recipe, overrides = read_arguments(arguments or ())
+    from ductile.check.launch import CheckRequest, run
+
+    outcome = run(CheckRequest(recipe, overrides, folder, patience), ranks, TrainingDisplay())
     if outcome.message:
         complain(outcome.message)
     raise typer.Exit(outcome.code)
@@ -163,6 +185,16 @@ def rank(request: Path, launcher: int) -> None:
     from ductile.training.launch import serve
 
     serve(request, TrainingDisplay)
+
+
+@app.command(hidden=True)
+def check_rank(request: Path, launcher: int) -> None:
+    """One of the processes that `check --ranks` starts."""
+    end_with_parent(signal.SIGKILL, launcher)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from ductile.check.launch import serve
+
+    serve(request, TrainingDisplay())
 
 
 @app.command()
@@ -251,15 +283,6 @@ def diff(first: Source, second: Source) -> None:
         say(f"{difference.key}: {difference.description}")
     say(f"Differences: {len(differences)}" if differences else "Same bits")
     raise typer.Exit(1 if differences else 0)
-
-
-def parse_duration(text: str, flag: str = "--time-limit") -> float:
-    """Seconds."""
-    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    part = r"([0-9]+(?:\.[0-9]+)?)([dhms])"
-    if not re.fullmatch(f"(?:{part})+", text):
-        raise InputError(f"{flag} must be a time with units, such as 90s, 50m or 1h30m, not {text!r}")
-    return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
 
 
 def main() -> None:

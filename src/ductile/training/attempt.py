@@ -4,6 +4,7 @@ They are started by torch's elastic launcher, but not watched by its agent. What
 30 s after a death, which may be in the middle of a rescue; and it cannot tell bad input from a fault.
 """
 
+import logging
 import os
 import signal
 import sys
@@ -20,14 +21,16 @@ from ductile.training.outcome import Outcome
 from ductile.training.signals import stop_signals
 from ductile.training.watchdog import out_of_grace
 
+# Small freed blocks that glibc keeps aside pin the holes between tensors. That added a half to a mixture's memory.
+HEAP_SETTINGS = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _POLL_SECONDS = 0.02
 _LAST_WORDS_SECONDS = 10
 
 
-def attempt(ranks: int, request: Path, grace: float, signals: list[int]) -> Outcome:
-    """`signals` is the list of those that the launcher receives."""
+def attempt(ranks: int, request: Path, grace: float, signals: list[int], verb: str = "rank") -> Outcome:
+    """`signals` is the list of those that the launcher receives. `verb` is the hidden command that the ranks run."""
     mailbox = Mailbox.new()
-    processes = _start(ranks, request, mailbox.port)
+    processes = _start(ranks, verb, request, mailbox.port)
     try:
         ended = _supervise(processes, mailbox, grace, signals)
     finally:
@@ -41,10 +44,13 @@ def attempt(ranks: int, request: Path, grace: float, signals: list[int]) -> Outc
     return outcome
 
 
-def _start(ranks: int, request: Path, port: int) -> dict[int, Popen[bytes]]:
+def _start(ranks: int, verb: str, request: Path, port: int) -> dict[int, Popen[bytes]]:
+    # Huge pages for the heap, which save a CPU rank about a tenth of its time. glibc reads this only at start-up.
+    os.environ.setdefault("GLIBC_TUNABLES", HEAP_SETTINGS)
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(port)}
-    command = "-P", "-m", "ductile", "rank", str(request), str(os.getpid())
+    command = "-P", "-m", "ductile", verb, str(request), str(os.getpid())
     handlers = {number: signal.getsignal(number) for number in (*stop_signals(), signal.SIGHUP, signal.SIGQUIT)}
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"  # It puts its own handlers on these, which raise.
     try:

@@ -1,7 +1,6 @@
 """Running a job: as one rank, as one of torchrun's, or on local ranks that are started again if one of them fails."""
 
 import json
-import logging
 import os
 import signal
 import tempfile
@@ -26,26 +25,15 @@ from ductile.training.worker import finished_line, quieten_libraries, work
 from ductile.transport.process import choose_device
 
 MAX_LOCAL_RANKS = 256
-# Small freed blocks that glibc keeps aside pin the holes between tensors. That added a half to a mixture's memory.
-HEAP_SETTINGS = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: Callable[[], Reporter]) -> Outcome:
     """Train on `ranks` local ranks; or, with None, as the only rank or as one that torchrun started."""
-    if ranks is not None and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise InputError("torchrun has already started the ranks. Leave --ranks out")
-    if ranks is not None and not 1 <= ranks <= MAX_LOCAL_RANKS:
-        raise InputError(f"--ranks must be from 1 to {MAX_LOCAL_RANKS}, not {ranks}")
+    check_rank_count(ranks)
     reporter = make_reporter()
     if ranks is None:
-
-        def leave(outcome: Outcome) -> NoReturn:
-            if sentences := [text for text in (outcome.message, outcome.rescued) if text]:
-                reporter.warn(". ".join(sentences))
-            os._exit(outcome.code)
-
-        outcome = work(replace(request, elastic=launcher_is_elastic()), make_reporter, leave)
-        return outcome if os.environ.get("LOCAL_RANK", "0") == "0" else Outcome(outcome.code)  # once on each host
+        request = replace(request, elastic=launcher_is_elastic())
+        return once_a_host(work(request, make_reporter, leaving_directly(reporter)))
 
     # Refuse bad input once, here, and download once, before there are several processes to do both.
     quieten_libraries()
@@ -60,6 +48,29 @@ def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: C
     return _keep_running(request, ranks, max_restarts, reporter)
 
 
+def check_rank_count(ranks: int | None) -> None:
+    if ranks is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("torchrun has already started the ranks. Leave --ranks out")
+    if ranks is not None and not 1 <= ranks <= MAX_LOCAL_RANKS:
+        raise InputError(f"--ranks must be from 1 to {MAX_LOCAL_RANKS}, not {ranks}")
+
+
+def leaving_directly(reporter: Reporter) -> Callable[[Outcome], NoReturn]:
+    """How the watchdog ends a rank that has no launcher of ours to speak for it."""
+
+    def leave(outcome: Outcome) -> NoReturn:
+        if sentences := [text for text in (outcome.message, outcome.rescued) if text]:
+            reporter.warn(". ".join(sentences))
+        os._exit(outcome.code)
+
+    return leave
+
+
+def once_a_host(outcome: Outcome) -> Outcome:
+    """Only the first rank on each host keeps the message."""
+    return outcome if os.environ.get("LOCAL_RANK", "0") == "0" else Outcome(outcome.code)
+
+
 def serve(request: Path, make_reporter: Callable[[], Reporter]) -> None:
     """What each launched process does."""
     mailbox = Mailbox.of_launcher()
@@ -67,9 +78,6 @@ def serve(request: Path, make_reporter: Callable[[], Reporter]) -> None:
 
 
 def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Reporter) -> Outcome:
-    # Huge pages for the heap, which save a CPU rank about a tenth of its time. glibc reads this only at start-up.
-    os.environ.setdefault("GLIBC_TUNABLES", HEAP_SETTINGS)
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     history = History(request.recipe.output)
     newest, restarts = history.newest(), 0
     with noting_signals() as signals:

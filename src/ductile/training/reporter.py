@@ -18,6 +18,9 @@ class Reporter:
         """Around a long job before training. What it gives is told the bytes done, and their total."""
         return nullcontext(lambda done, total: None)
 
+    def kernels(self, verdicts: Mapping[str, str | None]) -> None:
+        """Before training: each GPU kernel that was tried, with its fault or None."""
+
     def progress(self, steps_done: float, steps: int) -> None:
         """After each round. A fraction is the part of the open window that is done."""
 

@@ -178,6 +178,7 @@ def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> 
         f"{recipe.model}: {values:,} parameters in {recipe.precision} on {ranks}; "
         f"{job.order.rows:,} rows, {recipe.batch.step_rows} a step, {job.about.steps} steps."
     )
+    reporter.kernels(trainer.model.kernels)
     for notice in job.notices:
         reporter.say(notice)
     used = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(recipe.threads)

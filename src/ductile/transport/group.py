@@ -115,7 +115,7 @@ class Group:
     def split(
         self, parts: Sequence[Sequence[int]], *, label: str = "", timeout: timedelta | None = None, connect: bool = True
     ) -> "Group":
-        """Collective. Divide the ranks into these ascending parts of equal size, and give the group of this rank's.
+        """Collective. Divide the ranks into these ascending parts, and give the group of this rank's.
 
         The same parts give the same group again, unless `label` or `timeout` asks for other connections. With
         `connect`, NCCL takes its memory now. Turn that off for a group that only exchanges messages.

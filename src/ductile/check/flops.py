@@ -1,0 +1,114 @@
+"""Model FLOPs utilisation (MFU): the arithmetic that a model needs, over what the hardware could do in that time."""
+
+import functools
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ductile.data.rows import Row
+from ductile.files.dtypes import PRECISIONS
+from ductile.models.build import build_on_meta
+from ductile.models.matrices import Matrix, find_matrices
+from ductile.training.job import Job
+from ductile.transport.device import describe, synchronize
+
+# NVIDIA's figures for dense 16-bit matmuls, in TFLOP/s. The first entry whose words are all in a GPU's name counts.
+_DATA_SHEETS = {
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "GH200": 989,
+    "B200": 2250,
+    "GB200": 2500,
+    "L40S": 362,
+}
+_MEASURING_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The FLOPs of a forward and a backward pass. Recomputing, adapters and padding count for nothing."""
+
+    token: float  # in the matmuls with weights
+    pair: float  # in one layer's attention, for a query and a key that it sees
+    windows: tuple[int | None, ...]  # of the layers with attention
+
+    def of(self, rows: Iterable[Row]) -> float:
+        lengths = [length for row in rows for length in row.documents or (len(row),)]
+        pairs = sum(_pairs(length, window or length) for length in lengths for window in self.windows)
+        return self.token * sum(lengths) + self.pair * pairs
+
+
+def _pairs(length: int, window: int) -> int:
+    seen = min(length, window)
+    return seen * (seen + 1) // 2 + (length - seen) * seen
+
+
+def cost_of(job: Job) -> Cost:
+    """A weight that a token meets costs it 6 FLOPs, or 4 if it is frozen and so gets no gradient."""
+    module = build_on_meta(job.description.config(), PRECISIONS[job.recipe.precision])  # without adapters or packing
+    config = module.config.get_text_config()
+    trained = {name for name, p in job.module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    choices = _first(config, "num_experts_per_tok", "top_k_experts", "moe_k") or 1
+    token = 0.0
+    for matrix in find_matrices(module).values():
+        weights = matrix.projection.outputs * matrix.projection.inputs * _uses(matrix, module, choices)
+        token += weights * (6 if matrix.full(matrix.projection.weight) in trained else 4)
+
+    heads = _first(config, "num_attention_heads")
+    key = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // max(heads, 1)
+    window = _first(config, "sliding_window") or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
+    windows = tuple(window if kind == "sliding_attention" else None for kind in attending)
+    return Cost(token, 6 * heads * (key + (_first(config, "v_head_dim") or key)), windows)
+
+
+def _uses(matrix: Matrix, module: Any, choices: int) -> float:
+    """How many matrices of its size a token meets there, on average."""
+    if matrix.projection.experts:
+        return choices
+    listed = re.match(r"(.*\.experts)\.\d+\.", matrix.path)
+    return choices / len(module.get_submodule(listed[1])) if listed else 1
+
+
+def _first(config: Any, *keys: str) -> int:
+    return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value), 0)
+
+
+@functools.cache
+def peak(device: torch.device, precision: str) -> tuple[float, str]:
+    """One rank's FLOP/s, and where the figure is from."""
+    listed = None if precision == "fp32" else listed_peak(describe(device)["processor"])
+    if listed:
+        return listed, "the data sheet's peak"
+    return _measured_peak(device, PRECISIONS[precision]), "a matmul measured here"
+
+
+def listed_peak(name: str) -> float | None:
+    words = set(re.split(r"[ -]", name))
+    found = (rate * 1e12 for model, rate in _DATA_SHEETS.items() if words >= set(model.split()))
+    return None if "MIG" in words else next(found, None)
+
+
+def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """Sizes double until one takes long enough, since a GPU needs large ones and a CPU may be very slow."""
+    best, size, seconds = 0.0, 128, 0.0
+    while size <= 8192 and seconds < _MEASURING_SECONDS:
+        matrix = torch.randn(size, size, dtype=dtype, device=device)
+        times = []
+        for _ in range(3):
+            synchronize(device)
+            started = time.perf_counter()
+            torch.mm(matrix, matrix.T)
+            synchronize(device)
+            times.append(time.perf_counter() - started)
+        best, size, seconds = max(best, 2 * size**3 / min(times)), 2 * size, 8 * min(times)
+    return best

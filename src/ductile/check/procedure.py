@@ -1,0 +1,104 @@
+"""The check itself, as each rank goes through it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from ductile.check.recipes import built_in, sizes_for, write_inputs
+from ductile.check.runs import STEPS, Interrupted, Runs
+from ductile.errors import DuctileError, RankError
+from ductile.training.outcome import Outcome
+from ductile.training.recipe import Recipe
+from ductile.training.reporter import Reporter
+from ductile.training.watchdog import Guard
+from ductile.transport.device import describe
+from ductile.transport.group import Group
+
+
+def check(
+    recipe: Recipe | None, overrides: Sequence[str], folder: Path, group: Group, guard: Guard, reporter: Reporter
+) -> Outcome:
+    """Collective. `folder` is empty, and all ranks see it. `overrides` are for the built-in recipes."""
+    facts = describe(group.device)
+    processor, details = facts.pop("processor"), ", ".join(f"{key} {value}" for key, value in facts.items())
+    reporter.say(f"Checking {_ranks(group.world)} on {processor}: {details}.")
+    with group.together():
+        recipes = {recipe.model: recipe} if recipe else built_in(folder, group.device, group.world, overrides)
+        for name in recipes if group.rank == 0 and not recipe else ():
+            write_inputs(folder, name, recipes[name], sizes_for(group.device))
+    all_runs = {
+        name: Runs(settings, folder / f"runs-{number}", group, guard, reporter)
+        for number, (name, settings) in enumerate(recipes.items())
+    }
+    try:
+        # All ranks' runs come first. Once some have made process groups alone, torch names new ones differently.
+        faults = _train_on_all(all_runs, group, reporter)
+        faults = _repeat_on_fewer(all_runs, group, reporter) + faults
+    except Interrupted as signal:
+        return Outcome(128 + signal.args[0])
+    if faults:
+        return Outcome(1, f"the check failed: {'; '.join(faults)}")
+    reporter.say("The check passed.")
+    return Outcome()
+
+
+def _train_on_all(all_runs: Mapping[str, Runs], group: Group, reporter: Reporter) -> list[str]:
+    """Collective. Gives the kernels' faults."""
+    verdicts: dict[str, str | None] = {}
+    for name, runs in all_runs.items():
+        reporter.say(f"{name}: training {STEPS} steps on {_ranks(group.world)}, with {runs.stop}.")
+        runs.train_with_a_stop()
+        for kernel, fault in runs.stopped.verdicts.items():
+            if kernel not in verdicts or (fault and not verdicts[kernel]):
+                verdicts[kernel] = fault
+                reporter.say(f"  kernel {kernel}: {f'FAILED: {fault}' if fault else 'passed'}")
+        with group.together():
+            if group.rank == 0:
+                reporter.say(f"{name}: {runs.speed()}.")
+    if not verdicts:
+        reporter.say("No GPU kernel was used, so none was tried.")
+    return [fault for fault in verdicts.values() if fault]
+
+
+def _repeat_on_fewer(all_runs: Mapping[str, Runs], group: Group, reporter: Reporter) -> list[str]:
+    """Collective. Gives the first difference of each recipe that has one."""
+    differences = []
+    for name, runs in all_runs.items():
+        if not runs.recipe.exact:
+            reporter.say(f"{name}: the bits are not compared, because `exact` is false.")
+            continue
+        # The next count down at which the bits are promised. It cuts tensors elsewhere, and needs little more memory.
+        count = group.world - runs.recipe.layout.tensor * runs.recipe.layout.replicas or group.world
+        part = group.split([ranks for ranks in (range(count), range(count, group.world)) if ranks], connect=False)
+        reporter.say(f"{name}: training again on {_ranks(count)}, without a stop.")
+        _on_some_ranks(partial(runs.train_unbroken, part) if group.rank < count else None, group)
+        compared = f"{_ranks(group.world)} with a stop and {_ranks(count)} without"
+        if difference := runs.first_difference():
+            differences.append(f"{name} differs between {compared}, first in {difference}")
+            reporter.say(f"{name}: DIFFERENT bits on {compared}, first in {difference}.")
+        else:
+            reporter.say(f"{name}: the same bits on {compared}.")
+    return differences
+
+
+def _on_some_ranks(work: Callable[[], None] | None, group: Group) -> None:
+    """Collective. The ranks without work wait, and then share the others' refusal or signal."""
+    refusal, signal = None, 0
+    try:
+        if work:
+            work()
+    except Interrupted as interrupted:
+        signal = interrupted.args[0]
+    except DuctileError as error:
+        if isinstance(error, RankError):  # Others may be stuck, which is the watchdog's business.
+            raise
+        refusal = error
+    with group.together(signal) as vote:
+        if refusal:
+            raise refusal
+    if signal := max(vote.values):
+        raise Interrupted(signal)
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"

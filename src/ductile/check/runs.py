@@ -1,0 +1,138 @@
+"""The runs of one recipe, and what they show. They are `ductile train`'s own, in the processes that are already up."""
+
+import gc
+import shutil
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ductile.check.flops import cost_of, peak
+from ductile.check.recipes import confined
+from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
+from ductile.checkpoint.reader import Checkpoint
+from ductile.training.elastic import fit_layout
+from ductile.training.job import Request, prepare
+from ductile.training.recipe import Recipe
+from ductile.training.reporter import Reporter
+from ductile.training.watchdog import Guard
+from ductile.training.worker import train
+from ductile.transport.group import Group
+
+STEPS = 4
+_WARM_UP_STEPS = 2  # The stop is in the second, and the resume starts cold.
+_LOGGED = "loss", "grad_norm"
+
+
+class Interrupted(Exception):
+    """By the signal that is its argument."""
+
+
+@dataclass
+class Record(Reporter):
+    """What one run has reported."""
+
+    verdicts: dict[str, str | None] = field(default_factory=dict)
+    lines: list[Mapping[str, Any]] = field(default_factory=list)
+
+    def kernels(self, verdicts: Mapping[str, str | None]) -> None:
+        self.verdicts |= verdicts
+
+    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+        self.lines.append(metrics)
+
+
+class _WithoutRescue(Guard):
+    """Nothing here is worth saving after a death, and a rescue would keep its model in memory."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def timing(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._guard.timing()
+
+
+class Runs:
+    """One run on all ranks, with a stop; and one on fewer, without."""
+
+    def __init__(self, recipe: Recipe, folder: Path, group: Group, guard: Guard, reporter: Reporter) -> None:
+        """Collective. Reads the model's config and the data."""
+        self._folder, self._group, self._guard = folder, group, _WithoutRescue(guard)
+        with group.together():
+            self._job = job = prepare(Request(confined(recipe, folder)), group.world, group.device, reporter.watch)
+        # The recipe keeps its length, so that the learning rates are those of its real first steps.
+        self.recipe = job.recipe.model_copy(update={"steps": max(job.about.steps, STEPS), "epochs": None})
+        self._windows = [job.order.rest_of_window(0)]
+        while len(self._windows) < STEPS:
+            self._windows.append(job.order.rest_of_window(self._windows[-1][-1].stop))
+        self.stopped, self.unbroken = Record(), Record()
+
+    @property
+    def stop(self) -> str:
+        inside = len(self._windows[1]) > 1
+        return "a stop inside step 2" if inside else "a stop after step 1, since step 2 has one microbatch"
+
+    def train_with_a_stop(self) -> None:
+        """Collective."""
+        recipe = self.recipe.model_copy(update={"output": str(self._folder / "stopped")})
+        first = len(self._windows[0]) + len(self._windows[1]) // 2
+        self._train(recipe, first, self._group, self.stopped)
+        self._train(recipe, sum(map(len, self._windows)) - first, self._group, self.stopped)
+
+    def train_unbroken(self, fewer: Group) -> None:
+        """Collective in `fewer`. It saves once on the way, as a long run would."""
+        changes = {
+            "output": str(self._folder / "unbroken"),
+            "layout": fit_layout(self.recipe.layout, fewer.world).layout,
+            "checkpoint": self.recipe.checkpoint.model_copy(update={"every_steps": STEPS - 1}),
+        }
+        self._train(self.recipe.model_copy(update=changes), sum(map(len, self._windows)), fewer, self.unbroken)
+
+    def _train(self, recipe: Recipe, microbatches: int, group: Group, record: Record) -> None:
+        signal = train(Request(recipe, microbatches), group, record, self._guard)
+        gc.collect()  # A sharded model is full of cycles, and the next one needs its memory.
+        if signal:
+            raise Interrupted(signal)
+
+    def speed(self) -> str:
+        """Of the run on all ranks, once it is warm."""
+        job, lines = self._job, self.stopped.lines
+        positions = [at for window in self._windows[_WARM_UP_STEPS:] for rows in window for at in rows]
+        rows = [job.train.rows[job.order.row_at(at)] for at in positions]
+        seconds = sum(line["seconds"] for line in lines[_WARM_UP_STEPS:])
+        most, source = peak(self._group.device, self.recipe.precision)
+        used = cost_of(job).of(rows) / seconds / self._group.world / most
+        rate = sum(map(len, rows)) / seconds
+        return (
+            f"{rate:,.0f} tokens/s, {rate / self._group.world:,.0f} a rank; MFU {used:.1%} of {most / 1e12:.3g} "
+            f"TFLOP/s in {self.recipe.precision} ({source}); peak memory {lines[-1]['peak_memory_mb'] / 1e3:.1f} GB"
+        )
+
+    def first_difference(self) -> str | None:
+        """Collective. Each rank compares a share of the tensors. Afterwards the runs' files are removed."""
+        group = self._group
+        with group.together() as vote:
+            left, right = Checkpoint(self._folder / "stopped"), Checkpoint(self._folder / "unbroken")
+            keys = sorted({**left.stored, **right.stored}, key=lambda key: not key.startswith("weights/"))
+            places = range(group.rank, len(keys), group.world)
+            found = ((place, differing_tensor(left, right, keys[place])) for place in places)
+            vote.value = next(([place, _told(difference)] for place, difference in found if difference), None)
+            others = [*map(_told, differing_facts(left, right)), *self._differing_metrics()]
+        told = [text for _, text in sorted(filter(None, vote.values))] + group.gather(others[:1])[0]
+        if group.rank == 0:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return told[0] if told else None
+
+    def _differing_metrics(self) -> list[str]:
+        """Ranks that sat the second run out have none to compare."""
+        return [
+            f"the {key} of step {ours['step']} ({ours[key]} and {theirs[key]})"
+            for ours, theirs in zip(self.stopped.lines, self.unbroken.lines, strict=False)
+            for key in _LOGGED
+            if repr(ours[key]) != repr(theirs[key])
+        ]
+
+
+def _told(difference: Difference) -> str:
+    return f"{difference.key} ({difference.description})"

@@ -1,0 +1,15 @@
+"""The arguments of `ductile check`, in which the recipe is optional."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ductile.training.recipe import Recipe
+from ductile.training.recipe_file import read_recipe
+
+
+def read_arguments(arguments: Sequence[str]) -> tuple[Recipe | None, tuple[str, ...]]:
+    """The recipe with its overrides applied; or no recipe, and the overrides."""
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):
+        return read_recipe(Path(arguments[0]), arguments[1:]), ()
+    return None, tuple(arguments)

@@ -1,0 +1,190 @@
+import gc
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+import ductile
+from ductile.check import recipes
+from ductile.check.procedure import check
+from ductile.check.scratch import Scratch
+from ductile.parallel import kernel_setup
+from ductile.training.recipe_file import read_recipe
+from ductile.training.watchdog import Guard
+from ductile.training.worker import quieten_libraries
+from tests.cli.test_commands import command  # noqa: F401
+from tests.jobs import DUCTILE, TORCHRUN, Job
+from tests.training.runs import Lines, Runs
+
+SPOILED = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture
+def runs(ranks, tmp_path, llama):
+    return Runs(ranks, tmp_path, llama)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """It must be left empty."""
+    (folder := tmp_path / "scratch").mkdir()
+    yield folder
+    assert not [path for path in folder.iterdir() if not path.name.startswith("torch")]
+
+
+def layout_dependent_step(self, gradients, plain=ductile.Optimizer.step, **options):
+    """The last update of one tensor depends on the rank count."""
+    norm = plain(self, gradients, **options)
+    if SPOILED in self._states and self._states[SPOILED].clock == 4:
+        self.model.pieces[SPOILED].mul_(1 + 1e-6 * self.model.group.world)
+    return norm
+
+
+PLANTS = {
+    "layout": lambda: mock.patch.object(ductile.Optimizer, "step", layout_dependent_step),
+    "kernel": lambda: mock.patch.object(
+        kernel_setup, "prove", lambda *_: {"good": None, "bad": "bad failed its trial"}
+    ),
+    "small": lambda: mock.patch.object(recipes, "GPU_SIZES", replace(recipes.CPU_SIZES, hidden=32, head=16, experts=3)),
+    None: nullcontext,
+}
+
+
+def _models():
+    gc.collect()
+    return sum(type(thing) is ductile.ShardedModel for thing in gc.get_objects())
+
+
+def _check(group, folder, path=None, overrides=(), plant=None):
+    quieten_libraries()
+    reporter, before = Lines(), _models()
+    with Scratch(str(folder)) as scratch, PLANTS[plant]():
+        recipe = path and read_recipe(path, overrides)
+        outcome = check(recipe, () if path else overrides, scratch.share(group), group, Guard(), reporter)
+    assert _models() <= before, "a model is still in memory"
+    return outcome, "\n".join(reporter.lines)
+
+
+def test_the_built_in_models_pass(ranks, scratch):
+    (outcome, said), (other, _) = ranks.run(2, _check, scratch)
+    assert (outcome.code, other.code) == (0, 0)
+    for name in ("dense", "mixture"):
+        assert f"{name}: training 4 steps on 2 ranks, with a stop inside step 2." in said
+        assert f"{name}: the same bits on 2 ranks with a stop and 1 rank without." in said
+        assert re.search(rf"{name}: [\d,]+ tokens/s, .* MFU [\d.]+% of .* \(a matmul measured here\)", said)
+
+
+def test_a_fault_that_depends_on_the_layout_is_named_by_its_tensor(ranks, runs, scratch):
+    for outcome, _ in ranks.run(2, _check, scratch, runs.recipe, plant="layout"):
+        assert outcome.code == 1
+        assert f"2 ranks with a stop and 1 rank without, first in weights/{SPOILED} (" in outcome.message
+    assert not (runs.folder / "run").exists()
+
+
+def test_a_kernel_that_failed_its_trial_fails_the_check_although_the_bits_hold(alone, runs, scratch):
+    outcome, said = _check(alone, scratch, runs.recipe, plant="kernel")
+    assert (outcome.code, outcome.message) == (1, "the check failed: bad failed its trial")
+    assert "kernel good: passed\n  kernel bad: FAILED" in said and "the same bits on 1 rank with a stop" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "overrides", "line"),
+    [
+        (1, ["exact=false"], "the bits are not compared"),
+        (1, ["epochs=1", "batch={step_rows: 64, micro_rows: 64}"], "a stop after step 1, since step 2 has one"),
+        (2, ["layout.replicas=2", "lora.rank=2", "quantize=nf4"], "on 2 ranks with a stop and 2 ranks without"),
+        (4, ["layout.replicas=2"], "the same bits on 4 ranks with a stop and 2 ranks without"),
+    ],
+)
+def test_a_recipe_is_tried_with_its_own_settings(ranks, runs, scratch, world, overrides, line):
+    outcome, said = ranks.run(world, _check, scratch, runs.recipe, overrides)[0]
+    assert outcome.code == 0 and line in said
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_gpu_ranks_pass_and_give_each_kernels_verdict(gpu_ranks, scratch, monkeypatch):
+    monkeypatch.setattr(gpu_ranks, "deadline_seconds", 850)
+    outcome, said = gpu_ranks.run(2, _check, scratch, None, ["batch={step_rows: 3, micro_rows: 1}"], "small")[0]
+    assert outcome.code == 0, said
+    assert "kernel rms_norm: passed" in said and said.count("the same bits") == 2
+
+
+def _share_what_rank_1_cannot_see(group, folder):
+    hidden = mock.patch("pathlib.Path.is_dir", lambda _: False) if group.rank else nullcontext()
+    with Scratch(str(folder)) as scratch, hidden, pytest.raises(ductile.InputError) as caught:
+        scratch.share(group)
+    return str(caught.value)
+
+
+def test_hosts_that_share_no_folder_are_told_to_give_one(ranks, scratch):
+    for message in ranks.run(2, _share_what_rank_1_cannot_see, scratch):
+        assert message.startswith("rank 1 does not see") and "give --folder" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.yaml"], "the recipe missing.yaml does not exist"),
+        (["precison=fp32"], "Did you mean precision?"),
+        (["--ranks", 0], "--ranks must be from 1"),
+        (["--ranks", 3, "device=cpu", "layout.replicas=2"], "does not divide 3 ranks"),
+        (["--ranks", 200, "device=cuda"], "need a GPU each"),
+        (["--folder", "missing", "device=cpu"], "no folder can be made in missing"),
+        (["--timeout", "soon"], "--timeout must be a time"),
+        (["recipe.yaml", "data.train=missing.jsonl", "--ranks", 2], "missing.jsonl"),
+    ],
+)
+def test_bad_input_gets_one_message(command, runs, scratch, monkeypatch, arguments, message):  # noqa: F811
+    monkeypatch.chdir(runs.folder)
+    code, _, err = command("check", "--folder", scratch, *arguments)
+    assert (code, err.count("\n")) == (2, 1) and message in err
+
+
+def _run(command, scratch, **variables):  # noqa: F811
+    environment = os.environ | {"TMPDIR": str(scratch)} | variables
+    return subprocess.run([*map(str, command)], env=environment, capture_output=True, text=True, timeout=280)
+
+
+@pytest.mark.slow
+def test_the_command_passes_on_local_ranks(scratch):
+    done = _run([*DUCTILE, "check", "device=cpu", "--ranks", 3], scratch)
+    assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "The check passed.")
+    assert "mixture: the same bits on 3 ranks with a stop and 2 ranks without." in done.stdout
+
+
+@pytest.mark.slow
+def test_the_command_passes_under_torchrun(scratch):
+    done = _run([*TORCHRUN, "--standalone", "--nproc-per-node=2", "-m", "ductile", "check", "device=cpu"], scratch)
+    assert done.returncode == 0 and done.stdout.count("The check passed.") == 1, done.stderr
+
+
+_PLANTED = """
+import sys
+if "check-rank" in sys.orig_argv:
+    from tests.check.test_check import PLANTS
+    PLANTS["layout"]().start()
+"""
+
+
+@pytest.mark.slow
+def test_the_command_exits_1_and_names_the_tensor(runs, scratch):
+    (runs.folder / "sitecustomize.py").write_text(_PLANTED)
+    path = os.pathsep.join([str(runs.folder), *sys.path])
+    done = _run([*DUCTILE, "check", runs.recipe, "--ranks", 2], scratch, PYTHONPATH=path)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and f"first in weights/{SPOILED}" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_signal_leaves_no_files(scratch):
+    with Job([*DUCTILE, "check", "device=cpu", "--ranks", 2, "--folder", scratch], "unused") as job:
+        job.until(lambda: "dense: training" in job.out)
+        job.process.send_signal(signal.SIGTERM)
+        assert job.wait() == 128 + signal.SIGTERM
