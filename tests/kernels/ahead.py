@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from ductile.kernels.gpu import launch
+from ductile.transport import device
 
 
 class OnMeta:
@@ -70,6 +71,7 @@ def main(arch, *names):
             print(json.dumps(line), flush=True)
 
     launch.launch = record  # before the kernels' modules import it
+    device.is_hopper = lambda _: arch == "90"
     from tests.kernels.cases.case import of_every_family
 
     for case in of_every_family("REAL_SIZES"):

@@ -13,6 +13,7 @@ from ductile.kernels.gpu.attention_forward import attention_forward
 from ductile.kernels.gpu.attention_libraries import cudnn_attention, flash_attention_3
 from ductile.kernels.gpu.attention_tiles import STATISTICS_TILE
 from ductile.kernels.gpu.launch import launch, takes
+from ductile.transport.device import is_hopper
 
 __all__ = ["attention", "cudnn_attention", "flash_attention_3"]
 
@@ -22,15 +23,26 @@ class _Tiles(NamedTuple):
     block: int  # those of the other kind that it takes at each step
     warps: int
     stages: int
+    registers: int | None = None  # a limit for each thread, so that one more program fits on an SM
 
 
-# Forward and backward, by the bytes of a value and the largest width. Keeps the bits: nothing is tuned at run time.
-_TILES = {
-    (2, 64): (_Tiles(128, 64, 8, 3), _Tiles(64, 64, 4, 3)),
-    (2, 128): (_Tiles(128, 64, 8, 3), _Tiles(128, 64, 8, 3)),
-    (2, 256): (_Tiles(128, 32, 8, 3), _Tiles(64, 32, 4, 2)),
-    (4, 32): (_Tiles(64, 32, 8, 2), _Tiles(32, 32, 8, 2)),
-    (4, 256): (_Tiles(32, 16, 8, 2), _Tiles(16, 16, 8, 1)),
+# The tiles of forward and of backward, by the most that a key's and a value's padded widths add up to. Keeps the bits:
+# nothing is tuned at run time. Hopper's for a width of 128 are those that torch's FlexAttention uses there. The others
+# fit the 99 KiB of shared memory of the smaller GPUs.
+_HOPPER = {
+    128: (_Tiles(128, 64, 8, 3, registers=128), _Tiles(64, 64, 4, 3)),
+    256: (_Tiles(128, 64, 8, 3), _Tiles(128, 64, 8, 3)),
+    384: (_Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 3)),
+    512: (_Tiles(128, 64, 8, 2), _Tiles(128, 32, 8, 2)),
+}
+_OTHERS = {
+    128: (_Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 3)),
+    256: (_Tiles(128, 32, 8, 3), _Tiles(64, 32, 4, 2)),
+    512: (_Tiles(32, 32, 4, 2), _Tiles(32, 32, 4, 2)),
+}
+_FP32 = {
+    64: (_Tiles(64, 32, 8, 2), _Tiles(32, 32, 8, 2)),
+    512: (_Tiles(32, 16, 8, 2), _Tiles(16, 16, 8, 1)),
 }
 
 
@@ -94,8 +106,9 @@ class _Attention(torch.autograd.Function):
 
 
 def _tiles(query: Tensor, value: Tensor) -> tuple[_Tiles, ...]:
-    width = max(query.shape[3], value.shape[3])
-    return next((tiles for (size, most), tiles in _TILES.items() if size == query.itemsize and width <= most), ())
+    table = _FP32 if query.itemsize == 4 else _HOPPER if is_hopper(query.device) else _OTHERS
+    widths = sum(max(16, 1 << (tensor.shape[3] - 1).bit_length()) for tensor in (query, value))
+    return next((tiles for most, tiles in table.items() if widths <= most), ())
 
 
 def _addressable(heads: Tensor) -> Tensor:
@@ -112,7 +125,7 @@ def _factors(options: Options) -> tuple[float, float]:
     return (options.softcap or options.scale) * math.log2(math.e), options.scale / (options.softcap or 1.0)
 
 
-def _settings(inputs: tuple[Tensor, ...], options: Options, tiles: _Tiles) -> dict[str, int]:
+def _settings(inputs: tuple[Tensor, ...], options: Options, tiles: _Tiles) -> dict[str, Any]:
     query, key, value = inputs
     return {
         "GROUP": query.shape[1] // key.shape[1],
@@ -121,4 +134,5 @@ def _settings(inputs: tuple[Tensor, ...], options: Options, tiles: _Tiles) -> di
         "CAPPED": bool(options.softcap),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
+        "maxnreg": tiles.registers,
     }

@@ -12,6 +12,7 @@ from ductile.kernels.gpu.attention_tiles import (
     LOG2_E,
     STATISTICS_TILE,
     count_blocks,
+    in_band,
     key_blocks,
     load_tile,
     nth_block,
@@ -107,12 +108,12 @@ def _key_gradients(
     v = load_tile(value, value_step, start, length, KEYS, VALUE_WIDTH, True)
     d_k, d_v = tl.zeros([KEYS, padded(WIDTH)], tl.float32), tl.zeros([KEYS, padded(VALUE_WIDTH)], tl.float32)
 
-    for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(1, -1, -1):
         # One loop covers the group's heads too, so that the pipeline of loads fills only once.
         for n in range(count_blocks(low, inner_low, inner_high, high, EDGE) * GROUP):
             first = nth_block(n // GROUP, low, inner_low, inner_high, EDGE) * QUERIES
-            member, queries = tl.cast(n % GROUP, tl.int64), first + tl.arange(0, QUERIES)
-            statistics = statistics_offset(row, head * GROUP + member, length, heads)
+            member, places = tl.cast(n % GROUP, tl.int64), tl.arange(0, QUERIES)
+            statistics = statistics_offset(row, head * GROUP + member, length, heads) + first
             q = load_tile(query + member * query_head, query_step, first, length, QUERIES, WIDTH, EDGE)
             d_o = load_tile(
                 d_out + member * VALUE_WIDTH, heads * VALUE_WIDTH, first, length, QUERIES, VALUE_WIDTH, EDGE
@@ -120,15 +121,14 @@ def _key_gradients(
             scores = tl.dot(k, tl.trans(q), input_precision="ieee")
             if CAPPED:
                 scores = tanh(scores * cap_scale)
-            weights = tl.exp2(scores * factor - tl.load(logs + statistics + queries)[None, :])
+            weights = tl.exp2(scores * factor - tl.load(logs + statistics + places)[None, :])
             if EDGE:
-                seen = (keys[:, None] <= queries[None, :]) & (queries[None, :] < query_ends[:, None])
-                weights = tl.where(seen, weights, 0.0)
+                weights = tl.where(in_band(keys, tl.maximum(query_ends - keys, 0), first, QUERIES), weights, 0.0)
             if OF_VALUES:
                 d_v = tl.dot(weights.to(d_o.dtype), d_o, d_v, input_precision="ieee")
             if OF_KEYS:
                 d_weights = tl.dot(v, tl.trans(d_o), input_precision="ieee")
-                d_scores = weights * (d_weights - tl.load(deltas + statistics + queries)[None, :])
+                d_scores = weights * (d_weights - tl.load(deltas + statistics + places)[None, :])
                 if CAPPED:
                     d_scores *= 1.0 - scores * scores
                 d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
@@ -154,7 +154,7 @@ def _query_gradient(
     log, delta = tl.load(logs + statistics, queries < length, 0.0), tl.load(deltas + statistics)
     d_q = tl.zeros([QUERIES, padded(WIDTH)], tl.float32)
 
-    for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(1, -1, -1):
         for n in range(count_blocks(low, inner_low, inner_high, high, EDGE)):
             first = nth_block(n, low, inner_low, inner_high, EDGE) * KEYS
             k = load_tile(key, key_step, first, length, KEYS, WIDTH, EDGE)
@@ -165,8 +165,7 @@ def _query_gradient(
                 scores = tanh(scores * cap_scale)
             weights = tl.exp2(scores * factor - log[:, None])
             if EDGE:
-                keys = first + tl.arange(0, KEYS)[None, :]
-                weights = tl.where((first_keys[:, None] <= keys) & (keys <= queries[:, None]), weights, 0.0)
+                weights = tl.where(in_band(first_keys, queries + 1 - first_keys, first, KEYS), weights, 0.0)
             d_scores = weights * (d_weights - delta[:, None])
             if CAPPED:
                 d_scores *= 1.0 - scores * scores

@@ -6,6 +6,7 @@ import triton.language as tl
 from ductile.kernels.gpu.attention_tiles import (
     LOG2_E,
     count_blocks,
+    in_band,
     key_blocks,
     load_tile,
     nth_block,
@@ -44,7 +45,7 @@ def attention_forward(
         peak = tl.maximum(peak, tl.load(sinks + head).to(tl.float32) * LOG2_E)
     result = tl.zeros([QUERIES, padded(VALUE_WIDTH)], tl.float32)
 
-    for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(1, -1, -1):
         for n in range(count_blocks(low, inner_low, inner_high, high, EDGE)):
             first = nth_block(n, low, inner_low, inner_high, EDGE) * KEYS
             k = load_tile(key, key_step, first, length, KEYS, WIDTH, EDGE)
@@ -52,8 +53,7 @@ def attention_forward(
             if CAPPED:
                 scores = tanh(scores * cap_scale)
             if EDGE:
-                keys = first + tl.arange(0, KEYS)[None, :]
-                scores = tl.where((first_keys[:, None] <= keys) & (keys <= queries[:, None]), scores, float("-inf"))
+                scores = tl.where(in_band(first_keys, queries + 1 - first_keys, first, KEYS), scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
             weights, decay = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + tl.sum(weights, 1)

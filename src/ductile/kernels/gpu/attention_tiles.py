@@ -77,5 +77,12 @@ def nth_block(n, low, inner_low, inner_high, EDGE: tl.constexpr):
 
 
 @triton.jit
+def in_band(lowest, spans, first, COLUMNS: tl.constexpr):
+    """Whether each of the columns from `first` on is among the `spans` that its row sees from its `lowest` on."""
+    offsets = tl.arange(0, COLUMNS)[None, :] + (first - lowest)[:, None]
+    return offsets.to(tl.uint32) < spans.to(tl.uint32)[:, None]  # One comparison, since a negative offset wraps round.
+
+
+@triton.jit
 def tanh(x):
     return 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0)
