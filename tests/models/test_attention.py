@@ -1,11 +1,13 @@
 """Models with our attention, against the same models with their own. The plain form runs here, on the CPU."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.llama import modeling_llama
 
@@ -113,9 +115,20 @@ def test_an_argument_that_appears_only_later_sends_that_layer_to_its_own_functio
     assert len(served) == 1
 
 
+def test_documents_never_meet_in_silence_because_a_hook_copied_the_mask():
+    def copying(_, args, kwargs):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].clone()}
+
+    model = with_ours(built("llama"))
+    model.model.register_forward_pre_hook(copying, with_kwargs=True)
+    with pytest.raises(RuntimeError, match="replaced the attention mask"):
+        results(model, **CALLS["packed"])
+
+
 def test_layers_share_one_band_and_keep_it_for_recompute(served):
     model = with_ours(stock := built("llama"))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     assert_close(results(model, **CALLS["packed"]), results(stock, **CALLS["packed"]), 1e-4)
     assert (len(served), len(set(served))) == (4, 1)
 
@@ -204,7 +217,7 @@ def test_an_architecture_keeps_its_own_attention_or_computes_the_same_with_ours(
     stock_model(kind, tmp_path)
     eager = getattr(transformers.AutoConfig.from_pretrained(tmp_path).get_text_config(), "attn_logit_softcapping", None)
     options = {"experts_implementation": "eager"} | ({"attn_implementation": "eager"} if eager else {})
-    stock, model = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options) for _ in range(2))
+    stock, model = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).train() for _ in range(2))
     if keeps_its_own(model):
         assert kind not in SERVED
         pytest.skip("it keeps its own attention")

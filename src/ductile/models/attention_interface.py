@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import masking_utils
 
 from ductile.kernels.attention import Band, Options
@@ -34,10 +35,11 @@ Serve = Callable[["Request"], Tensor | None]
 """Computes attention, or gives None to leave that to the model's own function."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Call:
     positions: Tensor | None
     serve: Serve
+    seen: bool = False  # by our mask function
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +89,7 @@ class Request:
         return _own_attention(self.own, self.module)(self.module, *self.inputs, mask, **self.keywords)
 
 
-def install(model: Any, serve: Serve, reads_positions: bool) -> torch.utils.hooks.RemovableHandle:
+def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHandle]:
     """`reads_positions` says whether the model's own masks keep documents apart where their positions start again."""
     for own, name in NAMES.items():
         transformers.AttentionInterface.register(name, functools.partial(_attention, own))
@@ -97,7 +99,10 @@ def install(model: Any, serve: Serve, reads_positions: bool) -> torch.utils.hook
     for config in (getattr(module, "config", None) for module in model.modules()):
         if isinstance(config, kinds) and config._attn_implementation in NAMES:
             config._attn_implementation_internal = NAMES[config._attn_implementation]
-    return model.register_forward_pre_hook(functools.partial(_mark, serve, reads_positions), with_kwargs=True)
+    return [
+        model.register_forward_pre_hook(functools.partial(_mark, serve, reads_positions), with_kwargs=True),
+        model.register_forward_hook(_require_mark_seen, with_kwargs=True),
+    ]
 
 
 def upload_positions(positions: Tensor, device: torch.device) -> Tensor:
@@ -132,11 +137,18 @@ def _mark(serve: Serve, reads_positions: bool, model: Any, args: tuple[Any, ...]
     return args, {**kwargs, "attention_mask": mask}
 
 
+def _require_mark_seen(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """A copy of the padding mask has no mark. With it, transformers would let documents see each other."""
+    call = getattr(kwargs.get("attention_mask"), _MARK, None)
+    if call is not None and call.positions is not None and not call.seen:
+        raise RuntimeError("a hook or a wrapper replaced the attention mask that keeps this row's documents apart")
+
+
 def _mask(own: str, **given: Any) -> Any:
     padding = given.get("attention_mask")
     if (call := getattr(padding, _MARK, None)) is None:
         return transformers.AttentionMaskInterface()[own](**given)
-    rows, length = padding.shape
+    (rows, length), call.seen = padding.shape, True
     sizes = [given[name] for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
     pattern = _pattern(given["mask_function"])
     if sizes != [rows, length, length, 0, 0] or pattern is None:

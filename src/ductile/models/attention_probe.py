@@ -5,6 +5,7 @@ its layers on the CPU, on made-up weights, with its own attention and then with 
 """
 
 import copy
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from ductile.nn.experts import routing_of
 
 # Windows and chunks must be shorter than the sample to show. Feed-forwards only cost time.
 _SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34, "intermediate_size": 16, "moe_intermediate_size": 16}
+_WIDTHS = "hidden_size", "num_attention_heads", "num_key_value_heads"
 _PADDED_LENGTH = 12
 
 
@@ -39,18 +41,38 @@ def probe(model: Any) -> Verdict | None:
         return None
     key = type(model), own, model.config.to_json_string()
     if key not in _verdicts:
-        _verdicts[key] = None
-        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            _verdicts[key] = _compare(_small_copy(model))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            _verdicts[key] = _try(model)
     return _verdicts[key]
 
 
-def _small_copy(original: Any) -> Any:
+def _try(original: Any) -> Verdict | None:
+    for narrow in (True, False):  # Other sizes of a config may have to agree with those that a narrow copy changes.
+        try:
+            model = _small_copy(original, narrow)
+            calls = _calls(model)
+            expected = [output_of(model, **call) for call in calls]
+        except Exception:
+            continue
+        with suppress(Exception):
+            return _compare(model, calls, expected)
+        break
+    return None
+
+
+def _small_copy(original: Any, narrow: bool) -> Any:
+    """A narrow one has as few as two key heads, each with as many query heads as before and of the same width."""
     config = copy.deepcopy(original.config)
     own = {ours: theirs for theirs, ours in NAMES.items()}  # The config may be shared with a model that has ours.
     for part in (config, text := config.get_text_config()):
         part._attn_implementation_internal = own.get(part._attn_implementation, part._attn_implementation)
     vars(text).update({name: min(n, size) for name, size in _SHRUNK.items() if type(n := vars(text).get(name)) is int})
+    if narrow:
+        sizes = {name: getattr(text, name) for name in _WIDTHS if hasattr(text, name)}
+        common, fewest = math.gcd(*sizes.values()), min(sizes.values())
+        divisor = max((d for d in range(2, fewest // 2 + 1) if common % d == 0), default=1)
+        for name, size in sizes.items():
+            setattr(text, name, size // divisor)
     model = made_up_copy(type(original), config)
     if model.config.get_text_config()._attn_implementation != text._attn_implementation:
         raise ValueError("the copy has another attention than the original")
@@ -60,15 +82,17 @@ def _small_copy(original: Any) -> Any:
     return model
 
 
-def _compare(model: Any) -> Verdict | None:
+def _calls(model: Any) -> list[dict[str, Tensor]]:
     ids, positions = packed_sample(model)
     padding = torch.arange(_PADDED_LENGTH)[None] != 2
-    calls = [
+    return [
         {"input_ids": ids, "position_ids": positions},
         {"input_ids": ids},
         {"input_ids": ids[:, :_PADDED_LENGTH], "attention_mask": padding.long()},  # which its own functions serve
     ]
-    expected = [output_of(model, **call) for call in calls]
+
+
+def _compare(model: Any, calls: list[dict[str, Tensor]], expected: list[Tensor]) -> Verdict | None:
     heads: list[Heads] = []
 
     def serve(request: Request) -> Tensor:
@@ -82,9 +106,11 @@ def _compare(model: Any) -> Verdict | None:
         return attention.plain(*request.inputs, request.sinks, request.band, options)
 
     for reads_positions in (True, False):
-        with install(model, serve, reads_positions):
-            if all(_close(output_of(model, **call), out) for call, out in zip(calls, expected, strict=True)):
-                return Verdict(tuple(dict.fromkeys(heads)), reads_positions) if heads else None
+        hooks = install(model, serve, reads_positions)
+        if all(_close(output_of(model, **call), out) for call, out in zip(calls, expected, strict=True)):
+            return Verdict(tuple(dict.fromkeys(heads)), reads_positions) if heads else None
+        for hook in hooks:
+            hook.remove()
     return None
 
 
