@@ -100,7 +100,8 @@ def estimate(
         everything += unit.whole + unit.sliced + experts
         mine += (unit.whole + unit.sliced) * (1 / size) + experts * (shares.stored if shares else 1 / size)
         load = shares.run * size if shares else 1  # the rows that a rank runs, for each that it routes
-        kept.append(tokens * (unit.shared + (unit.divided + unit.routed * load) / tensor))
+        received = sizes.choices * sizes.width if shares and size > 1 and not cpu else 0  # rows that an owner keeps
+        kept.append(tokens * (unit.shared + (unit.divided + (unit.routed + received) * load) / tensor))
 
         times = min(gathers, rounds) if unit is sizes.root else gathers
         receive(((unit.whole + sliced).gathered * times + sliced.gradients * rounds) / size, size)

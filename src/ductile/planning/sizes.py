@@ -8,13 +8,14 @@ import torch
 from ductile.files.dtypes import PRECISIONS
 from ductile.models.adaptation import install, new_parameters
 from ductile.models.build import build_on_meta
-from ductile.models.matrices import Matrix, find_matrices
+from ductile.models.matrices import find_matrices
 from ductile.models.source import Description, find_model
 from ductile.nn.experts import routing_of
-from ductile.nn.projection import projections_of
+from ductile.nn.loss import chunk_rows
 from ductile.parallel.grid import count_experts, find_experts
 from ductile.parallel.tensor import plan_split, valid_degrees
 from ductile.parallel.unit import default_units
+from ductile.planning.activations import Kept, OnCpu, OnGpu
 from ductile.training import machine
 from ductile.training.adapters import plan_adapters
 from ductile.training.job import freeze
@@ -93,6 +94,8 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         (n for key in ("num_experts_per_tok", "top_k_experts", "moe_k") if (n := getattr(config, key, 0))), 1
     )
     width, streams = config.hidden_size * dtype.itemsize, getattr(config, "hc_mult", 1)
+    activations = (OnCpu if device.type == "cpu" else OnGpu)(module, matrices, split, dtype, recipe.data)
+    tokens = recipe.batch.micro_rows * recipe.data.max_length
 
     def size_of(p: torch.Tensor) -> Bytes:
         n, computed = p.numel(), p.numel() * p.itemsize
@@ -106,23 +109,16 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         kinds = {kind: Bytes() for kind in ("whole", "sliced", "experts")}
         for p in held:
             kinds["experts" if p in owned else "sliced" if p in split.dims else "whole"] += size_of(p)
-        kept = dict.fromkeys(("shared", "divided", "routed"), 0)
-        for matrix in (matrix for matrix in matrices if matrix.module in members):
-            kind = "routed" if matrix.projection.experts else "divided" if matrix.module in split.styles else "shared"
-            kept[kind] += _kept_values(matrix, config.hidden_size) * dtype.itemsize
-        if members:  # Two norms keep an fp32 copy and two results each, and two connections the streams.
-            kept["shared"] += 2 * (4 * config.hidden_size + 2 * width + (streams > 1) * (streams + 1) * width)
-            if config._attn_implementation == "eager" and (heads := getattr(config, "num_attention_heads", 0)):
-                kept["divided"] += heads * recipe.data.max_length * (4 + dtype.itemsize)
+        kept = activations.of(members) if members else Kept()
         sums = sum(split.styles.get(member, "").startswith("rowwise") for member in members)
         return UnitSizes(
             kinds["whole"],
             kinds["sliced"],
             kinds["experts"],
             layer,
-            kept["shared"],
-            kept["divided"],
-            kept["routed"] * choices,
+            kept.shared,
+            kept.divided,
+            kept.routed * choices,
             sums,
         )
 
@@ -137,19 +133,6 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         width,
         width * streams,
         choices,
-        min(max(config.hidden_size, 512), recipe.batch.micro_rows * recipe.data.max_length)
-        * config.vocab_size
-        * dtype.itemsize,
+        min(chunk_rows(tokens, config.hidden_size, device), tokens) * config.vocab_size * dtype.itemsize,
         module,
     )
-
-
-def _kept_values(matrix: Matrix, hidden: int) -> int:
-    """What backward keeps around one matrix, for each row."""
-    projection = matrix.projection
-    last = [*projections_of(matrix.module)][-1] == projection.weight if projection.experts else "q_" not in matrix.name
-    if projection.outputs == hidden and last:
-        # It leads back to the residual. Its input is kept; a router also needs each expert's result.
-        return projection.inputs + (hidden if projection.experts else 0)
-    # A feed-forward keeps its gate, its up and the activation; an attention its queries, keys and values.
-    return projection.outputs if matrix.group == "attention" else projection.outputs * 3 // 2
