@@ -53,7 +53,6 @@ class Trainer:
             replicas=recipe.layout.replicas,
             tensor_degree=recipe.layout.tensor,
         )
-        self.job = job = job.with_kernels(identify(group.device, self.model.kernels))
         self.loss = CausalLoss(self.model)
         self.routers = Routers(job.module)
         self.indexers = Indexers(job.module if recipe.indexer_loss else torch.nn.Module())
@@ -66,6 +65,7 @@ class Trainer:
             clip=settings.clip_options(),
             masters=settings.masters,
         )
+        self.job = job = job.with_kernels(identify(group.device, self.model.kernels))
         self.schedule = Schedule(
             settings.schedule, job.about.steps, settings.warmup_steps, settings.decay_steps, settings.final_lr_factor
         )
