@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.llama import modeling_llama
 
+import ductile
 from ductile.kernels.trials.attention import Heads
 from ductile.models import attention, attention_probe
 from ductile.models.attention import use_our_attention
@@ -18,7 +19,7 @@ from ductile.models.attention_interface import upload_positions
 from ductile.models.build import build_on_meta
 from tests import tiny
 from tests.models.shrink import tiny_configs
-from tests.models.test_every_architecture import stock_model
+from tests.models.test_every_architecture import ROWS, gradients, stock_model
 from tests.toy import assert_close
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -188,6 +189,23 @@ def test_the_probe_leaves_the_random_stream_alone(monkeypatch):
     model, state = built("llama"), torch.get_rng_state()
     assert attention_probe.probe(model)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def on_tensor_ranks(group, folder):
+    opened = ductile.open_model(str(folder))
+    assert use_our_attention(opened.module, CPU, torch.float32, exact=True)
+    return gradients(ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, recompute=True), ROWS)
+
+
+@pytest.mark.slow
+def test_tensor_ranks_slice_the_heads(ranks, tmp_path):
+    folder = tiny.save_model(
+        tmp_path, "gemma2", **SERVED["gemma2"], num_attention_heads=4, num_key_value_heads=2, hidden_size=40
+    )
+    loss, expected = tiny.gradients(tiny.load_model(folder).train(), ROWS)
+    actual = ranks.run(2, on_tensor_ranks, folder)[0]
+    assert actual[0] == pytest.approx(loss, rel=1e-5)
+    assert_close(actual[1], expected, 1e-4)
 
 
 class Largest(TorchDispatchMode):

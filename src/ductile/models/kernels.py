@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ductile.kernels.cpu.sdpa import unwatched, with_fast_attention
+from ductile.kernels.attention import unwatched, with_fast_attention
 from ductile.kernels.experts import Gate
 from ductile.kernels.layers import rms_norm, rotate, swiglu
 from ductile.kernels.linears import embedding, feed_forward, linear

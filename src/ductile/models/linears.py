@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ductile.kernels.cpu.sdpa import unwatched
+from ductile.kernels.attention import unwatched
 from ductile.kernels.linears import linear, linears
 
 

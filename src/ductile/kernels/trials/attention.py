@@ -56,8 +56,8 @@ def trials(heads: Heads, device: torch.device, dtype: torch.dtype, exact: bool) 
 
 
 def _ours(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
-    # The first document is long enough for blocks that need no mask. Tiles are smaller in fp32.
-    length, options = 275 if dtype.itemsize == 2 else 99, heads.options(exact=True)
+    # The first document has more blocks that need no mask than a loop has stages. Tiles are smaller in fp32.
+    length, options = 403 if dtype.itemsize == 2 else 99, heads.options(exact=True)
     kernel, inputs = attention.on(device.type), drawn(device, dtype, *heads.shapes(1, length))
     band = _band(device, 1, length, [length - 11, length - 10], window=length - 14)
     require_like_plain(_within(band, options, kernel), _within(band, options, attention.plain), inputs)
