@@ -11,6 +11,7 @@ from ductile.data.encode import Encoder, Vocabulary
 from ductile.data.fields import shape_of
 from ductile.data.messages import MAX_MESSAGES
 from ductile.data.source import Settings, Source
+from tests.data.families import FAMILIES
 from tests.data.support import TURNS, VOCABULARY, chat, jsonl, shown, tokenizer
 from tests.data.test_files import parquet, table
 
@@ -41,14 +42,25 @@ TEMPLATES = {
         "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{% endif %}",
         "<turn>user:q <end><turn>assistant:⟦yes<end>⟧<turn>user:r<end><turn>assistant:⟦()no<end>⟧",
     ),
-    "it asks with more than it writes, and ends the last answer in another way": (
-        LOOP + "<turn>{{ m.role }}:{{ m.content }}{{ '</s>' if loop.last and m.role != 'user' else '<end>' }}"
+    "it asks with more than it writes": (
+        LOOP + "<turn>{{ m.role }}:{{ m.content }}<end>"
         "{% endfor %}{% if add_generation_prompt %}<turn>assistant:(think){% endif %}",
-        "<turn>user:q <end><turn>assistant:⟦yes<end>⟧<turn>user:r<end><turn>assistant:⟦no</s>⟧",
+        "<turn>user:q <end><turn>assistant:⟦yes<end>⟧<turn>user:r<end><turn>assistant:⟦no<end>⟧",
+    ),
+    "only the last answer ends in a token that stops generation": (
+        LOOP + "<turn>{{ m.role }}:{{ m.content }}{{ '</s>' if loop.last and m.role != 'user' else '<end>' }}"
+        "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{% endif %}",
+        "<turn>user:q <end><turn>assistant:⟦yes</s>⟧",
+        "<turn>user:q <end><turn>assistant:yes<end><turn>user:r<end><turn>assistant:⟦no</s>⟧",
+    ),
+    "it always asks": (
+        LOOP + "<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}<turn>assistant:",
+        "<turn>user:q <end><turn>assistant:⟦yes<end>⟧<turn>user:r<end><turn>assistant:⟦no<end>⟧<turn>assistant:",
     ),
     "it cannot ask, and has no end token": (
         LOOP + "{{ m.role }}={{ m.content }}\n\n{% endfor %}",
-        "user=q \n\nassistant=⟦yes⟧\n\nuser=r\n\nassistant=⟦no</s>⟧",
+        "user=q \n\nassistant=⟦yes</s>⟧",
+        "user=q \n\nassistant=yes\n\nuser=r\n\nassistant=⟦no</s>⟧",
     ),
     "it marks its answers itself, and writes today's date": (
         "{{ strftime_now('%d %b %Y') }}" + LOOP + "<turn>{% if m.role == 'user' %}{{ m.content }}{% else %}"
@@ -60,8 +72,8 @@ TEMPLATES = {
 
 @pytest.mark.parametrize("kind", TEMPLATES)
 def test_answers_are_found_in_a_template_where(read, kind):
-    template, expected = TEMPLATES[kind]
-    assert shown(read(jsonl(chat("q ", "yes", "r", "no")), template=template)) == [expected]
+    template, *expected = TEMPLATES[kind]
+    assert shown(read(jsonl(chat("q ", "yes", "r", "no")), template=template)) == expected
 
 
 def test_a_prompt_whose_tokens_do_not_begin_the_rows_is_masked_by_offsets(read):
@@ -211,7 +223,7 @@ def test_rows_that_are_too_long_or_teach_nothing_are_counted_by_reason_with_exam
         (
             chat("q", "a", system="s"),
             TURNS.replace("in messages", "in messages if m.role != 'system'"),
-            "leaves out the system message",
+            "leaves out the content in the system message",
         ),
     ],
     ids=lambda value: str(value)[-25:],
@@ -258,3 +270,146 @@ def test_any_chat_is_read_or_refused(messages, more):
     with contextlib.suppress(ValueError):
         row = encoded({"messages": messages} | more)
         assert row is None or len(row.labels) == len(row.weights) == len(row)
+
+
+THINKING = (
+    LOOP + "<turn>{{ m.role }}:{% if m.role == 'assistant' %}"
+    "{% if enable_thinking %}<think>{{ m.reasoning_content }}{% endif %}</think>{% endif %}{{ m.content }}<end>"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{{ '<think>' if enable_thinking else '</think>' }}"
+    "{% endif %}"
+)
+REASONED = {"messages": [*chat("q")["messages"], {"role": "assistant", "content": "a", "reasoning_content": "r"}]}
+
+
+def test_a_rows_template_variables_override_the_recipes(read):
+    thought, on = ["<turn>user:q<end><turn>assistant:<think>⟦r</think>a<end>⟧"], {"enable_thinking": True}
+    assert shown(read(jsonl(REASONED), template=THINKING, template_variables=on)) == thought
+    for own in (on, json.dumps(on)):
+        row = jsonl(REASONED | {"chat_template_kwargs": own})
+        assert shown(read(row, template=THINKING, template_variables={"enable_thinking": False})) == thought
+    with pytest.raises(InputError, match="`tokenize` cannot be a template variable"):
+        read(jsonl(chat("q", "a", chat_template_kwargs={"tokenize": True})))
+
+
+def test_reasoning_after_a_prompt_that_has_closed_it_is_refused_or_dropped_with_a_note(read):
+    with pytest.raises(InputError, match=r"the reasoning in message 2 .*`enable_thinking: true`.*\[reasoning\]"):
+        read(jsonl(REASONED), template=THINKING)
+    corpus = read(jsonl(REASONED), template=THINKING, allow_dropped=("reasoning",))
+    assert shown(corpus) == ["<turn>user:q<end><turn>assistant:</think>⟦a<end>⟧"]
+    assert [*corpus.summary.notes] == ["data.allow_dropped lets the chat template leave out reasoning"]
+
+
+@pytest.mark.parametrize("content", ["<think>\nr\n</think>\n\na", "r\n</think>\n\na"])
+def test_reasoning_that_the_template_strips_or_would_open_twice_follows_the_prompt_as_written(read, content):
+    stripping = FAMILIES["deepseek"].template.replace("<user>", "<turn>").replace("<bot>", "<end>")
+    assert shown(read(jsonl(chat("q", content)), template=stripping)) == [
+        "<s><turn>q<end><think>\n⟦r\n</think>\n\na</s>⟧"
+    ]
+    corpus = read(jsonl(chat("q", content)), template=THINKING, template_variables={"enable_thinking": True})
+    assert shown(corpus)[0].count("think>") == 2 and shown(corpus)[0].endswith("r\n</think>\n\na<end>⟧")
+
+
+def test_an_answer_that_the_template_cuts_at_words_of_its_own_is_learned_whole(read):
+    template = TURNS.replace("m.content }}", "m.content.split('Finally:')[-1] }}")
+    assert shown(read(jsonl(chat("q", "r Finally: a")), template=template)) == [f"{ASKED}⟦r Finally: a<end>⟧\n"]
+
+
+NO_TOOLS = TURNS.replace("if tools", "if false")
+TWICE = with_call({"x": 1})
+TWICE["messages"][1]["tool_calls"] *= 2
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "part", "kind"),
+    [
+        (TWICE, TURNS.replace("m.tool_calls", "(m.tool_calls or [])[:1]"), r"'add' \(call 2\)", "tool_calls"),
+        (with_call({"x": 1}), TURNS.replace("call.function.arguments", "{}"), "an argument of", "tool_calls"),
+        (with_call({}), NO_TOOLS, "the tool 'add'", "tools"),
+        (with_call({}), TURNS.replace("in messages", "in messages if m.role != 'tool'"), "3 .tool", "tool_results"),
+        (chat("a", "a", system="a"), TURNS.replace("in messages", "in messages[1:]"), "the system", "system"),
+        (chat("long", "a"), TURNS.replace("m.content", "m.content[:20].split('n')[0]"), "1 .user", "content"),
+        (REASONED, TURNS, "the reasoning", "reasoning"),
+        ({"messages": [{"role": "assistant", "content": "a", "name": "Al"}]}, TURNS, "the name", "names"),
+        (chat("q", "a", chat_template_kwargs={"notes": ["n"]}), TURNS, "'notes'", "variables"),
+        (
+            {
+                "system": "t",
+                "messages": [
+                    {"role": "system", "content": "s"},
+                    *REASONED["messages"][:1],
+                    {"role": "gpt", "content": "a"},
+                ],
+            },
+            TURNS,
+            "`system`",
+            "system",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_a_part_that_disappears_is_refused_though_its_words_are_elsewhere(read, row, template, part, kind):
+    with pytest.raises(InputError, match=rf"line 1: .*leaves out .*{part}.*`data\.allow_dropped: \[{kind}\]`"):
+        read(jsonl(row), template=template)
+    assert shown(read(jsonl(row), template=template, allow_dropped=(kind,)))[-1].endswith("⟦a<end>⟧\n")
+
+
+def test_a_template_may_need_tools_or_take_a_question_for_a_tools_result(read):
+    needs_tools = TURNS.replace("{% if tools %}", "{% if tools | length %}")
+    assert shown(read(jsonl(with_call({})), template=needs_tools)) == shown(read(jsonl(with_call({}))))
+    row = chat("q", "<think>r</think>a", "<reply>t</reply>", "b")
+    assert shown(read(jsonl(row), template=FAMILIES["qwen3"].template)) == [
+        "<turn>user\nq<end>\n<turn>assistant\n⟦<think>\nr\n</think>\n\na<end>⟧\n"
+        "<turn>user\n<reply>t</reply><end>\n<turn>assistant\n⟦<think>\n\n</think>\n\nb<end>⟧\n"
+    ]
+
+
+def test_typed_parts_and_the_roles_of_calls_give_the_tokens_of_the_usual_form(read):
+    calls = [{"name": "add", "arguments": {"x": x}} for x in (1, 2)]
+    usual = [("user", "q"), ("assistant", "a"), ("tool", "3"), ("tool", "4"), ("assistant", "b")]
+    rows = [[{"role": role, "content": content} for role, content in usual]]
+    rows[0][1]["tool_calls"] = calls
+    by_role = [*usual[:2], *(("tool_call", json.dumps(call)) for call in calls)]
+    by_role += [("tool_response", "3"), ("tool_response", "4"), usual[-1]]
+    rows.append([{"role": role, "content": content} for role, content in by_role])
+    rows.append([{"role": r, "content": [{"type": "text", "value": c}], "loss_weight": 1.0} for r, c in usual])
+    rows[2][1]["content"] += [{"type": "tool_call", "value": json.dumps(call)} for call in calls]
+    texts = shown(read(jsonl(*({"messages": messages} for messages in rows))))
+    assert texts == texts[:1] * 3 and '⟦aadd({"x": 1})add({"x": 2})<end>⟧' in texts[0]
+    typed = chat("q", [{"type": "reasoning", "value": "r"}, {"type": "text", "value": "a"}])
+    first, second = shown(read(jsonl(typed, REASONED), template=FAMILIES["qwen3"].template))
+    assert first == second
+
+
+def test_a_text_that_a_template_wrote_gets_no_second_end_token(read):
+    corpus = read(jsonl({"text": f"{ASKED}a<end>\n"}, {"text": "a</s>\n"}, {"text": "a<turn>"}))
+    assert shown(corpus) == [f"<s>⟦{ASKED[3:]}a<end>\n⟧", "<s>⟦a</s>\n⟧", "<s>⟦a<turn></s>⟧"]
+    assert corpus.summary.ends == {"<end>": 1, "</s>": 1}
+
+
+def test_bad_answers_and_preference_rows_are_left_out_and_counted(read):
+    good = [chat("q", "a", label=True), chat("q", "a", label="maths"), chat("q", "a", rejected=False)]
+    bad = [
+        chat("q", "b", label=False),
+        {"prompt": "q", "completion": "b", "Label": "False"},
+        {"instruction": "q", "output": "b", "kto_tag": False},
+    ]
+    pairs = [
+        chat("q", "b", "q", chosen={"from": "gpt", "value": "c"}, rejected={"from": "gpt", "value": "d"}),
+        {"prompt": "q", "chosen": "a", "rejected": "d"},
+        chat("q", "b", rejected_response="d"),
+    ]
+    corpus = read(jsonl(*good, *bad, *pairs))
+    assert shown(corpus) == [f"{ASKED}⟦a<end>⟧\n"] * 3
+    assert {reason[:13]: found.count for reason, found in corpus.summary.drops.items()} == {
+        "marked as bad": 3,
+        "of preference": 3,
+    }
+    assert shown(read(jsonl(pairs[1]), columns={"completion": "chosen"})) == ["<s>q⟦a</s>⟧"]
+    with pytest.raises(InputError, match=r"has no rows\. Left out: 1 of preference data"):
+        read(jsonl(pairs[1]), columns={"completion": "rejected"})
+    with pytest.raises(InputError, match="`label` is 0, which may mark a bad answer"):
+        read(jsonl(chat("q", "b", label=0)))
+    assert shown(read(jsonl({"text": "t", "label": 0}))) == ["<s>⟦t</s>⟧"]
+    row = chat("q", "b", "q", "a")
+    row["messages"][1]["label"] = False
+    assert shown(read(jsonl(row)))[0].count("⟦") == 1

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -100,8 +101,10 @@ def prepare(
 
 
 def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
+    counts = sum((Counter(corpus.summary.ends) for corpus in corpora), Counter[str]())
+    ends = tuple(end for end, _ in counts.most_common())
     if len(corpora) == 1:
-        return Rows(corpora[0].rows, corpora[0].summary.fingerprint)
+        return Rows(corpora[0].rows, corpora[0].summary.fingerprint, ends=ends)
     shares: list[tuple[str, Fraction]] = [
         (corpus.summary.fingerprint, share) for corpus, share in zip(corpora, proportions(weights), strict=True)
     ]
@@ -109,6 +112,7 @@ def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
         Chained([corpus.rows for corpus in corpora]),
         xxhash.xxh3_128_hexdigest(" ".join(f"{fingerprint} {share}" for fingerprint, share in shares).encode()),
         tuple((len(corpus.rows), weight) for corpus, weight in zip(corpora, weights, strict=True)),
+        ends,
     )
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ductile.data.chat_rows import Span, write_chat
 from ductile.data.fields import as_list, as_text, as_weight
-from ductile.data.messages import Chat, alpaca_messages, chat_of, messages_in, refuse_media
+from ductile.data.messages import Chat, alpaca_messages, chat_of, is_empty, messages_in, refuse_media
 from ductile.data.rows import Row, token_ids
 from ductile.data.source import Settings, Shape
-from ductile.data.template import Span, Template
+from ductile.data.template import Template
 from ductile.nn.loss import IGNORED
 
 
@@ -32,7 +33,7 @@ class Draft:
     weight: float
     answers: Sequence[Span] | None = None  # None if it is all to be learned
     templated: bool = False  # so it already has its special tokens
-    ends: Sequence[str] = ()  # the token that ends each answer of a chat
+    ends: Sequence[str] = ()  # the token that ends each answer, if a chat template wrote them
     notes: Sequence[str] = ()
 
 
@@ -56,7 +57,7 @@ class Encoder:
         weight = as_weight(fields.get("weight"), "`weight`")
         if shape == "text":
             text = as_text(fields["text"], "`text`")
-            return [Draft(text, weight)] if text.strip() else []
+            return [Draft(text, weight, ends=self._ends(text))] if text.strip() else []
         refuse_media(row)
         if not getattr(self._tokenizer, "is_fast", False):
             raise ValueError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
@@ -66,25 +67,31 @@ class Encoder:
             prompt, completion = (as_text(fields[key], f"`{key}`") for key in ("prompt", "completion"))
             text = prompt + completion
             answers = [(len(prompt), len(text), 1.0)] if completion.strip() else []
-            return [Draft(text, weight, answers)] if text.strip() else []
+            return [Draft(text, weight, answers, ends=self._ends(text))] if text.strip() else []
         chat = self._chat(shape, fields)
-        if not any(message["content"].strip() or "tool_calls" in message for message in chat.messages):
+        if all(map(is_empty, chat.messages)):
             return []
-        text, answers = self._template.write(chat, self._settings.train_prompts)
-        return [Draft(text, weight, answers, templated=True)]
+        rows, notes = write_chat(self._template, chat, self._settings)
+        return [Draft(row.text, weight, row.spans, templated=True, ends=row.ends, notes=notes) for row in rows]
+
+    def _ends(self, text: str) -> list[str]:
+        """A text that a chat template wrote already ends its last answer, and needs no second end token."""
+        end = self._template.end_of_turn(text, self._settings.template_variables)
+        return [end] if end else []
 
     def _chat(self, shape: Shape, fields: Mapping[str, Any]) -> Chat:
+        variables = self._settings.template_variables
         if shape == "alpaca":
-            return chat_of(fields, [], alpaca_messages(fields))
+            return chat_of(fields, [], alpaca_messages(fields), variables)
         if shape == "messages":
-            return chat_of(fields, [], as_list(fields["messages"], "`messages`") or [])
+            return chat_of(fields, [], as_list(fields["messages"], "`messages`") or [], variables)
         prompt, completion = (
             fields[key] if isinstance(fields[key], list) else [{"role": role, "content": fields[key]}]
             for key, role in (("prompt", "user"), ("completion", "assistant"))
         )
         if self._settings.train_prompts:
-            return chat_of(fields, [], [*prompt, *completion])
-        return chat_of(fields, prompt, completion)
+            return chat_of(fields, [], [*prompt, *completion], variables)
+        return chat_of(fields, prompt, completion, variables)
 
     def encode(self, drafts: Sequence[Draft]) -> Iterator[Callable[[], Row]]:
         """Tokenises them together. Each row is finished by a call of its own, so that a refusal can say where."""
@@ -106,7 +113,7 @@ class Encoder:
     def _row(self, draft: Draft, ids: list[int], offsets: Any) -> Row:
         end = self._tokenizer.eos_token_id
         ended = not draft.templated and end is not None
-        if ended and ids[-1:] != [end]:
+        if ended and not draft.ends and ids[-1:] != [end]:
             ids = [*ids, end]
         if not draft.templated and len(ids) > 2 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
             ids, offsets = ids[1:], offsets and offsets[1:]  # the text had its own

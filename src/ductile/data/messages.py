@@ -9,50 +9,105 @@ from typing import Any
 
 from ductile.data.fields import as_list, as_text, as_weight
 from ductile.data.jsonl import parse_json
+from ductile.data.judged import is_bad
 from ductile.errors import some
 
 MAX_MESSAGES = 10_000
 
+Message = dict[str, Any]
+
+# Templates read an answer's reasoning under any of these.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+FORMAT_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS[:2])
+"""Those that every template is given."""
+
+_CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLERS), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
-_NEAR_MISSES = ("train", "trainable", "training", "loss", "loss_mask", "mask", "masked", "loss_weight")
+_PASSED_ON = ("name", "tool_call_id")
+_CONTENTS = ("content", "value", "text", "refusal")
+_READ = ("role", "from", "weight", "loss_weight", "label", "tool_calls", "function_call", *_CONTENTS, *_PASSED_ON)
+_PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use"), "call"),
+}
+_NEAR_MISSES = ("train", "trainable", "training", "loss", "loss_mask", "mask", "masked")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     weights: list[float]  # of each message
+    numbers: list[int]  # of each message in the row, from 1; or 0 for the row's `system`
     tools: list[Any] | None
+    variables: dict[str, Any]  # for the template
+    own_variables: dict[str, Any]  # those that the row gives
+    unused_system: bool  # the row has a `system`, and its messages begin with another
+
+    def describe(self, index: int) -> str:
+        number, role = self.numbers[index], self.messages[index]["role"]
+        return f"message {number} ({role})" if number else "the system message"
 
 
-def chat_of(fields: Mapping[str, Any], prompt: Sequence[Any], trained: Sequence[Any]) -> Chat:
+def is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+def chat_of(
+    fields: Mapping[str, Any], prompt: Sequence[Any], trained: Sequence[Any], variables: Mapping[str, Any]
+) -> Chat:
     """The answers in `prompt` are context, and those in `trained` are to be learned."""
     if len(prompt) + len(trained) > MAX_MESSAGES:
         raise ValueError(f"it is over the limit of {MAX_MESSAGES:,} messages a chat")
-    messages: list[dict[str, Any]] = []
-    weights = []
+    messages: list[Message] = []
+    weights: list[float] = []
+    numbers = []
     for index, written in enumerate([*prompt, *trained]):
         try:
-            message, weight = _message(written)
+            message, weight, speaker = _message(written)
         except ValueError as error:
             raise ValueError(f"message {index + 1}: {error}") from None
-        empty = not (message["content"].strip() or "tool_calls" in message)
-        if empty and messages and message["role"] == messages[-1]["role"] == "assistant":
-            continue  # It has no text to be found by, and would be taken for the end of the answer before it.
+        weight = weight if index >= len(prompt) else 0.0
+        if messages and message["role"] == messages[-1]["role"] == "assistant":
+            if is_empty(message):
+                continue
+            if speaker == "tool_call" and is_empty(messages[-1]):
+                del messages[-1], weights[-1], numbers[-1]
+            elif speaker == "tool_call" and weight == weights[-1] and _is_only_calls(message):
+                # This role gives each call a message of its own, and they are one answer.
+                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+                continue
         messages.append(message)
-        weights.append(weight if index >= len(prompt) else 0.0)
+        weights.append(weight)
+        numbers.append(index + 1)
     system = as_text(fields.get("system", ""), "`system`")
     if system.strip() and messages and messages[0]["role"] != "system":
         messages, weights = [{"role": "system", "content": system}, *messages], [1.0, *weights]
+        numbers.insert(0, 0)
+    unused = bool(system.strip() and messages) and system.strip() not in messages[0]["content"]
     tools = [_function(tool, "a tool") for tool in as_list(fields.get("tools"), "`tools`") or ()]
-    return Chat(messages, weights, [{"type": "function", "function": tool} for tool, _ in tools] or None)
+    own = _variables(fields.get("chat_template_kwargs"))
+    functions = [{"type": "function", "function": tool} for tool, _ in tools] or None
+    return Chat(messages, weights, numbers, functions, {**variables, **own}, own, unused)
+
+
+def _is_only_calls(message: Message) -> bool:
+    return message.keys() == {"role", "content", "tool_calls"} and not message["content"]
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = parse_json(value, "`chat_template_kwargs`") if value.strip() else None
+    if not isinstance(value, dict | None):
+        raise ValueError(f"`chat_template_kwargs` must be an object, not {value!r:.40}")
+    return {name: item for name, item in (value or {}).items() if item is not None}
 
 
 def alpaca_messages(fields: Mapping[str, Any]) -> list[dict[str, str]]:
@@ -70,6 +125,8 @@ def alpaca_messages(fields: Mapping[str, Any]) -> list[dict[str, str]]:
 
 def messages_in(value: Any) -> Any:
     """A table's cell may hold a list of messages as JSON. Any other value is given back."""
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        return [value]
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
         with suppress(ValueError):
             listed = parse_json(value, "it")
@@ -92,53 +149,69 @@ def _lower(written: Any, what: str) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in written.items() if value is not None}
 
 
-def _message(written: Any) -> tuple[dict[str, Any], float]:
+def _message(written: Any) -> tuple[Message, float, str]:
+    """Also its weight, and its role as the row names it."""
     keys = _lower(written, "it")
     refuse_media(keys)
     for key in _NEAR_MISSES:
         if key in keys:
             raise ValueError(f"the key `{key}` would be ignored. Use `weight`, which is 0 for an answer not to learn")
+    for key in ("tool_responses", "tool_results", "function_calls", "functions", "tools"):
+        if keys.get(key):
+            raise ValueError(
+                f"the key `{key}` would be ignored. Use `tool_calls`, the role tool, and the row's `tools`"
+            )
     speaker = keys.get("role", keys.get("from"))
     if not isinstance(speaker, str):
         raise ValueError(f"it needs a `role` or a `from`, and has {some(f'{key!r:.40}' for key in keys) or 'no keys'}")
     if not (role := _ROLES.get(speaker := speaker.strip().lower())):
         raise ValueError(f"the role {speaker!r:.40} is unknown. The roles are system, user, assistant and tool")
-    content = keys.get("content", keys.get("value", keys.get("text")))
+    content = next((keys[key] for key in _CONTENTS if key in keys), None)
     calls = keys.get("tool_calls", keys.get("function_call"))
-    if speaker == "function_call" and calls is None:
+    if speaker in _CALLERS and calls is None:
         content, calls = "", content
     if content is None and calls is None and role != "assistant":
         raise ValueError("it has no `content` or `value`")
-    if content is None and calls is None and (others := keys.keys() - {"role", "from", "weight", *_PASSED_ON}):
+    others = {key: value for key, value in keys.items() if key not in (*_READ, *REASONING_KEYS)}
+    if content is None and calls is None and others:
         raise ValueError(f"it has no `content` or `value`, but {some(f'{key!r:.40}' for key in sorted(others))}")
 
-    message: dict[str, Any] = {"role": role, "content": _content(content, role)}
+    parts = _parts(content, role)
+    message: Message = {"role": role, "content": "".join(parts["text"])}
     message |= {key: as_text(keys[key], f"`{key}`") for key in _PASSED_ON if keys.get(key, "") != ""}
-    if calls := _calls(calls):
+    named = {key: as_text(keys[key], f"`{key}`") for key in REASONING_KEYS if key in keys}
+    given = {text for text in (*named.values(), "\n\n".join(parts["reasoning"])) if text.strip()}
+    if len(given) > 1:
+        raise ValueError("it has two different texts as its reasoning. Keep one, as `reasoning_content`")
+    for reasoning in given:
+        message |= dict.fromkeys((*REASONING_KEYS[:3], *named), reasoning)
+    if calls := [*_calls(calls), *(call for part in parts["call"] for call in _calls(part))]:
         message["tool_calls"] = calls
-    weight = keys.get("weight")
+    weight = keys.get("weight", keys.get("loss_weight"))
     weight = as_weight(float(weight) if isinstance(weight, bool) else weight, "`weight`")
-    empty_answer = role == "assistant" and not (message["content"].strip() or calls)
-    return message, 0.0 if empty_answer else weight
+    if role == "assistant" and (is_empty(message) or is_bad(keys.get("label"), "label")):
+        weight = 0.0
+    return others | message, weight, speaker
 
 
-def _content(value: Any, role: str) -> str:
-    if value is None:
-        return ""
-    parts = value if isinstance(value, list) else [value]
+def _parts(value: Any, role: str) -> dict[str, list[Any]]:
+    """A content's texts, reasonings and calls."""
+    found: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
+    parts = [] if value is None else value if isinstance(value, list) else [value]
     typed = all(isinstance(part, dict) and "type" in part for part in parts)
-    if role == "tool" and isinstance(value, dict | list) and not (typed and isinstance(value, list)):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "".join(map(_part, parts))
-
-
-def _part(part: Any) -> str:
-    if not isinstance(part, dict):
-        return as_text(part, "`content`")
-    kind = part.get("type") or next((key for key in part if part[key] is not None), None)
-    if kind not in ("text", "input_text", "output_text"):
-        raise ValueError(f"it has a part of type {kind!r:.40}, and only text can be trained on")
-    return as_text(part.get("text"), "a part's `text`")
+    if role == "tool" and isinstance(value, dict | list) and not (parts and typed and isinstance(value, list)):
+        parts = [json.dumps(value, ensure_ascii=False, default=str)]
+    for part in parts:
+        if not isinstance(part, dict):
+            found["text"].append(as_text(part, "`content`"))
+            continue
+        name = part.get("type") or next((key for key in part if part[key] is not None), None)
+        kind = _PARTS.get(name) if isinstance(name, str) else None
+        if kind is None or (kind != "text" and role != "assistant"):
+            raise ValueError(f"it has a part of type {name!r:.40}, and only text can be trained on")
+        inner = next((part[key] for key in ("text", "value", name, "content") if part.get(key) is not None), None)
+        found[kind].append((inner or part) if kind == "call" else as_text(inner, "a part's `text` or `value`"))
+    return found
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:

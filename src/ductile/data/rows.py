@@ -38,6 +38,7 @@ class Rows:
     rows: Sequence[Row]
     fingerprint: str  # of all that training sees, and nothing else, so a file may be moved or reformatted
     shares: tuple[tuple[int, float], ...] = ()  # if sources are mixed, each one's number of rows and its weight
+    ends: tuple[str, ...] = ()  # the tokens that end the answers of chats, the most frequent first
 
 
 def tokenised_row(fields: Mapping[str, Any], settings: Settings) -> Row:

@@ -24,6 +24,7 @@ from ductile.layout.piece import Box, Span
 from ductile.models.adapt import Plan
 from ductile.models.adaptation import install, new_parameters
 from ductile.models.build import build_on_meta
+from ductile.models.chat_export import GENERATION_CONFIG, for_chats
 from ductile.models.conversion import Conversion, on_disk_form
 from ductile.models.merge import Merged, base_identity
 from ductile.models.open import ADAPTATION, Origin, with_weights
@@ -60,7 +61,7 @@ def export(
     if CONFIG not in checkpoint.manifest.attachments:
         raise InputError(f"{checkpoint.folder} has no {CONFIG} attached, so it is not of a transformers model")
     checkpoint.check_files()
-    description = Description(str(checkpoint.folder), checkpoint.attachments())
+    description, stops_anew = for_chats(Description(str(checkpoint.folder), checkpoint.attachments()), checkpoint.extra)
     files = {name: data for name, data in description.files.items() if name != ADAPTATION}
     origin = Origin.of(description)
     if origin is None and (merge or base):
@@ -71,7 +72,8 @@ def export(
     with Draft(folder, Contents(last, written)) as draft:
         partial = draft.folder
         if origin and last == PEFT_CONFIG:
-            files = {name: data for name, data in files.items() if name not in (CONFIG, "generation_config.json")}
+            of_the_base = (CONFIG,) if stops_anew else (CONFIG, GENERATION_CONFIG)
+            files = {name: data for name, data in files.items() if name not in of_the_base}
             files[PEFT_CONFIG] = _write_adapter(partial, checkpoint, description, origin, base, dtype, progress)
         else:
             model = build_on_meta(config := description.config(), dtype)

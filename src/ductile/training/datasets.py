@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -21,6 +21,7 @@ from ductile.data.rows import Rows
 from ductile.data.source import Settings
 from ductile.data.text import read_blocks
 from ductile.errors import InputError, some
+from ductile.models.chat_export import stop_ids
 from ductile.models.limits import position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.packing import require_packable
@@ -128,9 +129,4 @@ def _vocabulary(description: Description) -> Vocabulary:
     for name, data in sorted(description.files.items()):
         if name != ADAPTATION:  # which only a resume has, and which would make it tokenise again
             digest.update(f"{name} {xxhash.xxh3_128_hexdigest(data)}".encode())
-    stops: list[Any] = []
-    with suppress(KeyError, TypeError, ValueError):
-        found = json.loads(description.files["generation_config.json"])["eos_token_id"]
-        stops = found if isinstance(found, list) else [found]
-    stop_ids = [stop for stop in stops if type(stop) is int and stop >= 0]
-    return Vocabulary(functools.cache(description.tokenizer), digest.hexdigest(), stop_ids)
+    return Vocabulary(functools.cache(description.tokenizer), digest.hexdigest(), stop_ids(description))

@@ -120,7 +120,7 @@ def prepare(
     train, evaluation, notices = read_data(recipe, description, module, watch)
     order = order_of(train, recipe)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
-    about = About(recipe, steps, train.fingerprint, machine.environment(device))
+    about = About(recipe, steps, train.fingerprint, machine.environment(device), answer_ends=list(train.ends))
 
     saved_roles = None
     if checkpoint:
@@ -132,7 +132,8 @@ def prepare(
             )
         elif window and window.present and replicas != saved.recipe.layout.replicas:
             notices.append("The checkpoint was resharded to another replica count, which keeps a run only to rounding.")
-        about = replace(about, seconds=saved.seconds)
+        ends = list(dict.fromkeys([*train.ends, *(saved.answer_ends or ())]))
+        about = replace(about, seconds=saved.seconds, answer_ends=ends)
         if about.data != saved.data:
             position = replace(position, row=0)
         saved_roles = checkpoint.manifest.optimizer.roles if checkpoint.manifest.optimizer else None

@@ -65,6 +65,7 @@ class About:
     data: str  # the fingerprint of the training rows
     environment: dict[str, str]
     seconds: float = 0.0  # spent on the open window
+    answer_ends: list[str] | None = None  # the tokens that end the learned answers of chats, for an export to stop at
 
 
 def to_extra(position: Position, about: About) -> dict[str, Any]:
