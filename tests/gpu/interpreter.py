@@ -53,6 +53,7 @@ def install():
     _repair_arithmetic()
     _supply_libdevice()
     _do_setup_once()
+    _remember_types()
     engine.InterpretedFunction.run = lambda kernel, *args, grid, warmup, **options: run(kernel, grid, args, options)
 
 
@@ -196,13 +197,39 @@ def _do_setup_once():
     # These checks of overflow are computed and then ignored, unless Triton is in debug mode.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     engine.TensorHandle.__post_init__ = lambda self: None
-    look_up, known = engine._get_np_dtype, {}
 
-    def numpy_dtype(dtype):
-        name = "pointer" if dtype.scalar.is_ptr() else dtype.scalar.name
-        return known.get(name) or known.setdefault(name, look_up(dtype))
 
-    engine._get_np_dtype = numpy_dtype
+def _remember_types():
+    """The interpreter would spend most of its time on building the same few types again, for every operation."""
+    numpy_dtype, numpy_dtypes, blocks, tensors = engine._get_np_dtype, {}, {}, {}
+    make_block, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    broadcast = engine.TritonSemantic.broadcast_impl_value
+
+    def look_up(dtype):
+        name = dtype.scalar.name
+        return numpy_dtypes[name] if name in numpy_dtypes else numpy_dtypes.setdefault(name, numpy_dtype(dtype))
+
+    def block(self, element, shape):
+        key = element.name, *[getattr(size, "value", size) for size in getattr(shape, "values", shape)]
+        if key not in blocks:
+            make_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        self.__dict__ = blocks[key].copy()
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        self.__dict__ = {**tensors[type.name], "handle": handle}
+
+    def sizes(x):
+        return x.type.shape.values if x.type.is_block() else []
+
+    def broadcast_unless_alike(self, a, b):
+        return (a, b) if sizes(a) == sizes(b) else broadcast(self, a, b)
+
+    engine._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__ = look_up, block, tensor
+    engine.TritonSemantic.broadcast_impl_value = broadcast_unless_alike
 
 
 if not torch.cuda.is_available():

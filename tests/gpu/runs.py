@@ -9,10 +9,14 @@ from tests.training.runs import Runs
 
 @dataclass
 class Kernels:
-    """By the names of operations."""
+    faults: dict = field(default_factory=dict)  # by operation: why it failed a trial, or None
+    launched: set = field(
+        default_factory=set
+    )  # outside the trials: the names of Triton kernels, and of their operations
 
-    faults: dict = field(default_factory=dict)  # of each trial, or None
-    launched: set = field(default_factory=set)  # outside the trials
+    def assert_all_passed(self):
+        assert self.faults
+        assert [fault for fault in self.faults.values() if fault] == []
 
 
 class GpuRuns(Runs):
@@ -20,11 +24,10 @@ class GpuRuns(Runs):
         super().__init__(_Noting(pool), folder, model, rows)
 
     def train(self, name, world, *overrides, **request):
-        """Gives the operations whose Triton kernels rank 0 launched. No trial may fail on any rank."""
+        """Gives what rank 0 launched. No trial may fail on any rank."""
         super().train(name, world, "device=cuda", *overrides, **request)
         for kernels in self.ranks.noted:
-            assert kernels.faults
-            assert [fault for fault in kernels.faults.values() if fault] == []
+            kernels.assert_all_passed()
         return self.ranks.noted[0].launched
 
 
@@ -63,6 +66,7 @@ def noting_kernels(group, function, *args, **kwargs):
 
     def launching(kernel, grid):
         launches[kernel] += 1
+        kernels.launched.add(kernel.__name__)
         return launcher(kernel, grid)
 
     with (

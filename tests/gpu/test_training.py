@@ -1,6 +1,6 @@
 """The real trainer with the GPU's kernels: the same bytes on any layout, and the gradients of plain transformers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -9,7 +9,6 @@ import ductile
 from ductile.data.packing import best_fit
 from tests import tiny
 from tests.gpu.runs import GpuRuns
-from tests.toy import assert_close
 from tests.training.test_exactness import assert_same_run
 from tests.training.test_mixtures import layout
 
@@ -17,29 +16,31 @@ SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 EXPERTS, PACKED_LENGTH, LORA_SCALE = 5, 24, 2
 PACKED = "data.pack=true", f"data.max_length={PACKED_LENGTH}"
 QLORA = f"lora={{rank: 4, alpha: {4 * LORA_SCALE}}}", "quantize=nf4"
-TOLERANCES = {"bf16": 4e-2, "fp16": 6e-3, "fp32": 1e-4}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+LOSS_TOLERANCES = {"bf16": 4e-3, "fp16": 6e-4, "fp32": 1e-5}
 
-EVERY_RUN = {"add_in_order"}
+EVERY_RUN = {"add_in_order", "divide", "largest_magnitudes", "sum_squares", "adamw"}
 LAYERS = EVERY_RUN | {"rms_norm", "rotate", "attention", "cross_entropy"}
-DENSE = LAYERS | {"swiglu"}
-MIXTURE = LAYERS
+ROUTING = {"sort_choices", "_grouped_matmul", "_grouped_gradient", "combine", "sum_of_choices"}
+DENSE, MIXTURE = LAYERS | {"swiglu"}, LAYERS | ROUTING
 
 
 @dataclass(frozen=True)
 class Case:
     kind: str
-    kernels: set  # the operations that must have been launched
+    kernels: set  # that must have been launched, by their own names or their operations'
     settings: tuple = ()
     config: dict = field(default_factory=dict)
     precision: str = "bf16"
     comparable: bool = True  # with transformers, which cannot draw the same dropout or add the same extra loss
 
 
+ONE_LAYER = {"num_hidden_layers": 1}  # for speed in the interpreter
 QUICK = {
     "dense": Case("llama", DENSE),
-    "packed": Case("llama", DENSE, PACKED),
-    "mixture": Case("qwen3_moe", MIXTURE),
-    "nf4 and lora": Case("qwen3_moe", MIXTURE | {"decode_nf4"}, QLORA),
+    "packed": Case("llama", DENSE, PACKED, ONE_LAYER),
+    "mixture": Case("qwen3_moe", MIXTURE, (), ONE_LAYER),
+    "nf4 and lora": Case("qwen3_moe", MIXTURE | {"decode_nf4"}, QLORA, ONE_LAYER),
 }
 WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 SLOW = {
@@ -53,10 +54,10 @@ SLOW = {
     "fp16": Case("qwen3_moe", MIXTURE, precision="fp16"),
     "fp32": Case("qwen3_moe", MIXTURE, precision="fp32"),
     "balancing loss": Case("mixtral", MIXTURE, ("moe.balance_loss=0.1",), comparable=False),
-    "gpt-oss": Case("gpt_oss", EVERY_RUN | {"attention"}, PACKED, WINDOWED),
-    "deepseek-v3": Case("deepseek_v3", EVERY_RUN | {"rms_norm"}, ("moe.bias_rate=0.01",), {"head_dim": None}),
-    "gemma-2": Case("gemma2", EVERY_RUN | {"attention"}, PACKED, WINDOWED | {"attn_logit_softcapping": 2.0}),
-    "gemma-3": Case("gemma3_text", EVERY_RUN | {"attention"}, PACKED, WINDOWED),
+    "gpt-oss": Case("gpt_oss", MIXTURE - {"rotate"}, PACKED, WINDOWED),
+    "deepseek-v3": Case("deepseek_v3", MIXTURE - {"rotate"}, ("moe.bias_rate=0.01",), {"head_dim": None}),
+    "gemma-2": Case("gemma2", LAYERS, PACKED, WINDOWED | {"attn_logit_softcapping": 2.0}),
+    "gemma-3": Case("gemma3_text", LAYERS, PACKED, WINDOWED),
 }
 
 
@@ -102,13 +103,28 @@ def assert_gradients_of_transformers(runs, name, case):
     if PACKED[0] in case.settings:
         packs = best_fit([len(row["input_ids"]) for row in rows], PACKED_LENGTH)
     adapters = runs.tensors(name, "weights/") if QLORA[0] in case.settings else {}
-    model = tiny.load_model(ductile.export(runs.folder / name, runs.folder / "export", merge=bool(adapters)))
-    loss, expected = tiny.gradients(model, [rows[index] for pack in packs[4:6] for index in pack])
+    exported = ductile.export(runs.folder / name, runs.folder / "export", merge=bool(adapters))
+
+    def plain(dtype):
+        loss, found = tiny.gradients(tiny.load_model(exported, dtype), [rows[i] for pack in packs[4:6] for i in pack])
+        found = {key: gradient.float() for key, gradient in found.items()}
+        return loss, through_adapters(found, adapters) if adapters else found
 
     window = ductile.Checkpoint(runs.folder / name).manifest.window
     actual = {key: sums / (window.totals.weight * window.scale) for key, sums in runs.tensors(name, "window/").items()}
-    assert window.totals.mean_loss == pytest.approx(loss, rel=TOLERANCES[case.precision] / 10)
-    assert_close(actual, through_adapters(expected, adapters) if adapters else expected, TOLERANCES[case.precision])
+    (loss, expected), (_, rounded) = plain(torch.float32), plain(DTYPES[case.precision])
+    assert window.totals.mean_loss == pytest.approx(loss, rel=LOSS_TOLERANCES[case.precision])
+    # What rounding does to a model's gradients is measured on transformers itself, in the same precision.
+    ours, theirs = errors(actual, expected), errors(rounded, expected)
+    assert max(theirs.values()) < 0.08
+    assert {key: error for key, error in ours.items() if not error <= max(2 * max(theirs.values()), 1e-5)} == {}
+
+
+def errors(actual, expected):
+    """Relative to each tensor's norm. One that is all rounding noise is held against the largest."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-3 * max(tensor.norm() for tensor in expected.values())
+    return {key: ((actual[key] - tensor).norm() / max(tensor.norm(), floor)).item() for key, tensor in expected.items()}
 
 
 def through_adapters(gradients, adapters):
@@ -150,14 +166,14 @@ def test_evaluation_and_padded_microbatches_keep_the_bytes(gpu_ranks, tmp_path, 
     assert_same_run(runs, "moved")
     model = tiny.load_model(ductile.export(tmp_path / "moved", tmp_path / "export"))
     expected = tiny.mean_loss(model, tiny.random_rows(5, seed=1)).item()
-    assert runs.metrics("moved")[-1]["eval_loss"] == pytest.approx(expected, rel=TOLERANCES["bf16"] / 10)
+    assert runs.metrics("moved")[-1]["eval_loss"] == pytest.approx(expected, rel=LOSS_TOLERANCES["bf16"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["layout.replicas=2", "layout.tensor=2", "exact=false"])
 @pytest.mark.parametrize("name", ["packed", "mixture"])
 def test_layouts_that_add_in_another_order_agree_to_rounding(gpu_ranks, tmp_path, name, setting):
-    case = Case(QUICK[name].kind, EVERY_RUN, QUICK[name].settings, {"num_key_value_heads": 2})
+    case = replace(QUICK[name], config=ONE_LAYER | {"num_key_value_heads": 2})
     runs, settings = prepared(gpu_ranks, tmp_path, case)
     runs.train("alone", 1, *settings)
     runs.train("other", 2, *settings, setting, stop=6)
@@ -165,5 +181,5 @@ def test_layouts_that_add_in_another_order_agree_to_rounding(gpu_ranks, tmp_path
         assert_gradients_of_transformers(runs, "other", case)
     runs.train("other", 2, *settings, setting)
     for ours, alone in zip(runs.metrics("other"), runs.metrics("alone"), strict=True):
-        assert ours["loss"] == pytest.approx(alone["loss"], rel=TOLERANCES["bf16"] / 10)
-        assert ours["grad_norm"] == pytest.approx(alone["grad_norm"], rel=TOLERANCES["bf16"])
+        assert ours["loss"] == pytest.approx(alone["loss"], rel=LOSS_TOLERANCES["bf16"])
+        assert ours["grad_norm"] == pytest.approx(alone["grad_norm"], rel=4e-2)
