@@ -291,6 +291,11 @@ def test_a_rows_template_variables_override_the_recipes(read):
         read(jsonl(chat("q", "a", chat_template_kwargs={"tokenize": True})))
 
 
+def test_a_variable_that_the_template_does_not_read_is_noted(read):
+    notes = read(jsonl(chat("q", "a")), template_variables={"enable_thinkng": True}).summary.notes
+    assert [*notes] == ["the chat template does not read `enable_thinkng` of data.template_variables"]
+
+
 def test_reasoning_after_a_prompt_that_has_closed_it_is_refused_or_dropped_with_a_note(read):
     with pytest.raises(InputError, match=r"the reasoning in message 2 .*`enable_thinking: true`.*\[reasoning\]"):
         read(jsonl(REASONED), template=THINKING)
@@ -383,11 +388,11 @@ def test_typed_parts_and_the_roles_of_calls_give_the_tokens_of_the_usual_form(re
 def test_a_text_that_a_template_wrote_gets_no_second_end_token(read):
     corpus = read(jsonl({"text": f"{ASKED}a<end>\n"}, {"text": "a</s>\n"}, {"text": "a<turn>"}))
     assert shown(corpus) == [f"<s>⟦{ASKED[3:]}a<end>\n⟧", "<s>⟦a</s>\n⟧", "<s>⟦a<turn></s>⟧"]
-    assert corpus.summary.ends == {"<end>": 1, "</s>": 1}
+    assert corpus.summary.ends == {"<end>": 1}
 
 
 def test_bad_answers_and_preference_rows_are_left_out_and_counted(read):
-    good = [chat("q", "a", label=True), chat("q", "a", label="maths"), chat("q", "a", rejected=False)]
+    good = [chat("q", "a", label=True), chat("q", "a", label="maths"), chat("q", "a", rejected="0")]
     bad = [
         chat("q", "b", label=False),
         {"prompt": "q", "completion": "b", "Label": "False"},

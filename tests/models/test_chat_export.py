@@ -83,6 +83,13 @@ def test_a_template_goes_on_writing_the_end_token_that_it_was_trained_with(tune,
     assert text == "</s><turn>user\nq<end>\n"
 
 
+def test_the_tokenizers_end_token_is_that_of_plain_answers_however_many_calls_and_texts_there_are(tune, tmp_path):
+    calling = chat("q")["messages"] + [{"role": "assistant", "tool_calls": [{"name": "f"}]}]
+    template = TURNS.replace("<end>\n{% endfor %}", "{{ '<unk>' if m.tool_calls else '<end>' }}{% endfor %}")
+    checkpoint = tune(rows=[{"messages": calling}, {"text": "t</s>"}] * 2 + CHATS, template=template)
+    assert stops_of(ductile.export(checkpoint, tmp_path / "tuned")) == ([END, 0, EOS], [END, 0], END)
+
+
 def test_a_model_that_was_tuned_on_texts_keeps_its_end_token(tune, tmp_path):
     assert stops_of(ductile.export(tune(rows=[{"text": "t"}]), tmp_path / "tuned")) == (EOS, EOS, EOS)
 

@@ -32,15 +32,21 @@ class ChatRow:
     text: str
     rendering: Rendering  # of all the text, or of all but its last answer
     spans: list[Span] = field(default_factory=list)
-    ends: list[str] = field(default_factory=list)  # the token that ends each learned answer
-    answers: list[int] = field(default_factory=list)
+    answers: dict[int, str] = field(default_factory=dict)  # those learned here, with the token that ends each
     headers: dict[object, str] = field(default_factory=dict)  # what follows the message before, by kind of turn
     prompts_written: int = 0
 
     def learn(self, index: int, span: Span, stop: str) -> None:
         self.spans.append(span)
-        self.answers.append(index)
-        self.ends += [stop] if stop else []
+        self.answers[index] = stop
+
+    def ends(self, chat: Chat) -> dict[str, int]:
+        """How many answers end in each token. Calls do not count, so that an export's end token is a plain answer's."""
+        counts = dict.fromkeys(filter(None, self.answers.values()), 0)
+        for index, stop in self.answers.items():
+            if stop and "tool_calls" not in chat.messages[index]:
+                counts[stop] += 1
+        return counts
 
 
 def write_chat(template: Template, chat: Chat, settings: Settings) -> tuple[list[ChatRow], list[str]]:
@@ -50,6 +56,8 @@ def write_chat(template: Template, chat: Chat, settings: Settings) -> tuple[list
     for row in rows:
         whole_characters(row.text, "the chat")
     notes = [f"data.allow_dropped lets the chat template leave out {kind}" for kind in sorted(writer.answers.dropped)]
+    for name in sorted(settings.template_variables.keys() - template.jinja(chat.tools).words):
+        notes.append(f"the chat template does not read `{name:.40}` of data.template_variables")
     if len(rows) > 1:
         notes.append("a chat became several rows, since its template writes earlier turns in another way")
     return rows, notes
@@ -179,7 +187,7 @@ class _Writer:
     def _prompt_spans(self, row: ChatRow, earlier: ChatRow | None) -> Iterator[Span]:
         """When prompts are learned: what has a weight other than 1, and what an earlier row has learned already."""
         rendering, done = row.rendering, max(earlier.answers) if earlier else -1
-        if row.answers == [0]:
+        if row.answers.keys() == {0}:
             return
         for index in range(max(done, 0), len(rendering.messages)):
             weight, extent = self._chat.weights[index], rendering.extent(index)

@@ -101,7 +101,9 @@ def prepare(
 
 
 def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
-    counts = sum((Counter(corpus.summary.ends) for corpus in corpora), Counter[str]())
+    counts = Counter[str]()
+    for corpus in corpora:
+        counts.update(corpus.summary.ends)
     ends = tuple(end for end, _ in counts.most_common())
     if len(corpora) == 1:
         return Rows(corpora[0].rows, corpora[0].summary.fingerprint, ends=ends)

@@ -58,8 +58,8 @@ class DocumentMaker:
                 continue
             with at(*where[1:]):
                 parts = self._fitted(where, item, next(encoded)())
-            for end in item.ends if parts else ():
-                self._summary.ends[end] = self._summary.ends.get(end, 0) + 1
+            for end, count in item.ends.items() if parts else ():
+                self._summary.ends[end] = self._summary.ends.get(end, 0) + count
             yield from parts
 
     def note(self, what: str, file: int, place: str = "") -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ class Draft:
     weight: float
     answers: Sequence[Span] | None = None  # None if it is all to be learned
     templated: bool = False  # so it already has its special tokens
-    ends: Sequence[str] = ()  # the token that ends each answer, if a chat template wrote them
+    ends: Mapping[str, int] = field(default_factory=dict)  # the tokens that end its answers, for `Summary.ends`
+    closed: bool = False  # it is no chat, but already ends in an end token
     notes: Sequence[str] = ()
 
 
@@ -57,7 +58,7 @@ class Encoder:
         weight = as_weight(fields.get("weight"), "`weight`")
         if shape == "text":
             text = as_text(fields["text"], "`text`")
-            return [Draft(text, weight, ends=self._ends(text))] if text.strip() else []
+            return [self._plain(text, weight, None)] if text.strip() else []
         refuse_media(row)
         if not getattr(self._tokenizer, "is_fast", False):
             raise ValueError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
@@ -67,17 +68,18 @@ class Encoder:
             prompt, completion = (as_text(fields[key], f"`{key}`") for key in ("prompt", "completion"))
             text = prompt + completion
             answers = [(len(prompt), len(text), 1.0)] if completion.strip() else []
-            return [Draft(text, weight, answers, ends=self._ends(text))] if text.strip() else []
+            return [self._plain(text, weight, answers)] if text.strip() else []
         chat = self._chat(shape, fields)
         if all(map(is_empty, chat.messages)):
             return []
         rows, notes = write_chat(self._template, chat, self._settings)
-        return [Draft(row.text, weight, row.spans, templated=True, ends=row.ends, notes=notes) for row in rows]
+        return [Draft(row.text, weight, row.spans, templated=True, ends=row.ends(chat), notes=notes) for row in rows]
 
-    def _ends(self, text: str) -> list[str]:
+    def _plain(self, text: str, weight: float, answers: Sequence[Span] | None) -> Draft:
         """A text that a chat template wrote already ends its last answer, and needs no second end token."""
         end = self._template.end_of_turn(text, self._settings.template_variables)
-        return [end] if end else []
+        ends = {end: 1} if end and end != self._template.eos else {}
+        return Draft(text, weight, answers, ends=ends, closed=end is not None)
 
     def _chat(self, shape: Shape, fields: Mapping[str, Any]) -> Chat:
         variables = self._settings.template_variables
@@ -113,7 +115,7 @@ class Encoder:
     def _row(self, draft: Draft, ids: list[int], offsets: Any) -> Row:
         end = self._tokenizer.eos_token_id
         ended = not draft.templated and end is not None
-        if ended and not draft.ends and ids[-1:] != [end]:
+        if ended and not draft.closed and ids[-1:] != [end]:
             ids = [*ids, end]
         if not draft.templated and len(ids) > 2 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
             ids, offsets = ids[1:], offsets and offsets[1:]  # the text had its own

@@ -15,7 +15,8 @@ _VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "chosen")
 _WORSE = re.compile(r"(\w+_)?(rejected|dispreferred|non_preferred)(_\w+)?")
 _BETTER = re.compile(r"(\w+_)?(chosen|preferred)(_\w+)?")
 _ANSWERS = ("text", "messages", "completion", "output", "input_ids")
-_WORDS = {"true": True, "false": False, "good": True, "bad": False, "desirable": True, "undesirable": False}
+_NO_ANSWERS = ("", "true", "false", "no", "0")
+_WORDS = {"true": True} | dict.fromkeys(("false", "bad", "undesirable", "rejected"), False)
 
 
 def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settings) -> str | None:
@@ -33,10 +34,8 @@ def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settin
     answered = not read.keys().isdisjoint({"messages", "completion", "output"})
     if any(is_bad(others.get(key), key, answered) for key in verdicts):
         return MARKED_BAD
-    if any(_flag(others.get(key)) is True for key in worse):
-        return MARKED_BAD
-    if not any(row[key] and _flag(row[key]) is None and isinstance(row[key], str | list | dict) for key in worse):
-        return None
+    if not any(_is_an_answer(row[key], bool(better)) for key in worse):
+        return MARKED_BAD if any(_flag(others.get(key)) for key in worse) else None
     mapped = {read[field] for field in _ANSWERS if field in source.columns and field in read}
     chose = mapped and mapped.isdisjoint(worse) and not (better and mapped.isdisjoint(better))
     return None if chose else PREFERENCE
@@ -49,6 +48,13 @@ def is_bad(label: Any, key: str, of_an_answer: bool = True) -> bool:
             f"`{key}` is {label}, which may mark a bad answer. Write true and false if it does, or else rename it"
         )
     return _flag(label) is False and (of_an_answer or str(label).strip().lower() == "false")
+
+
+def _is_an_answer(value: Any, paired: bool) -> bool:
+    """A lone column of that name may only say whether the row was rejected."""
+    if paired and not isinstance(value, bool) and is_filled(value) and value != []:
+        return True
+    return bool(value) and isinstance(value, str | list | dict) and str(value)[:9].strip().lower() not in _NO_ANSWERS
 
 
 def _flag(value: Any) -> bool | None:

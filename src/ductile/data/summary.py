@@ -35,7 +35,7 @@ class Summary:
     splits: int = 0  # files' rows that became several
     lengths: dict[int, int] = field(default_factory=dict)  # how many rows have each
     targets: int = 0
-    ends: dict[str, int] = field(default_factory=dict)  # how many answers of chats end in each token
+    ends: dict[str, int] = field(default_factory=dict)  # the tokens that end answers, and how many that are no call
 
     @property
     def rows(self) -> int:
