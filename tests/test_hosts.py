@@ -46,7 +46,7 @@ def test_a_job_on_two_hosts_has_the_bits_of_the_same_layout_on_one(ranks, hosts,
         torchrun = f"--nnodes 2 --node-rank {index} --nproc-per-node 2 --master-addr 10.0.0.1 --master-port 29500"
         command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", *torchrun.split()]
         command += ["-m", "ductile", "train", runs.recipe, layout, f"output={tmp_path / 'hosts'}"]
-        jobs.append(subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "cable"}))
+        jobs.append(subprocess.Popen(command))  # The host's name leads to no address here, so the cable must be found.
     try:
         assert [job.wait(240) for job in jobs] == [0, 0]
     finally:

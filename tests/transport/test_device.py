@@ -4,6 +4,7 @@ import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ductile.check.recipes import settings_of
+from ductile.training.resume import About, review_rounding
 from ductile.transport import device, nccl
 from ductile.transport.stream_waits import a_stream_is_waiting, following_stream, stream_waiting
 
@@ -39,6 +42,7 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is():
     assert loaded().cudaGetLastError.called and not runtime.cudaHostUnregister.called
 
 
+@pytest.mark.gpu
 @needs_cuda
 def test_a_real_gpu_copies_into_a_pinned_host_buffer():
     values = torch.arange(2**20 + 1, device=GPU)
@@ -63,11 +67,13 @@ def test_matmul_settings_that_change_the_bits_are_described(monkeypatch):
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 def test_cublas_gives_its_own_version():
     assert re.fullmatch(r"\d+\.\d+\.\d+", device._cuda_libraries()["cuBLAS"])
 
 
+@pytest.mark.gpu
 @needs_cuda
 def test_describing_a_real_gpu_creates_no_context():
     code = (
@@ -78,6 +84,7 @@ def test_describing_a_real_gpu_creates_no_context():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.gpu
 @needs_cuda
 @pytest.mark.parametrize("in_collective", [False, True])
 def test_a_real_stream_is_waiting_only_between_its_events(in_collective):
@@ -96,6 +103,7 @@ def test_a_real_stream_is_waiting_only_between_its_events(in_collective):
         assert not other_thread.submit(a_stream_is_waiting).result()
 
 
+@pytest.mark.gpu
 @needs_cuda
 def test_a_real_nccl_group_reports_no_failure():
     backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
@@ -103,3 +111,10 @@ def test_a_real_nccl_group_reports_no_failure():
     assert backend.name() == "nccl"
     assert not nccl.has_failed(SimpleNamespace(_device_types=[GPU], _get_backend=lambda _: backend))
     backend.shutdown()
+
+
+def test_a_resume_reports_a_changed_fact_but_not_one_that_the_checkpoint_lacks():
+    saved = About(settings_of(()), 1, "", {"processor": "H100", "cuBLAS": "13.1.0"})
+    assert review_rounding(saved, replace(saved, environment=saved.environment | {"cuDNN": "91900"})) == []
+    (line,) = review_rounding(saved, replace(saved, environment=saved.environment | {"cuBLAS": "13.2.0"}))
+    assert line.endswith("cuBLAS was 13.1.0 and is now 13.2.0.")

@@ -57,10 +57,16 @@ def cost_of(job: Job) -> Cost:
     config = module.config.get_text_config()
     trained = {name for name, p in job.module.named_parameters(remove_duplicate=False) if p.requires_grad}
     choices = _first(config, "num_experts_per_tok", "top_k_experts", "moe_k") or 1
-    token = 0.0
+    met: dict[str, float] = {
+        f"{path}.{name}": weight.numel()
+        for path, member in module.named_modules()
+        for name, weight in member.named_parameters(recurse=False)
+        if weight.ndim == 2 and "Router" in type(member).__name__
+    }
     for matrix in find_matrices(module).values():
-        weights = matrix.projection.outputs * matrix.projection.inputs * _uses(matrix, module, choices)
-        token += weights * (6 if matrix.full(matrix.projection.weight) in trained else 4)
+        shape = matrix.projection
+        met[matrix.full(shape.weight)] = shape.outputs * shape.inputs * _uses(matrix, module, choices)
+    token = sum(weights * (6 if name in trained else 4) for name, weights in met.items())
 
     heads = _first(config, "num_attention_heads")
     key = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // max(heads, 1)

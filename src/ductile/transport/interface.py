@@ -52,8 +52,12 @@ def explaining_gloo() -> Iterator[None]:
 
 
 def _name_is_reachable() -> bool:
+    """gloo takes the first of the name's addresses that it can bind, and loopback if there is none."""
     with suppress(OSError):
-        return not _is_loopback(str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]))
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return not _is_loopback(str(address[0]))
     return False
 
 
