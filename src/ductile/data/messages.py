@@ -68,7 +68,7 @@ def chat_of(
         raise ValueError(f"it is over the limit of {MAX_MESSAGES:,} messages a chat")
     messages: list[Message] = []
     weights: list[float] = []
-    numbers = []
+    numbers: list[int] = []
     for index, written in enumerate([*prompt, *trained]):
         try:
             message, weight, speaker = _message(written)
