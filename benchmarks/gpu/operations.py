@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from ductile.kernels.projection import Weight
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
@@ -25,6 +24,7 @@ from benchmarks.gpu.jobs import Job, job_of
 from benchmarks.gpu.profile import kernels_of, slowest, tracer
 from ductile.data.packing import best_fit
 from ductile.kernels import attention, choices, experts, layers, loss, nf4, state, updates
+from ductile.kernels.projection import Weight
 
 Ways = dict[str, Callable[[], Any]]
 _CALLS = 10
