@@ -50,5 +50,6 @@ gpu-wheels:
 	$(PYTHON) -m benchmarks.gpu.wheels $(if $(HOST_PYTHON),--python $(HOST_PYTHON)) $(WHEELS)
 
 gpu:
-	$(PYTHON) -m benchmarks.gpu $(PARTS) $(if $(OUT),--out "$(OUT)") $(if $(MINUTES),--minutes $(MINUTES)) \
-		$(if $(RANKS),--ranks $(RANKS)) $(if $(PEERS),--peers $(PEERS)) $(if $(filter-out 0,$(REHEARSE)),--rehearse)
+	@$(PYTHON) -m benchmarks.gpu $(PARTS) $(if $(OUT),--out "$(OUT)") $(if $(MINUTES),--minutes $(MINUTES)) \
+		$(if $(RANKS),--ranks $(RANKS)) $(if $(PEERS),--peers $(PEERS)) $(if $(filter-out 0,$(REHEARSE)),--rehearse) \
+		$(if $(RUN),--run $(RUN))

@@ -21,7 +21,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu_ranks" in item.fixturenames:
+        reasons = [mark.kwargs.get("reason") for mark in item.iter_markers("skipif")]
+        if "gpu_ranks" in item.fixturenames or "needs a GPU" in reasons:
             item.add_marker("gpu")
 
 
@@ -52,7 +53,7 @@ def gpu_ranks(request):
     """Ranks whose `group.device` is a GPU: a real one if there is one, and otherwise simulated."""
     if not torch.cuda.is_available():
         return request.getfixturevalue("simulated_ranks")
-    pool = RankPool(cuda.joined_as_hosts if request.config.getoption("--nccl-on-one-gpu") else cuda.joined, 200)
+    pool = RankPool(cuda.joined_as_hosts if request.config.getoption("--nccl-on-one-gpu") else cuda.joined, 280)
     request.addfinalizer(pool.close)
     return pool
 

@@ -114,15 +114,13 @@ def test_flops_are_six_a_weight_and_attention_within_documents():
     assert inputs.step_flops(job, transformers.AutoConfig.for_model(**job.config), [1024] * 32) == expected
 
 
-def documents_alone(query, key, value, edges, _, longest, __, *, scale=None, window_size=(-1, -1)):
+def documents_alone(query, key, value, edges, _, longest, __, *, window_size, **options):
     """Stands in for `varlen_attn`, which needs CUDA."""
     assert window_size == (-1, 0) and longest >= edges.diff().max()
     parts = zip(
         *(heads.transpose(0, 1).split(edges.diff().tolist(), dim=1) for heads in (query, key, value)), strict=True
     )
-    return torch.cat([F.scaled_dot_product_attention(*p, is_causal=True, scale=scale) for p in parts], 1).transpose(
-        0, 1
-    )
+    return torch.cat([F.scaled_dot_product_attention(*p, is_causal=True, **options) for p in parts], 1).transpose(0, 1)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 # The most valuable comes first.
 PARTS = {
     "kernels": "each kernel's start-up trial at real models' sizes, and the kernel tests",
-    "ranks": "training tests on several ranks, and `ductile check`",
+    "ranks": "`ductile check`, and the training tests on several ranks",
     "dense": "the benchmark of a Llama",
     "moe": "the benchmark of a mixture of experts",
     "packed": "the benchmark of a Llama on packed rows",

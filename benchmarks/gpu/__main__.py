@@ -31,6 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--ranks", type=_positive(int), help="the benchmarks' ranks; by default one for each GPU")
     parser.add_argument("--peers", type=int, metavar="N", help="try only the first N peers of each benchmark")
     parser.add_argument("--rehearse", action="store_true", help="use the CPU and tiny sizes, to try this command out")
+    parser.add_argument("--run", nargs=argparse.REMAINDER, help="only run Python with these arguments and the wheels")
     asked = parser.parse_args(arguments)
     if unknown := [name for name in asked.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}. Choose from: {', '.join(PARTS)}")
@@ -40,6 +41,8 @@ def main(arguments: list[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory(prefix="ductile-gpu-", ignore_cleanup_errors=True) as scratch:
         environment = _environment(Path(scratch), asked.rehearse)
+        if asked.run:
+            return subprocess.run([sys.executable, *asked.run], cwd=ROOT, env=environment).returncode
         host = _describe_host(environment)
         if refusal := _refusal(host, asked):
             print(refusal, file=sys.stderr)
@@ -71,7 +74,7 @@ def _environment(scratch: Path, rehearsal: bool) -> dict[str, str]:
     path = ROOT / "src", ROOT, scratch / "packages", os.environ.get("PYTHONPATH")
     variables = {"PYTHONPATH": os.pathsep.join(str(folder) for folder in path if folder), "PYTHONUNBUFFERED": "1"}
     variables |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    return os.environ | variables | ({"CUDA_VISIBLE_DEVICES": ""} if rehearsal else {})
+    return os.environ | variables | ({"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"} if rehearsal else {})
 
 
 def _describe_host(environment: dict[str, str]) -> dict[str, Any]:

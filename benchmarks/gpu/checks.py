@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from benchmarks.gpu import PART_SECONDS
 from benchmarks.gpu.part import Ended, Part
 
 _MOST_WORKERS, _MOST_REASONS = 8, 40
 _WORKER_BYTES = 10 * 10**9
-_TRIALS = "tests/gpu/test_real_trials.py"
+_KERNELS, _TRIALS = "tests/kernels", "tests/gpu/test_real_trials.py"
 _TRIED_WITH_NCCL = (
     "tests/gpu/test_collectives.py",
     "tests/gpu/test_many_tiles.py::test_1_2_and_3_ranks_and_a_stop_give_the_same_bytes[mixture]",
@@ -19,22 +20,22 @@ def kernels(part: Part) -> None:
     rehearsal = part.setting.rehearsal
     trials = [_TRIALS, "-k", "qwen3_30b_nf4_lora or muon" if rehearsal else "", "-m", "gpu"]
     _test(part, "trials", trials, 220)
-    tests = ["-k", "interpreter", "-m", "not slow"] if rehearsal else ["-k", "cuda", "-m", "slow or not slow"]
-    _test(part, "tests", ["tests/kernels", *tests], 500)
+    tests = [_KERNELS, f"--ignore={_KERNELS}/test_ahead.py", f"--ignore={_KERNELS}/test_cpu.py"]
+    _test(part, "tests", [*tests, "-m", "not slow" if rehearsal else "slow or not slow"], PART_SECONDS)
 
 
 def ranks(part: Part) -> None:
-    """A rehearsal runs the quick tests on the simulated GPU."""
+    """The tests come last, and get all the time that is left. A rehearsal runs the quick ones on the simulated GPU."""
     setting = part.setting
-    tests = ["tests", f"--ignore={_TRIALS}", "-m", "gpu and not slow" if setting.rehearsal else "gpu"]
-    _test(part, "tests", tests, 320)
-    ended = part.run("ductile check", ["-m", "ductile", "check", "--ranks", setting.ranks], 180)
+    ended = part.run("ductile check", ["-m", "ductile", "check", "--ranks", setting.ranks], 150)
     part.result["ductile check"] = ended.record() | {"output": ended.output[-6000:]}
     part.faults += [f"ductile check: {ended.fault}"] * bool(ended.fault)
     part.save()
     if setting.host["gpus"] == 1:  # NCCL does not support this, so a failure is recorded and is no fault.
         tests = [*_TRIED_WITH_NCCL, "-m", "gpu", "--nccl-on-one-gpu", "--exitfirst"]
-        _test(part, "a try of NCCL on one GPU", tests, 90, counts=False)
+        _test(part, "a try of NCCL on one GPU", tests, 100, counts=False)
+    tests = ["tests", f"--ignore={_KERNELS}", f"--ignore={_TRIALS}"]
+    _test(part, "tests", [*tests, "-m", "gpu and not slow" if setting.rehearsal else "gpu"], PART_SECONDS)
 
 
 def _test(part: Part, label: str, arguments: Sequence[str], seconds: float, counts: bool = True) -> None:

@@ -12,10 +12,9 @@ import torch
 
 import ductile.training.worker  # noqa: F401
 from benchmarks.results import this_machine
+from ductile.check.flops import listed_peak
 
 _PACKAGES = "triton", "peft", "liger-kernel", "bitsandbytes", "flash-attn-3", "pytest", "pytest-xdist"
-# Dense bf16 operations a second, from NVIDIA's data sheets. The first name that matches counts.
-_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
 def describe() -> dict[str, Any]:
@@ -26,7 +25,7 @@ def describe() -> dict[str, Any]:
     if facts["gpus"]:
         facts["versions"] |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
         facts["gpu_bytes"] = torch.cuda.get_device_properties(0).total_memory
-        facts["peak_flops"] = next((peak for name, peak in _PEAKS.items() if name in facts["processor"]), None)
+        facts["peak_flops"] = listed_peak(facts["processor"])
         with suppress(OSError, subprocess.SubprocessError):
             query = "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"
             facts["versions"]["driver"] = subprocess.check_output(query, text=True, timeout=20).strip()

@@ -1,8 +1,8 @@
 """Each kernel's time beside torch's own operations, at the benchmark's shapes: `python -m benchmarks.gpu.operations`.
 
 A time is the sum of the kernels that one call launches, forward and backward, so the host's share is not in it. Every
-call has the same inputs, and those that fit the L2 cache stay there. With the argument `cpu` this is a rehearsal, in
-Triton's interpreter.
+call has the same inputs, and those that fit the L2 cache stay there. With the argument `cpu` and TRITON_INTERPRET=1,
+this is a rehearsal.
 """
 
 import functools
@@ -23,7 +23,7 @@ from benchmarks.gpu.inputs import document_lengths
 from benchmarks.gpu.jobs import Job, job_of
 from benchmarks.gpu.profile import kernels_of, slowest, tracer
 from ductile.data.packing import best_fit
-from ductile.kernels import attention, choices, experts, layers, loss, nf4, state, updates
+from ductile.kernels import attention, experts, layers, loss, nf4, routing, state, updates
 from ductile.kernels.projection import Weight
 
 Ways = dict[str, Callable[[], Any]]
@@ -86,7 +86,7 @@ def _experts(job: Job) -> Iterator[tuple[str, Ways]]:
     up, down = ((_drawn(job, count, *shape) / 32).requires_grad_() for shape in ((2 * inner, width), (width, inner)))
     sums = {weight: torch.zeros_like(weight, dtype=torch.float32) for weight in (up, down)}
     chosen = _drawn(job, job.length, count).topk(job.config["num_experts_per_tok"]).indices
-    rows = choices.sort_choices.plain(chosen, count)
+    rows = routing.sort_choices.plain(chosen, count)
 
     @torch.no_grad()
     def ours() -> Any:
@@ -106,7 +106,7 @@ def _experts(job: Job) -> Iterator[tuple[str, Ways]]:
             total.add_(gradient)
 
     yield f"{count} experts", {"ours": ours, "grouped_mm": grouped_mm}
-    yield "sorting choices", _beside_plain(choices.sort_choices, chosen, count)
+    yield "sorting choices", _beside_plain(routing.sort_choices, chosen, count)
 
 
 def _beside_plain(operation: Any, *arguments: Any) -> Ways:
@@ -181,8 +181,12 @@ def main(device: str = "cuda") -> None:
     memory = torch.cuda.get_device_properties(0).total_memory if device == "cuda" else None
     dense, packed, mixture = (job_of(name, "", 1, memory) for name in ("dense", "packed", "moe"))
     families = [*map(_attention, (dense, packed, mixture)), _experts(mixture), _layers(dense), _step(dense)]
-    for name, ways in itertools.chain(_ceilings(dense), *families):
-        _time(name, ways, torch.device(device))
+    for family in (_ceilings(dense), *families):
+        try:
+            for name, ways in family:
+                _time(name, ways, torch.device(device))
+        except Exception as error:  # Its inputs could not be made. The other families are still timed.
+            note(operation=family.__name__.strip("_"), ms={}, kernels={}, faults={"ours": reason(error)})
 
 
 if __name__ == "__main__":

@@ -88,6 +88,7 @@ _COMMANDS = {
     '`make gpu PARTS="kernels ranks" OUT=folder`': "runs those parts, by default all, into that folder or `runs/gpu`. "
     "`PYTHON=` names the interpreter, and `MINUTES=` limits the whole command",
     "`make gpu PARTS=dense RANKS=1 PEERS=0`": "uses fewer GPUs, and tries only that many of the peer's ways",
+    '`make gpu RUN="-m pytest -m gpu -k tiles"`': "runs only that, with the host's Python, the sources and the wheels",
     "`make gpu REHEARSE=1`": "tries it all without a GPU, at tiny sizes. Its figures mean nothing",
     "`python -m benchmarks --gpu folder`": "stores that folder's benchmarks, unless rehearsed, and writes this page",
 }

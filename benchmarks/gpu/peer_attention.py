@@ -1,5 +1,6 @@
 """The peer's attention within packed documents. What it needs of a row is made before the clock starts."""
 
+import inspect
 import itertools
 from typing import Any
 
@@ -8,6 +9,8 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import varlen
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+_VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in torch 2.11
 
 
 def _flex(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, scaling: float, **_: Any) -> Any:
@@ -19,7 +22,7 @@ def _varlen(
 ) -> Any:
     query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))  # [length, heads, width]
     options = {"scale": scaling, "window_size": (-1, 0)}
-    if "enable_gqa" in varlen.varlen_attn.__kwdefaults__:
+    if _VARLEN_GROUPS_HEADS:
         options["enable_gqa"] = True
     else:
         key, value = (heads.repeat_interleave(module.num_key_value_groups, dim=1) for heads in (key, value))

@@ -8,8 +8,7 @@ from tests import ranks
 
 
 def joined(store, rank, world):
-    """Through NCCL if each rank has a GPU of its own. NCCL refuses to share one, so otherwise through gloo, which
-    stages CUDA tensors in pinned memory and has every collective that `Group` uses on them."""
+    """Through NCCL if each rank has a GPU of its own. NCCL refuses to share one, so otherwise through gloo."""
     return _joined(store, rank, world, "nccl" if 1 < world <= torch.cuda.device_count() else "gloo")
 
 
