@@ -83,7 +83,7 @@ def test_a_chat_template_from_the_recipe_is_used_and_exported(runs, command):  #
 
 def test_the_data_command_shows_counts_drops_and_a_marked_row_without_any_weights(runs, command):  # noqa: F811
     (save_chat_model(runs.folder / "model") / "model.safetensors").unlink()
-    settings = "model=model", MIXED % (".", "."), "data.max_length=40", "data.eval=texts.csv"
+    settings = "model=model", MIXED % (".", "."), "data.max_length=40", "data.eval=texts.csv", "data.long_chats=drop"
     code, out, _ = command("data", "recipe.yaml", *settings, "--row", 2)
     assert (code, (runs.folder / "run").exists()) == (0, False)
     for part in (

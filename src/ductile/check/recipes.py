@@ -73,7 +73,7 @@ def sizes_for(device: torch.device) -> Sizes:
 
 def write_inputs(folder: Path, name: str, recipe: Recipe, sizes: Sizes) -> None:
     """A built-in recipe's config, and one step's rows. A packed row has two documents."""
-    random, length = np.random.default_rng(0), recipe.data.max_length
+    random, length = np.random.default_rng(0), int(recipe.data.max_length)
     with writing(folder):
         _config(name, sizes, length).save_pretrained(folder / name)
         with (folder / f"{name}.jsonl").open("w") as file:

@@ -7,14 +7,13 @@ from contextlib import suppress
 import torch
 
 from ductile.cli.display import byte_progress
-from ductile.data.corpus import mix
 from ductile.data.order import proportions
 from ductile.data.rows import Row
 from ductile.errors import InputError, some
 from ductile.models.build import build_on_meta
 from ductile.models.source import Description, find_model
 from ductile.nn.loss import IGNORED
-from ductile.training.datasets import Part, check_data_exists, order_of, read_parts, with_chat_template
+from ductile.training.datasets import Part, check_data_exists, order_of, read_data_as_run, rows_of, with_chat_template
 from ductile.training.recipe import Recipe
 from ductile.training.worker import quieten_libraries
 
@@ -27,21 +26,22 @@ def data_lines(recipe: Recipe, row: int) -> list[str]:
     check_data_exists(recipe)
     description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
     module = build_on_meta(description.config(), torch.float32)
-    train = read_parts(recipe, recipe.data.train, description, module, byte_progress)
-    held_out = read_parts(recipe, recipe.data.eval, description, module, byte_progress) if recipe.data.eval else []
-    rows = mix([part.corpus for part in train], [part.weight for part in train])
+    data = read_data_as_run(recipe, description, module, byte_progress)
+    train, rows = data.train, rows_of(data.train)
     if not 1 <= row <= len(rows.rows):
         raise InputError(f"--row must be from 1 to {len(rows.rows)}, not {row}")
 
     order = order_of(rows, recipe)
     table: list[tuple[str, str]] = []
     for part, share in zip(train, proportions([part.weight for part in train]), strict=True):
-        table += _facts("train", part, recipe.data.max_length)
+        table += _facts("train", part)
         if len(train) > 1:
             passes = float(share) * order.rows / len(part.corpus.rows)
             table.append(("  share", f"{float(share):.1%} of the rows: {passes:.2f} passes over it an epoch"))
-    for part in held_out:
-        table += _facts("eval", part, recipe.data.max_length)
+    for part in data.evaluation:
+        table += _facts("eval", part)
+    table += [("note", remark) for remark in data.remarks]
+    table.append(("max_length", f"{data.recipe.data.max_length:,}" + (" (auto)" if data.auto_length else "")))
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
     table.append(("steps", f"{steps:,}, at {order.steps_an_epoch:,} an epoch"))
     table.append(("fingerprint", rows.fingerprint))
@@ -70,8 +70,8 @@ def marked(row: Row, decode: Callable[[Sequence[int]], str]) -> str:
     return "\n--------\n".join(documents)
 
 
-def _facts(role: str, part: Part, max_length: int) -> Iterator[tuple[str, str]]:
-    summary, names = part.corpus.summary, part.corpus.names
+def _facts(role: str, part: Part) -> Iterator[tuple[str, str]]:
+    summary, names, max_length = part.corpus.summary, part.corpus.names, part.max_length
     yield role, part.name + (f" ({len(names):,} files)" if len(names) > 1 else "")
     yield "  shape", ", ".join(f"{shape} ({count:,} rows read)" for shape, count in summary.shapes.items())
     split = f"; {summary.splits:,} long ones were split" if summary.splits else ""
@@ -84,6 +84,8 @@ def _facts(role: str, part: Part, max_length: int) -> Iterator[tuple[str, str]]:
     yield "  lengths", ", ".join(f"{label} {summary.length_at(share):,}" for label, share in shares.items())
     for line in [*summary.drop_lines(names)] or ["none"]:
         yield "  left out", line
+    for line in part.loss_lines():
+        yield "  long rows", line
     for line in summary.note_lines(names):
         yield "  note", line
     for what, unread in (("columns", summary.unread), ("files", part.corpus.skipped)):

@@ -23,6 +23,8 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     rows = {
         "job": f"{plan['parameters']:,} parameters in {plan['precision']} on {plan['ranks']} "
         f"{plan['device'].upper()} ranks, {plan['host_ranks']} a host",
+        "rows": f"{plan['max_length']:,} tokens"
+        + (f" are assumed. Set data.max_length, which is auto, and {plan['assumed']}" if "assumed" in plan else ""),
         "layout": _keys(own),
         "memory": f"{size(own['memory'])} a rank: "
         + ", ".join(f"{key} {size(own[key])}" for key in _PARTS if own[key]),

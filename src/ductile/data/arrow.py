@@ -1,23 +1,29 @@
 """Reading Parquet files and Hugging Face datasets, which both hold Arrow tables."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
 
-from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Source, one_line, refusal
+from ductile.data.jsonl import parse_json
+from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Skip, Source, at, one_line
 from ductile.errors import InputError
 
-_BATCH_ROWS = 64
+_BATCH_ROWS, _BATCH_BYTES = 64, 1 << 22
 _MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
 
+_Decode = Callable[[Any], Any]
 
-def read_parquet(name: str, stream: IO[bytes]) -> Iterator[Record]:
+
+def read_parquet(name: str, stream: IO[bytes], skip: Skip | None) -> Iterator[Record]:
     import pyarrow.parquet
 
     with _refusing(f"{name} cannot be read as Parquet"):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        yield from _records(name, file.iter_batches(_BATCH_ROWS, use_threads=False))
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        batches = file.iter_batches(min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes)), use_threads=False)
+        yield from _records(name, batches, skip)
 
 
 def open_dataset(source: Source) -> Any:
@@ -46,23 +52,48 @@ def is_saved_dataset(path: str) -> bool:
     )
 
 
-def read_dataset(name: str, dataset: Any, advance: Callable[[float], None]) -> Iterator[Record]:
+def read_dataset(name: str, dataset: Any, advance: Callable[[float], None], skip: Skip | None) -> Iterator[Record]:
     with _refusing(f"the data set {name} cannot be read"):
-        for done, record in enumerate(_records(name, dataset.with_format("arrow").iter(_BATCH_ROWS)), 1):
+        for done, record in enumerate(_records(name, dataset.with_format("arrow").iter(_BATCH_ROWS), skip), 1):
             advance(done / len(dataset))
             yield record
 
 
-def _records(name: str, batches: Iterable[Any]) -> Iterator[Record]:
+def _records(name: str, batches: Iterable[Any], skip: Skip | None) -> Iterator[Record]:
     done = 0
     for batch in batches:
-        if batch.nbytes > _MAX_ROW_BYTES:
-            for index in range(len(batch)):
-                if batch.slice(index, 1).nbytes > _MAX_ROW_BYTES:
-                    raise refusal(name, f"row {done + index + 1}", TOO_LARGE)
-        for fields in batch.to_pylist():
+        decoders = {column.name: decode for column in batch.schema if (decode := _decoder(column.type, column.name))}
+        # Python's objects are larger than Arrow's, so a large batch is converted a row at a time.
+        small = batch.to_pylist() if batch.nbytes <= _BATCH_BYTES else None
+        for index in range(len(batch)):
             done += 1
-            yield f"row {done}", {key: _without_nulls(value) for key, value in fields.items()}
+            fields = None
+            with at(name, f"row {done}", skip):
+                if not small and batch.slice(index, 1).nbytes > _MAX_ROW_BYTES:
+                    raise ValueError(TOO_LARGE)
+                row = small[index] if small else batch.slice(index, 1).to_pylist()[0]
+                fields = _decoded({key: _without_nulls(value) for key, value in row.items()}, decoders)
+            if fields is not None:
+                yield f"row {done}", fields
+
+
+def _decoder(kind: Any, column: str) -> _Decode | None:
+    """Values of Arrow's JSON type, which is the `Json` feature of `datasets`, are stored as their JSON text. None if a
+    type has no such values at any depth."""
+    import pyarrow
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return lambda text: parse_json(text, f"`{column:.40}`, of the type JSON,")
+    if pyarrow.types.is_struct(kind):
+        decoders = {field.name: decode for field in kind if (decode := _decoder(field.type, column))}
+        return (lambda fields: _decoded(fields, decoders)) if decoders else None
+    if hasattr(kind, "value_field") and (each := _decoder(kind.value_type, column)):  # the several kinds of list
+        return lambda items: [None if item is None else each(item) for item in items]
+    return None
+
+
+def _decoded(fields: dict[str, Any], decoders: Mapping[str, _Decode]) -> dict[str, Any]:
+    return fields | {key: decode(fields[key]) for key, decode in decoders.items() if fields.get(key) is not None}
 
 
 def _without_nulls(value: Any) -> Any:

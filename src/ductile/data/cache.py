@@ -55,10 +55,14 @@ class Cache:
         return found
 
 
+def default_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ductile")
+
+
 @contextmanager
 def open_cache(folder: str | None) -> Iterator[Cache]:
     """Where the home folder is read-only, as in many containers, the default lasts only while its rows are used."""
-    path = local_path(folder or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ductile"))
+    path = local_path(folder or default_folder())
     with suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
     if path.is_dir() and os.access(path, os.W_OK):

@@ -17,15 +17,20 @@ from ductile.data.arrow import is_saved_dataset, open_dataset, read_dataset
 from ductile.data.cache import Cache
 from ductile.data.documents import DocumentMaker
 from ductile.data.encode import Vocabulary
-from ductile.data.locate import DataFile, find_files
+from ductile.data.locate import DataFile, Found, find_files
 from ductile.data.order import proportions
 from ductile.data.packing import pack
 from ductile.data.records import read_records
 from ductile.data.rows import Row, Rows
-from ductile.data.source import Record, Settings, Source
+from ductile.data.source import Record, Settings, Skip, Source
 from ductile.data.store import Chained, write_rows
 from ductile.data.summary import Summary
 from ductile.errors import InputError
+
+LONG_ROW_CHOICES = (
+    "Raise data.max_length, or set data.long_chats to `truncate` (learn their beginnings), `split` (learn all, but in "
+    "parts that do not see each other) or `drop`"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +52,12 @@ class _Input:
     files: list[DataFile]
     dataset: Any = None
 
-    def records(self, advance: Callable[[float], None], note: Callable[[str], None]) -> Iterator[Record]:
+    def records(
+        self, advance: Callable[[float], None], note: Callable[[str], None], skip: Skip | None
+    ) -> Iterator[Record]:
         if self.dataset is not None:
-            return read_dataset(self.name, self.dataset, advance)
-        return read_records(self.files[0], self.source, advance, note)
+            return read_dataset(self.name, self.dataset, advance, skip)
+        return read_records(self.files[0], self.source, advance, note, skip)
 
 
 def is_dataset(source: Source) -> bool:
@@ -65,6 +72,7 @@ def prepare(
     vocabulary: Vocabulary,
     cache: Cache,
     progress: Progress = no_progress,
+    find: Callable[[str], Found] = find_files,
 ) -> Corpus:
     inputs, skipped = [], []
     for source in sources:
@@ -72,7 +80,7 @@ def prepare(
             dataset = open_dataset(source)
             inputs.append(_Input(source.path, source, [DataFile(f["filename"]) for f in dataset.cache_files], dataset))
         else:
-            files, others = find_files(source.path)
+            files, others = find(source.path)
             inputs += [_Input(file.name, source, [file]) for file in files]
             skipped += others
     names = [one.name for one in inputs]
@@ -88,7 +96,8 @@ def prepare(
         whose = ", ".join(source.path for source in sources)
         if not summary.rows:
             reasons = "".join(f". Left out: {line}" for line in summary.drop_lines(names))
-            raise InputError(f"the data file {whose} has no rows{reasons}")
+            advice = f". Long rows cost 100% of the targets. {LONG_ROW_CHOICES}" if summary.lost_targets else ""
+            raise InputError(f"the data file {whose} has no rows{reasons}{advice}")
         if contents() != before:
             raise InputError(f"{whose} changed while it was being read")
         return summary
@@ -98,6 +107,19 @@ def prepare(
             downloads.enter_context(closing(file))
         before = contents()
         return Corpus(*cache.entry((before, settings, vocabulary.digest), fill), names, skipped)
+
+
+def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
+    """What `prepare` would have given with packing, for a length that was not known then."""
+
+    def fill(folder: Path) -> Summary:
+        counts = Summary()
+        counts.fingerprint = write_rows(folder, map(counts.count, pack(corpus.rows, length)))
+        return counts
+
+    rows, counts = cache.entry(("packed", corpus.summary.fingerprint, length), fill)
+    summary = replace(corpus.summary, fingerprint=counts.fingerprint, lengths=counts.lengths, targets=counts.targets)
+    return replace(corpus, rows=rows, summary=summary)
 
 
 def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
@@ -128,7 +150,8 @@ def _documents(inputs: Sequence[_Input], maker: DocumentMaker, progress: Progres
             progress(shown := now, total)
 
     for number, (one, size) in enumerate(zip(inputs, sizes, strict=True)):
-        records = one.records(functools.partial(advance, done, size), functools.partial(maker.note, file=number))
+        note = functools.partial(maker.note, file=number)
+        records = one.records(functools.partial(advance, done, size), note, maker.skipper(number))
         yield from maker.of(number, one.name, records, one.source)
         done += size
     yield from maker.rest()

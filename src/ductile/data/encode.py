@@ -10,9 +10,10 @@ import numpy as np
 from ductile.data.chat_rows import Span, write_chat
 from ductile.data.fields import as_list, as_text, as_weight
 from ductile.data.messages import Chat, alpaca_messages, chat_of, is_empty, messages_in, refuse_media
-from ductile.data.rows import Row, token_ids
+from ductile.data.rows import Row
 from ductile.data.source import Settings, Shape
 from ductile.data.template import Template
+from ductile.data.tokenise import Tokens, is_long, tokenise, tokenise_long
 from ductile.nn.loss import IGNORED
 
 
@@ -97,42 +98,42 @@ class Encoder:
 
     def encode(self, drafts: Sequence[Draft]) -> Iterator[Callable[[], Row]]:
         """Tokenises them together. Each row is finished by a call of its own, so that a refusal can say where."""
-        found: dict[int, tuple[list[int], Any]] = {}
-        kinds = [(draft.templated, draft.answers is not None) for draft in drafts]
-        for templated, masked in set(kinds):
-            chosen = [index for index, kind in enumerate(kinds) if kind == (templated, masked)]
-            encoded = self._tokenizer(
-                [drafts[index].text for index in chosen],
-                add_special_tokens=not templated,
-                return_offsets_mapping=masked,
-                return_attention_mask=False,
-                verbose=False,
-            )
-            offsets = encoded["offset_mapping"] if masked else [None] * len(chosen)
-            found.update(zip(chosen, zip(encoded["input_ids"], offsets, strict=True), strict=True))
-        return (functools.partial(self._row, draft, *found.pop(index)) for index, draft in enumerate(drafts))
+        kinds: dict[tuple[bool, bool], list[int]] = {}
+        for index, draft in enumerate(drafts):
+            if not is_long(self._tokenizer, draft.text):
+                kinds.setdefault(_options(draft), []).append(index)
+        found: dict[int, Tokens] = {}
+        for options, chosen in kinds.items():
+            texts = [drafts[index].text for index in chosen]
+            found.update(zip(chosen, tokenise(self._tokenizer, texts, *options), strict=True))
+        return (functools.partial(self._row, draft, found.pop(index, None)) for index, draft in enumerate(drafts))
 
-    def _row(self, draft: Draft, ids: list[int], offsets: Any) -> Row:
+    def _row(self, draft: Draft, found: Tokens | None) -> Row:
+        tokens, starts, stops = found or tokenise_long(self._tokenizer, draft.text, *_options(draft))
         end = self._tokenizer.eos_token_id
         ended = not draft.templated and end is not None
-        if ended and not draft.closed and ids[-1:] != [end]:
-            ids = [*ids, end]
-        if not draft.templated and len(ids) > 2 and ids[0] == ids[1] == self._tokenizer.bos_token_id:
-            ids, offsets = ids[1:], offsets and offsets[1:]  # the text had its own
-        tokens = token_ids(ids, "the tokenised text", self._settings.vocabulary)
+        if ended and not draft.closed and tokens[-1:].tolist() != [end]:
+            tokens = np.append(tokens, np.int32(end))
+        if not draft.templated and len(tokens) > 2 and tokens[:2].tolist() == [self._tokenizer.bos_token_id] * 2:
+            tokens, starts, stops = tokens[1:], starts[1:], stops[1:]  # the text had its own
+        if (most := tokens.max(initial=0)) >= (size := self._settings.vocabulary):
+            raise ValueError(f"the tokenised text holds the token {most}, outside the model's vocabulary of {size}")
         if draft.answers is None:
-            return Row(tokens, tokens, np.full(len(tokens), draft.weight))
+            return Row(tokens, tokens, np.broadcast_to(draft.weight, len(tokens)))
 
         # By position, never by value: the end token may also be the padding, and is in the prompt too.
-        factors = np.full(len(tokens), float(self._settings.train_prompts))
-        starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        # Special tokens that the tokenizer adds have the offsets (0, 0), wherever they stand.
-        starts, stops = np.maximum.accumulate(starts), np.maximum.accumulate(stops)
-        for start, stop, weight in draft.answers:
-            factors[np.searchsorted(stops, start, "right") : np.searchsorted(starts, stop, "left")] = weight
+        weights = np.full(len(tokens), float(self._settings.train_prompts))
+        for start, stop, weight in draft.answers:  # A Python integer would have the arrays copied for each search.
+            weights[stops.searchsorted(np.int32(start), "right") : starts.searchsorted(np.int32(stop), "left")] = weight
         if ended and draft.answers:
-            factors[-1] = draft.answers[-1][2]
-        weights = factors * draft.weight
+            weights[-1] = draft.answers[-1][2]
+        labels = np.where(weights > 0, tokens, np.int32(IGNORED))
+        weights *= draft.weight
         if weights.max(initial=0) > np.finfo(np.float32).max:
             raise ValueError("the row's weight times a message's weight is too large")
-        return Row(tokens, np.where(factors > 0, tokens, np.int32(IGNORED)), weights)
+        return Row(tokens, labels, weights)
+
+
+def _options(draft: Draft) -> tuple[bool, bool]:
+    """Whether the tokenizer is to add its special tokens, and whether offsets are needed."""
+    return not draft.templated, draft.answers is not None

@@ -80,6 +80,12 @@ def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[
     return shapes, fields
 
 
+def fields_of(shape: Shape, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the shape reads."""
+    read = ("input_ids", "labels", "token_weights") if shape == "tokens" else _FIELDS_OF[shape]
+    return {field: fields[field] for field in read if field in fields}
+
+
 def passed_over(row: Mapping[str, Any], shape: str, source: Source) -> list[str]:
     """The filled columns that another shape would have read, and this one does not."""
     columns = columns_read(tuple(key for key, value in row.items() if is_filled(value)), source)

@@ -1,14 +1,17 @@
 """Reading JSON objects as a stream: one a line, spread over several lines, or in an array."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ductile.data.source import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, at, refusal
+from ductile.data.source import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, Skip, at, refusal
 
 # Files that were joined have byte-order marks, or old end-of-file marks, between their rows.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_SPREAD = re.compile(r"[^\n]*+(?<=[{\[,])\n[ \t]")  # the start of a row that goes on, indented, on the next line
+_MORE_LINES = re.compile(r"[^\n]*+\n\s*+\S")
 _LONGEST_LITERAL = 16  # an error this near the end of what has been read may only mean that more is to come
 
 
@@ -30,7 +33,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_without_repeats)
+# A long list of weights has few distinct numbers, and shares their objects.
+_DECODER = json.JSONDecoder(parse_float=functools.lru_cache(256)(Decimal), object_pairs_hook=_without_repeats)
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -44,11 +48,18 @@ def parse_json(text: str, what: str) -> Any:
     return value
 
 
-def read_objects(name: str, blocks: Iterable[str]) -> Iterator[Record]:
+def read_objects(name: str, blocks: Iterable[str], skip: Skip | None = None) -> Iterator[Record]:
+    """Broken JSON inside an array is never skipped, since nothing says where the next row starts."""
     text = _Text(blocks)
     if text.peek() != "[":
         while text.peek():
-            yield _object(name, text, "")
+            place, row = f"line {text.line}", None
+            with at(name, place, skip):
+                row = _as_row(text.value())
+            if row is None:
+                text.skip_row()
+            else:
+                yield place, row
         return
     text.skip()
     count = 0
@@ -61,7 +72,13 @@ def read_objects(name: str, blocks: Iterable[str]) -> Iterator[Record]:
             if text.peek() == "]":
                 break
         count += 1
-        yield _object(name, text, f", row {count}")
+        place, row = f"line {text.line}, row {count}", None
+        with at(name, place):
+            value = text.value()
+        with at(name, place, skip):
+            row = _as_row(value)
+        if row is not None:
+            yield place, row
     text.skip()
     if text.peek():
         raise refusal(
@@ -69,12 +86,10 @@ def read_objects(name: str, blocks: Iterable[str]) -> Iterator[Record]:
         )
 
 
-def _object(name: str, text: "_Text", suffix: str) -> Record:
-    place = f"line {text.line}{suffix}"
-    with at(name, place):
-        if not isinstance(value := text.value(), dict):
-            raise ValueError('each row must be one JSON object, such as {"text": "..."}')
-    return place, value
+def _as_row(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError('each row must be one JSON object, such as {"text": "..."}')
+    return value
 
 
 class _Text:
@@ -96,6 +111,18 @@ class _Text:
     def skip(self) -> None:
         self._move(self._at + 1)
 
+    def skip_row(self) -> None:
+        """To the next line; or, from a row of several lines, to the next that begins an object at the margin."""
+        if self._held.find("\n", self._at) in (-1, len(self._held) - 1) and len(self._held) < MAX_ROW_CHARACTERS:
+            self._read_more()
+        start = "\n{" if _SPREAD.match(self._held, self._at) else "\n"
+        while (found := self._held.find(start, self._at)) < 0:
+            self._move(max(self._at, len(self._held) - 1))
+            if not self._read_more():
+                found = len(self._held)
+                break
+        self._move(found)
+
     def value(self) -> Any:
         while True:
             try:
@@ -116,7 +143,7 @@ class _Text:
         later = self._held.count("\n", self._at, error.pos)
         column = error.pos - max(self._held.rfind("\n", 0, error.pos), self._at - 1)
         where = _cause(error, column) + (f" of line {self.line + later}" if later else "")
-        last = "\n" not in self._held[error.pos :].rstrip()
+        last = not _MORE_LINES.match(self._held, error.pos)
         return f"it is cut off, or is not JSON ({where})" if last else f"it is not JSON ({where})"
 
     def _move(self, to: int) -> None:

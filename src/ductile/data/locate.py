@@ -30,16 +30,21 @@ _SETTLED_SECONDS = 2  # a file's times are too coarse to tell apart two writes t
 class DataFile:
     """A remote file is downloaded when it is first opened, and the copy lasts until `close`."""
 
-    def __init__(self, name: str, remote: tuple[Any, str] | None = None) -> None:
+    def __init__(self, name: str, remote: tuple[Any, str] | None = None, below: str = "") -> None:
         self.name = name
+        self.below = below  # the part of its path that a folder or a pattern's wildcards led to, if any did
         self._remote, self._copies = remote, ExitStack()
         self._path = None if remote else os.path.expanduser(name)
 
     @property
     def format(self) -> Format | None:
         """What its name says."""
+        return FORMATS.get(self.suffix)
+
+    @property
+    def suffix(self) -> str:
         path = self.name.partition("?")[0] if self._remote else self.name
-        return FORMATS.get(posixpath.splitext(path.lower().removesuffix(".gz"))[1])
+        return posixpath.splitext(path.lower().removesuffix(".gz"))[1]
 
     def size(self) -> int:
         with reading(self.name):
@@ -70,6 +75,7 @@ class DataFile:
 
     def close(self) -> None:
         self._copies.close()
+        self._path = None if self._remote else self._path
 
     def _local(self) -> str:
         if self._path is None:
@@ -80,8 +86,11 @@ class DataFile:
         return self._path
 
 
-def find_files(path: str) -> tuple[list[DataFile], list[str]]:
-    """The files, in the order of their names, and the names of those in a folder that are not data."""
+Found = tuple[list[DataFile], list[str]]
+"""Files, in the order of their names, and the names of those in a folder that are not data."""
+
+
+def find_files(path: str) -> Found:
     with reading(path):
         files, in_folder = _at_url(path) if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) else _on_disk(path)
     # Keeps the bits: every system lists a folder in an order of its own.
@@ -102,6 +111,7 @@ def _on_disk(path: str) -> tuple[list[DataFile], bool]:
     whole = os.path.expanduser(path)
     if os.path.isfile(whole):
         return [DataFile(path)], False
+    root = whole
     if in_folder := os.path.isdir(whole):
         whole = os.path.join(glob.escape(whole), "**")
     elif os.path.exists(whole):
@@ -111,7 +121,8 @@ def _on_disk(path: str) -> tuple[list[DataFile], bool]:
     elif not glob.has_magic(whole):
         raise FileNotFoundError
     names = [name for name in glob.glob(whole, recursive=True) if os.path.isfile(name)]
-    return _matched(path, [DataFile(name) for name in names], in_folder)
+    root = root if in_folder else _before_wildcards(whole)
+    return _matched(path, [DataFile(name, below=os.path.relpath(name, root or ".")) for name in names], in_folder)
 
 
 def _at_url(url: str) -> tuple[list[DataFile], bool]:
@@ -127,7 +138,13 @@ def _at_url(url: str) -> tuple[list[DataFile], bool]:
         paths = [found for found, info in system.glob(path, detail=True).items() if info["type"] == "file"]
     # As on disk, hidden files are passed over unless they are asked for.
     paths = [found for found in paths if found.count("/.") <= path.count("/.")]
-    return _matched(url, [DataFile(system.unstrip_protocol(found), (system, found)) for found in paths], in_folder)
+    root = len(path if in_folder else _before_wildcards(path))
+    files = [DataFile(system.unstrip_protocol(found), (system, found), found[root:].lstrip("/")) for found in paths]
+    return _matched(url, files, in_folder)
+
+
+def _before_wildcards(pattern: str) -> str:
+    return posixpath.dirname(re.split(r"[*?[]", pattern)[0])
 
 
 def _matched(pattern: str, files: Sequence[DataFile], in_folder: bool) -> tuple[list[DataFile], bool]:

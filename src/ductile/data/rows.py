@@ -27,8 +27,10 @@ class Row:
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     def split(self, length: int) -> list["Row"]:
-        parts = (slice(start, start + length) for start in range(0, len(self), length))
-        return [Row(self.input_ids[part], self.labels[part], self.weights[part]) for part in parts]
+        return [self.part(start, start + length) for start in range(0, len(self), length)]
+
+    def part(self, start: int, stop: int) -> "Row":
+        return Row(self.input_ids[start:stop], self.labels[start:stop], self.weights[start:stop])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +49,6 @@ def tokenised_row(fields: Mapping[str, Any], settings: Settings) -> Row:
     ids = labels = token_ids(as_list(fields["input_ids"], "`input_ids`") or [], "`input_ids`", settings.vocabulary)
     if not len(ids):
         raise ValueError("`input_ids` is empty")
-    if len(ids) > settings.max_length:
-        raise ValueError(f"the row has {len(ids)} tokens, and data.max_length is {settings.max_length}")
     for key, values in lists.items():
         if values is not None and len(values) != len(ids):
             raise ValueError(f"`{key}` must be a list as long as `input_ids`, which has {len(ids)} tokens")
@@ -57,12 +57,12 @@ def tokenised_row(fields: Mapping[str, Any], settings: Settings) -> Row:
     if any(flag != 1 for flag in lists["attention_mask"] or ()):
         raise ValueError("`attention_mask` marks padding. Remove the padding: rows may have any length")
     if (weights := lists["token_weights"]) is None:
-        return Row(ids, labels, np.full(len(ids), as_weight(fields.get("weight"), "`weight`")))
+        return Row(ids, labels, np.broadcast_to(as_weight(fields.get("weight"), "`weight`"), len(ids)))
     if fields.get("weight", "") != "":
         raise ValueError("a row has `weight` or `token_weights`, not both")
     if None in weights or "" in weights:
         raise ValueError("`token_weights` holds a null")
-    return Row(ids, labels, np.array([as_weight(weight, "`token_weights`") for weight in weights]))
+    return Row(ids, labels, np.fromiter((as_weight(weight, "`token_weights`") for weight in weights), np.float64))
 
 
 def token_ids(values: list[Any], what: str, vocabulary: int, *, ignorable: bool = False) -> NDArray[np.int32]:

@@ -1,6 +1,6 @@
 """Where rows come from, how they are to be read, and what a reader gives."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,16 +10,20 @@ from ductile.errors import InputError
 Format = Literal["auto", "json", "csv", "parquet", "text", "datasets"]
 Shape = Literal["auto", "tokens", "text", "messages", "prompt_completion", "alpaca"]
 Documents = Literal["file", "paragraph", "line"]
-LongChats = Literal["drop", "split", "refuse"]
+LongChats = Literal["drop", "truncate", "split", "refuse"]
+BadRows = Literal["refuse", "skip"]
 Droppable = Literal["content", "reasoning", "system", "tools", "tool_calls", "tool_results", "names", "variables"]
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_DEPTH = 100
+LEAST_AUTO_LENGTH = 512
 TOO_LARGE = f"it is over the limit of {MAX_ROW_CHARACTERS:,} characters a row"
 TOO_DEEP = f"it is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 Record = tuple[str, dict[str, Any]]
 """A place in a file, such as "line 3", and the fields that are there."""
+Skip = Callable[[str, str], None]
+"""Is told the place of a row that is left out as unreadable, and the cause."""
 
 
 @dataclass(frozen=True)
@@ -49,21 +53,35 @@ class Settings:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     allow_dropped: tuple[Droppable, ...] = ()
     classifier: str = ""  # the architecture in the model's folder, if it is a classifier's
+    bad_rows: BadRows = "refuse"
+    stretch_to: int = 0  # a row that cannot be split may pass `max_length`, up to this
+
+    @property
+    def unsplit_limit(self) -> int:
+        return max(self.max_length, self.stretch_to)
 
 
 def refusal(name: str, place: str, cause: object) -> InputError:
     return InputError(f"{name}, {place}: {cause}")
 
 
+def reject(name: str, place: str, cause: str, skip: Skip | None) -> None:
+    """For a fault that ends with its row, so that reading could go on."""
+    if not skip:
+        raise refusal(name, place, cause) from None
+    skip(place, cause)
+
+
 @contextmanager
-def at(name: str, place: str) -> Iterator[None]:
-    """Code that judges one row raises a plain ValueError, and this says where the row is."""
+def at(name: str, place: str, skip: Skip | None = None) -> Iterator[None]:
+    """Code that judges one row raises a plain ValueError, and this says where the row is. With `skip`, the error ends
+    only the block."""
     try:
         yield
     except InputError:
         raise
     except ValueError as error:
-        raise refusal(name, place, error) from None
+        reject(name, place, str(error), skip)
 
 
 def one_line(error: BaseException) -> str:

@@ -36,6 +36,10 @@ class Summary:
     lengths: dict[int, int] = field(default_factory=dict)  # how many rows have each
     targets: int = 0
     ends: dict[str, int] = field(default_factory=dict)  # the tokens that end answers, and how many that are no call
+    longest: int = 0  # of the documents, before any packing
+    longest_unsplit: int = 0  # of the chats and other rows that cannot be split, as they were read
+    lost_targets: int = 0  # with the rows that were too long, or with their ends
+    truncated: Finding = field(default_factory=Finding)
 
     @property
     def rows(self) -> int:
@@ -48,6 +52,7 @@ class Summary:
     def count(self, row: Row) -> Row:
         self.lengths[len(row)] = self.lengths.get(len(row), 0) + 1
         self.targets += row.targets
+        self.longest = max(self.longest, *(row.documents or [len(row)]))
         return row
 
     def length_at(self, share: float) -> int:

@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Documents, Record, refusal
@@ -11,6 +11,8 @@ from ductile.errors import InputError
 
 BLOCK_CHARACTERS = 1 << 20
 MAX_DOCUMENT_CHARACTERS = 1 << 20
+
+DAMAGE = "\udfff"  # stands for what is no text. Decoding never gives it
 
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 _MARK_UNDECODABLE = "ductile.mark"
@@ -29,25 +31,32 @@ def encoding_of(first_bytes: bytes, otherwise: str = "utf-8") -> str:
     return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, otherwise)
 
 
-def read_blocks(name: str, stream: IO[bytes], encoding: str | None) -> Iterator[str]:
-    """The text in blocks, with every line end as a line feed. It ends at the first character that is no text."""
+def read_blocks(
+    name: str, stream: IO[bytes], encoding: str | None, tolerate: Callable[[str], None] | None = None
+) -> Iterator[str]:
+    """The text in blocks, with every line end as a line feed. It ends at the first character that is no text, unless
+    `tolerate` is there to be told the cause. Such characters then become DAMAGE."""
     encoding = encoding_of(stream.read(4), encoding or "utf-8")
     stream.seek(0)
     line = 1
+    undecodable = (
+        f"it is not {encoding.removesuffix('-sig').upper()} text. "
+        "Save the file as UTF-8, or set the source's `encoding`, such as cp1252"
+    )
     with io.TextIOWrapper(stream, encoding, _MARK_UNDECODABLE) as text:
         try:
             while block := text.read(BLOCK_CHARACTERS):
                 if bad := _NOT_TEXT.search(block):
-                    line += block.count("\n", 0, bad.start())
-                    if bad[0] == "\x00":
-                        raise refusal(name, f"line {line}", "it holds a NUL character, which is no text")
-                    raise UnicodeError
+                    cause = "it holds a NUL character, which is no text" if bad[0] == "\x00" else undecodable
+                    if not tolerate:
+                        line += block.count("\n", 0, bad.start())
+                        raise refusal(name, f"line {line}", cause)
+                    tolerate(cause)
+                    block = _NOT_TEXT.sub(DAMAGE, block)
                 line += block.count("\n")
                 yield block
         except UnicodeError:
-            cause = f"it is not {encoding.removesuffix('-sig').upper()} text"
-            advice = "Save the file as UTF-8, or set the source's `encoding`, such as cp1252"
-            raise refusal(name, f"line {line}", f"{cause}. {advice}") from None
+            raise refusal(name, f"line {line}", undecodable) from None
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:

@@ -64,7 +64,7 @@ class OnCpu:
 
     def _add_scores(self, kept: Kept, matrices: list[Matrix]) -> None:
         if self._config._attn_implementation == "eager":
-            kept.divided += self._heads * self._data.max_length * (4 + self._size)
+            kept.divided += self._heads * int(self._data.max_length) * (4 + self._size)
 
 
 class OnGpu(OnCpu):
@@ -97,7 +97,7 @@ class OnGpu(OnCpu):
                 vars(kept)[self._kind(projection) if projection else "shared"] += each
 
     def _add_scores(self, kept: Kept, matrices: list[Matrix]) -> None:
-        implementation, length = self._config._attn_implementation, self._data.max_length
+        implementation, length = self._config._attn_implementation, int(self._data.max_length)
         if not any(matrix.group == "attention" for matrix in matrices):
             return
         if implementation in NAMES.values():

@@ -62,7 +62,7 @@ def estimate(
 ) -> Estimate:
     """`memory` is what a rank has, which settles `keep_gathered: auto`."""
     recipe, size, tensor = sizes.recipe, grid.replica_ranks, grid.tensor
-    tokens = min(recipe.batch.micro_rows, recipe.batch.step_rows) * recipe.data.max_length
+    tokens = min(recipe.batch.micro_rows, recipe.batch.step_rows) * int(recipe.data.max_length)
     microbatches = -(-recipe.batch.step_rows // recipe.batch.micro_rows)
     rounds, passes = -(-microbatches // grid.data_ranks), 3 if recompute else 2
     traffic = {True: 0.0, False: 0.0}  # by whether it stays within the host

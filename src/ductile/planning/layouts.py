@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
+from ductile.data.source import LEAST_AUTO_LENGTH
 from ductile.errors import InputError
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership, choose_owners
-from ductile.models.source import refusing
+from ductile.models.build import build_on_meta
+from ductile.models.limits import context_length
+from ductile.models.source import Description, find_model, refusing
 from ductile.parallel.keeping import rank_memory
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
 from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure
+from ductile.training.datasets import read_data_as_run, with_chat_template
 from ductile.training.ownership import grid_of, resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.transport.device import device_type, gpu_count
@@ -32,7 +36,8 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     cpu = here.type == "cpu"
     grid, host = grid_of(recipe.layout, ranks), min(ranks, host_ranks or 8)
     with refusing(f"the sizes of {recipe.model} cannot be estimated"):
-        sizes = measure(recipe, here)
+        length, assumed = _row_length(recipe)
+        sizes = measure(recipe.model_copy(update={"data": recipe.data.model_copy(update={"max_length": length})}), here)
     plan_split(sizes.module, default_units(sizes.module), grid.tensor)
     room = memory or (rank_memory(here, host) if cpu or gpu_count() else _GPU_BYTES)
 
@@ -47,6 +52,8 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
         "device": here.type,
         "ranks": ranks,
         "host_ranks": host,
+        "max_length": length,
+        **({"assumed": assumed} if assumed else {}),
         "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),
         "layout": row(grid, resolve_owners(recipe.layout, ranks, sizes.experts, {}), recipe.recompute),
     }
@@ -60,6 +67,19 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     fitting = [row for row in rows if row["memory"] <= memory]
     fitting.sort(key=lambda row: (row["between_hosts"], row["recompute"], row["within_hosts"]))
     return {**result, "fitting": fitting[:_SHOWN], "smallest": min(rows, key=lambda row: row["memory"])}
+
+
+def _row_length(recipe: Recipe) -> tuple[int, str]:
+    """`auto` needs the data. Without it, this gives the least that it could come to, and why it is not known."""
+    if recipe.data.max_length != "auto":
+        return recipe.data.max_length, ""
+    description = Description.read(recipe.model, find_model(recipe.model))
+    module = build_on_meta(description.config(), torch.float32)
+    try:
+        data = read_data_as_run(recipe, with_chat_template(description, recipe), module)
+    except InputError as error:
+        return min(LEAST_AUTO_LENGTH, context_length(module) or LEAST_AUTO_LENGTH), str(error)
+    return int(data.recipe.data.max_length), ""
 
 
 def _layouts(sizes: Sizes, ranks: int, host_ranks: int) -> Iterator[tuple[Grid, Ownership]]:

@@ -95,7 +95,7 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
     )
     width, streams = config.hidden_size * dtype.itemsize, getattr(config, "hc_mult", 1)
     activations = (OnCpu if device.type == "cpu" else OnGpu)(module, matrices, split, dtype, recipe.data)
-    tokens = recipe.batch.micro_rows * recipe.data.max_length
+    tokens = recipe.batch.micro_rows * int(recipe.data.max_length)
 
     def size_of(p: torch.Tensor) -> Bytes:
         n, computed = p.numel(), p.numel() * p.itemsize

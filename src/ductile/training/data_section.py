@@ -1,6 +1,6 @@
 """The recipe's `data` keys."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, WrapValidator, model_validator
 
@@ -105,16 +105,20 @@ class Data(Section):
     """a path, a source, or a list of them: see [Data](data.md)"""
     eval: Sources | None = None
     """the same, without weights. Its loss is logged at the last step"""
-    max_length: Annotated[Positive, Field(ge=2)] = 512
-    """tokens a row"""
+    max_length: Annotated[Positive, Field(ge=2)] | Literal["auto"] = "auto"
+    """tokens a row. `auto` holds the longest chat, and is at least 512 and at most the model's context. It is settled
+    at the first start and kept"""
     pack: bool = False
     """put several documents in a row, and keep them apart"""
     shuffle: bool = True
     """a new order each epoch"""
     train_prompts: bool = False
     """learn the prompts as well as the answers"""
-    long_chats: source.LongChats = "drop"
-    """for a chat, or a prompt and completion, that is longer than a row. A text is always split"""
+    long_chats: Literal["auto", source.LongChats] = "auto"
+    """for a chat, or a prompt and completion, that is [longer than a row](data.md#long-rows-and-rows-left-out). `auto`
+    drops them, but refuses to lose more than a tenth of the targets"""
+    bad_rows: source.BadRows = "refuse"
+    """`skip` leaves out the rows that cannot be read, and counts them"""
     chat_template: Text | None = None
     """a Jinja file to use in place of the model's chat template. Exports carry it"""
     template_variables: dict[Text, JsonValue] = Field(default_factory=dict)

@@ -3,8 +3,9 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -12,27 +13,34 @@ from typing import Any
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
-from ductile.data.cache import open_cache
-from ductile.data.corpus import Corpus, is_dataset, mix, prepare
+from ductile.data.cache import Cache, default_folder, open_cache
+from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, mix, packed, prepare
 from ductile.data.encode import Vocabulary
-from ductile.data.locate import DataFile, find_files
+from ductile.data.locate import DataFile, Found
 from ductile.data.order import Order
 from ductile.data.rows import Rows
-from ductile.data.source import Settings
+from ductile.data.selection import Selection, select_files
+from ductile.data.source import LEAST_AUTO_LENGTH, Settings
 from ductile.data.text import read_blocks
-from ductile.errors import InputError, some
+from ductile.errors import DuctileError, InputError, some
 from ductile.models.chat_export import stop_ids
-from ductile.models.limits import position_limit
+from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.packing import require_packable
 from ductile.models.source import CONFIG, Description
-from ductile.training.data_section import Sources, sources_of
+from ductile.training.data_section import Source, sources_of
+from ductile.training.journal import EVENTS
+from ductile.training.metrics import METRICS
 from ductile.training.recipe import Recipe
+from ductile.training.recovery import choose_checkpoint
+from ductile.training.resume import About, from_checkpoint
+from ductile.training.run_folder import RECIPE
 
 Watch = Callable[[str], AbstractContextManager[Progress]]
 """Given a label, shows the progress of one job."""
 
 MAX_TEMPLATE_BYTES = 1 << 20
+MOST_LOST_SHARE = 0.1
 
 
 def unwatched(label: str) -> AbstractContextManager[Progress]:
@@ -46,19 +54,48 @@ class Part:
     name: str
     weight: float
     corpus: Corpus
+    max_length: int
+
+    @property
+    def lost_share(self) -> float:
+        """Of the targets, with rows that were too long."""
+        summary = self.corpus.summary
+        return summary.lost_targets / max(summary.targets + summary.lost_targets, 1)
+
+    def loss_lines(self) -> Iterator[str]:
+        summary = self.corpus.summary
+        if cut := summary.truncated.count:
+            yield f"{cut:,} truncated to {self.max_length:,} tokens ({summary.truncated.where(self.corpus.names)})"
+        if summary.lost_targets:
+            yield f"{summary.lost_targets:,} targets are lost, {self.lost_share:.1%} of those in {self.name}"
 
     def notices(self) -> Iterator[str]:
         summary, names = self.corpus.summary, self.corpus.names
         yield from (f"Rows left out: {line}." for line in summary.drop_lines(names))
+        yield from (f"Long rows: {line}." for line in self.loss_lines())
         yield from (f"Note: {line}." for line in summary.note_lines(names))
         if self.corpus.skipped:
             yield f"Not read, since by name they are not data: {some(self.corpus.skipped)}."
 
 
+@dataclass(frozen=True, eq=False)
+class RecipeData:
+    recipe: Recipe  # with data.max_length settled
+    auto_length: bool
+    train: list[Part]
+    evaluation: list[Part]
+    remarks: list[str]  # on the data as a whole
+
+    def notices(self) -> list[str]:
+        return [*self.remarks, *(notice for part in (*self.train, *self.evaluation) for notice in part.notices())]
+
+
+def rows_of(parts: Sequence[Part]) -> Rows:
+    return mix([part.corpus for part in parts], [part.weight for part in parts])
+
+
 def check_data_exists(recipe: Recipe) -> None:
-    for source in (*sources_of(recipe.data.train), *sources_of(recipe.data.eval or ())):
-        if not is_dataset(source.plain()):
-            find_files(source.path)
+    _select(recipe)
 
 
 def with_chat_template(description: Description, recipe: Recipe) -> Description:
@@ -74,38 +111,145 @@ def with_chat_template(description: Description, recipe: Recipe) -> Description:
     return replace(description, files=kept | {"chat_template.jinja": template.encode()})
 
 
-def read_parts(recipe: Recipe, written: Sources, description: Description, module: Any, watch: Watch) -> list[Part]:
-    data, sources, table = recipe.data, sources_of(written), position_limit(module)
-    if data.pack:
-        require_packable(module)
-    size = module.config.get_text_config().vocab_size
-    settings, parts = Settings(data.max_length, size, data.pack, data.train_prompts, data.long_chats), []
-    settings = _for_chats(settings, recipe, description)
-    vocabulary = _vocabulary(description)
-    with open_cache(data.cache) as cache:
-        for group in [sources] if sources[0].weight is None else [(source,) for source in sources]:
-            name = ", ".join(source.path for source in group)
-            with watch("Tokenising") as progress:
-                corpus = prepare([source.plain() for source in group], settings, vocabulary, cache, progress)
-            if table and table < (longest := max(corpus.summary.lengths)):
-                raise InputError(
-                    f"{name} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
-                )
-            parts.append(Part(name, group[0].weight or 1.0, corpus))
-    return parts
-
-
 def read_data(
-    recipe: Recipe, description: Description, module: Any, watch: Watch = unwatched
-) -> tuple[Rows, Rows | None, list[str]]:
-    notices: list[str] = []
+    recipe: Recipe,
+    description: Description,
+    module: Any,
+    watch: Watch = unwatched,
+    saved: About | None = None,
+    own: bool = True,
+) -> RecipeData:
+    """What is `auto` stays as the checkpoint has it, unless that is another run's, of other data."""
+    if recipe.data.pack:
+        require_packable(module)
+    with open_cache(recipe.data.cache) as cache:
+        reader = _Reader(recipe, description, module, cache, watch)
+        if saved and not own:
+            with suppress(InputError):
+                if rows_of((kept := reader.read(saved)).train).fingerprint == saved.data:
+                    return kept
+        return reader.read(saved if own else None)
 
-    def read(written: Sources) -> Rows:
-        parts = read_parts(recipe, written, description, module, watch)
-        notices.extend(notice for part in parts for notice in part.notices())
-        return mix([part.corpus for part in parts], [part.weight for part in parts])
 
-    return read(recipe.data.train), read(recipe.data.eval) if recipe.data.eval else None, notices
+def read_data_as_run(recipe: Recipe, description: Description, module: Any, watch: Watch = unwatched) -> RecipeData:
+    """As `train` would have it now. That command says what is wrong with a checkpoint, and this does not."""
+    saved, own = None, True
+    with suppress(DuctileError):
+        if (choice := choose_checkpoint(recipe, {})).checkpoint:
+            saved, own = from_checkpoint(choice.checkpoint)[1], choice.own
+    return read_data(recipe, description, module, watch, saved, own)
+
+
+class _Reader:
+    def __init__(self, recipe: Recipe, description: Description, module: Any, cache: Cache, watch: Watch) -> None:
+        self._recipe, self._cache, self._watch = recipe, cache, watch
+        self._files, self._vocabulary = _select(recipe), _vocabulary(description)
+        self._table, self._context = position_limit(module), context_length(module)
+        self._most = self._context or sys.maxsize
+        self._least = min(LEAST_AUTO_LENGTH, self._most)
+        data, size = recipe.data, module.config.get_text_config().vocab_size
+        settings = Settings(self._least, size, data.pack, data.train_prompts, bad_rows=data.bad_rows)
+        self._settings = _for_chats(settings, recipe, description)
+
+    def read(self, saved: About | None) -> RecipeData:
+        data, before = self._recipe.data, saved.recipe.data if saved else None
+        length = before.max_length if before and data.max_length == "auto" else data.max_length
+        policy = before.long_chats if before and data.long_chats == "auto" else data.long_chats
+        auto = saved.auto_length and length == saved.recipe.data.max_length if saved else length == "auto"
+        settings = replace(self._settings, long_chats="drop" if policy == "auto" else policy)
+
+        sources = sources_of(data.train)
+        groups = [sources] if sources[0].weight is None else [(source,) for source in sources]
+        # With `auto`, the pass that finds the length also gives the rows, unless it has split a text elsewhere.
+        stretched = replace(settings, pack=False, stretch_to=self._most)
+        firsts = [self._prepare(group, stretched, self._files.train) if auto else None for group in groups]
+        if length == "auto":
+            length = max(self._length_for(first, self._least) for first in firsts if first)
+        train = []
+        for group, corpus in zip(groups, firsts, strict=True):
+            if not (corpus and self._serves(corpus, length)):
+                corpus = self._prepare(group, replace(settings, max_length=length), self._files.train)
+            elif data.pack:
+                corpus = packed(corpus, length, self._cache)
+            train.append(self._part(group, corpus, length))
+
+        evaluation = []
+        if data.eval:  # It may have longer rows, since training must not depend on it.
+            group, longer = sources_of(data.eval), length
+            corpus = self._prepare(
+                group, replace(stretched if auto else settings, max_length=length), self._files.evaluation
+            )
+            if auto:
+                longer = self._length_for(corpus, length)
+                corpus = packed(corpus, longer, self._cache) if data.pack else corpus
+            evaluation.append(self._part(group, corpus, longer))
+
+        # A run that has begun goes on with the data that it had.
+        unasked = data.long_chats == "auto" and settings.long_chats == "drop"
+        if unasked and not (saved and rows_of(train).fingerprint == saved.data):
+            for part in (*train, *evaluation):
+                self._refuse_great_loss(part)
+        settled = data.model_copy(update={"max_length": length, "long_chats": policy})
+        remarks = [*self._files.notices, *self._past_the_context([*train, *evaluation])]
+        if auto and not saved and length > self._least:
+            remarks.append(f"data.max_length is {length:,}, for the longest row that cannot be split.")
+        return RecipeData(self._recipe.model_copy(update={"data": settled}), auto, train, evaluation, remarks)
+
+    def _prepare(self, group: Sequence[Source], settings: Settings, files: Mapping[str, Found]) -> Corpus:
+        with self._watch("Tokenising") as progress:
+            plain = [source.plain() for source in group]
+            return prepare(plain, settings, self._vocabulary, self._cache, progress, files.__getitem__)
+
+    def _length_for(self, corpus: Corpus, least: int) -> int:
+        return max(least, corpus.summary.longest, min(corpus.summary.longest_unsplit, self._most))
+
+    def _serves(self, stretched: Corpus, length: int) -> bool:
+        """Whether these are also the rows that `length` would give."""
+        fits = self._length_for(stretched, self._least) <= length <= self._most
+        return fits and (length == self._least or not stretched.summary.splits)
+
+    def _part(self, group: Sequence[Source], corpus: Corpus, length: int) -> Part:
+        name = ", ".join(source.path for source in group)
+        if (table := self._table) and table < (longest := max(corpus.summary.lengths)):
+            raise InputError(
+                f"{name} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
+            )
+        return Part(name, group[0].weight or 1.0, corpus, length)
+
+    def _refuse_great_loss(self, part: Part) -> None:
+        if part.lost_share > MOST_LOST_SHARE:
+            limit = f"{part.max_length:,}" + (", the model's context," if part.max_length == self._context else "")
+            raise InputError(
+                f"rows longer than data.max_length of {limit} would cost {part.lost_share:.1%} of the targets in "
+                f"{part.name}. The longest has {part.corpus.summary.longest_unsplit:,} tokens. {LONG_ROW_CHOICES}"
+            )
+
+    def _past_the_context(self, parts: Sequence[Part]) -> Iterator[str]:
+        for part in parts:
+            if (longest := part.corpus.summary.longest) > self._most:
+                yield (
+                    f"{part.name} has rows of up to {longest:,} tokens, longer than the model's context of "
+                    f"{self._most:,}. The model was not made for the later positions."
+                )
+
+
+def _select(recipe: Recipe) -> Selection:
+    data, output = recipe.data, recipe.output.rstrip("/")
+    train, evaluation = (
+        [source.path for source in sources_of(written or ()) if not is_dataset(source.plain())]
+        for written in (data.train, data.eval)
+    )
+    others = [
+        output,
+        *(f"{output}/{name}" for name in (METRICS, EVENTS, "checkpoints")),  # in case it is the data's own folder
+        data.cache or default_folder(),
+        data.chat_template,
+        recipe.model,
+        recipe.lora.adapter if recipe.lora else None,
+        recipe.checkpoint.resume_from,
+        recipe.logging.tensorboard,
+    ]
+    return select_files(train, evaluation, filter(None, others), RECIPE)
 
 
 def order_of(rows: Rows, recipe: Recipe) -> Order:

@@ -29,7 +29,8 @@ def evaluate(
             if must_stop():
                 return None
             with guard.timing():
-                if mine := rows[first + group.rank // grid.tensor * micro_rows :][:micro_rows]:
+                start = first + group.rank // grid.tensor * micro_rows
+                if mine := rows[start : start + micro_rows]:
                     batch = collate(mine)
                     result = [loss_of(batch).item(), batch.weight]
                 else:

@@ -25,7 +25,15 @@ from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.adapters import plan_adapters
-from ductile.training.datasets import Watch, check_data_exists, order_of, read_data, unwatched, with_chat_template
+from ductile.training.datasets import (
+    Watch,
+    check_data_exists,
+    order_of,
+    read_data,
+    rows_of,
+    unwatched,
+    with_chat_template,
+)
 from ductile.training.metrics import Metrics
 from ductile.training.ownership import grid_of, resolve_owners
 from ductile.training.recipe import Recipe
@@ -117,10 +125,19 @@ def prepare(
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     if recipe.indexer_loss:
         Indexers(module).require()
-    train, evaluation, notices = read_data(recipe, description, module, watch)
+    data = read_data(recipe, description, module, watch, saved if checkpoint else None, choice.own)
+    recipe, notices = data.recipe, data.notices()
+    train, evaluation = rows_of(data.train), rows_of(data.evaluation) if data.evaluation else None
     order = order_of(train, recipe)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
-    about = About(recipe, steps, train.fingerprint, machine.environment(device), answer_ends=list(train.ends))
+    about = About(
+        recipe,
+        steps,
+        train.fingerprint,
+        machine.environment(device),
+        auto_length=data.auto_length,
+        answer_ends=list(train.ends),
+    )
 
     saved_roles = None
     if checkpoint:

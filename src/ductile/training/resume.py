@@ -26,6 +26,8 @@ _FREE = (
     "data.train",
     "data.eval",
     "data.cache",
+    "data.bad_rows",
+    "data.long_chats",
     "data.chat_template",
     "data.template_variables",
     "data.allow_dropped",
@@ -66,6 +68,7 @@ class About:
     environment: dict[str, str]
     seconds: float = 0.0  # spent on the open window
     answer_ends: list[str] | None = None  # the tokens that end the learned answers of chats, for an export to stop at
+    auto_length: bool = False  # the recipe's data.max_length was settled from `auto`
 
 
 def to_extra(position: Position, about: About) -> dict[str, Any]:
