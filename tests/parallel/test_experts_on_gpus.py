@@ -95,8 +95,8 @@ def test_merged_sources_are_equal_to_rounding(gpu_ranks, models):
 def test_tensor_ranks_share_a_microbatchs_tokens(gpu_ranks, tmp_path):
     folder = str(tiny.save_mixture(tmp_path, "qwen3_moe", num_hidden_layers=1, num_key_value_heads=2))
     expected = tiny.gradients(tiny.load_model(folder), [{"input_ids": ids} for ids in ROWS])[1]
-    for layout in ({"tensor_degree": 2}, {"tensor_degree": 2, "expert_degree": 2}):
-        assert_close(gpu_ranks.run(2, gradients_of, folder, torch.float32, {}, layout)[0], expected, 2e-5)
+    for world, layout in [(2, {"tensor_degree": 2}), (4, {"tensor_degree": 2, "expert_degree": 2})]:
+        assert_close(gpu_ranks.run(world, gradients_of, folder, torch.float32, {}, layout)[0], expected, 2e-5)
 
 
 @slow

@@ -21,8 +21,9 @@ def tile_side(size: int, most: int) -> int:
 
 @triton.jit
 def row_at(index, rows, live):
+    """A row's number fits in 32 bits, which saves registers. Its offset may not."""
     if index is not None:
-        return tl.load(index + rows, live, 0)
+        return tl.load(index + rows, live, 0).to(tl.int32).to(tl.int64)
     else:
         return rows.to(tl.int64)
 

@@ -97,10 +97,9 @@ def _grouped_gradient(
             start, end = pick(mine, firsts + (step - before) * DEPTH), pick(mine, lasts)
         else:
             start, end = first + step * DEPTH, stop
-        rows = start + tl.arange(0, DEPTH)
-        live = rows < end
-        left_at = left + row_at(left_index, rows, live)[None, :] * LEFT[0] + lefts[:, None] * LEFT[1]
-        right_at = right + row_at(right_index, rows, live)[:, None] * RIGHT[0] + rights[None, :] * RIGHT[1]
+        live = tl.arange(0, DEPTH) < end - start
+        left_at = left + lefts[:, None] * LEFT[1] + _offsets(left_index, start, live, LEFT[0], DEPTH)[None, :]
+        right_at = right + rights[None, :] * RIGHT[1] + _offsets(right_index, start, live, RIGHT[0], DEPTH)[:, None]
         ours, theirs = tl.load(left_at, is_left & live[None, :], 0.0), tl.load(right_at, live[:, None] & is_right, 0.0)
         part = tl.dot(cast(ours, DTYPE), cast(theirs, DTYPE), part, input_precision="ieee")
         if SLOTS:  # noqa: SIM102
@@ -109,16 +108,24 @@ def _grouped_gradient(
                 # This is zero. A plain zero would be moved out of the branch, to where the matmul is still in flight.
                 part = tl.where(end < 0, part, 0.0)
 
-    if SLOTS:
-        tl.store(_tile_at(out, HEIGHT, WIDTH, OUT), total, is_left & is_right)
-    elif ADDING:  # half a tile at a time, which takes fewer registers
-        halves = tl.split(tl.permute(tl.reshape(part.to(DTYPE), (HEIGHT, 2, WIDTH // 2)), (0, 2, 1)))
-        for half in tl.static_range(2):
-            at = _tile_at(out + half * (WIDTH // 2) * OUT[2], HEIGHT, WIDTH // 2, OUT)
-            mask = is_left & below(side + half * (WIDTH // 2) + tl.arange(0, WIDTH // 2), RIGHTS, WIDTH)[None, :]
+    # Half a tile at a time takes fewer registers.
+    result = total if SLOTS else part.to(DTYPE)
+    halves = tl.split(tl.permute(tl.reshape(result, (HEIGHT, 2, WIDTH // 2)), (0, 2, 1)))
+    for half in tl.static_range(2):
+        at = _tile_at(out + half * (WIDTH // 2) * OUT[2], HEIGHT, WIDTH // 2, OUT)
+        mask = is_left & below(side + half * (WIDTH // 2) + tl.arange(0, WIDTH // 2), RIGHTS, WIDTH)[None, :]
+        if ADDING and not SLOTS:
             tl.store(at, _add_rounded(tl.load(at, mask), halves[half], DTYPE), mask)
+        else:
+            tl.store(at, halves[half], mask)
+
+
+@triton.jit
+def _offsets(index, start, live, STRIDE: tl.constexpr, DEPTH: tl.constexpr):
+    if index is not None:
+        return row_at(index + start, tl.arange(0, DEPTH), live) * STRIDE
     else:
-        tl.store(_tile_at(out, HEIGHT, WIDTH, OUT), part.to(DTYPE), is_left & is_right)
+        return start.to(tl.int64) * STRIDE + tl.arange(0, DEPTH) * STRIDE
 
 
 @triton.jit
