@@ -12,7 +12,7 @@ from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import Location, locate
 from ductile.layout.copy import Fill
-from ductile.layout.owners import Ownership, describe_owners
+from ductile.layout.owners import Ownership
 from ductile.models.adaptation import describe
 from ductile.models.build import build_on_meta
 from ductile.models.indexers import Indexers
@@ -35,7 +35,7 @@ from ductile.training.datasets import (
     with_chat_template,
 )
 from ductile.training.metrics import Metrics
-from ductile.training.ownership import grid_of, resolve_owners
+from ductile.training.ownership import describe_ownership, grid_of, resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.training.recovery import choose_checkpoint
 from ductile.training.resume import About, Position, from_checkpoint, review_changes, review_rounding
@@ -163,8 +163,7 @@ def prepare(
     roles = choose_roles(module, recipe.optimizer, saved_roles)
     if choice.own and recipe.checkpoint.resume_from:
         notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
-    if ownership.degree > 1:
-        notices.append(f"Expert owners: {describe_owners(ownership.layers)}.")
+    notices += describe_ownership(ownership, grid_of(recipe.layout, ranks))
     if recipe.optimizer.name == "muon":
         notices += describe_roles(module, roles)
     if not checkpoint and not plan:

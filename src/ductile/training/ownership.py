@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
 from ductile.layout.grid import Grid
-from ductile.layout.owners import Ownership, balanced, check_degree, choose_owners
+from ductile.layout.owners import Ownership, balanced, check_degree, choose_owners, describe_owners
 from ductile.state.placement import expert_counts
 from ductile.training.recipe import Layout
 from ductile.training.resume import from_checkpoint
@@ -29,6 +29,20 @@ def resolve_owners(
     if layout.owners != "balanced":
         return choose_owners(experts, shards, degree, layout.owners)
     return choose_owners(experts, shards, degree, {layer: balanced(loads[layer], degree) for layer in loads})
+
+
+def describe_ownership(ownership: Ownership, grid: Grid) -> list[str]:
+    """The lines to tell the user."""
+    if ownership.degree == 1:
+        return []
+    lines = [f"Expert owners: {describe_owners(ownership.layers)}."]
+    fewest = min((edges[-1] for edges in ownership.layers.values() if edges), default=grid.replica_ranks)
+    if fewest < grid.replica_ranks:
+        lines.append(
+            f"A layer has {fewest} experts, so only that many of a replica's {grid.replica_ranks} ranks run them. "
+            "layout.expert=1 spreads the work over all."
+        )
+    return lines
 
 
 def layout_for_reshard(layout: Layout, ranks: int, source: str) -> tuple[Ownership | None, int]:
