@@ -93,7 +93,7 @@ def describe(device: torch.device) -> dict[str, str]:
 
 def _cuda_libraries() -> dict[str, str]:
     try:
-        cudnn = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+        cudnn = str(torch.backends.cudnn.version())
     except RuntimeError:  # It does not suit this torch, which matters only to a model that calls it.
         cudnn = "unusable"
     return {
@@ -221,7 +221,7 @@ def host_buffer(like: Tensor) -> Tensor:
 
 def _pin(buffer: Tensor, pages: mmap.mmap) -> None:
     """Where the system refuses, copies are only slower."""
-    runtime, address = torch.cuda.cudart(), buffer.data_ptr()  # type: ignore[no-untyped-call]
+    runtime, address = torch.cuda.cudart(), buffer.data_ptr()
     if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
         _loaded("cudart").cudaGetLastError()  # clears the error, which the next kernel launch would raise
     else:  # The callback holds the pages, so that they are unpinned before they are unmapped.
