@@ -12,7 +12,7 @@ class Kernels:
     faults: dict = field(default_factory=dict)  # by operation: why it failed a trial, or None
     launched: set = field(
         default_factory=set
-    )  # outside the trials: the names of Triton kernels, and of their operations
+    )  # outside the trials: Triton kernels and their operations, by name
 
     def assert_all_passed(self):
         assert self.faults
