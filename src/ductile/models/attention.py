@@ -13,7 +13,7 @@ from ductile.models.attention_interface import Request, install
 
 
 def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
-    """Gives the trials of the kernels that it will use, and none if the model keeps its own attention."""
+    """Gives the trials of the kernels that it will use. A model that fails the probe is left as it is."""
     from ductile.models.attention_probe import probe  # It builds a model, and the module that does so imports this.
 
     if (verdict := probe(model)) is None:

@@ -57,7 +57,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, limits: Tensor, options: Options
     ) -> Tensor:
-        inputs = query, key, value = _addressable(query), _addressable(key), _addressable(value)
+        inputs = query, key, value = _dense(query), _dense(key), _dense(value)
         sinks = None if sinks is None else sinks.contiguous()
         (rows, heads, length, _), tiles = query.shape, _tiles(query, value)[0]
         out = query.new_empty(rows, length, heads, value.shape[3])
@@ -111,9 +111,8 @@ def _tiles(query: Tensor, value: Tensor) -> tuple[_Tiles, ...]:
     return next((tiles for most, tiles in table.items() if widths <= most), ())
 
 
-def _addressable(heads: Tensor) -> Tensor:
-    """Offsets within a tile are 32-bit."""
-    return heads if heads.stride(3) == 1 and heads.stride(2) < 2**23 else heads.contiguous()
+def _dense(heads: Tensor) -> Tensor:
+    return heads if heads.stride(3) == 1 else heads.contiguous()
 
 
 def _strides(inputs: tuple[Tensor, ...]) -> list[int]:

@@ -22,10 +22,11 @@ def padded(width):
 @triton.jit
 def load_tile(pointer, stride, start, length, ROWS: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
     """Zeros beyond the width and, on an edge, beyond the length."""
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(WIDTH))[None, :]
-    pointers = pointer + start.to(tl.int64) * stride + (rows * stride + columns)
+    rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, padded(WIDTH))[None, :]
+    # Each step multiplies afresh. Offsets that were kept from step to step would spill in backward.
+    pointers = pointer + columns + rows.to(tl.int64) * stride
     if EDGE:
-        tile = tl.load(pointers, (rows < length - start) & (columns < WIDTH), 0.0)
+        tile = tl.load(pointers, (rows < length) & (columns < WIDTH), 0.0)
     elif padded(WIDTH) > WIDTH:
         tile = tl.load(pointers, columns < WIDTH, 0.0)
     else:
