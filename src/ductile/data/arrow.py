@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from ductile.data.jsonl import parse_json
@@ -11,6 +11,8 @@ from ductile.errors import InputError
 
 _BATCH_ROWS, _BATCH_BYTES = 64, 1 << 22
 _MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
+
+_EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 _Decode = Callable[[Any], Any]
 
@@ -33,16 +35,33 @@ def open_dataset(source: Source) -> Any:
     except ImportError:
         raise InputError(f"{source.path} needs the `datasets` package: install Ductile's extra of that name") from None
     datasets.disable_progress_bars()
-    path, split = os.path.expanduser(source.path), source.split or "train"
+    path, split = os.path.expanduser(source.path), source.split
     with _refusing(f"the data set {source.path} cannot be loaded"):
         # Never in memory, whatever the user's settings: the cache knows a data set by its files.
-        if not is_saved_dataset(path):
-            return datasets.load_dataset(path, source.subset, split=split, keep_in_memory=False)
-        saved = datasets.load_from_disk(path, keep_in_memory=False)
-        splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+        if is_saved_dataset(path):
+            found = datasets.load_from_disk(path, keep_in_memory=False)
+        else:
+            found = datasets.load_dataset(path, source.subset, split=split, keep_in_memory=False)
+            if split:
+                return found
+        splits = found if isinstance(found, datasets.DatasetDict) else {"train": found}
+        held_out = (name for name in _EVALUATION_SPLITS if source.for_evaluation and name in splits)
+        split = split or next(held_out, "train")
         if split not in splits:
             raise ValueError(f"it has no split {split}, only {', '.join(map(str, splits))}")
         return splits[split]
+
+
+def files_of_dataset(source: Source) -> list[str]:
+    """Those that `datasets` takes for a split of a local folder of data files. Otherwise none."""
+    path = os.path.expanduser(source.path)
+    if os.path.isdir(path) and not is_saved_dataset(path):
+        with suppress(Exception):  # `open_dataset` says what is wrong
+            import datasets
+
+            files = datasets.load_dataset_builder(path, source.subset).config.data_files
+            return list(files[(source.split or "train").partition("[")[0]])
+    return []
 
 
 def is_saved_dataset(path: str) -> bool:

@@ -22,7 +22,7 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     ".parquet": "parquet",
 }
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b(?!.*\.(jsonl|ndjson|csv|tsv|parquet))|dataset_infos?\b", re.I)
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id")  # by which stores name one content of an object
 _SETTLED_SECONDS = 2  # a file's times are too coarse to tell apart two writes that are nearer than this
 
@@ -95,16 +95,17 @@ def find_files(path: str) -> Found:
         files, in_folder = _at_url(path) if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) else _on_disk(path)
     # Keeps the bits: every system lists a folder in an order of its own.
     files.sort(key=lambda file: file.name)
-    wanted = [not in_folder or _is_data(file) for file in files]
+    takes_any_name = path.endswith("*")
+    wanted = [
+        (not in_folder or file.format is not None)
+        and not ((in_folder or takes_any_name) and _ABOUT_THE_DATA.match(posixpath.basename(file.name)))
+        for file in files
+    ]
     if not any(wanted):
         raise InputError(f"the folder {path} holds no data file. Their names end in {', '.join(FORMATS)}, or .gz")
     return [f for f, kept in zip(files, wanted, strict=True) if kept], [
         f.name for f, kept in zip(files, wanted, strict=True) if not kept
     ]
-
-
-def _is_data(file: DataFile) -> bool:
-    return file.format is not None and not _ABOUT_THE_DATA.match(posixpath.basename(file.name))
 
 
 def _on_disk(path: str) -> tuple[list[DataFile], bool]:

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from ductile.data.locate import DataFile, Found, find_files
 from ductile.errors import InputError, some
@@ -54,6 +55,18 @@ def select_files(train: Sequence[str], evaluation: Sequence[str], others: Iterab
         if {*map(_identity, train)} != {*map(_identity, evaluation)}:
             leave_out(learned, _all(held), "trained on", "they are in data.eval")
     return Selection(learned, held, notices)
+
+
+def refuse_foreign_files(path: str, files: Iterable[str], selection: Selection, others: Iterable[str]) -> None:
+    """For a folder whose training `files` the `datasets` package chooses. It knows nothing of the run."""
+    root = _identity(path)
+    foreign = {name for name in map(_identity, others) if name.startswith(f"{root}/")} | _all(selection.evaluation)
+    for name in map(_identity, files):
+        if name in foreign or not foreign.isdisjoint(map(str, PurePosixPath(name).parents)):
+            raise InputError(
+                f"`datasets` takes {name} for training data of {path}, and it is the run's own or in data.eval. "
+                "Move it, or remove `format: datasets`"
+            )
 
 
 def _without(path: str, not_data: Collection[str], marker: str) -> Found:

@@ -39,6 +39,7 @@ class Source:
     documents: Documents = "file"
     subset: str | None = None
     split: str | None = None
+    for_evaluation: bool = False
 
 
 @dataclass(frozen=True)

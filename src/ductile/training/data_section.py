@@ -50,7 +50,7 @@ class Source(Section):
     subset: Text | None = None
     """a data set's configuration"""
     split: Text | None = None
-    """a data set's split, `train` by default"""
+    """a data set's split. By default `train`; in `data.eval`, its validation or else its test split, if it has one"""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -13,13 +13,14 @@ from typing import Any
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
+from ductile.data.arrow import files_of_dataset
 from ductile.data.cache import Cache, default_folder, open_cache
 from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, mix, packed, prepare
 from ductile.data.encode import Vocabulary
-from ductile.data.locate import DataFile, Found
+from ductile.data.locate import DataFile
 from ductile.data.order import Order
 from ductile.data.rows import Rows
-from ductile.data.selection import Selection, select_files
+from ductile.data.selection import Selection, refuse_foreign_files, select_files
 from ductile.data.source import LEAST_AUTO_LENGTH, Settings
 from ductile.data.text import read_blocks
 from ductile.errors import DuctileError, InputError, some
@@ -162,13 +163,13 @@ class _Reader:
         groups = [sources] if sources[0].weight is None else [(source,) for source in sources]
         # With `auto`, the pass that finds the length also gives the rows, unless it has split a text elsewhere.
         stretched = replace(settings, pack=False, stretch_to=self._most)
-        firsts = [self._prepare(group, stretched, self._files.train) if auto else None for group in groups]
+        firsts = [self._prepare(group, stretched) if auto else None for group in groups]
         if length == "auto":
             length = max(self._length_for(first, self._least) for first in firsts if first)
         train = []
         for group, corpus in zip(groups, firsts, strict=True):
             if not (corpus and self._serves(corpus, length)):
-                corpus = self._prepare(group, replace(settings, max_length=length), self._files.train)
+                corpus = self._prepare(group, replace(settings, max_length=length))
             elif data.pack:
                 corpus = packed(corpus, length, self._cache)
             train.append(self._part(group, corpus, length))
@@ -177,7 +178,7 @@ class _Reader:
         if data.eval:  # It may have longer rows, since training must not depend on it.
             group, longer = sources_of(data.eval), length
             corpus = self._prepare(
-                group, replace(stretched if auto else settings, max_length=length), self._files.evaluation
+                group, replace(stretched if auto else settings, max_length=length), for_evaluation=True
             )
             if auto:
                 longer = self._length_for(corpus, length)
@@ -195,9 +196,10 @@ class _Reader:
             remarks.append(f"data.max_length is {length:,}, for the longest row that cannot be split.")
         return RecipeData(self._recipe.model_copy(update={"data": settled}), auto, train, evaluation, remarks)
 
-    def _prepare(self, group: Sequence[Source], settings: Settings, files: Mapping[str, Found]) -> Corpus:
+    def _prepare(self, group: Sequence[Source], settings: Settings, for_evaluation: bool = False) -> Corpus:
+        files = self._files.evaluation if for_evaluation else self._files.train
         with self._watch("Tokenising") as progress:
-            plain = [source.plain() for source in group]
+            plain = [replace(one.plain(), for_evaluation=for_evaluation and is_dataset(one.plain())) for one in group]
             return prepare(plain, settings, self._vocabulary, self._cache, progress, files.__getitem__)
 
     def _length_for(self, corpus: Corpus, least: int) -> int:
@@ -249,7 +251,11 @@ def _select(recipe: Recipe) -> Selection:
         recipe.checkpoint.resume_from,
         recipe.logging.tensorboard,
     ]
-    return select_files(train, evaluation, filter(None, others), RECIPE)
+    selection = select_files(train, evaluation, filter(None, others), RECIPE)
+    for source in sources_of(data.train):
+        if source.format == "datasets":
+            refuse_foreign_files(source.path, files_of_dataset(source.plain()), selection, filter(None, others))
+    return selection
 
 
 def order_of(rows: Rows, recipe: Recipe) -> Order:
