@@ -18,7 +18,7 @@ def sort_choices(chosen: Tensor, experts: int) -> SortedChoices:
     starts = chosen.new_empty(experts + 1, dtype=torch.int64)
     result = SortedChoices(starts, *(starts.new_empty(count) for _ in range(3)))
     sizes = count, experts, max(chosen.shape[1], 1)
-    launch(_sort_choices, (experts + 1,), *result, chosen.long().contiguous(), *sizes, _BLOCK, num_warps=8)
+    launch(_sort_choices, (experts + 1,), *result, chosen.long().contiguous(), *sizes, _BLOCK, num_warps=16)
     return result
 
 

@@ -19,4 +19,5 @@ def _project(device: torch.device, dtype: torch.dtype) -> None:
         return form(rows, Weight(48, 64, [matrix], lambda: matrix, adapters=[Factors(a, b, 2.0)]))
 
     inputs = [tensor / 4 for tensor in drawn(device, dtype, (37, 64), (48, 64), (8, 64), (48, 8))]
-    require_like_plain(*(functools.partial(apply, form) for form in (project.on(device.type), project.plain)), inputs)
+    kernel, plain = (functools.partial(apply, form) for form in (project.on(device.type), project.plain))
+    require_like_plain(kernel, plain, inputs)
