@@ -22,7 +22,8 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if not _is_worker() and (report.when == "call" or not report.passed):
-        reason = report.longreprtext[-_REASON_CHARACTERS:]
+        skipped = isinstance(report.longrepr, tuple)  # of a file, a line and a message
+        reason = report.longrepr[2] if skipped else report.longreprtext[-_REASON_CHARACTERS:]
         note(name=report.nodeid, outcome=report.outcome, seconds=round(report.duration, 1), reason=reason)
 
 
