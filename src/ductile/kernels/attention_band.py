@@ -30,7 +30,7 @@ class Band:
     def of(
         cls, rows: int, length: int, device: torch.device, *, starts: Tensor | None = None, window: int | None = None
     ) -> "Band":
-        """`starts` is boolean [rows, length], and true where a document starts. On any device, it costs no host sync."""
+        """`starts` is boolean [rows, length], and true where a document starts. It never costs a host sync."""
         if starts is None:
             starts = torch.zeros(rows, length, dtype=torch.bool, device="cpu")
         places = torch.arange(length, dtype=torch.int32, device=starts.device).repeat(rows, 1)

@@ -145,7 +145,7 @@ def _require_mark_seen(model: Any, args: Any, kwargs: dict[str, Any], output: An
 
 
 def _mask(own: str, **given: Any) -> Any:
-    padding = given.get("attention_mask")
+    padding: Any = given.get("attention_mask")
     if (call := getattr(padding, _MARK, None)) is None:
         return transformers.AttentionMaskInterface()[own](**given)
     (rows, length), call.seen = padding.shape, True

@@ -87,13 +87,13 @@ class OnGpu(OnCpu):
         kept.shared += 2 * self._hidden * self._size  # the inputs of the attention and of the feed-forward
         for parent in members:
             for name, norm in parent.named_children():
-                if "norm" not in type(norm).__name__.lower() or getattr(norm, "weight", None) is None:
+                if "norm" not in type(norm).__name__.lower() or (weight := getattr(norm, "weight", None)) is None:
                     continue
                 # A norm of each head, such as q_norm, covers all the outputs of its projection.
                 projection = getattr(parent, name.replace("norm", "proj"), None)
-                width = getattr(projection, "out_features", len(norm.weight))
+                width = getattr(projection, "out_features", len(weight))
                 fused = _is_replaced(norm) or isinstance(norm, nn.LayerNorm)
-                each = width * self._size + 4 * width // len(norm.weight) if fused else width * (4 + self._size)
+                each = width * self._size + 4 * width // len(weight) if fused else width * (4 + self._size)
                 vars(kept)[self._kind(projection) if projection else "shared"] += each
 
     def _add_scores(self, kept: Kept, matrices: list[Matrix]) -> None:

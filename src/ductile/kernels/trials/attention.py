@@ -82,10 +82,9 @@ def _flash_attention_3(device: torch.device, heads: Heads, dtype: torch.dtype, e
 
 def _cudnn(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
     length, options = libraries.CUDNN_LENGTHS, heads.options(exact=False)
-    forms = (
-        _within(_band(device, 2, length, []), options, f) for f in (cudnn_attention.on(device.type), attention.plain)
-    )
-    _require_near_plain(*forms, drawn(device, dtype, *heads.shapes(2, length, 2)))
+    band, inputs = _band(device, 2, length, []), drawn(device, dtype, *heads.shapes(2, length, 2))
+    kernel = _within(band, options, cudnn_attention.on(device.type))
+    _require_near_plain(kernel, _within(band, options, attention.plain), inputs)
 
 
 def _require_near_plain(kernel: Any, plain: Any, inputs: list[Tensor]) -> None:
