@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from ductile.redaction import redact
+
 
 class DuctileError(Exception):
     """The base of the errors below. Its message names the cause and needs no traceback."""
 
     exit_code = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InputError(DuctileError, ValueError):

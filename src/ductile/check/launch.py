@@ -1,6 +1,5 @@
 """Running the check: as one rank, as one of torchrun's, or on local ranks."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +9,8 @@ from ductile.check.procedure import check
 from ductile.check.recipes import confined, settings_of
 from ductile.check.scratch import Scratch
 from ductile.errors import DuctileError
-from ductile.state.schema import from_json, to_json
 from ductile.training.attempt import attempt
+from ductile.training.handover import handing_over, take_over
 from ductile.training.job import Request, prepare
 from ductile.training.launch import check_rank_count, leaving_directly, once_a_host
 from ductile.training.mailbox import Mailbox
@@ -55,8 +54,7 @@ def run(request: CheckRequest, ranks: int | None, reporter: Reporter) -> Outcome
         folder = scratch.make()
         if request.recipe:
             prepare(Request(confined(request.recipe, folder)), ranks, device, reporter.watch)
-        (path := folder / "request.json").write_text(json.dumps(to_json(replace(request, folder=str(folder)))))
-        with noting_signals() as signals:
+        with handing_over(replace(request, folder=str(folder))) as path, noting_signals() as signals:
             outcome = attempt(ranks, path, _GRACE_SECONDS, signals, "check-rank")
         return Outcome(128 + signals[0]) if signals else outcome
 
@@ -64,7 +62,7 @@ def run(request: CheckRequest, ranks: int | None, reporter: Reporter) -> Outcome
 def serve(request: Path, reporter: Reporter) -> None:
     """What each launched process does."""
     mailbox = Mailbox.of_launcher()
-    mailbox.leave(_work(from_json(CheckRequest, json.loads(request.read_text())), reporter, mailbox.leave))
+    mailbox.leave(_work(take_over(CheckRequest, request), reporter, mailbox.leave))
 
 
 def _work(request: CheckRequest, reporter: Reporter, leave: Callable[[Outcome], NoReturn]) -> Outcome:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ductile.checkpoint.manifest import MANIFEST, contents_of, read_manifest, shard_name
@@ -43,8 +43,8 @@ class History:
             if exists(path / MANIFEST) or (exists(path / shard_name(0)) and not draft.unfinished(path))
         ]
 
-    def prune(self, keep: int, saved: Location | None = None) -> None:
-        """Delete all but the newest `keep`. Call it after a save has returned, never before.
+    def prune(self, keep: int, saved: Location | None = None, *, spare: Collection[str] = ()) -> None:
+        """Delete all but the newest `keep`, and those named in `spare`. Call it after a save has returned.
 
         Checkpoints beyond the one that was just `saved` are another job's, and do not count. Files that a checkpoint's
         manifest does not account for stay where they are.
@@ -53,7 +53,7 @@ class History:
             raise InputError(f"at least one checkpoint must be kept, not {keep}")
         paths = self.all()
         for path in paths[: paths.index(saved) + 1 if saved in paths else None][:-keep]:
-            if _is_link(path):
+            if path.name in spare or _is_link(path):
                 continue
             try:
                 attachments = read_manifest(path).attachments

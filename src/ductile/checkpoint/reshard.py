@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ductile.checkpoint.diff import ABOUT
 from ductile.checkpoint.manifest import Manifest, Stored, contents_of, shard_name
 from ductile.checkpoint.reader import Checkpoint, Progress, no_progress
 from ductile.checkpoint.save import write_manifest
@@ -21,6 +22,7 @@ from ductile.files.writer import Seal, TensorWriter
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Span
+from ductile.redaction import redact_all
 from ductile.state.placement import expert_counts
 
 MAX_RANKS = 100_000
@@ -50,6 +52,8 @@ def reshard(
     saved = checkpoint.manifest
     grid = Grid(ranks, saved.replicas if replicas is None else replicas)
     manifest = replace(saved, ranks=ranks, ownership=ownership or saved.ownership, replicas=grid.replicas)
+    # An earlier release stored the recipe's URLs with their credentials.
+    manifest = replace(manifest, extra={key: redact_all(v) if key == ABOUT else v for key, v in saved.extra.items()})
     manifest.ownership.check(expert_counts(manifest.placements().values()), grid.replica_ranks)
     checkpoint.check_files()
     attachments = checkpoint.attachments()

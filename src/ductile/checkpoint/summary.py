@@ -6,6 +6,7 @@ from typing import Any
 
 from ductile.checkpoint.manifest import VERSION
 from ductile.checkpoint.reader import Checkpoint
+from ductile.redaction import redact_all
 from ductile.state.schema import to_json
 
 
@@ -52,5 +53,5 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
             }
             for name, entry in manifest.parameters.items()
         },
-        "extra": manifest.extra,
+        "extra": redact_all(manifest.extra),
     }

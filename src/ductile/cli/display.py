@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from ductile.redaction import redact
 from ductile.training.reporter import Reporter
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -21,6 +22,11 @@ def plain(text: str) -> str:
 
 
 def say(line: str) -> None:
+    quote(redact(line))
+
+
+def quote(line: str) -> None:
+    """For a row of the data, whose URLs are text to be learned."""
     try:
         print(plain(line), flush=True)
     except OSError:  # Ctrl-C also ends the reader of a pipe, and the save that follows must still happen
@@ -28,7 +34,7 @@ def say(line: str) -> None:
 
 
 def complain(message: str) -> None:
-    print(f"ductile: {plain(message)}", file=sys.stderr, flush=True)
+    print(f"ductile: {plain(redact(message))}", file=sys.stderr, flush=True)
 
 
 class TrainingDisplay(Reporter):
@@ -39,7 +45,7 @@ class TrainingDisplay(Reporter):
     def say(self, line: str) -> None:
         if self._bar:
             with suppress(OSError):  # the terminal may have been closed
-                self._bar.console.print(plain(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
+                self._bar.console.print(plain(redact(line)), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
             say(line)
 

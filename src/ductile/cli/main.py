@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from ductile.cli.display import TrainingDisplay, byte_progress, complain, say, size
+from ductile.cli.display import TrainingDisplay, byte_progress, complain, quote, say, size
 from ductile.cli.durations import parse_duration, parse_wait
 from ductile.cli.tables import summary_lines
 from ductile.errors import DamagedError, DuctileError, InputError
@@ -137,8 +137,10 @@ def data(
     from ductile.cli.data import data_lines
     from ductile.training.recipe_file import read_recipe
 
-    for line in data_lines(read_recipe(recipe, overrides or ()), row):
+    *facts, text = data_lines(read_recipe(recipe, overrides or ()), row)
+    for line in facts:
         say(line)
+    quote(text)
 
 
 @app.command()

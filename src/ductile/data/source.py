@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ductile.errors import InputError
+from ductile.redaction import redact
 
 Format = Literal["auto", "json", "csv", "parquet", "text", "datasets"]
 Shape = Literal["auto", "tokens", "text", "messages", "prompt_completion", "alpaca"]
@@ -87,4 +88,4 @@ def at(name: str, place: str, skip: Skip | None = None) -> Iterator[None]:
 
 def one_line(error: BaseException) -> str:
     """A library's reason, short enough for a message."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return " ".join(redact(str(error)).split())[:300] or type(error).__name__

@@ -7,6 +7,7 @@ from typing import Literal
 from ductile.errors import InputError
 
 ScheduleKind = Literal["constant", "linear", "cosine", "wsd"]
+SMALLEST_LOSS_SCALE = 2.0**-16
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class LossScale:
-    """The fp16 loss scale. Losses are sums, not means, so it starts low and may fall below 1."""
+    """The fp16 loss scale. Losses are sums, not means, so it starts low and may fall below 1, to 2^-16."""
 
     scale: float = 16.0
     good_windows: int = 0
@@ -55,7 +56,7 @@ class LossScale:
     def after(self, *, overflow: bool) -> "LossScale":
         """The scale for the next window."""
         if overflow:
-            return replace(self, scale=self.scale / 2, good_windows=0)
+            return replace(self, scale=max(self.scale / 2, min(self.scale, SMALLEST_LOSS_SCALE)), good_windows=0)
         if self.good_windows + 1 >= self.growth_interval:
             return replace(self, scale=self.scale * 2, good_windows=0)
         return replace(self, good_windows=self.good_windows + 1)

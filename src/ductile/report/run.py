@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ductile.errors import InputError
-from ductile.training.journal import Start, read_lines, read_objects, read_starts
+from ductile.files.lines import read_lines
+from ductile.files.location import locate
+from ductile.redaction import redact
+from ductile.training.journal import Start, read_objects, read_starts
 from ductile.training.metrics import METRICS
 from ductile.training.run_folder import RECIPE
 from ductile.training.trackers import scalars_of
@@ -49,7 +52,7 @@ class Run:
 
 
 def read_run(output: str) -> Run:
-    recipe = b"".join(read_lines(output, RECIPE)).decode(errors="replace")
+    recipe = redact(b"".join(read_lines(locate(output) / RECIPE)).decode(errors="replace"))
     curves: dict[str, Points] = defaultdict(list)
     loads: dict[str, list[int]] = {}
     for metrics in read_objects(output, METRICS):

@@ -25,6 +25,7 @@ from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.adapters import plan_adapters
+from ductile.training.cautions import cautions, require_targets
 from ductile.training.datasets import (
     Watch,
     check_data_exists,
@@ -35,11 +36,14 @@ from ductile.training.datasets import (
     with_chat_template,
 )
 from ductile.training.metrics import Metrics
+from ductile.training.model_folder import review_model, sample_weights
 from ductile.training.ownership import describe_ownership, grid_of, resolve_owners
 from ductile.training.recipe import Recipe
 from ductile.training.recovery import choose_checkpoint
 from ductile.training.resume import About, Position, from_checkpoint, review_changes, review_rounding
+from ductile.training.retention import spare_earlier
 from ductile.training.roles import choose_roles, describe_roles, matching
+from ductile.training.stages import continue_run, describe_extension, require_steps_left
 from ductile.training.trackers import check_trackers
 
 
@@ -104,13 +108,13 @@ def prepare(
     folder = None
     if checkpoint:
         position, saved = from_checkpoint(checkpoint)
-        description = Description(saved.recipe.model, choice.attachments)
+        model = review_model(saved, recipe, choice.attachments)
+        description = model.description
         defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads}
     else:
         position, folder = Position(), find_model(recipe.model)
-        description = Description.read(recipe.model, folder)
+        description = with_chat_template(Description.read(recipe.model, folder), recipe)
         defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
-    description = with_chat_template(description, recipe)
     recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
     if recipe.precision == "fp16" and not recipe.optimizer.masters:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
@@ -128,6 +132,7 @@ def prepare(
     data = read_data(recipe, description, module, watch, saved if checkpoint else None, choice.own)
     recipe, notices = data.recipe, data.notices()
     train, evaluation = rows_of(data.train), rows_of(data.evaluation) if data.evaluation else None
+    require_targets(train, recipe)
     order = order_of(train, recipe)
     steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
     about = About(
@@ -141,8 +146,15 @@ def prepare(
 
     saved_roles = None
     if checkpoint:
-        notices += review_changes(saved, about, request.accept_changes)
         window, replicas = checkpoint.manifest.window, checkpoint.manifest.replicas
+        inside = bool(window and window.totals.microbatches)
+        position, about, changes = continue_run(position, saved, about, order, inside_window=inside)
+        notices += review_changes(saved, about, request.accept_changes, same_model=model.same, edit=model.edit)
+        require_steps_left(position, saved, about, own=choice.own)
+        notices += [*changes, *describe_extension(position, saved, about)]
+        if choice.own:
+            about, spared = spare_earlier(checkpoint.folder, position, saved, about)
+            notices += spared
         if window and window.present and replicas not in (1, recipe.layout.replicas):
             notices.append(
                 f"The pending sums of {replicas} replicas are added up, in order, so equal only to rounding."
@@ -150,9 +162,7 @@ def prepare(
         elif window and window.present and replicas != saved.recipe.layout.replicas:
             notices.append("The checkpoint was resharded to another replica count, which keeps a run only to rounding.")
         ends = list(dict.fromkeys([*train.ends, *(saved.answer_ends or ())]))
-        about = replace(about, seconds=saved.seconds, answer_ends=ends)
-        if about.data != saved.data:
-            position = replace(position, row=0)
+        about = replace(about, seconds=saved.seconds, answer_ends=ends, weights=saved.weights)
         saved_roles = checkpoint.manifest.optimizer.roles if checkpoint.manifest.optimizer else None
     opened = None
     random_seed = recipe.seed if recipe.init == "random" else None
@@ -168,10 +178,13 @@ def prepare(
         notices += describe_roles(module, roles)
     if not checkpoint and not plan:
         opened = with_weights(module, description, recipe.model, dtype, random_seed, None, folder=folder)
+    if folder and recipe.init == "pretrained":
+        about = replace(about, weights=sample_weights(folder))
+    notices += cautions(recipe, about.steps, module)
     weights = opened.weights if opened else None
     description = replace(description, files=opened.files) if opened else description
     resumed = checkpoint.folder if checkpoint else None
-    finished = choice.own and position.step >= steps
+    finished = choice.own and position.step >= about.steps
     finished = finished and Metrics(locate(recipe.output)).is_complete(position.step, evaluated=bool(evaluation))
     return Job(
         about,

@@ -1,14 +1,14 @@
 """A run's record of its starts, and reading a run folder's records back."""
 
 import datetime
-import io
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ductile.files.durable import PathLike, locate, read_file, replace_file
+from ductile.files.durable import PathLike, locate, replace_file
+from ductile.files.lines import read_lines
 from ductile.layout.owners import describe_owners
 from ductile.state.schema import from_json, to_json
 from ductile.transport.group import Group
@@ -53,18 +53,10 @@ def read_starts(output: str) -> list[Start]:
 
 def read_objects(output: str, name: str) -> Iterator[dict[str, Any]]:
     """A job may be writing the last line just now, so what is not a whole object is passed over."""
-    for line in read_lines(output, name):
+    for line in read_lines(locate(output) / name):
         with suppress(ValueError, RecursionError):
             if isinstance(fields := json.loads(line), dict):
                 yield fields
-
-
-# These two are all that touches the folder.
-
-
-def read_lines(output: PathLike, name: str) -> Iterator[bytes]:
-    """Nothing, if there is no such file."""
-    yield from io.BytesIO(read_file(locate(output) / name) or b"")
 
 
 def write_file(output: PathLike, name: str, data: bytes) -> None:

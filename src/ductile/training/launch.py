@@ -1,9 +1,7 @@
 """Running a job: as one rank, as one of torchrun's, or on local ranks that are started again if one of them fails."""
 
-import json
 import os
 import signal
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +10,9 @@ from typing import NoReturn
 from ductile.checkpoint.history import History
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
-from ductile.state.schema import from_json, to_json
 from ductile.training.attempt import attempt
 from ductile.training.elastic import launcher_is_elastic
+from ductile.training.handover import handing_over, take_over
 from ductile.training.job import Request, prepare
 from ductile.training.mailbox import Mailbox
 from ductile.training.outcome import Outcome
@@ -74,7 +72,7 @@ def once_a_host(outcome: Outcome) -> Outcome:
 def serve(request: Path, make_reporter: Callable[[], Reporter]) -> None:
     """What each launched process does."""
     mailbox = Mailbox.of_launcher()
-    mailbox.leave(work(from_json(Request, json.loads(request.read_text())), make_reporter, mailbox.leave, mailbox.note))
+    mailbox.leave(work(take_over(Request, request), make_reporter, mailbox.leave, mailbox.note))
 
 
 def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Reporter) -> Outcome:
@@ -82,8 +80,7 @@ def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Rep
     newest, restarts = history.newest(), 0
     with noting_signals() as signals:
         while not signals:
-            with tempfile.TemporaryDirectory(prefix="ductile-", ignore_cleanup_errors=True) as folder:
-                (path := Path(folder, "request.json")).write_text(json.dumps(to_json(request)))
+            with handing_over(request) as path:
                 outcome = attempt(ranks, path, request.grace, signals)
             if not outcome.retry:
                 return outcome

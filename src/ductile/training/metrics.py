@@ -1,31 +1,44 @@
 """`metrics.jsonl`: one line a step, once, whatever happens to the job."""
 
+import itertools
 import json
 import math
 import os
+import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
-from ductile.files.durable import Location, exists, is_remote, read_file, remove_file, replace_file, writing
+from ductile.files.durable import exists, remove_file, writing
+from ductile.files.lines import read_lines, replace_lines, upload
+from ductile.files.location import Location, Remote
 
 METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 30
 
 
 class Metrics:
-    """An object store cannot append, so there the file is kept in memory, and uploaded now and then."""
+    """The file may be larger than the memory, so it is only ever read a line at a time.
+
+    An object store cannot append. There the lines go to a temporary file, which is uploaded now and then.
+    """
 
     def __init__(self, folder: Location) -> None:
         self._folder, self._path = folder, folder / METRICS
-        self._held = bytearray() if is_remote(folder) else None
+        self._copy: IO[bytes] | None = None
         self._next_upload = 0.0
+
+    def close(self) -> None:
+        if self._copy:
+            with suppress(OSError):
+                self._copy.close()
 
     def line_of(self, step: int) -> dict[str, Any] | None:
         """That step's line, as it would stand after a resume there."""
-        lines = self._up_to(step, read_file(self._path))
-        return json.loads(lines[-1]) if lines and _step_of(lines[-1]) == step else None
+        start = b'{"step": %d' % step  # which saves parsing all the others
+        found = (json.loads(line) for line in self._lines(step) if line.startswith(start) and _step_of(line) == step)
+        return next(found, None)
 
     def is_complete(self, step: int, *, evaluated: bool) -> bool:
         """Of a run that ends there. Its last step may have been rescued, or its last evaluation cut short."""
@@ -36,58 +49,65 @@ class Metrics:
 
     def resume(self, step: int) -> None:
         """Drop the lines after that step, and take in those that survivors left with its checkpoint."""
-        found = read_file(self._path)
-        self._replace(b"".join(self._up_to(step, found)), found)
+        self._replace(self._up_to(step))
         remove_file(self._rescued(step))
 
     def amend(self, metrics: Mapping[str, Any]) -> None:
         """Replace the last line."""
-        found = read_file(self._path)
-        self._replace(b"".join([*self._up_to(metrics["step"] - 1, found), _encode(metrics)]), found)
+        self._replace(itertools.chain(self._up_to(metrics["step"] - 1), [_encode(metrics)]))
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        if self._held is None:
-            with writing(self._path), open(str(self._path), "ab") as file:
-                file.write(_encode(metrics))
-        else:
-            self._held += _encode(metrics)
+        with writing(self._path):
+            if self._copy:
+                self._copy.seek(0, os.SEEK_END)
+                self._copy.write(_encode(metrics))
+            else:
+                with open(str(self._path), "ab") as file:
+                    file.write(_encode(metrics))
 
     def upload_due(self) -> bool:
-        return self._held is not None and time.monotonic() > self._next_upload
+        return self._copy is not None and time.monotonic() > self._next_upload
 
     def sync(self) -> None:
         """Before a checkpoint, so that no step that it covers can be missing from the metrics."""
-        if self._held is None:
-            with writing(self._path), open(str(self._path), "ab") as file:
+        if not isinstance(self._path, Remote):
+            with writing(self._path), self._path.open("ab") as file:
                 os.fsync(file.fileno())
-            return
-        started = time.monotonic()
-        try:
-            replace_file(self._path, bytes(self._held))
-        finally:  # A long file, or a store that is down, gets no more than a hundredth of the time.
-            self._next_upload = started + max(_UPLOAD_SECONDS, 100 * (time.monotonic() - started))
+        elif self._copy:
+            started = time.monotonic()
+            try:
+                with writing(self._path):
+                    upload(self._copy, self._path)
+            finally:  # A long file, or a store that is down, gets no more than a hundredth of the time.
+                self._next_upload = started + max(_UPLOAD_SECONDS, 100 * (time.monotonic() - started))
 
     def rescue(self, lines: Iterable[Mapping[str, Any]], step: int) -> None:
         """From any rank. The file itself may be in use, or may have lost its last lines with rank 0's host."""
-        replace_file(self._rescued(step), b"".join(map(_encode, lines)))
+        replace_lines(self._rescued(step), map(_encode, lines))
 
     def _rescued(self, step: int) -> Location:
         return self._folder / f".metrics-to-step-{step}.jsonl"
 
-    def _up_to(self, step: int, found: bytes | None) -> list[bytes]:
-        kept, last = [], 0
-        for data in (found, read_file(self._rescued(step))):
-            for line in (data or b"").splitlines(keepends=True):
-                if last < (number := _step_of(line)) <= step:
-                    kept.append(line)
-                    last = number
-        return kept
+    def _lines(self, step: int) -> Iterator[bytes]:
+        yield from read_lines(self._path)
+        yield from read_lines(self._rescued(step))
 
-    def _replace(self, data: bytes, found: bytes | None) -> None:
-        if data != found:
-            replace_file(self._path, data)
-        if self._held is not None:
-            self._held[:] = data
+    def _up_to(self, step: int) -> Iterator[bytes]:
+        last = 0
+        for line in self._lines(step):
+            if last < (number := _step_of(line)) <= step:
+                yield line
+                last = number
+
+    def _replace(self, lines: Iterable[bytes]) -> None:
+        if not isinstance(self._path, Remote):
+            replace_lines(self._path, lines)
+            return
+        self.close()
+        with writing(self._path):
+            self._copy = tempfile.TemporaryFile(prefix="ductile-")  # noqa: SIM115
+            self._copy.writelines(lines)
+            upload(self._copy, self._path)
 
 
 def _encode(metrics: Mapping[str, Any]) -> bytes:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ductile.files.dtypes import PRECISIONS
-from ductile.optim.schedule import ScheduleKind
+from ductile.optim.schedule import Schedule, ScheduleKind
+from ductile.redaction import redact_all
 from ductile.state.options import JORDAN, AdamW, Clip, Coefficients, Muon
 from ductile.training.data_section import Data
 from ductile.training.section import Amount, Count, Edges, Fraction, Limit, Positive, Precision, Section, Text
@@ -104,6 +105,9 @@ class OptimizerSettings(Section):
         fields["dtype"] = PRECISIONS[self.muon.dtype or ("bf16" if precision == "bf16" else "fp32")]
         return Muon(**fields)
 
+    def schedule_over(self, steps: int) -> Schedule:
+        return Schedule(self.schedule, steps, self.warmup_steps, self.decay_steps, self.final_lr_factor)
+
     def clip_options(self) -> Clip:
         return Clip(self.clip_value, self.clip_tensor_norm, self.clip)
 
@@ -150,6 +154,8 @@ class Checkpoints(Section):
     """and this often. A timed save falls after any round"""
     keep: Positive = 2
     """older ones are deleted after a save has succeeded"""
+    prune_earlier: bool = False
+    """`keep` also deletes those that a larger `keep` had kept. Giving `keep` on the command line turns this on"""
     background: bool = True
     """write while training goes on, from a copy of the rank's state in host memory"""
     resume_from: Text | None = None
@@ -216,3 +222,7 @@ class Recipe(Section):
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set either `steps` or `epochs`" + (", not both" if self.steps else ""))
         return self
+
+    def shown(self) -> Any:
+        """As JSON data that may be stored or shown: its URLs have no credentials."""
+        return redact_all(self.model_dump(mode="json"))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from ductile.data.text import encoding_of
 from ductile.errors import InputError, nearest
+from ductile.redaction import redact_all
 from ductile.training.recipe import Layout, Recipe
 from ductile.training.section import Section
 
@@ -107,6 +108,10 @@ def with_overrides(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str
         other = {"steps": "epochs", "epochs": "steps"}.get(key)
         if other and fields[key] is not None:
             fields.pop(other, None)
+        if key == "checkpoint.keep":
+            section.setdefault("prune_earlier", True)
+        elif key == "checkpoint" and isinstance(fields[key], dict) and "keep" in fields[key]:
+            fields[key].setdefault("prune_earlier", True)
     return fields
 
 
@@ -152,13 +157,14 @@ def _explain(kind: type[BaseModel], problem: Any, problems: Sequence[Any]) -> st
         return f"the key {'data.train' if key == 'data' else key} is required"
     if problem["type"] == "value_error" and isinstance(problem["input"], dict | None):
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    given = reprlib.repr(redact_all(problem["input"]))  # before it is shortened, which may cut a URL in two
     if problem["type"] == "model_type":
-        return f"{key} must hold keys and values, not {reprlib.repr(problem['input'])}"
+        return f"{key} must hold keys and values, not {given}"
     same = [other for other in problems if [str(part) for part in other["loc"][: len(location)]] == location]
     wanted = dict.fromkeys(
         p["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0] for p in same
     )
-    return f"{key} is {reprlib.repr(problem['input'])}: {', or '.join(wanted)}"
+    return f"{key} is {given}: {', or '.join(wanted)}"
 
 
 # What other trainers call a key, where no spelling would lead to ours.

@@ -1,5 +1,6 @@
 """What a checkpoint remembers of its run, and which changes a resume allows."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,10 @@ from ductile.checkpoint.diff import ABOUT
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
 from ductile.optim.schedule import LossScale
+from ductile.redaction import redact_all
 from ductile.state.schema import from_json, to_json
 from ductile.training.recipe import Recipe
+from ductile.training.stall import Stall
 
 # The length and the data are compared by what they come to, not by how they are written.
 _FREE = (
@@ -56,8 +59,9 @@ class Position:
     row: int = 0  # rows used, over all epochs
     loss_scale: LossScale = field(default_factory=LossScale)
     spoiled: bool = False  # the open window met a non-finite gradient and will be skipped; its sums were dropped
-    complete: bool = False  # the open window has all its microbatches, and could not be stepped
+    complete: bool = False  # the open window takes no more microbatches, and has yet to be stepped
     loads: dict[int, list[int]] = field(default_factory=dict)  # each expert's recent tokens, by layer
+    stall: Stall | None = None  # if the last step made no update
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,14 @@ class About:
     seconds: float = 0.0  # spent on the open window
     answer_ends: list[str] | None = None  # the tokens that end the learned answers of chats, for an export to stop at
     auto_length: bool = False  # the recipe's data.max_length was settled from `auto`
+    data_after: int = 0  # the steps that were trained on earlier data
+    weights: str | None = None  # a digest of samples of the weights that the run started from
+    kept: tuple[str, ...] = ()  # checkpoints that an earlier, larger `keep` had kept
+    finals: tuple[str, ...] = ()  # checkpoints that ended the run before it was extended
 
 
 def to_extra(position: Position, about: About) -> dict[str, Any]:
-    return {"position": to_json(position), ABOUT: to_json(about)}
+    return {"position": to_json(position), ABOUT: redact_all(to_json(about))}
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
@@ -82,9 +90,17 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
         raise InputError(f"{checkpoint.folder} was not written by `ductile train` ({error})") from None
 
 
-def review_changes(saved: About, now: About, accept: bool) -> list[str]:
-    """Refuse what would change the result, unless it is accepted. Returns the lines to tell the user."""
+def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, edit: str | None) -> list[str]:
+    """Refuse what would change the result, unless it is accepted. Returns the lines to tell the user.
+
+    `same_model` and `edit` are what was found in the model's folder.
+    """
     before, after = flat_keys(saved.recipe), flat_keys(now.recipe)
+    if same_model:
+        before["model"] = after["model"]
+    for lora in (before["lora"], after["lora"]):
+        if lora and lora["adapter"]:
+            lora["adapter"] = os.path.relpath(os.path.expanduser(lora["adapter"]))
     changes = {
         key: f"{key} was {before[key]} and is now {after[key]}"
         for key in after
@@ -96,6 +112,8 @@ def review_changes(saved: About, now: About, accept: bool) -> list[str]:
         fixed_keys += ("precision",)
     if fixed := [changes[key] for key in fixed_keys if key in changes]:
         raise InputError(f"the saved state cannot serve this recipe: {'; '.join(fixed)}. Use a new `output`")
+    if edit:
+        changes["files"] = edit
     if now.steps < saved.steps:
         changes["steps"] = f"the run had {saved.steps} steps and now has {now.steps}"
     if now.data != saved.data:
@@ -120,7 +138,7 @@ def review_rounding(saved: About, now: About) -> list[str]:
 
 
 def flat_keys(recipe: Recipe) -> dict[str, Any]:
-    return dict(_flatten(recipe.model_dump(mode="json")))
+    return dict(_flatten(recipe.shown()))
 
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

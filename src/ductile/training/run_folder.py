@@ -1,6 +1,7 @@
 """A run folder, and which job may write to it. Only rank 0 does, unless survivors have a step to rescue."""
 
 import fcntl
+import itertools
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +17,13 @@ from ductile.files.durable import (
     exists,
     locate,
     read_file,
+    remove_file,
     replace_file,
     require_writable,
     writing,
 )
+from ductile.files.lines import read_lines, replace_lines
+from ductile.redaction import redact
 from ductile.training.journal import EVENTS
 from ductile.training.metrics import METRICS, Metrics
 from ductile.training.recipe import Recipe
@@ -44,6 +48,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.metrics.close()
         if self._lock:
             self._lock.close()
 
@@ -67,8 +72,11 @@ class RunFolder:
                 raise InputError(f"{self.path} holds a {name} that is not of a Ductile run. Choose another output")
         return self._take_lock() if exists(self.path / LOCK) else True
 
-    def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> None:
-        """Start writing, after `step` finished steps. Damaged checkpoints are moved out of the way, and kept."""
+    def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> Location | None:
+        """Start writing, after `step` finished steps. Damaged checkpoints are moved out of the way, and kept.
+
+        So are the records of steps that have no checkpoint here. Returns where those went, if there were any.
+        """
         # A whole job may have come and gone while this one was loading.
         if not self._lock and (not self._take_lock() or self.history.newest() != self._newest):
             raise self.in_use()
@@ -77,8 +85,22 @@ class RunFolder:
             if str(path) in damaged:
                 self.history.set_aside(path, "damaged")
         self.history.tidy()
-        replace_file(self.path / RECIPE, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False).encode())
+        earlier = None if self.history.newest() else self._set_records_aside()
+        replace_file(self.path / RECIPE, yaml.safe_dump(recipe.shown(), sort_keys=False).encode())
         self.metrics.resume(step)
+        return earlier
+
+    def _set_records_aside(self) -> Location | None:
+        """Into a folder that `ductile report` can draw."""
+        if not any(read_lines(self.path / METRICS)):
+            return None
+        earlier = next(path for n in itertools.count(1) if not exists(path := self.path / f"earlier-{n}"))
+        recipe = (read_file(self.path / RECIPE) or b"").decode(errors="replace")
+        replace_file(earlier / RECIPE, redact(recipe).encode())
+        for name in (EVENTS, METRICS):
+            replace_lines(earlier / name, read_lines(self.path / name))
+        remove_file(self.path / METRICS)
+        return earlier
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         self.metrics.log(metrics)

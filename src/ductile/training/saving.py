@@ -95,7 +95,8 @@ class Saver:
         try:
             if self._group.rank == 0:
                 self._folder.require_current()
-                self._folder.history.prune(self._job.recipe.checkpoint.keep, saved)
+                about = self._job.about
+                self._folder.history.prune(about.recipe.checkpoint.keep, saved, spare={*about.kept, *about.finals})
         except DuctileError as error:
             return str(error)
         return None

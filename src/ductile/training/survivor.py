@@ -1,7 +1,9 @@
 """With replicas: what a rank needs to write its last finished step out, should others die."""
 
+import json
 import time
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +23,12 @@ _UPDATE_SECONDS = 15
 class _Step:
     position: Position
     mark: int
-    lines: tuple[Mapping[str, Any], ...]  # of the metrics, since the last whole checkpoint
+    metrics: Mapping[str, Any]
+    earlier: tuple[tuple[int, bytes], ...]  # each step since the last whole checkpoint, with its metrics compressed
+
+    def lines(self) -> Iterator[Mapping[str, Any]]:
+        yield from (json.loads(zlib.decompress(line)) for _, line in self.earlier)
+        yield dict(self.metrics)
 
 
 class Survivor:
@@ -33,8 +40,11 @@ class Survivor:
 
     def finished(self, position: Position, metrics: Mapping[str, Any], durable_step: int) -> None:
         """As soon as a step has changed all that it changes. `metrics` may still be added to."""
-        earlier = [line for line in (self._step.lines if self._step else ()) if line["step"] > durable_step]
-        self._step = _Step(position, self._rescue.mark(), (*earlier, metrics))
+        earlier = []
+        if last := self._step:
+            earlier = [*last.earlier, (last.position.step, zlib.compress(json.dumps(last.metrics).encode(), 1))]
+        unsaved = tuple(line for line in earlier if line[0] > durable_step)
+        self._step = _Step(position, self._rescue.mark(), metrics, unsaved)
 
     def write(self, at_rest: bool) -> str | None:
         """From another thread, with no communication. Returns a sentence for the user."""
@@ -61,7 +71,7 @@ class Survivor:
 
         def before_commit() -> None:
             folder.require_current()
-            folder.metrics.rescue([dict(line) for line in step.lines], number)
+            folder.metrics.rescue(step.lines(), number)
 
         extra = to_extra(step.position, replace(self._job.about, seconds=0.0))
         return self._rescue.write(folder.history.rescue_path(number), step.mark, extra, before_commit)

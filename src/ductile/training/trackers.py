@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import xxhash
 
 from ductile.data.source import one_line
 from ductile.errors import InputError
+from ductile.redaction import redact
 from ductile.training.journal import read_starts
 from ductile.training.recipe import Recipe
 from ductile.training.reporter import Reporter
@@ -39,6 +41,7 @@ class _WeightsAndBiases:
     def __init__(self, recipe: Recipe, step: int) -> None:
         import wandb
 
+        sys.argv[:] = map(redact, sys.argv)  # W&B records the command line
         # Every job of a run continues one W&B run, which is named by the first start.
         identity = xxhash.xxh3_64_hexdigest(repr(read_starts(recipe.output)[:1]).encode())
         self._run = wandb.init(
@@ -46,7 +49,7 @@ class _WeightsAndBiases:
             id=identity,
             name=recipe.output,
             resume="allow",
-            config=recipe.model_dump(mode="json"),
+            config=recipe.shown(),
             settings=wandb.Settings(console="off", quiet=True),
         )
         self._run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resume may

@@ -9,14 +9,13 @@ import torch
 
 from ductile.checkpoint.load import load
 from ductile.data.order import Microbatch, collate
-from ductile.errors import DuctileError, NonFiniteError
+from ductile.errors import DuctileError, NonFiniteError, StorageError
 from ductile.kernels.proof import identify
 from ductile.models.causal_lm import CausalLoss
 from ductile.models.indexers import Indexers
 from ductile.models.routers import Routers
 from ductile.nn.seeds import seed_microbatch
 from ductile.optim.optimizer import Optimizer
-from ductile.optim.schedule import Schedule
 from ductile.parallel.reduction import ReductionFailure
 from ductile.parallel.shard import shard
 from ductile.parallel.window import Window
@@ -28,6 +27,7 @@ from ductile.training.reporter import Reporter
 from ductile.training.resume import to_extra
 from ductile.training.run_folder import RunFolder
 from ductile.training.saving import Saver
+from ductile.training.stall import Stall
 from ductile.training.stop import Stop
 from ductile.training.survivor import Survivor
 from ductile.training.watchdog import Guard
@@ -66,10 +66,8 @@ class Trainer:
             masters=settings.masters,
         )
         self.job = job = job.with_kernels(identify(group.device, self.model.kernels))
-        self.schedule = Schedule(
-            settings.schedule, job.about.steps, settings.warmup_steps, settings.decay_steps, settings.final_lr_factor
-        )
-        self.position = job.position
+        self.schedule = settings.schedule_over(job.about.steps)
+        self.position = self._last_step = job.position
         self.saver = Saver(job, self.optimizer, self.window, folder, reporter, guard)
         self.unevaluated = False
         """The last step's evaluation was cut short."""
@@ -94,6 +92,9 @@ class Trainer:
             self._finish_evaluation(stop)
             self._train(self._microbatches_left(request), stop)
             self._save(last=True)
+        except NonFiniteError:
+            self._save_last_step()
+            raise
         except DuctileError:
             self.saver.drain()
             raise
@@ -170,7 +171,10 @@ class Trainer:
         loss_scale = self.position.loss_scale
         if self._scaled and totals.weight:
             loss_scale = loss_scale.after(overflow=skipped)
-        self.position = replace(self.position, step=step, loss_scale=loss_scale, spoiled=False, complete=False)
+        stall = (self.position.stall or Stall()).after(skipped=skipped) if norm is None else None
+        self.position = replace(
+            self.position, step=step, loss_scale=loss_scale, spoiled=False, complete=False, stall=stall
+        )
 
         metrics: dict[str, Any] = {
             "step": step,
@@ -205,6 +209,16 @@ class Trainer:
                 self.folder.log(metrics)
         if step == self.job.about.steps or skipped or "eval_loss" in metrics or step % logging.every_steps == 0:
             self.reporter.step(metrics, self.job.about.steps)
+        self._last_step = self.position
+        if stall and skipped:
+            stall.require_hope(step, scale if self._scaled else None)
+        if stall and step == self.job.about.steps and not self._has_learned():
+            raise stall.nothing_learned()
+
+    def _has_learned(self) -> bool:
+        """From its present data."""
+        stall = self.position.stall
+        return not stall or stall.steps < self.position.step - self.job.about.data_after
 
     def _balance(self, totals: Totals, *, updated: bool) -> dict[str, Any]:
         """The routers' part of a step. Returns its metrics."""
@@ -265,6 +279,19 @@ class Trainer:
                 if self.group.rank == 0:
                     self.folder.metrics.amend(line | found)
             self.reporter.step(line | found, self.job.about.steps)
+
+    def _save_last_step(self) -> None:
+        """Before a non-finite gradient ends the job. The weights and the optimizer's state are still that step's."""
+        self.saver.finish()
+        self.position = self._last_step
+        if self.position.step > self.saver.durable_step and self._has_learned():
+            self.window.clear()
+            try:
+                self.saver.save(
+                    self.position.step, to_extra(self.position, replace(self.job.about, seconds=0.0)), last=True
+                )
+            except (NonFiniteError, StorageError) as error:
+                self.reporter.warn(f"step {self.position.step} could not be saved: {error}")
 
     def _save(self, *, last: bool = False) -> None:
         for attempt in itertools.count():

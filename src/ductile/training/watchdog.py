@@ -20,6 +20,7 @@ import torch.distributed
 from ductile import transport
 from ductile.data.source import one_line
 from ductile.errors import RankError
+from ductile.redaction import redact
 from ductile.training.outcome import Outcome
 from ductile.training.signals import SignalPipe
 from ductile.transport import device, roll_call
@@ -99,7 +100,7 @@ class Watchdog(Guard):
     def fail(self, error: Exception) -> None:
         """From the main thread, which never comes back."""
         if not _is_lost_contact(error) and not isinstance(error, NoConnection):
-            traceback.print_exception(error)
+            print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         self._error = error
         self._alarm.set()
         threading.Event().wait()

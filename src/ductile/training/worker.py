@@ -94,7 +94,8 @@ def train(request: Request, group: Group, reporter: Reporter, guard: Guard | Non
         with noting_signals() as signals:
             with trainer.guard.timing(), group.together():
                 if group.rank == 0:
-                    folder.begin(job.recipe, job.position.step, job.damaged)
+                    if earlier := folder.begin(job.recipe, job.position.step, job.damaged):
+                        reporter.say(f"Earlier steps left no checkpoint here. Their metrics are kept in {earlier}.")
                     note_start(job, group, trainer.window.totals.microbatches)
             if job.recipe.checkpoint.background:
                 _ = group.background  # while the launcher, which holds the store, is sure to be alive
@@ -145,7 +146,8 @@ def _resume(request: Request, group: Group, folder: RunFolder, reporter: Reporte
 
 
 def finished_line(job: Job) -> str:
-    return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `steps` to train on."
+    length = "epochs" if job.recipe.epochs else "steps"
+    return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `{length}` to train on."
 
 
 def _findings(job: Job) -> dict[str, Any]:
