@@ -51,6 +51,17 @@ def test_dropout_inside_an_expert_does_not_depend_on_its_owner(ranks, options):
         assert_same_bits(ranks.run(world, sums_of, module, owners, recompute=True, **options)[0], expected)
 
 
+def sums_under_autocast(group, owners):
+    """Autocast covers only a rank's own forward, so an idle rank serves the others from outside it."""
+    module = mixture()
+    module.forward = torch.autocast("cpu", torch.bfloat16)(module.forward)
+    return sums_of(group, module, owners, BATCHES[1:4])
+
+
+def test_an_idle_owner_gives_the_same_bits_under_autocast(ranks):
+    assert_same_bits(ranks.run(2, sums_under_autocast, [0, 3, 5])[0], ranks.run(1, sums_under_autocast, None)[0])
+
+
 def test_dropout_inside_an_expert_is_new_in_each_call():
     module = mixture().eval()
     module.blocks[0].experts.dropout = 0.3

@@ -31,7 +31,7 @@ from ductile.parallel.graph_runner import GraphRunner
 from ductile.parallel.kernel_runner import KernelRunner
 from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.route import Route
-from ductile.transport.device import download
+from ductile.transport.device import download, without_autocast
 from ductile.transport.group import Group
 
 
@@ -120,7 +120,8 @@ class Dispatch:
         tokens = tokens.to(self._dtype, copy=keep and self._peers.world == 1)
         route = Route(self._peers, self._boundaries, tokens, chosen, seed, exact=self._exact, by_places=bool(kernel))
         self._kept, self._forward_owed = (route, runner) if keep else None, False
-        results = route.send_home(runner.forward(route, keep))
+        with without_autocast(self._peers.device):  # Keeps the bits: an idle rank serves the others from outside it.
+            results = route.send_home(runner.forward(route, keep))
         self._valid_choices = route.valid_choices, chosen.numel()
         if route.refused:  # only now that the other ranks have been served
             self.require_valid_choices()
@@ -138,7 +139,8 @@ class Dispatch:
         gradients = {bucket: _gradient_stacks(bucket, accumulator) for bucket in trained}
         stacks = {self._names[p.name]: s for b in trained for p, s in zip(b.placements, gradients[b], strict=True)}
         # Keeps the bits: in the runner or after the exchange, each sum grows by one microbatch at a time, in order.
-        results = runner.backward(route, arrived, stacks, adding=self._adding, idle=idle)
+        with without_autocast(self._peers.device):
+            results = runner.backward(route, arrived, stacks, adding=self._adding, idle=idle)
         if not self._adding:
             accumulator.finish()
         for bucket in trained:

@@ -75,6 +75,11 @@ def make_deterministic(device: torch.device) -> None:
     make_current(device)
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if on else nullcontext()
+
+
 def describe(device: torch.device) -> dict[str, str]:
     """The facts about a device and its libraries that the bits depend on. It creates no context on a GPU."""
     if not _is_gpu(device):
