@@ -82,6 +82,17 @@ def test_a_kernel_that_fails_on_one_rank_is_used_on_none_and_one_line_says_so(gp
     assert reason in first[2][0]
 
 
+def prove_inside(group, setting):
+    inside = torch.autocast(group.device.type, torch.bfloat16) if setting == "autocast" else torch.device(group.device)
+    with inside, mock.patch.object(proof, "_fault", forgetting(proof._fault)):
+        return proof.prove(layers.trials(torch.float32, []), group)
+
+
+@pytest.mark.parametrize("setting", ["autocast", "default device"])
+def test_a_callers_settings_fail_no_trial(gpu_ranks, setting):
+    assert gpu_ranks.run(1, prove_inside, setting) == [{"swiglu": None, "rotate": None}]
+
+
 def train_with_a_fault(group, recipe, overrides, **request):
     with spoiled(group, not_building):
         return train_here(group, recipe, overrides, **request)

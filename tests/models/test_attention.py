@@ -17,6 +17,7 @@ from ductile.models import attention, attention_probe
 from ductile.models.attention import use_our_attention
 from ductile.models.attention_interface import upload_positions
 from ductile.models.build import build_on_meta
+from ductile.models.packing import keeps_documents_apart
 from tests import tiny
 from tests.models.shrink import tiny_configs
 from tests.models.test_every_architecture import ROWS, gradients, stock_model
@@ -189,6 +190,15 @@ def test_the_probe_leaves_the_random_stream_alone(monkeypatch):
     model, state = built("llama"), torch.get_rng_state()
     assert attention_probe.probe(model)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("setting", [META, torch.autocast("cpu")], ids=["default device", "autocast"])
+def test_a_callers_settings_do_not_fail_the_probes(monkeypatch, setting):
+    monkeypatch.setattr(attention_probe, "_verdicts", {})
+    model = built("llama")
+    with setting:
+        assert attention_probe.probe(model)
+        assert keeps_documents_apart(model)
 
 
 def on_tensor_ranks(group, folder):

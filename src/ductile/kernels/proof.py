@@ -12,6 +12,7 @@ import xxhash
 from ductile.kernels.choice import trusted
 from ductile.kernels.cpu import library
 from ductile.kernels.trials.trial import Mismatch, Trial
+from ductile.transport.device import without_autocast
 from ductile.transport.group import Group
 
 
@@ -59,7 +60,7 @@ def _gpu_digest() -> str:
 @functools.cache
 def _fault(trial: Trial, device: torch.device) -> str | None:
     try:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.device("cpu"), without_autocast(device):  # whatever the caller has set
             trial.run(device, *trial.settings)
     except Mismatch as mismatch:
         return f"{trial.kernel} failed its trial, as {mismatch}"

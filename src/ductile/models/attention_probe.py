@@ -16,7 +16,7 @@ from torch import Tensor
 from ductile.kernels.attention import attention
 from ductile.kernels.trials.attention import Heads
 from ductile.models.attention_interface import NAMES, Request, install
-from ductile.models.packing import made_up_copy, output_of, packed_sample
+from ductile.models.packing import made_up_copy, output_of, packed_sample, probing
 from ductile.nn.experts import routing_of
 
 # Windows and chunks must be shorter than the sample to show. Feed-forwards only cost time.
@@ -41,7 +41,7 @@ def probe(model: Any) -> Verdict | None:
         return None
     key = type(model), own, model.config.to_json_string()
     if key not in _verdicts:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with probing():
             _verdicts[key] = _try(model)
     return _verdicts[key]
 

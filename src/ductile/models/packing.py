@@ -1,7 +1,8 @@
 """Whether a transformers model keeps the documents of a packed row apart."""
 
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -33,8 +34,7 @@ def keeps_documents_apart(original: Any) -> bool | None:
     Positions that start again are enough for plain attention, but not for recurrences, convolutions or compressed
     attention, and no config field says which a model has. So a copy runs each kind of its layers on made-up weights.
     """
-    # Keeps the bits: this may run inside a microbatch, whose dropout must not depend on whether it did.
-    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with suppress(Exception), probing():
         model = made_up_copy(type(original), original.config)
         ids, positions = packed_sample(model)
         alone = output_of(model, input_ids=ids[:, -_SECOND:])
@@ -42,6 +42,14 @@ def keeps_documents_apart(original: Any) -> bool | None:
         change = (packed[tuple(slice(-size, None) for size in alone.shape)] - alone).norm() / alone.norm()
         return bool(change < 1e-4) if change.isfinite() else None  # rounding gives 1e-6, and a leak about 1
     return None
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """For running a made-up copy on the CPU in fp32, whatever the caller's default device and autocast are."""
+    # Keeps the bits: this may run inside a microbatch, whose dropout must not depend on whether it did.
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def made_up_copy(architecture: Any, config: Any) -> Any:
