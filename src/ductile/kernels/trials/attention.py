@@ -60,7 +60,10 @@ def _ours(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
     length, options = 403 if dtype.itemsize == 2 else 99, heads.options(exact=True)
     kernel, inputs = attention.on(device.type), drawn(device, dtype, *heads.shapes(1, length))
     band = _band(device, 1, length, [length - 11, length - 10], window=length - 14)
-    require_like_plain(_within(band, options, kernel), _within(band, options, attention.plain), inputs)
+    plain = _within(band, options, attention.plain)
+    # In fp32, torch may have been told to use TF32, whose rounding would be taken for a fault of the kernel.
+    reference = plain if dtype.itemsize == 2 else lambda *tensors: plain(*(tensor.double() for tensor in tensors))
+    require_like_plain(_within(band, options, kernel), reference, inputs)
 
     inputs = drawn(device, dtype, *heads.shapes(2, 21))
     last_row = [tensor[1:].clone() for tensor in inputs[:3]] + inputs[3:]
