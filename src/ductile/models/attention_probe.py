@@ -19,8 +19,10 @@ from ductile.models.attention_interface import NAMES, Request, install
 from ductile.models.packing import made_up_copy, output_of, packed_sample, probing
 from ductile.nn.experts import routing_of
 
-# Windows and chunks must be shorter than the sample to show. Feed-forwards only cost time.
-_SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34, "intermediate_size": 16, "moe_intermediate_size": 16}
+_SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34}  # They must be shorter than the sample to show.
+# Feed-forwards only cost time, and so do the states and the chunks of a Mamba layer's scan.
+_SHRUNK |= dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_intermediate_size"], 16)
+_SHRUNK |= dict.fromkeys(["mamba_d_state", "ssm_state_size", "state_size", "mamba_chunk_size", "chunk_size"], 8)
 _WIDTHS = "hidden_size", "num_attention_heads", "num_key_value_heads"
 _PADDED_LENGTH = 12
 
