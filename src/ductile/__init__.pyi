@@ -10,6 +10,7 @@ from .errors import DamagedError as DamagedError
 from .errors import DuctileError as DuctileError
 from .errors import InputError as InputError
 from .errors import NonFiniteError as NonFiniteError
+from .errors import RankError as RankError
 from .errors import StateError as StateError
 from .errors import StorageError as StorageError
 from .layout.copy import copy_overlap as copy_overlap

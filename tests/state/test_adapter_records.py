@@ -74,17 +74,17 @@ def test_records_move_to_other_owners_inside_a_window_and_packed_bytes_never_cha
         assert len(words) > 10
         assert_same_bits(*({name: record.pieces[name] for name in words} for record in (storage, result[3])))
 
-    # One owner's data ranks keep their ownership, and two owners are refused.
-    alone = ductile.move_storage(held[0][2:], rank=0, world=1)
-    assert sorted(alone.pieces) == sorted(name for name in held[0][0].pieces if "experts" in name)
+    # Fewer ranks keep the ownership, and all the adapters.
+    fewer = ductile.move_storage(held[0], rank=1, world=2)
+    assert fewer.pieces.keys() == held[0][0].pieces.keys()
     whole_record = ductile.change_owners(held[0], Ownership(1, {0: (0, 5), 2: (0, 5)}), rank=0, world=1)
     name = "blocks.2.experts.down_lora_B"
-    assert torch.equal(alone.pieces[name], whole_record.pieces[name].view(5, -1)[3:].flatten())
-    with pytest.raises(StateError, match="the part of the tensor that its sources share"):
+    assert torch.equal(fewer.pieces[name], whole_record.pieces[name].view(5, -1)[3:].flatten())
+    with pytest.raises(StateError, match="needs the records of all 4 ranks"):
         ductile.move_storage(held[0][1:3], rank=0, world=1)
     other = replace(held[0][3], base=replace(held[0][3].base, identity="0"))
     with pytest.raises(StateError, match="another base"):
-        ductile.move_storage([held[0][2], other], rank=0, world=1)
+        ductile.move_storage([*held[0][:3], other], rank=0, world=2)
 
 
 def test_the_inventory_tells_packed_words_from_parameters(alone):

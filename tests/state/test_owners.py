@@ -50,6 +50,12 @@ def saved(ranks):
     return kinds | {"end": results["one"][0][1]}
 
 
+def experts_alone(records):
+    """Of the one owner whose ranks' records these are, on one rank."""
+    owned = [p for p in records[0].header.placements if p.layer is not None]
+    return move_storage(records, [Target(p.name, p.piece.shape, 0, 1, range(len(records))) for p in owned])
+
+
 def assert_same(actual, expected):
     if not isinstance(expected, StorageRecord):
         return assert_same_record(actual, expected)
@@ -87,7 +93,7 @@ def test_changing_owners_needs_every_rank_of_every_owner_once(saved):
         ((*storage[:3], saved["grid"][2][3]), other, "not all of one kind"),
         (storage, Ownership(1, {0: (0, 4), 2: (0, 5)}), r"layer 0 are \[0, 4\]"),
         (storage, Ownership(1, {0: (0, 5)}), "layer 2 has experts"),
-        ([move_storage(storage[:2], rank=0, world=1)], Ownership(1, {0: (0, 5), 2: (0, 5)}), "number of values"),
+        ([experts_alone(storage[:2])], Ownership(1, {0: (0, 5), 2: (0, 5)}), "number of values"),
     ]:
         with pytest.raises(ductile.InputError, match=message):
             change_owners(records, ownership, rank=0, world=1)
@@ -95,7 +101,8 @@ def test_changing_owners_needs_every_rank_of_every_owner_once(saved):
 
 def test_repartition_takes_one_owners_data_ranks_and_keeps_ownership(saved):
     grid, two = saved["grid"][0], saved["two"][0]
-    moved = move_storage(grid[2:], rank=0, world=1)
+    moved = experts_alone(grid[2:])
+    moved.check()
     assert moved.header.ownership == two[1].header.ownership
     assert_same_bits(
         moved.pieces, {name: piece for name, piece in two[1].pieces.items() if "experts" in name or "again" in name}
@@ -105,7 +112,49 @@ def test_repartition_takes_one_owners_data_ranks_and_keeps_ownership(saved):
     assert_same_bits(window.gradients, {name: saved["two"][2][0].gradients[name]})
     for two_owners in (grid[1:3], grid, two):
         with pytest.raises(StateError, match="the part of the tensor that its sources share"):
-            move_storage(two_owners, rank=0, world=1)
+            experts_alone(two_owners)
+
+
+def test_moving_the_storage_of_several_owners_gives_all_of_it(saved):
+    grid, two = saved["grid"][0], saved["two"][0]
+    for sources, wanted in ((grid, two), (two[::-1], grid)):
+        for rank, expected in enumerate(wanted):
+            assert_same(move_storage(sources, rank=rank, world=len(wanted)), expected)
+    with pytest.raises(StateError, match="needs the records of all 4 ranks"):
+        move_storage(grid[2:], rank=0, world=1)
+    with pytest.raises(ductile.InputError, match="must divide the 3 shard ranks"):
+        move_storage(grid, rank=0, world=3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ownership", "message"),
+    [
+        ("one", Ownership(0, {0: (0,), 2: (0,)}), "degree"),
+        ("one", Ownership(1, {0: (0, 5), 1: (3, 1), 2: (0, 5)}), r"layer 1 are \[3, 1\]"),
+        ("one", Ownership(1, {0: (0, 5), 2: (0, 5), 7: (0, 5)}), "has a layer 7"),
+        ("one", Ownership(3, {}), "has no experts"),
+        ("one", Ownership(2, {0: (0, 5, 5), 2: (0, 5, 5)}), "cannot have an expert degree of 2"),
+        ("one", Ownership(2, {0: None, 2: None}), "cannot have an expert degree of 2"),
+        ("two", Ownership(2, {0: (0, 1, 5), 2: (0, 3, 5)}), "that the ownership gives this rank"),
+        ("grid", Ownership(1, {0: (0, 5), 2: (0, 5)}), "that the ownership gives this rank"),
+    ],
+)
+def test_an_impossible_ownership_is_neither_saved_nor_loaded(saved, layout, ownership, message, tmp_path, monkeypatch):
+    record = saved[layout][0][0]
+    record = replace(record, header=replace(record.header, ownership=ownership))
+    with pytest.raises(StateError, match=message):
+        record.save(tmp_path / "record")
+    with monkeypatch.context() as patch:
+        patch.setattr(StorageRecord, "check", lambda _: None)
+        record.save(tmp_path / "record")
+    with pytest.raises(StateError, match=message):
+        StorageRecord.load(tmp_path / "record")
+
+
+def test_a_record_of_some_experts_must_be_one_owners(saved):
+    record = experts_alone(saved["grid"][0][2:])
+    with pytest.raises(StateError, match="not those of one owner"):
+        replace(record.header, ownership=Ownership(2, {0: (0, 3, 5), 2: (0, 2, 5)})).check()
 
 
 def inventory_of(group):

@@ -153,13 +153,6 @@ class ReductionPlan:
             require_same_schema(progress.schema, self._schema)
             progress.contract.require_same(self.contract)
             progress.check()
-            if len(progress.shares) != len(self._stages):
-                raise InputError(f"there are {len(progress.shares)} contributions for {len(self._stages)} stages")
-            for index, (stage, share) in enumerate(zip(self._stages, progress.shares, strict=True)):
-                if stage.mode == "sum" and type(share) is not bool:
-                    raise InputError(f"stage {index} is a sum, and takes True or False, not {share!r}")
-                if stage.mode != "sum" and not (type(share) in (int, float) and 0 <= share < math.inf):
-                    raise InputError(f"stage {index} is a mean, and takes a finite weight of 0 or more, not {share!r}")
         except InputError as error:
             return str(error)
         return None

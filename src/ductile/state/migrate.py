@@ -9,7 +9,7 @@ import torch
 from ductile.errors import StateError, require_same
 from ductile.layout.owners import Ownership
 from ductile.state.adapter_record import AdapterRecord
-from ductile.state.moves import Move, Planner, Target, plan, to_owners, to_targets
+from ductile.state.moves import Held, Move, Planner, Target, plan, to_owners, to_targets
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState, require_same_options
 from ductile.state.placement import Placement
 from ductile.state.storage_record import StorageRecord
@@ -55,15 +55,23 @@ def move_storage(
 ) -> Stored:
     """The same for a model's pieces, or its adapters'. Ownership is kept.
 
-    With several owners, `rank` and `world` repartition the experts of the one owner whose data ranks' records are
-    given.
+    With several owners, `rank` and `world` count the ranks of all owners, and need the records of them all: what is no
+    owner's is spread over every rank. To move one owner's experts from its own ranks' records, name them in `targets`.
     """
 
-    def wanted(placement: Placement) -> bool:
+    def planner(held: Held) -> dict[str, Move]:
         ownership = records[0].header.ownership
-        return ownership.degree == 1 or placement.is_owned(ownership)
+        if ownership.degree == 1 or targets is not None or rank is None or world is None:
+            return to_targets(held, targets, rank, world)
+        saved = max((p.piece.world for p in held[0].values() if not p.is_owned(ownership)), default=len(held))
+        if len(held) != saved:
+            raise StateError(
+                f"the whole storage needs the records of all {saved} ranks, of every owner, and there are {len(held)}. "
+                "To move one owner's experts alone, name them in targets"
+            )
+        return to_owners(held, ownership, rank, world)
 
-    return _stored(records, lambda held: to_targets(held, targets, rank, world, wanted))
+    return _stored(records, planner)
 
 
 def change_owners(

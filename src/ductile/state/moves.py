@@ -47,17 +47,11 @@ def plan(placements: Sequence[Sequence[Placement]], planner: Planner, *, packed_
     return planner([by_name(listed, packed_too=packed_too) for listed in placements])
 
 
-def to_targets(
-    held: Held,
-    targets: Sequence[Target] | None,
-    rank: int | None,
-    world: int | None,
-    wanted: Callable[[Placement], bool] = lambda _: True,
-) -> dict[str, Move]:
-    """Each parameter within its own group of ranks. Without targets, all that are `wanted`, from all the records."""
+def to_targets(held: Held, targets: Sequence[Target] | None, rank: int | None, world: int | None) -> dict[str, Move]:
+    """Each parameter within its own group of ranks. Without targets, every parameter, from all the records."""
     if targets is None and rank is not None and world is not None:
         Piece((), rank, world)
-        shapes = {name: p.piece.shape for named in held for name, p in named.items() if wanted(p)}
+        shapes = {name: p.piece.shape for named in held for name, p in named.items()}
         targets = [Target(name, shape, rank, world, range(len(held))) for name, shape in shapes.items()]
     elif targets is None or rank is not None or world is not None:
         raise StateError("give either targets, or both rank and world")

@@ -1,5 +1,6 @@
 """How far a reduction plan has come on one rank, as plain data."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -45,6 +46,15 @@ class Contract:
                 raise StateError(f"{subject}: rank {part.rank} is not one of a world of {part.world}")
             if part.world > self.world:
                 raise StateError(f"{subject} has {part.world} ranks, and the coordinator only {self.world}")
+
+    def check_shares(self, shares: tuple[Share, ...]) -> None:
+        if len(shares) != len(self.stages):
+            raise StateError(f"there are {len(shares)} contributions for {len(self.stages)} stages")
+        for index, (stage, share) in enumerate(zip(self.stages, shares, strict=True)):
+            if stage.mode == "sum" and type(share) is not bool:
+                raise StateError(f"stage {index} is a sum, and takes True or False, not {share!r}")
+            if stage.mode != "sum" and not (type(share) in (int, float) and 0 <= share < math.inf):
+                raise StateError(f"stage {index} is a mean, and takes a finite weight of 0 or more, not {share!r}")
 
     def require_same(self, live: "Contract") -> None:
         subject = "the progress and the plan"
@@ -93,6 +103,7 @@ class ReductionProgress:
         self.contract.check()
         if self.position > len(self.contract.stages) or (self.previous is not None and not self.position):
             raise StateError(f"a plan of {len(self.contract.stages)} stages cannot be at position {self.position}")
+        self.contract.check_shares(self.shares)
         shapes = {name: shape for name, shape, _ in self.schema}
         for name, gradient in (*self.gradients.items(), *(self.previous or {}).items()):
             if name not in shapes or not (isinstance(gradient, Tensor) and gradient.is_floating_point()):

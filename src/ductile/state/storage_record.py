@@ -1,12 +1,12 @@
 """A rank's pieces of a model, as plain data."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ductile.errors import StateError, require_same
+from ductile.errors import InputError, StateError, require_same
 from ductile.files.durable import PathLike
 from ductile.layout.owners import Ownership
 from ductile.state.placement import Placement, by_name, expert_counts
@@ -53,10 +53,43 @@ class StorageHeader:
         require_known_version(self.version)
         if not self.architecture:
             raise StateError("a storage record needs an architecture id")
-        placements, counts = by_name(self.placements, packed_too=True), expert_counts(self.placements)
-        layers = {layer: edges for layer, edges in self.ownership.layers.items() if layer in counts}
-        replace(self.ownership, layers=layers).check(counts, self.ownership.degree)
+        placements = by_name(self.placements, packed_too=True)
+        self._check_ownership()
+        self._check_pieces()
         return placements
+
+    def _check_ownership(self) -> None:
+        """A record that was moved with targets may lack some layers. Their boundaries must still be possible."""
+        ownership = self.ownership
+        for layer in (layer for layer in ownership.layers if not 0 <= layer < self.layers):
+            raise StateError(f"the ownership has a layer {layer}, and the model has {self.layers} layers")
+        if not ownership.layers and ownership.degree != 1:
+            raise StateError(f"the model has no experts, so its expert degree cannot be {ownership.degree}")
+        counts = {layer: edges[-1] if edges else 1 for layer, edges in ownership.layers.items()}
+        try:
+            ownership.check(counts | expert_counts(self.placements), max(ownership.degree, 1))
+        except InputError as error:
+            raise StateError(str(error)) from None
+
+    def _check_pieces(self) -> None:
+        """They must be those that the ownership gives to one of its owners."""
+        ownership, degree = self.ownership, self.ownership.degree
+        owned = [p for p in self.placements if p.is_owned(ownership)]
+        places = {(p.piece.rank, p.piece.world) for p in self.placements if not p.is_owned(ownership)}
+        if len(places) == 1 and expert_counts(self.placements).keys() == ownership.layers.keys():
+            rank, world = places.pop()  # It is a rank's whole storage, so the other pieces say which rank's.
+            if world % degree:
+                raise StateError(f"the record is of {world} ranks, which cannot have an expert degree of {degree}")
+            for p in owned:
+                wanted = ownership.piece(p.piece.shape, p.layer, rank, world)
+                require_same(p.name, "its piece and the one that the ownership gives this rank", p.piece, wanted)
+            return
+        owners: Iterable[int] = range(degree)
+        for p in owned:
+            shape, rank, world = p.piece.shape, p.piece.rank, p.piece.world
+            owners = [o for o in owners if ownership.piece(shape, p.layer, o * world + rank, degree * world) == p.piece]
+            if not owners:
+                raise StateError(f"{p.name}: the record's experts are not those of one owner of its ownership")
 
     def require_same_model(self, other: "StorageHeader") -> None:
         require_same("the model", "the architecture", self.architecture, other.architecture)
