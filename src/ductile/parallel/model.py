@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,11 @@ from ductile.layout.piece import Box, Span
 from ductile.nn.projection import adapters_of
 from ductile.parallel.base import buffer_terms, frozen_terms
 from ductile.parallel.buffer_marks import BufferMarks
+from ductile.parallel.calls import Calls
 from ductile.parallel.grid import Groups
 from ductile.parallel.replicas import Replicas
 from ductile.parallel.round import Round
-from ductile.parallel.unit import Unit
+from ductile.parallel.unit import COPY_REFUSAL, Unit
 from ductile.state.adapter_record import AdapterRecord, Base, identity_of
 from ductile.state.placement import STORAGE_DTYPES, Placement, require_same_names, require_same_placements
 from ductile.state.storage_record import Inventory, StorageHeader, StorageRecord
@@ -60,6 +61,7 @@ class ShardedModel:
         self._input_dtype, self._prefetch, self._keep = input_dtype, prefetch, keep_gathered
         self._buckets = [bucket for unit in self._units for bucket in unit.buckets]
         self._round: Round | None = None
+        self._calls = Calls.join(self, self.group)
         self._between_windows = True
         self._has_weights = False
         self._scales = {name: adapter.scale for name, adapter in adapters_of(module)}
@@ -89,6 +91,9 @@ class ShardedModel:
         with self.forward_pass():
             return self.module(*args, **kwargs)
 
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise InputError(COPY_REFUSAL)
+
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """One round's forward, for code that does more than call the module: the root unit is gathered throughout."""
@@ -97,13 +102,14 @@ class ShardedModel:
         try:
             refusal = None
             try:
-                round_.enter(0)
-                yield
+                with self._calls.inside(self):
+                    round_.enter(0)
+                    yield
             except InputError as error:
                 refusal = error
             round_.finish_forward()
             if refusal or not round_.training:
-                with self.group.together():  # In a training round, the others' side of this vote is in the window.
+                with self._calls.together():  # In a training round, the others' side of this vote is their next call.
                     if refusal:
                         raise refusal
         except BaseException:
@@ -218,10 +224,11 @@ class ShardedModel:
     def _begin(self, *, training: bool) -> Round:
         self._require_weights()
         if self._round is not None:
-            raise InputError(
+            self._calls.refuse(
                 "the model was called twice in one round. Give each call's loss to Window.backward before the next, "
-                "and run calls that are not trained under torch.no_grad()"
+                "and run calls that are not trained first, under torch.no_grad()"
             )
+        self._calls.agree(self, "a forward pass that is trained" if training else "a forward pass without gradients")
         self._buffer_marks = None
         if self._keep and (lasting := [bucket for bucket in self._buckets if bucket.lasts]):
             # A write to a piece between windows, or a round that failed on one rank, must reach all ranks.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,11 @@ _METADATA = {
     "size",
 }
 
+COPY_REFUSAL = (
+    "a module that has been sharded cannot be copied: the copy would run on the original's weights. "
+    "Copy it before shard(), and shard each"
+)
+
 
 class Placeholder(nn.Parameter):
     """Stands in a module for a parameter that is not gathered. It knows its shape and dtype, and refuses all else."""
@@ -31,6 +36,9 @@ class Placeholder(nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({self.label}, {tuple(self.shape)})"
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise InputError(COPY_REFUSAL)
 
     @classmethod
     def __torch_function__(

@@ -112,6 +112,7 @@ class Window:
         round_ = model._round or model._begin(training=True)
         try:
             round_.finish_forward()
+            model._calls.agree(model, "the backward pass")
             with model.group.together() as vote:
                 self._require_whole()
                 model._require_unchanged()

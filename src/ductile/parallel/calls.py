@@ -1,0 +1,90 @@
+"""Keeping the ranks in step when they share several sharded models.
+
+A round's collectives do not say which model they are for. An idle rank runs a trained round in one call, and the others
+in two, so another model's round between those two would be mistaken for a part of it. Ranks that have several models
+therefore compare each call before they make it. With one model, nothing is sent.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from ductile.errors import InputError
+from ductile.transport.group import Group
+from ductile.transport.vote import Vote
+
+_ADVICE = (
+    "Run other models before the forward pass that is trained, or after Window.backward. "
+    "A rank with nothing to run calls their idle() at the same point"
+)
+
+
+class Calls:
+    """What the models on one process group share."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._count = 0  # Of all that there have been, since ranks do not free a model at the same moment.
+        self._running: str | None = None  # the model whose forward pass this rank is inside
+
+    @staticmethod
+    def join(model: Any, group: Group) -> "Calls":
+        """Collective."""
+        if group.world == 1:
+            calls = Calls(group)
+        else:
+            found = _LATEST.get(id(group._group))
+            alive = group.gather(found is not None and found._group._group is group._group)
+            calls = _LATEST[id(group._group)] = found if found and all(alive) else Calls(group)
+        calls._count += 1
+        calls._names[model] = f"model {calls._count} ({type(model.module).__name__})"
+        return calls
+
+    def agree(self, model: Any, call: str) -> None:
+        """Collective. Refuse unless all ranks are about to make this call of this model."""
+        if self._count == 1:
+            return
+        name = self._names[model]
+        if self._running not in (None, name):
+            self.refuse(f"the sharded {name} was called inside the forward pass of {self._running}. {_ADVICE}")
+        with self._ending_rounds():
+            with self._group.together(f"{call} of {name}") as vote:
+                pass
+            for rank, theirs in enumerate(vote.values):
+                if theirs != vote.values[0]:
+                    raise InputError(f"rank 0 is at {vote.values[0]}, and rank {rank} at {theirs}. {_ADVICE}")
+
+    def refuse(self, message: str) -> None:
+        """Raise on all ranks, also on those that never made the call. It ends every open round."""
+        # Inside a forward pass the ranks are at different steps, so it is that pass that tells them, at its end.
+        with nullcontext() if self._running else self.together():
+            raise InputError(message)
+
+    @contextmanager
+    def inside(self, model: Any) -> Iterator[None]:
+        self._running = self._names[model]
+        try:
+            yield
+        finally:
+            self._running = None
+
+    @contextmanager
+    def together(self) -> Iterator[Vote]:
+        """Collective. A refusal here also reaches the ranks that are in `agree`, or with one model in its window."""
+        with self._ending_rounds(), self._group.together() as vote:
+            yield vote
+
+    @contextmanager
+    def _ending_rounds(self) -> Iterator[None]:
+        """After a refusal no round is open on any rank, so that all can start again."""
+        try:
+            yield
+        except BaseException:
+            for model in self._names:
+                model._end()
+            raise
+
+
+_LATEST: weakref.WeakValueDictionary[int, Calls] = weakref.WeakValueDictionary()
