@@ -72,7 +72,7 @@ def plan_conversions(model: Any, shapes: Mapping[str, Shape]) -> list[Conversion
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
-        if name in wanted:
+        if name in wanted and (pattern is not None or name not in groups):  # Of two keys for one name, one is read.
             groups.setdefault(name, {})[key] = pattern
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     return [_plan_group(model, name, patterns, by_pattern, shapes) for name, patterns in groups.items()]

@@ -1,6 +1,7 @@
 """A transformers model by name, ready for `shard`."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from ductile.models.adapt import Plan
 from ductile.models.adaptation import Adaptation, Lora, Quantize
 from ductile.models.build import build_on_meta, initial_weights
 from ductile.models.limits import require_causal
+from ductile.models.peft_import import PEFT_CONFIG
 from ductile.models.pretrained import PretrainedWeights
 from ductile.models.source import Description, find_model, find_weights
 from ductile.state.schema import DType, from_json, to_json
@@ -26,6 +28,8 @@ class OpenModel:
     module: Any  # with its parameters on the meta device
     weights: Fill  # for `shard`
     files: Mapping[str, bytes]  # the config and the tokenizer: give them to `save` as attachments, and `export` works
+    unread: tuple[str, ...] = ()  # the stored tensors that the model has no use for
+    notices: tuple[str, ...] = ()  # lines that name what is in its folder and is not used
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,17 @@ def open_model(
     """A causal language model from a folder or a Hub name, to compute in `dtype`. No weights are read yet.
 
     With `random_seed`, its weights are drawn afresh, as its own initialiser would draw them. `lora`, `quantize` and
-    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays packed.
+    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays packed, and one that is quantised
+    in any other way is refused. Stored tensors that the model does not read are logged, and listed as `unread`.
     """
     folder = find_model(model)
     description = Description.read(model, folder)
     module = build_on_meta(description.config(), dtype, random_seed or 0)
     plan = Plan(module, lora, quantize) if lora or quantize or description.quantization() else None
-    return with_weights(module, description, model, dtype, random_seed, plan, seed, folder)
+    opened = with_weights(module, description, model, dtype, random_seed, plan, seed, folder)
+    for line in opened.notices:
+        logging.getLogger("ductile").warning("%s", line)
+    return opened
 
 
 def with_weights(
@@ -79,6 +87,8 @@ def with_weights(
 ) -> OpenModel:
     """Find a built model's weights, which may mean a download, and carry out its plan."""
     require_causal(module)
+    unread: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
     if random_seed is not None:
         weights = initial_weights(module, random_seed)
     else:
@@ -87,9 +97,13 @@ def with_weights(
         stored = Description.read(model, folder).quantization() if plan else {}
         weights = PretrainedWeights(module, find_weights(model, folder), model, stored)
         weights.load_buffers(module)
+        unread, notices = weights.unread, tuple(weights.notices)
+        if (folder / PEFT_CONFIG).is_file():  # transformers would load it on top
+            notices += (f"The model {model} also holds a PEFT adapter, which is used only if lora.adapter names it.",)
     if plan is None:
-        return OpenModel(module, weights, description.files)
+        return OpenModel(module, weights, description.files, unread, notices)
     adapted = plan.apply(weights, seed)
     local = Path(model).expanduser()
     origin = Origin(str(local.absolute()) if local.is_dir() else model, dtype, random_seed, plan.adaptation)
-    return OpenModel(module, adapted, {**description.files, ADAPTATION: json.dumps(to_json(origin)).encode()})
+    files = {**description.files, ADAPTATION: json.dumps(to_json(origin)).encode()}
+    return OpenModel(module, adapted, files, unread, notices)

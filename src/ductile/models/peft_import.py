@@ -18,14 +18,12 @@ from ductile.layout.piece import Shape
 from ductile.models.adaptation import Lora
 from ductile.models.conversion import on_disk_form
 from ductile.models.matrices import Matrix, short_names
+from ductile.models.peft_fields import require_plain_lora
 from ductile.models.source import find_folder, refusing
 from ductile.nn.projection import Adapter
 
 PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 
-# Settings under which the two matrices alone do not give what PEFT computes.
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens")
-_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _MAX_CONFIG_BYTES = 1 << 24
 
 
@@ -46,6 +44,8 @@ def read_peft(
         adapters: dict[str, list[Adapter]] = defaultdict(list)
         values: dict[str, Callable[[], Tensor]] = {}
         for matrix, half, stems in _Keys(file, module, matrices, config, origin).targets():
+            if matrix.tied and config.get("ensure_weight_tying"):
+                raise InputError(f"{origin} sets ensure_weight_tying, so its {matrix.name} also adapts the embedding")
             projection, count = matrix.projection, 1 if len(stems) > 1 else sum(matrix.projection.experts) or 1
             rank = file.header.entries[_key(stems[0], "A")].spec.shape[0] // count
             target = matrix.name if count > 1 else _target_of(stems[0])
@@ -73,12 +73,7 @@ def read_peft(
 
 
 def _check(config: Any, lora: Lora, origin: str) -> None:
-    if config.get("peft_type") != "LORA":
-        raise InputError(f"{origin} is of the type {config.get('peft_type')}, not LORA")
-    for key in (key for key in config if config[key] and (key in _VARIANTS or key in ("arrow_config", "kasa_config"))):
-        raise InputError(f"{origin} sets {key}, and only plain LoRA and rsLoRA are supported")
-    if str(start := config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_STARTS):
-        raise InputError(f"{origin} was started by {start}, which changes the base. Convert it to plain LoRA in PEFT")
+    require_plain_lora(config, origin)
     for ours, theirs in (("rank", "r"), ("alpha", "lora_alpha"), ("rslora", "use_rslora")):
         if getattr(lora, ours) not in (getattr(Lora, ours), config.get(theirs)):
             raise InputError(f"lora.{ours} is {getattr(lora, ours)}, and {origin} has {config.get(theirs)}")

@@ -18,6 +18,7 @@ from ductile.models.conversion import plan_conversions
 from ductile.models.matrices import Matrix
 from ductile.models.published import assemble, find_published
 from ductile.models.source import refusing
+from ductile.models.unread import describe_unread, require_no_lost_scales, require_plain_values
 from ductile.models.words import Words
 from ductile.nn.projection import Packing
 
@@ -34,17 +35,26 @@ class PretrainedWeights:
             raise InputError(f"{origin} has packed weights, and its config has no quantization_config")
         # A packed matrix stands in for its floating weight, and its own tensors are left out.
         stems = {key.removesuffix(".weight") for key in self._published}
-        shapes = {
-            key: file.header.entries[key].spec.shape
-            for key, file in self._files.items()
-            if re.sub(r"\.(weight\..*|qweight|qzeros|scales)$", "", key) not in stems
+        stands_for = {
+            key: f"{stem}.weight"
+            for key in self._files
+            if (stem := re.sub(r"\.(weight\..*|qweight|qzeros|scales)$", "", key)) in stems
         }
+        shapes = {key: f.header.entries[key].spec.shape for key, f in self._files.items() if key not in stands_for}
         with refusing(f"the weights of {origin} do not fit its config"):
             conversions = plan_conversions(model, shapes | {key: p.shape for key, p in self._published.items()})
         self._conversions = {name: conversion for conversion in conversions for name in conversion.shapes}
         self._packed = {name for name, c in self._conversions.items() if not self._published.keys().isdisjoint(c.keys)}
 
         tensors = model.state_dict(keep_vars=True)
+        used = {key for conversion in conversions for key in conversion.keys}
+        self.unread = tuple(sorted(key for key in self._files if stands_for.get(key, key) not in used))
+        self.notices = describe_unread(origin, used, self.unread)
+        found = {tensors[name] for name in self._conversions if name in tensors}
+        missing = [name for name, parameter in model.named_parameters() if parameter not in found]
+        require_plain_values(origin, self._dtypes_to_cast(model))
+        require_no_lost_scales(origin, used, self.unread, whole=not missing)
+
         tied: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
             if name in self._conversions:
@@ -55,8 +65,13 @@ class PretrainedWeights:
                     )
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._saved_as = {name: tied[tensor] for name, tensor in tensors.items()}
-        if missing := [name for name, parameter in model.named_parameters() if not tied[parameter]]:
-            raise InputError(f"the weights of {origin} lack {some(missing)}")
+        if missing:
+            raise InputError(". ".join([f"the weights of {origin} lack {some(missing)}", *self.notices]))
+
+    def _dtypes_to_cast(self, model: Any) -> dict[str, torch.dtype]:
+        floating = {name for name, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()}
+        keys = (key for name, conversion in self._conversions.items() if name in floating for key in conversion.keys)
+        return {key: self._files[key].header.entries[key].spec.dtype for key in keys if key not in self._published}
 
     def __call__(self, name: str, span: Span, out: Tensor) -> None:
         first, *others = self._saved_as[name]

@@ -15,10 +15,12 @@ import transformers
 
 from ductile.checkpoint.manifest import is_attachment_name
 from ductile.errors import InputError
+from ductile.models.unread import ONLY_SUPPORTED
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+_MODELOPT = "hf_quant_config.json"  # NVIDIA's exports may say only here that they are quantised
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -91,10 +93,7 @@ class Description:
             fields = json.loads(self.files[CONFIG])
             settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
             if settings and (name := _unsupported_format(settings)):
-                raise InputError(
-                    f"the model {self.origin} is quantised as {name}. Only bitsandbytes' NF4 and AWQ's 4-bit GEMM "
-                    "layout are supported: use such a model, or the floating-point original"
-                )
+                raise InputError(f"the model {self.origin} is quantised as {name}. {ONLY_SUPPORTED}")
         return settings or {}
 
     def tokenizer(self) -> Any:
@@ -128,7 +127,7 @@ def _unsupported_format(settings: Mapping[str, Any]) -> str | None:
 
 def find_model(model: str) -> Path:
     """A folder with the model's config and tokenizer. A Hub name is downloaded without its weights."""
-    return find_folder(model, "model", [*_DESCRIPTION, INDEX])
+    return find_folder(model, "model", [*_DESCRIPTION, INDEX, _MODELOPT])
 
 
 def find_folder(name: str, what: str, patterns: list[str]) -> Path:
@@ -145,6 +144,11 @@ def find_folder(name: str, what: str, patterns: list[str]) -> Path:
 
 def find_weights(model: str, folder: Path) -> list[Path]:
     """The safetensors files of a folder that `find_model` gave, downloaded if need be."""
+    if (folder / _MODELOPT).is_file():
+        with refusing(f"{folder / _MODELOPT} cannot be used"):
+            fields = json.loads((folder / _MODELOPT).read_bytes())
+            if kind := fields.get("quantization", fields).get("quant_algo"):
+                raise InputError(f"the model {model} is quantised as {kind}, says its {_MODELOPT}. {ONLY_SUPPORTED}")
     names = [SINGLE]
     if not (folder / SINGLE).exists() and (folder / INDEX).exists():
         with refusing(f"{folder / INDEX} cannot be used"):

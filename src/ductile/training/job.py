@@ -170,6 +170,8 @@ def prepare(
         opened = with_weights(module, description, recipe.model, dtype, random_seed, plan, recipe.seed, folder)
         notices += describe(plan.changed, plan.unreachable)
     Indexers(module).check_trained(recipe.indexer_loss > 0)
+    if Indexers(module) and recipe.init == "random" and not recipe.indexer_loss:
+        notices.append("The sparse attention's indexers stay random, since only indexer_loss trains them.")
     roles = choose_roles(module, recipe.optimizer, saved_roles)
     if choice.own and recipe.checkpoint.resume_from:
         notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
@@ -182,6 +184,7 @@ def prepare(
         about = replace(about, weights=sample_weights(folder))
     notices += cautions(recipe, about.steps, module)
     weights = opened.weights if opened else None
+    notices += opened.notices if opened else ()
     description = replace(description, files=opened.files) if opened else description
     resumed = checkpoint.folder if checkpoint else None
     finished = choice.own and position.step >= about.steps

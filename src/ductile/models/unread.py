@@ -1,0 +1,52 @@
+"""What a model's files hold beyond the values that are read: tensors to name, and scales that must not be ignored."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+
+from ductile.errors import InputError, some
+
+_PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+# The last part of a key that says how to decode a weight; and those that only say how to round activations.
+_DECODING = re.compile(r"(^|_)(scales?|q?zeros?|absmax|scb|g_idx|packed|blocks)(_|$)", re.IGNORECASE)
+_OF_ACTIVATIONS = re.compile(r"(^|\.)(input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)[^.]*$")
+_OWN_PARTS = re.compile(r"(\.(weight|\w+_quantizer))?\.[^.]*$")
+
+ONLY_SUPPORTED = (
+    "Only bitsandbytes' NF4 and AWQ's 4-bit GEMM layout are supported: use such a model, or the floating-point original"
+)
+
+
+def require_plain_values(origin: str, dtypes: Mapping[str, torch.dtype]) -> None:
+    """Of the keys that become floating weights. In any other dtype they are codes, which a cast does not decode."""
+    for key, dtype in dtypes.items():
+        if dtype not in _PLAIN_FLOATS:
+            raise InputError(
+                f"{key} of {origin} is stored as {str(dtype).removeprefix('torch.')}, so the model is quantised, and "
+                f"its weights mean nothing without their scales. {ONLY_SUPPORTED}"
+            )
+
+
+def require_no_lost_scales(origin: str, read: Iterable[str], unread: Iterable[str], *, whole: bool) -> None:
+    """If the model is `whole`, scales do no harm in a module that is left out altogether, such as an image tower."""
+    modules = {_OWN_PARTS.sub("", key) for key in read}
+    scales = [key for key in unread if _DECODING.search(key.rpartition(".")[2]) and not _OF_ACTIVATIONS.search(key)]
+    if lost := [key for key in scales if not whole or _OWN_PARTS.sub("", key) in modules]:
+        raise InputError(
+            f"{origin} is quantised: its weights would be used without {some(lost, 3)}, which nothing reads. "
+            f"{ONLY_SUPPORTED}"
+        )
+
+
+def describe_unread(origin: str, read: Iterable[str], unread: Collection[str]) -> list[str]:
+    """One line, or none. A module of which nothing is read is named once."""
+    used = {prefix for key in read for prefix in _prefixes(key)}
+    names = (next((f"{prefix}.*" for prefix in _prefixes(key) if prefix not in used), key) for key in unread)
+    count = "1 stored tensor" if len(unread) == 1 else f"{len(unread):,} stored tensors"
+    return [f"The model does not read {count} of {origin}: {some(dict.fromkeys(names), 8)}"] if unread else []
+
+
+def _prefixes(key: str) -> list[str]:
+    return [key[:index] for index, letter in enumerate(key) if letter == "."]
