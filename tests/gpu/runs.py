@@ -10,9 +10,7 @@ from tests.training.runs import Runs
 @dataclass
 class Kernels:
     faults: dict = field(default_factory=dict)  # by operation: why it failed a trial, or None
-    launched: set = field(
-        default_factory=set
-    )  # outside the trials: Triton kernels and their operations, by name
+    launched: set = field(default_factory=set)  # outside the trials: Triton kernels and their operations, by name
 
     def assert_all_passed(self):
         assert self.faults

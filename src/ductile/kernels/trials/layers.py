@@ -16,8 +16,10 @@ def trials(dtype: torch.dtype, norms: Iterable[tuple[int, float | None]]) -> lis
 
 
 def _norm(device: torch.device, dtype: torch.dtype, width: int, offset: float | None) -> None:
-    forms = (functools.partial(form, eps=0.1, offset=offset) for form in (rms_norm.on(device.type), rms_norm.plain))
-    require_rows_alone(*forms, *drawn(device, dtype, (7, width), (width,)), shared=1)
+    kernel, plain = (
+        functools.partial(form, eps=0.1, offset=offset) for form in (rms_norm.on(device.type), rms_norm.plain)
+    )
+    require_rows_alone(kernel, plain, *drawn(device, dtype, (7, width), (width,)), shared=1)
 
 
 def _gate(device: torch.device, dtype: torch.dtype) -> None:
@@ -28,5 +30,5 @@ def _gate(device: torch.device, dtype: torch.dtype) -> None:
 def _rotary(device: torch.device, dtype: torch.dtype) -> None:
     for width in (10, 64):
         query, key, cos, sin = drawn(device, dtype, (4, 3, 5, width), (4, 1, 5, width), (1, 5, width), (1, 5, width))
-        forms = (functools.partial(form, cos=cos, sin=sin) for form in (rotate.on(device.type), rotate.plain))
-        require_rows_alone(*forms, query, key)
+        kernel, plain = (functools.partial(form, cos=cos, sin=sin) for form in (rotate.on(device.type), rotate.plain))
+        require_rows_alone(kernel, plain, query, key)
