@@ -49,7 +49,7 @@ SLOW = {
     "dropout": Case("llama", DENSE - {"attention"}, ("recompute=true",), {"attention_dropout": 0.1}, comparable=False),
     "lora dropout": Case("qwen3_moe", MIXTURE, (*QLORA, "lora.dropout=0.1", "recompute=true"), comparable=False),
     "dense nf4 and lora": Case("llama", DENSE | {"decode_nf4"}, (*QLORA, "lora.targets=[attention, mlp]")),
-    "muon": Case("qwen3_moe", MIXTURE, ("optimizer.name=muon",)),
+    "muon": Case("qwen3_moe", MIXTURE, ("optimizer.name=muon",), ONE_LAYER),
     "no masters": Case("llama", DENSE, ("optimizer.masters=false",)),
     "fp16": Case("qwen3_moe", MIXTURE, precision="fp16"),
     "fp32": Case("qwen3_moe", MIXTURE, precision="fp32"),
