@@ -227,7 +227,7 @@ def test_an_unknown_name_is_refused(places):
 def test_the_page_follows_the_machine(gpus, tmp_path):
     stored = {"dense": {"machine": MACHINE | {"gpus": gpus}, "seconds": 60, "result": dense_job()}}
     text, picture = page.render(stored, tmp_path / "page.md").values()
-    words = " ".join(text.split())
+    words = " ".join(text.partition("## GPUs")[0].split())  # That section is about `make gpu`, on any machine.
     assert {phrase in words for phrase in ("on a GPU, or", "resident size", "gloo")} == {not gpus}
     assert {phrase in words for phrase in ("2 GPUs", "allocated GPU memory", "NCCL")} == {bool(gpus)}
     assert [*ElementTree.fromstring(picture).itertext()].count("not measured") == 3

@@ -3,7 +3,6 @@
 import io
 import json
 
-import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -12,6 +11,7 @@ from ductile import InputError
 from tests.data.support import chat, jsonl, shown
 from tests.data.test_files import CLEAN, HEADER, PAIRS, ROWS, parquet, table
 
+pandas = pytest.importorskip("pandas")
 FIRST, SECOND = table([HEADER, *PAIRS[:2]]), table([HEADER, *PAIRS[2:]])
 TABS = table([HEADER, *PAIRS], delimiter="\t", lineterminator="\r\n")
 FRAME = pandas.DataFrame(ROWS)
