@@ -190,6 +190,8 @@ def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> 
         reporter.say("Ductile's CPU kernels could not be compiled, so this runs slower. They need `cc`, with OpenMP.")
     if group.device.type == "cpu" and machine.emulates(recipe.precision):
         reporter.say(f"This CPU has no {recipe.precision} products, so steps take several times as long as in fp32.")
+    if group.device.type != "cpu" and "attention" not in trainer.model.kernels:
+        reporter.say("Ductile's attention kernel does not serve this model, so the model's own code runs.")
     if job.checkpoint:
         reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
     reporter.progress(job.position.step, job.about.steps)

@@ -91,7 +91,8 @@ def describe(device: torch.device) -> dict[str, str]:
         "processor": properties.name,
         "multiprocessors": str(properties.multi_processor_count),  # which cuBLAS and attention divide their sums by
         "torch": str(torch.__version__),
-        "Triton": _triton_version(),
+        "Triton": _version_of("triton", "pytorch-triton"),
+        "FlashAttention-3": _version_of("flash_attn_3"),
     }
     return facts | _cuda_libraries() if device.type == "cuda" else facts
 
@@ -124,8 +125,8 @@ def _cublas_version() -> str:
     return "unknown"
 
 
-def _triton_version() -> str:
-    for distribution in ("triton", "pytorch-triton"):  # Importing it would take a second.
+def _version_of(*distributions: str) -> str:
+    for distribution in distributions:  # Importing one would take a second.
         with suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(distribution)
     return "none"

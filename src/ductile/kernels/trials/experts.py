@@ -1,4 +1,4 @@
-"""The trial of the experts' kernel, on a small copy of a model's own experts."""
+"""The trial of the experts' kernel, on two experts like a model's own."""
 
 import itertools
 from collections.abc import Sequence
@@ -35,9 +35,8 @@ class Form:
 
 
 def trials(dtype: torch.dtype, width: int, inner: int, up: Form, gate: Gate, down: Form) -> list[Trial]:
-    """Large widths are cut to ones that have the same tiles, the same alignment and the same remainder."""
-    sizes = (min(size, 256 + size % 256) for size in (width, inner))
-    return [Trial(experts_kernel.name, _run, (dtype, *sizes, up, gate, down))]
+    """At the model's own widths, since those are compiled into the kernels."""
+    return [Trial(experts_kernel.name, _run, (dtype, width, inner, up, gate, down))]
 
 
 def _run(device: torch.device, dtype: torch.dtype, width: int, inner: int, up: Form, gate: Gate, down: Form) -> None:
