@@ -1,7 +1,6 @@
 """Gradients through shared memory, and the other choices that follow from a rank's host."""
 
 import copy
-import importlib
 from unittest import mock
 
 import pytest
@@ -121,7 +120,7 @@ def test_a_gradient_that_a_hook_keeps_is_not_overwritten(ranks):
 
 
 def shard_with_other_kernels(group):
-    with mock.patch.object(importlib.import_module("ductile.parallel.shard"), "kernels_in_use", lambda: group.rank):
+    with mock.patch("ductile.kernels.cpu.library.kernels_in_use", lambda: group.rank):
         with pytest.raises(ductile.InputError, match="disagree on whose CPU kernels"):
             ductile.shard(Toy(), group)
         ductile.shard(Toy(), group, exact=False)
