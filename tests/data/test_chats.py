@@ -418,3 +418,31 @@ def test_bad_answers_and_preference_rows_are_left_out_and_counted(read):
     row = chat("q", "b", "q", "a")
     row["messages"][1]["label"] = False
     assert shown(read(jsonl(row)))[0].count("⟦") == 1
+
+
+CALL = {"name": "add", "arguments": {"a": 1}}
+
+
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [
+        ({"content": "", "refusal": "No."}, {"content": "No."}),
+        ({"content": " ", "value": "a", "text": "a"}, {"content": "a"}),
+        ({"content": None, "tool_calls": [], "function_call": CALL}, {"tool_calls": [CALL]}),
+        ({"role": "function_call", "content": json.dumps(CALL), "tool_calls": []}, {"tool_calls": [CALL]}),
+    ],
+)
+def test_an_empty_key_does_not_hide_the_same_part_under_another_name(read, written, clean):
+    def rows(answer):
+        messages = [{"role": "user", "content": "q"}, {"role": "assistant", **answer}, *chat("r", "b")["messages"]]
+        return shown(read(jsonl({"messages": messages}), template=FAMILIES["llama3"].template))
+
+    assert rows(written) == rows(clean)
+    assert "".join(rows(written)).count("⟦") == 2
+
+
+def test_a_message_with_two_different_contents_is_refused(read):
+    row = chat("q", "a")
+    row["messages"][1]["refusal"] = "No."
+    with pytest.raises(InputError, match="message 2: it has both `content` and `refusal`"):
+        read(jsonl(row))

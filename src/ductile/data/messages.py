@@ -166,9 +166,8 @@ def _message(written: Any) -> tuple[Message, float, str]:
         raise ValueError(f"it needs a `role` or a `from`, and has {some(f'{key!r:.40}' for key in keys) or 'no keys'}")
     if not (role := _ROLES.get(speaker := speaker.strip().lower())):
         raise ValueError(f"the role {speaker!r:.40} is unknown. The roles are system, user, assistant and tool")
-    content = next((keys[key] for key in _CONTENTS if key in keys), None)
-    calls = keys.get("tool_calls", keys.get("function_call"))
-    if speaker in _CALLERS and calls is None:
+    content, calls = _one_of(keys, _CONTENTS), _one_of(keys, ("tool_calls", "function_call"))
+    if speaker in _CALLERS and _is_blank(calls):
         content, calls = "", content
     if content is None and calls is None and role != "assistant":
         raise ValueError("it has no `content` or `value`")
@@ -192,6 +191,20 @@ def _message(written: Any) -> tuple[Message, float, str]:
     if role == "assistant" and (is_empty(message) or is_bad(keys.get("label"), "label")):
         weight = 0.0
     return others | message, weight, speaker
+
+
+def _one_of(keys: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """Of the names that one part may have. Logs and joined files write them all, and leave the others empty."""
+    given = [name for name in names if name in keys]
+    filled = [name for name in given if not _is_blank(keys[name])]
+    for name in filled[1:]:
+        if keys[name] != keys[filled[0]]:
+            raise ValueError(f"it has both `{filled[0]}` and `{name}`, and they differ. Keep one")
+    return keys[(filled or given)[0]] if given else None
+
+
+def _is_blank(value: Any) -> bool:
+    return value in (None, [], {}) or (isinstance(value, str) and not value.strip())
 
 
 def _parts(value: Any, role: str) -> dict[str, list[Any]]:
