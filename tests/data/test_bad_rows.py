@@ -81,6 +81,20 @@ def test_what_is_not_one_rows_fault_is_still_refused(read, name, content, messag
         read(content, name, bad_rows="skip")
 
 
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        (chat("q", "a"), {"template": None}, "the model has no chat template"),
+        (chat("q", "a"), {"template": "{{ messages | random }}"}, "draws at random"),
+        (chat("q", "a"), {"template_variables": {"tokenize": True}}, "cannot be a template variable"),
+        ({"text": "b", "label": 1}, {"classifier": "LlamaForSequenceClassification"}, "is a classifier"),
+    ],
+)
+def test_a_fault_of_the_model_or_the_recipe_does_not_leave_only_the_other_rows(read, row, options, message):
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        read(jsonl({"text": "a"}, row), bad_rows="skip", **options)
+
+
 def test_both_commands_count_them_and_a_resume_takes_the_mended_file(project):
     (project.folder / "rows.jsonl").write_bytes(A + b"{\n" + B)
     assert "left out 1 unreadable (rows.jsonl, line 2: " in project.shown("data.bad_rows=skip")

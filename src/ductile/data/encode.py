@@ -11,7 +11,7 @@ from ductile.data.chat_rows import Span, write_chat
 from ductile.data.fields import as_list, as_text, as_weight
 from ductile.data.messages import Chat, alpaca_messages, chat_of, is_empty, messages_in, refuse_media
 from ductile.data.rows import Row
-from ductile.data.source import Settings, Shape
+from ductile.data.source import Settings, SetupError, Shape
 from ductile.data.template import Template
 from ductile.data.tokenise import Tokens, is_long, tokenise, tokenise_long
 from ductile.nn.loss import IGNORED
@@ -62,7 +62,7 @@ class Encoder:
             return [self._plain(text, weight, None)] if text.strip() else []
         refuse_media(row)
         if not getattr(self._tokenizer, "is_fast", False):
-            raise ValueError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
+            raise SetupError("the model's tokenizer gives no offsets, so answers cannot be told from prompts")
         if shape == "prompt_completion":
             fields = {**fields, **{key: messages_in(fields[key]) for key in ("prompt", "completion")}}
         if shape == "prompt_completion" and not any(isinstance(fields[k], list) for k in ("prompt", "completion")):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ductile.data.fields import columns_read, is_filled, spelled
-from ductile.data.source import Settings, Source
+from ductile.data.source import Settings, SetupError, Source
 
 MARKED_BAD = "marked as bad"
 PREFERENCE = "of preference data, whose better answers the source's `columns` can choose, as in `{completion: chosen}`"
@@ -27,7 +27,7 @@ def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settin
     read = columns_read(tuple(row), source)
     others = {key: value for key, value in row.items() if key not in read.values() and is_filled(value)}
     if settings.classifier and (labels := [key for key in others if spelled(key) not in ("id", "idx", "index")]):
-        raise ValueError(
+        raise SetupError(
             f"the model is a classifier ({settings.classifier}), and Ductile trains only language models: it would "
             f"learn to write this text, and ignore `{labels[0]:.40}`. Use a causal language model's folder"
         )

@@ -63,6 +63,10 @@ class Settings:
         return max(self.max_length, self.stretch_to)
 
 
+class SetupError(ValueError):
+    """A row has shown a fault of the model or the recipe. To skip the row would not mend that."""
+
+
 def refusal(name: str, place: str, cause: object) -> InputError:
     return InputError(f"{name}, {place}: {cause}")
 
@@ -83,7 +87,7 @@ def at(name: str, place: str, skip: Skip | None = None) -> Iterator[None]:
     except InputError:
         raise
     except ValueError as error:
-        reject(name, place, str(error), skip)
+        reject(name, place, str(error), None if isinstance(error, SetupError) else skip)
 
 
 def one_line(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ductile.data.messages import FORMAT_KEYS, Message
 from ductile.data.reasoning import Tags, tags_of
-from ductile.data.source import one_line
+from ductile.data.source import SetupError, one_line
 
 # Keeps the bits: some templates write today's date, and a run may be resumed tomorrow.
 DATE = datetime.datetime(2025, 1, 1)
@@ -37,7 +37,7 @@ class Jinja:
     @functools.lru_cache(maxsize=8)
     def of(source: str) -> "Jinja":
         if _RANDOM.search(source):
-            raise ValueError("the model's chat template draws at random. Set data.chat_template to one that does not")
+            raise SetupError("the model's chat template draws at random. Set data.chat_template to one that does not")
         reasoning = tags_of(source)
         tags = {*TAG.findall(source), *((reasoning.opening, reasoning.closing) if reasoning else ())}
         named = "|".join(map(re.escape, sorted(tags, key=lambda tag: (-len(tag), tag)))) or "(?!)"
@@ -57,7 +57,7 @@ class Template:
 
     def jinja(self, tools: Sequence[Any] | None) -> Jinja:
         if not self._tokenizer.chat_template:
-            raise ValueError(
+            raise SetupError(
                 "this row is a chat, and the model has no chat template. Use the model's instruction-tuned version, "
                 "or set data.chat_template to a Jinja file"
             )
@@ -68,7 +68,7 @@ class Template:
     ) -> str:
         jinja = self.jinja(tools)
         for name in sorted(self._options.intersection(variables)):
-            raise ValueError(f"`{name}` cannot be a template variable: it is an argument of apply_chat_template")
+            raise SetupError(f"`{name}` cannot be a template variable: it is an argument of apply_chat_template")
         # Any other key is the user's own note on a message, unless the template knows it.
         given = [{k: v for k, v in message.items() if k in FORMAT_KEYS or k in jinja.words} for message in messages]
         try:
