@@ -412,8 +412,9 @@ def test_bad_answers_and_preference_rows_are_left_out_and_counted(read):
     assert shown(read(jsonl(pairs[1]), columns={"completion": "chosen"})) == ["<s>q⟦a</s>⟧"]
     with pytest.raises(InputError, match=r"has no rows\. Left out: 1 of preference data"):
         read(jsonl(pairs[1]), columns={"completion": "rejected"})
-    with pytest.raises(InputError, match="`label` is 0, which may mark a bad answer"):
-        read(jsonl(chat("q", "b", label=0)))
+    for label in (0, "No", "FALSCH"):
+        with pytest.raises(InputError, match=f"`label` is {label}, which may mark a bad answer"):
+            read(jsonl(chat("q", "b", label=label)))
     assert shown(read(jsonl({"text": "t", "label": 0}))) == ["<s>⟦t</s>⟧"]
     row = chat("q", "b", "q", "a")
     row["messages"][1]["label"] = False

@@ -16,6 +16,7 @@ _WORSE = re.compile(r"(\w+_)?(rejected|dispreferred|non_preferred)(_\w+)?")
 _BETTER = re.compile(r"(\w+_)?(chosen|preferred)(_\w+)?")
 _ANSWERS = ("text", "messages", "completion", "output", "input_ids")
 _NO_ANSWERS = ("", "true", "false", "no", "0")
+_MAYBE_BAD = ("0", "0.0", "-1", "-1.0", "no", "falsch", "faux", "falso", "onwaar")  # Excel translates FALSE
 _WORDS = {"true": True} | dict.fromkeys(("false", "bad", "undesirable", "rejected"), False)
 
 
@@ -43,7 +44,7 @@ def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settin
 
 def is_bad(label: Any, key: str, of_an_answer: bool = True) -> bool:
     """A plain text's number is its class. An answer's may be a class too, or say that it is bad."""
-    if of_an_answer and not isinstance(label, bool) and str(label).strip() in ("0", "0.0", "-1", "-1.0"):
+    if of_an_answer and not isinstance(label, bool) and str(label).strip().lower() in _MAYBE_BAD:
         raise ValueError(
             f"`{key}` is {label}, which may mark a bad answer. Write true and false if it does, or else rename it"
         )
