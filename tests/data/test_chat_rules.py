@@ -222,6 +222,15 @@ def test_the_work_on_a_chat_grows_with_its_length_and_one_that_needs_too_many_ro
         work(20, reasoning_content="r")
 
 
+def test_a_long_beginning_is_not_held_once_for_each_of_many_rows(monkeypatch):
+    monkeypatch.setattr("ductile.data.chat_rows.MAX_REPEATED_CHARACTERS", 10_000)
+    exchange = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "reasoning_content": "r"}]
+    system, encoder = {"role": "system", "content": "s" * 2000}, encoder_of("qwen3")
+    assert len(rows_of(encoder, {"messages": [system, *exchange * 4]})) == 4
+    with pytest.raises(ValueError, match="over the limit of 10,000 characters in all"):
+        rows_of(encoder, {"messages": [system, *exchange * 8]})
+
+
 def test_any_way_to_ask_for_the_date_gives_the_same_day():
     template = "{% set form = '%A %-d %B %Y, 100%% %j' %}{{ strftime_now(form) if strftime_now is defined }}"
     text = Template(tokenizer_of(template), ()).render([{"role": "user", "content": "q"}], None, {}, False)

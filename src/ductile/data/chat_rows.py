@@ -12,13 +12,14 @@ from ductile.data.answers import Answers, shared_header
 from ductile.data.fields import whole_characters
 from ductile.data.messages import Chat
 from ductile.data.rendering import TOOLS, Part, Rendering
-from ductile.data.source import Settings
+from ductile.data.source import MAX_ROW_CHARACTERS, Settings
 from ductile.data.template import Template, TemplateError
 
 Span = tuple[int, int, float]
 """Characters from, to, and their weight. Where two overlap, the later one counts."""
 
 MAX_REPEATED_MESSAGES = 100_000
+MAX_REPEATED_CHARACTERS = MAX_ROW_CHARACTERS  # since a chat's rows are all in memory at once
 # A prompt costs as much to write as the chat. So after this many in a row, one is written only for a new kind of turn.
 _PROMPTS_WRITTEN = 8
 
@@ -63,6 +64,12 @@ def write_chat(template: Template, chat: Chat, settings: Settings) -> tuple[list
     return rows, notes
 
 
+def _too_many_rows(limit: str) -> ValueError:
+    return ValueError(
+        f"its answers need rows of their own, and those are over the limit of {limit} in all. Cut it into shorter chats"
+    )
+
+
 class _Writer:
     def __init__(self, template: Template, chat: Chat, settings: Settings) -> None:
         self._template, self._chat, self._train_prompts = template, chat, settings.train_prompts
@@ -101,16 +108,15 @@ class _Writer:
 
     def _split(self) -> list[ChatRow]:
         """The last row first."""
-        rows, repeated = [ChatRow(self._whole.text, self._whole)], 0
+        rows, repeated, characters = [ChatRow(self._whole.text, self._whole)], 0, 0
         for index in reversed(self._learned):
             if self._add(rows[-1], index, "exact"):
                 continue
             if (repeated := repeated + index) > MAX_REPEATED_MESSAGES:
-                raise ValueError(
-                    f"its answers need rows of their own, and those are over the limit of {MAX_REPEATED_MESSAGES:,} "
-                    "messages in all. Cut it into shorter chats"
-                )
+                raise _too_many_rows(f"{MAX_REPEATED_MESSAGES:,} messages")
             prompt = self.answers.prompt(index)
+            if (characters := characters + len(prompt)) > MAX_REPEATED_CHARACTERS:
+                raise _too_many_rows(f"{MAX_REPEATED_CHARACTERS:,} characters")
             earlier = self._chat.messages[:index]
             asked = self.answers.rendering(earlier, ask=True) if earlier else self._whole
             for place, lost in self._lost_before(asked, index):
