@@ -90,7 +90,8 @@ def reachable(root):
 
 @pytest.mark.parametrize("options", [{}, {"lora": ductile.Lora(), "quantize": "nf4"}], ids=["whole", "qlora"])
 @pytest.mark.parametrize("kind", ["mixtral", "deepseek_v4"])
-def test_a_copy_of_an_opened_module_holds_nothing_of_the_original(kind, options, tmp_path):
+def test_a_copy_of_an_opened_module_holds_nothing_of_the_original(kind, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)  # as on a CPU that has our kernels
     folder = tiny.save_mixture(tmp_path, kind) if kind == "mixtral" else "examples/small-v4"
     module = ductile.open_model(str(folder), torch.bfloat16, random_seed=0, **options).module
     ductile.Indexers(module)
