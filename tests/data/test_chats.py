@@ -214,6 +214,11 @@ def test_rows_that_are_too_long_or_teach_nothing_are_counted_by_reason_with_exam
         ({"messages": [{"role": "narrator", "content": "a"}]}, TURNS, "the role 'narrator' is unknown"),
         ({"messages": [{"role": "assistant", "contents": "a"}]}, TURNS, "no `content` or `value`, but 'contents'"),
         ({"messages": [{"role": "assistant", "content": "a", "train": False}]}, TURNS, "`train` would be ignored"),
+        (
+            {"messages": [{"role": "assistant", "content": "a", "reasoning_details": [{"text": "r"}]}]},
+            TURNS,
+            "'reasoning_details' would be ignored",
+        ),
         (with_call("{x: 1}"), TURNS, "`arguments` is text, and is not JSON"),
         (chat(*"a" * (MAX_MESSAGES + 1)), TURNS, "limit of 10,000 messages"),
         (chat("q", "a"), None, "the model has no chat template"),

@@ -37,6 +37,7 @@ _PARTS = {
     **dict.fromkeys(("tool_call", "tool_use"), "call"),
 }
 _NEAR_MISSES = ("train", "trainable", "training", "loss", "loss_mask", "mask", "masked")
+_LIKE_REASONING = re.compile(r"(reasoning|thinking|thought)(s|_details|_blocks|_text|_summary|_trace)$")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
@@ -182,6 +183,11 @@ def _message(written: Any) -> tuple[Message, float, str]:
     given = {text for text in (*named.values(), "\n\n".join(parts["reasoning"])) if text.strip()}
     if len(given) > 1:
         raise ValueError("it has two different texts as its reasoning. Keep one, as `reasoning_content`")
+    for key, value in () if given else others.items():
+        if _LIKE_REASONING.search(key) and isinstance(value, str | list | dict) and not _is_blank(value):
+            raise ValueError(
+                f"the key {key!r:.40} would be ignored. Give its text as `reasoning_content`, or remove it"
+            )
     for reasoning in given:
         message |= dict.fromkeys((*REASONING_KEYS[:3], *named), reasoning)
     if calls := [*_calls(calls), *(call for part in parts["call"] for call in _calls(part))]:
