@@ -47,7 +47,7 @@ def clone(tmp_path, monkeypatch):
 @pytest.fixture
 def stand_in(clone):
     """A folder of the model's name is taken in its place."""
-    return save_chat_model(clone / MODEL)
+    return save_chat_model(clone / MODEL, max_position_embeddings=8192)  # the real one's context
 
 
 def test_the_page_of_recipe_keys_is_what_the_schema_gives():
