@@ -54,7 +54,8 @@ def test_smollm2_learns_the_speeches_as_on_the_cpu(gpu_ranks, ranks, tmp_path, m
     assert "Finished 3 steps" in said
     kernels.assert_all_passed()
     assert kernels.launched >= DENSE
-    (said,) = ranks.run(1, train_here, RECIPE, (*settings, f"output={tmp_path / 'cpu'}", "precision=fp32"))
+    # In bf16 too. A first step is smaller than most weights' last bit there, so fp32's loss falls sooner.
+    (said,) = ranks.run(1, train_here, RECIPE, (*settings, f"output={tmp_path / 'cpu'}", "precision=bf16"))
     assert "Finished 3 steps" in said
 
     gpu, cpu = metrics(tmp_path / "gpu"), metrics(tmp_path / "cpu")
