@@ -13,7 +13,7 @@ MINUTES = {
     "moe": 5.0,
     "lora": 9.3,
     "profile": 8.1,
-    "growth": 1.9,
+    "growth": 3.6,
     "startup": 0.3,
     "checkpoint": 1.4,
     "preemption": 3.3,
