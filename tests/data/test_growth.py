@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 import random
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, t
 from ductile import InputError
 from ductile.data import tokenise
 from ductile.data.store import StoredRows
+from tests import tiny
 from tests.data.support import chat, jsonl
 
 SPEECHES = Path(__file__).parents[2] / "examples/data/speeches-train.jsonl"
@@ -120,6 +123,25 @@ def test_pythons_memory_is_a_small_multiple_of_a_long_row(read, row, monkeypatch
     finally:
         tracemalloc.stop()
     assert peak < 32 * path.stat().st_size
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak as Linux gives it")
+def test_the_whole_memory_is_a_small_multiple_of_a_long_text(project):
+    """Most of it would be the tokenizer's, which Python cannot trace."""
+    model = tiny.save_model(project.folder / "model", "llama", vocab_size=512, max_position_embeddings=512)
+    core = trained("bytes").backend_tokenizer
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(model)
+    command = [sys.executable, "-m", "ductile", "data", str(project.path), f"model={model}"]
+
+    def peak_bytes(copies):
+        project.write("rows.jsonl", {"text": PROSE * copies})
+        pid = os.posix_spawn(sys.executable, command, os.environ)
+        _, status, usage = os.wait4(pid, 0)
+        assert status == 0
+        return usage.ru_maxrss * 1024
+
+    assert peak_bytes(600) - peak_bytes(60) < 32 * len(PROSE) * 540
 
 
 def test_evaluation_reads_each_row_once(project, monkeypatch):
