@@ -18,7 +18,7 @@ from ductile.data.cache import open_cache
 from ductile.data.corpus import prepare
 from ductile.data.encode import Vocabulary
 from ductile.data.source import Settings, Source
-from ductile.models.source import Description, find_model
+from ductile.models.description import Description, find_model
 from ductile.training.machine import peak_memory_mb
 
 

@@ -31,12 +31,12 @@ from ductile.data.cache import open_cache
 from ductile.data.corpus import prepare
 from ductile.data.encode import Vocabulary
 from ductile.data.source import Settings, Source
-from ductile.models.source import Description, find_model
+from ductile.launch.worker import train
+from ductile.models.description import Description, find_model
+from ductile.recipe.parser import read_recipe
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request
 from ductile.training.machine import peak_memory_mb
-from ductile.training.recipe_file import read_recipe
-from ductile.training.reporter import Reporter
-from ductile.training.worker import train
 
 TIMES = 10
 TIME_NOISE, PADDING = 0.25, 0.01  # what a time, and a rank's state, may exceed their proportion by

@@ -10,7 +10,7 @@ import torch
 import ductile
 from benchmarks.common import Work, now, on_ranks, serve
 from ductile.files.dtypes import PRECISIONS
-from ductile.kernels.cpu import products as native
+from ductile.kernels.cpu.native import products as native
 
 _NEWTON_SCHULZ_STEPS = 5
 _TRIES, _TRY_SECONDS = 3, 0.02

@@ -18,7 +18,7 @@ import ductile
 from benchmarks.common import in_new_process, now
 from benchmarks.markdown import blocks, digits, table
 from ductile.kernels.attention import with_fast_attention
-from ductile.models.connections import use_our_connections
+from ductile.models.deepseek_v4.connections import use_our_connections
 
 STREAMS, WIDTH, TOKENS, HEADS = 4, 1024, 512, 16
 REPEATS = 30

@@ -13,7 +13,7 @@ from benchmarks.common import Work, python, write_recipe
 from benchmarks.compare import with_role
 from benchmarks.markdown import blocks, table
 from ductile.planning.layouts import plan
-from ductile.training.recipe_file import read_recipe
+from ductile.recipe.parser import read_recipe
 
 JOBS = {"dense": "dense", "fp32": "dense in fp32", "muon": "Muon", "moe": "mixture", "lora": "LoRA"}
 DENSE_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}

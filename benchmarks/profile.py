@@ -16,12 +16,12 @@ import ductile
 from benchmarks import dense, lora, moe
 from benchmarks.common import CUDA, PRECISION, on_ranks, serve, write_recipe, write_rows
 from benchmarks.markdown import blocks, digits, table
-from ductile.kernels.cpu import library
-from ductile.training.attempt import HEAP_SETTINGS
+from ductile.kernels.cpu.native import library
+from ductile.launch.attempt import HEAP_SETTINGS
+from ductile.launch.worker import quieten_libraries, train
+from ductile.recipe.parser import read_recipe
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request
-from ductile.training.recipe_file import read_recipe
-from ductile.training.reporter import Reporter
-from ductile.training.worker import quieten_libraries, train
 from ductile.transport.group import Pending
 
 KINDS = "matrix products", "attention", "other operators", "communication", "optimizer", "the rest"

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ductile.training.data_section import Source
-from ductile.training.recipe import Recipe
+from ductile.recipe.data_keys import SourceKeys
+from ductile.recipe.keys import Recipe
 
 PAGE = Path(__file__).parent.parent / "docs/recipe-keys.md"
 
@@ -24,7 +24,7 @@ _SOURCE = "An entry of `data.train` or `data.eval` that is more than a path."
 
 
 def page() -> str:
-    source = f"\n## A source\n\n{_SOURCE}\n\n{_table(Source, '')}"
+    source = f"\n## A source\n\n{_SOURCE}\n\n{_table(SourceKeys, '')}"
     return _INTRODUCTION + "".join(_sections(Recipe, "", "")) + source
 
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import settings
 
 import ductile
-from tests import tiny
 from tests.gpu import cuda, simulated
-from tests.ranks import RankPool
+from tests.support import tiny
+from tests.support.ranks import RankPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

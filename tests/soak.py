@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 import ductile
-from tests import tiny
-from tests.jobs import DUCTILE, Job, send
+from tests.support import tiny
+from tests.support.jobs import DUCTILE, Job, send
 
 EXPERTS, STEP_ROWS = 5, 6
 TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-import ductile.training.worker  # noqa: F401
+import ductile.launch.worker  # noqa: F401
 from benchmarks.results import this_machine
 from ductile.check.flops import listed_peak
 

@@ -94,7 +94,9 @@ def _experts(job: Job) -> Iterator[tuple[str, Ways]]:
         kernel = experts.experts_kernel.on("cuda")(experts.ExpertStack(first, experts.Gate(), second, tokens.dtype))
         if kernel is NotImplemented:
             return kernel
-        results = kernel.forward(tokens, experts.Groups(rows.starts, 1, rows.tokens, rows.order, lambda: rows.order))
+        results = kernel.forward(
+            tokens, experts.ExpertGroups(rows.starts, 1, rows.tokens, rows.order, lambda: rows.order)
+        )
         return kernel.backward(results, sums, adding=True, idle=())
 
     def grouped_mm() -> None:

@@ -14,10 +14,10 @@ from torch.profiler import ProfilerActivity, profile
 import ductile
 from benchmarks.gpu.findings import note
 from benchmarks.gpu.jobs import WARM_UP_STEPS
+from ductile.launch.worker import quieten_libraries, train
+from ductile.recipe.parser import read_recipe
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request
-from ductile.training.recipe_file import read_recipe
-from ductile.training.reporter import Reporter
-from ductile.training.worker import quieten_libraries, train
 
 _MOST_ROWS, _NAME_CHARACTERS = 40, 160
 

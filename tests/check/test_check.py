@@ -14,13 +14,13 @@ import ductile
 from ductile.check import recipes
 from ductile.check.procedure import check
 from ductile.check.scratch import Scratch
+from ductile.launch.worker import quieten_libraries
 from ductile.parallel import kernel_setup
-from ductile.training.recipe_file import read_recipe
+from ductile.recipe.parser import read_recipe
 from ductile.training.watchdog import Guard
-from ductile.training.worker import quieten_libraries
 from tests.cli.test_commands import command  # noqa: F401
-from tests.jobs import DUCTILE, TORCHRUN, Job
-from tests.training.runs import Lines, Runs
+from tests.support.jobs import DUCTILE, TORCHRUN, Job
+from tests.support.runs import Lines, Runs
 
 SPOILED = "model.layers.1.mlp.down_proj.weight"
 

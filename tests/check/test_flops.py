@@ -5,10 +5,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ductile.check.flops import Cost, cost_of, listed_peak
 from ductile.data.rows import Row
+from ductile.recipe.parser import read_recipe
 from ductile.training.job import Request, prepare
-from ductile.training.recipe_file import read_recipe
-from tests import tiny
-from tests.training.runs import Runs
+from tests.support import tiny
+from tests.support.runs import Runs
 
 
 def _row(*documents):

@@ -3,8 +3,8 @@
 import torch
 
 import ductile
-from tests.sharded import run_rounds, whole_state
-from tests.toy import Toy, microbatches
+from tests.support.sharded import run_rounds, whole_state
+from tests.support.toy import Toy, microbatches
 
 FIRST = microbatches([4, 6], uses=[[0], [0]])
 SECOND = microbatches([3, 5, 2, 7, 4], seed=1, uses=[[0, 1], [1], [0], [0, 1, 2], [2]])

@@ -15,8 +15,8 @@ from ductile.checkpoint import save as saving
 from ductile.files.reader import TensorFile
 from tests.checkpoint import scenario
 from tests.checkpoint.scenario import build, files_of, flip, load_and_train, train_to_the_end, train_to_the_middle
-from tests.sharded import run_rounds, whole_state
-from tests.toy import Toy, assert_same_bits
+from tests.support.sharded import run_rounds, whole_state
+from tests.support.toy import Toy, assert_same_bits
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,9 @@ import pytest
 import ductile
 from ductile.cli.durations import parse_duration
 from ductile.cli.main import main
-from tests import tiny
 from tests.checkpoint.scenario import files_of, flip
-from tests.training.runs import Runs
+from tests.support import tiny
+from tests.support.runs import Runs
 
 DUCTILE = [sys.executable, "-m", "ductile"]
 

@@ -7,10 +7,10 @@ import torch
 from ductile import Checkpoint
 from ductile.checkpoint.diff import ABOUT
 from ductile.cli.data import data_lines
+from ductile.recipe.parser import read_recipe
 from ductile.training.job import Request, prepare
-from ductile.training.recipe_file import read_recipe
 from tests.data.support import jsonl
-from tests.training.runs import train_here
+from tests.support.runs import train_here
 
 
 class Project:

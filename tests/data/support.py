@@ -13,7 +13,7 @@ from ductile.data.cache import open_cache
 from ductile.data.corpus import prepare
 from ductile.data.encode import Vocabulary
 from ductile.data.source import Settings, Source
-from tests import tiny
+from tests.support import tiny
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<turn>", "<end>"]
 MERGES = [("Ġ", "y"), ("Ġy", "e"), ("Ġye", "s"), ("h", "i")]

@@ -4,10 +4,10 @@ import time
 import pytest
 
 from ductile import DamagedError, InputError
-from ductile.data import locate
 from ductile.data.cache import open_cache
 from ductile.data.corpus import prepare
 from ductile.data.encode import Vocabulary
+from ductile.data.readers import locate
 from ductile.data.source import Settings, Source
 from tests.data.support import VOCABULARY, jsonl, shown, tokenizer
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.data.readers.test_files import CSV, ROWS, parquet
 from tests.data.support import chat, jsonl
-from tests.data.test_files import CSV, ROWS, parquet
 
 CALL = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
 FILES = {

@@ -6,7 +6,6 @@ import os
 import random
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +15,12 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, t
 
 from ductile import InputError
 from ductile.data import tokenise
-from ductile.data.store import StoredRows
-from tests import tiny
+from ductile.data.stored_rows import StoredRows
 from tests.data.support import chat, jsonl
+from tests.support import tiny
+from tests.support.paths import ROOT
 
-SPEECHES = Path(__file__).parents[2] / "examples/data/speeches-train.jsonl"
+SPEECHES = ROOT / "examples/data/speeches-train.jsonl"
 PROSE = "\n\n".join(json.loads(line)["text"] for line in SPEECHES.read_text().splitlines())[:9000]
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 RUNS = ["a", "ab", "7", "=", " ", "\n", "日本語", "😀", "e\u0301", "<s>", "<pad> "]

@@ -8,6 +8,7 @@ import pytest
 from ductile import InputError
 from ductile.planning.layouts import plan
 from tests.data.support import chat, jsonl, save_chat_model, shown
+from tests.support.paths import FORMAT_1
 
 AROUND = 22  # the tokens of a chat besides its question and its answer
 
@@ -111,7 +112,7 @@ def test_a_run_that_began_at_512_goes_on_at_512_however_much_that_drops(project)
 
 
 def test_a_stored_run_of_the_first_release_keeps_its_length(project):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", project.folder, dirs_exist_ok=True)
+    shutil.copytree(FORMAT_1, project.folder, dirs_exist_ok=True)
     job = project.job("output=new", "checkpoint.resume_from=checkpoint")
     assert job.recipe.data.max_length == 512 and not any("Accepted" in line for line in job.notices)
 

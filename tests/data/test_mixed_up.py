@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ductile import InputError
+from tests.data.readers.test_files import table
 from tests.data.support import chat, jsonl, shown
-from tests.data.test_files import table
 
 
 def calling(**call):

@@ -9,13 +9,13 @@ from ductile import InputError
 from ductile.data.order import collate
 from ductile.data.packing import best_fit
 from ductile.models.build import build_on_meta
-from ductile.models.packing import keeps_documents_apart
-from tests import tiny
+from ductile.models.document_probe import keeps_documents_apart
 from tests.data.support import jsonl
 from tests.models.shrink import tiny_configs
 from tests.models.test_every_architecture import REFUSED, ROWS, stock_model
-from tests.sharded import whole
-from tests.toy import assert_close
+from tests.support import tiny
+from tests.support.sharded import whole
+from tests.support.toy import assert_close
 
 
 @given(st.lists(st.integers(1, 20), max_size=30))

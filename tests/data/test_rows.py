@@ -1,6 +1,5 @@
 import contextlib
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,6 +9,7 @@ from ductile import Checkpoint, InputError
 from ductile.checkpoint.diff import ABOUT
 from ductile.data.order import Order, collate
 from tests.data.support import shown
+from tests.support.paths import FORMAT_1
 
 
 def test_a_text_gets_an_end_token_and_is_split_not_cut(read):
@@ -100,7 +100,7 @@ def test_any_line_is_read_or_refused(read, content):
 
 
 def test_the_first_release_gave_the_same_fingerprint(read):
-    fixture = Path(__file__).parents[1] / "fixtures/format-1"
+    fixture = FORMAT_1
     saved = Checkpoint(fixture / "checkpoint").extra[ABOUT]["data"]
     assert read.path(fixture / "rows.jsonl").summary.fingerprint == saved
 

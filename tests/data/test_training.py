@@ -6,14 +6,14 @@ import re
 import pytest
 
 from ductile import InputError
-from ductile.models.source import Description
-from ductile.training.recipe_file import read_recipe
-from tests import tiny
+from ductile.models.description import Description
+from ductile.recipe.parser import read_recipe
 from tests.cli.test_commands import command  # noqa: F401
+from tests.data.readers.test_files import table
 from tests.data.support import TURNS, chat, jsonl, save_chat_model
-from tests.data.test_files import table
-from tests.toy import assert_close, assert_same_bits
-from tests.training.runs import Runs
+from tests.support import tiny
+from tests.support.runs import Runs
+from tests.support.toy import assert_close, assert_same_bits
 
 MIXED = "data.train=[{path: %s/chats.jsonl, weight: 3}, {path: %s/texts.csv, weight: 1}]"
 

@@ -11,7 +11,7 @@ from ductile import DamagedError
 from ductile.files.header import CHECKSUMS, Spec, parse_header, plan_header
 from ductile.files.reader import TensorFile
 from ductile.files.writer import TensorWriter, write_tensors
-from tests.toy import assert_same_bits
+from tests.support.toy import assert_same_bits
 
 TENSORS = {
     "odd": torch.arange(3, dtype=torch.uint8),

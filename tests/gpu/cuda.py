@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from tests import ranks
+from tests.support import ranks
 
 
 def joined(store, rank, world):

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
 
-from tests.training.runs import Runs
+from tests.support.runs import Runs
 
 
 @dataclass
@@ -44,8 +44,8 @@ def noting_kernels(group, function, *args, **kwargs):
     """On a rank: the function's result, and its `Kernels`."""
     from triton.runtime.jit import KernelInterface
 
-    from ductile.kernels import proof
     from ductile.kernels.choice import Operation
+    from ductile.kernels.trials import proof
 
     kernels, launches = Kernels(), Counter()
     run_trial, run_kernel, launcher = proof._fault, Operation.kernel, KernelInterface.__getitem__

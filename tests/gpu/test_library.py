@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import ductile
-from tests import moe
 from tests.checkpoint import scenario
 from tests.gpu.runs import GpuRuns
-from tests.sharded import run_rounds, whole
-from tests.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
+from tests.support import moe
+from tests.support.sharded import run_rounds, whole
+from tests.support.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
 
 pytestmark = pytest.mark.slow
 BATCHES = [1, 15, 7, 2, 9]

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import ductile
-from tests import tiny
 from tests.gpu.runs import GpuRuns
-from tests.toy import assert_close
+from tests.support import tiny
+from tests.support.toy import assert_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 

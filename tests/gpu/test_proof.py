@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import ductile
-from ductile.kernels import choice, proof
+from ductile.kernels import choice
 from ductile.kernels.layers import swiglu
-from ductile.kernels.trials import layers
-from tests.toy import assert_same_bits
-from tests.training.runs import Runs, train_here
+from ductile.kernels.trials import layers, proof
+from tests.support.runs import Runs, train_here
+from tests.support.toy import assert_same_bits
 
 
 def wrong_forward(kernel, *inputs):

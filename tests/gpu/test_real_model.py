@@ -1,19 +1,18 @@
 """`ductile train` on the real SmolLM2-135M and the example speeches, through the GPU's kernels."""
 
 import json
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from ductile import InputError
-from ductile.models.source import find_model
-from ductile.training.recipe_file import read_recipe
+from ductile.models.description import find_model
+from ductile.recipe.parser import read_recipe
 from tests.gpu.runs import noting_kernels
 from tests.gpu.test_training import DENSE
-from tests.training.runs import train_here
+from tests.support.paths import ROOT
+from tests.support.runs import train_here
 
-ROOT = Path(__file__).parents[2]
 RECIPE = ROOT / "examples/speeches.yaml"
 DEADLINE_SECONDS = 3000
 

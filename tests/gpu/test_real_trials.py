@@ -9,9 +9,9 @@ import transformers
 
 import ductile
 from benchmarks.gpu.jobs import LLAMA_1B, QWEN3_30B
-from ductile.kernels import proof
-from ductile.models.adapt import Plan
+from ductile.kernels.trials import proof
 from ductile.models.build import build_on_meta
+from ductile.models.lora.adapt import Plan
 from ductile.parallel.kernel_setup import set_up_kernels
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

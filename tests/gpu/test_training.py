@@ -7,8 +7,8 @@ import torch
 
 import ductile
 from ductile.data.packing import best_fit
-from tests import tiny
 from tests.gpu.runs import GpuRuns
+from tests.support import tiny
 from tests.training.test_exactness import assert_same_run
 from tests.training.test_mixtures import layout
 

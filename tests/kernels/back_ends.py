@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from ductile.kernels.cpu import library
+from ductile.kernels.cpu.native import library
 from tests.gpu import interpreter
 
 TRITON = ["interpreter", "cuda"]

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import ductile.kernels.gpu
+from tests.support.paths import ROOT
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # that one block may have
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(900)

@@ -8,12 +8,12 @@ import torch
 
 from ductile.kernels import choice
 from ductile.kernels.attention import Band, Options, attend, attention, cudnn_attention, flash_attention_3
-from ductile.kernels.gpu import attention_libraries as libraries
+from ductile.kernels.gpu.flash import libraries
 from ductile.kernels.trials.attention import Heads, trials
 from ductile.kernels.trials.trial import Mismatch, with_gradients
 from tests.kernels import test_operations
 from tests.kernels.cases.attention import CASES, case, reference, starts_of
-from tests.toy import assert_close
+from tests.support.toy import assert_close
 
 CPU, SCALE = torch.device("cpu"), 0.3
 FAR = 2**31 + 64

@@ -13,19 +13,19 @@ import torch
 import torch.nn.functional as F
 
 from ductile.kernels import layers, linears, updates
-from ductile.kernels.cpu import library, products
 from ductile.kernels.cpu.attention import NativeAttention
+from ductile.kernels.cpu.native import library, products
 from ductile.kernels.cpu.projection import AdaptedProduct
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
 from ductile.kernels.nf4 import decode_nf4
 from ductile.kernels.state import add_in_order
-from ductile.nn import nf4
 from ductile.nn.loss import head_cross_entropy_sum
 from ductile.nn.projection import Adapter, Projection
+from ductile.nn.quant import nf4
 from ductile.optim.newton_schulz import orthogonalise
 from ductile.optim.norm import tensor_norms
 from ductile.state.options import Muon
-from tests.toy import assert_close, assert_same_bits
+from tests.support.toy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.skipif(
     not (torch.cpu._is_avx512_bf16_supported() and shutil.which(os.environ.get("CC", "gcc")))

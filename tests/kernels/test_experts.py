@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ductile.kernels.experts import ExpertStack, Gate, Groups, experts_kernel
+from ductile.kernels.experts import ExpertGroups, ExpertStack, Gate, experts_kernel
 from ductile.kernels.projection import Factors, Weight
-from tests.toy import assert_close, assert_same_bits
+from tests.support.toy import assert_close, assert_same_bits
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 COUNTS = torch.tensor([[67, 0, 66], [0, 0, 0], [1, 5, 2]])  # by expert and source
@@ -64,7 +64,9 @@ class Layer:
         tensors = F.pad(counts.flatten().cumsum(0), (1, 0)), self.index[rows], places, rows + 2**61
         starts, index, places, seeds = (tensor.to(self.device) for tensor in tensors)
         kernel = self.back_end(experts_kernel)(self.stack)
-        results = kernel.forward(self.tokens, Groups(starts, counts.shape[1], index, places, lambda: seeds, merged))
+        results = kernel.forward(
+            self.tokens, ExpertGroups(starts, counts.shape[1], index, places, lambda: seeds, merged)
+        )
         by_weight = dict(zip(self.trained, gradients, strict=True))
         d_rows = kernel.backward(d_results, by_weight, adding=source is None, idle=idle)
         return [tensor.cpu() for tensor in (results, d_rows, *gradients)]

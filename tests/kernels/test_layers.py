@@ -5,7 +5,7 @@ import torch
 
 from ductile.kernels.layers import rms_norm, rotate, swiglu
 from ductile.kernels.loss import cross_entropy
-from tests.toy import assert_close
+from tests.support.toy import assert_close
 
 FAR = 2**31 + 64
 
@@ -45,7 +45,7 @@ def test_the_last_rows_of_a_tensor_past_2_to_the_31_are_right():
 
 
 def test_a_norms_weight_gradient_is_right_when_a_program_takes_several_tiles(triton_back_end, monkeypatch):
-    monkeypatch.setattr("ductile.kernels.gpu.norm._MOST_PARTS", 2)
+    monkeypatch.setattr("ductile.kernels.gpu.rowwise.norm._MOST_PARTS", 2)
     x, weight = drawn(triton_back_end, 23, 1000), drawn(triton_back_end, 1000).requires_grad_()
     (actual,) = torch.autograd.grad(triton_back_end(rms_norm)(x, weight, 0.1), weight, x)
     expected = (torch.nn.functional.rms_norm(x.double(), (1000,), eps=0.1) * x.double()).sum(dim=0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.cases.case import of_every_family
-from tests.toy import assert_close
+from tests.support.toy import assert_close
 
 
 def results(function, inputs):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from ductile.kernels.projection import project
-from ductile.nn.awq import AwqFormat
-from ductile.nn.nf4 import Nf4Format
 from ductile.nn.projection import Adapter, Projection
-from tests.toy import assert_close
+from ductile.nn.quant.awq import AwqFormat
+from ductile.nn.quant.nf4 import Nf4Format
+from tests.support.toy import assert_close
 
 
 def words_of(projection, device="cpu"):

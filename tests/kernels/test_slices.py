@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ductile.kernels.slices import pack_slices, unpack_slices
 from tests.kernels import back_ends
-from tests.sharded import piece_of
+from tests.support.sharded import piece_of
 
 TENSORS = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 3), st.booleans()), min_size=1, max_size=5)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ductile import InputError
 from ductile.layout.owners import Ownership, balanced, choose_owners, even
 from ductile.layout.work import rank_boundaries, shared_part, work_shape
-from tests.sharded import piece_of
+from tests.support.sharded import piece_of
 
 
 def test_experts_are_split_as_evenly_as_they_can_be():

@@ -10,7 +10,7 @@ import ductile
 from ductile import InputError
 from ductile.state.schema import to_json
 from tests.data.support import SPECIALS, TURNS, chat, jsonl, save_chat_model
-from tests.training.runs import train_here
+from tests.support.runs import train_here
 
 END, EOS = SPECIALS.index("<end>"), SPECIALS.index("</s>")
 CHATS = [chat("q", "yes")]
@@ -98,7 +98,7 @@ def test_an_older_checkpoint_stops_at_the_end_token_of_its_recipes_template(tune
     def as_released(record):
         return {key: value for key, value in to_json(record).items() if key != "answer_ends"}
 
-    monkeypatch.setattr("ductile.training.resume.to_json", as_released)
+    monkeypatch.setattr("ductile.run.resume.to_json", as_released)
     assert stops_of(ductile.export(tune(), tmp_path / "tuned")) == ([END, EOS], END, END)
 
 

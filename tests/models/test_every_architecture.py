@@ -10,10 +10,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import ductile
 from ductile import InputError
 from ductile.models.limits import looks_ahead, position_limit
-from tests import tiny
 from tests.models.shrink import POSITIONS, tiny_configs
-from tests.sharded import whole
-from tests.toy import assert_close, assert_same_bits
+from tests.support import tiny
+from tests.support.sharded import whole
+from tests.support.toy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.slow
 

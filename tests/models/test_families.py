@@ -7,10 +7,10 @@ import transformers
 
 import ductile
 from ductile import InputError, Role
-from ductile.models import causal_lm
-from tests import tiny
-from tests.sharded import whole
-from tests.toy import assert_close, assert_same_bits
+from ductile.objectives import causal
+from tests.support import tiny
+from tests.support.sharded import whole
+from tests.support.toy import assert_close, assert_same_bits
 
 EXPERTS = {"num_experts_per_tok": 2, "tie_word_embeddings": False}
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -77,7 +77,7 @@ def test_gradients_equal_the_stock_models_and_export_returns_the_input(ranks, fa
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_head_is_chunked_for_every_family(alone, family, tmp_path, monkeypatch):
-    monkeypatch.delattr(causal_lm, "cross_entropy_sum")
+    monkeypatch.delattr(causal, "cross_entropy_sum")
     folder = tiny.save_model(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
     loss, actual = gradients(alone, folder, dtype=torch.bfloat16)
     expected_loss, expected = tiny.gradients(tiny.load_model(folder), ROWS)

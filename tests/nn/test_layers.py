@@ -7,7 +7,7 @@ import ductile
 from ductile import Box, Piece, Span
 from ductile.kernels.cpu.sdpa import _Replacing, causal_attention
 from ductile.nn.loss import head_cross_entropy_sum
-from tests.toy import assert_close, assert_same_bits
+from tests.support.toy import assert_close, assert_same_bits
 
 
 def gradients_of(loss, inputs):

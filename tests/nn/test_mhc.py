@@ -6,7 +6,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 import ductile
 from ductile import HyperConnection, InputError
 from ductile.nn import mhc
-from tests.toy import assert_close
+from tests.support.toy import assert_close
 
 CONVENTIONS = ["paper", "transformers"]
 

@@ -9,10 +9,10 @@ import ductile
 from ductile import AWQ, InputError, Lora, Piece
 from ductile.kernels.nf4 import CODEBOOK, decode_nf4
 from ductile.layout.copy import copy_from_whole
-from ductile.nn import nf4
 from ductile.nn.projection import projections_of
-from tests import packed
-from tests.toy import assert_close
+from ductile.nn.quant import nf4
+from tests.support import packed
+from tests.support.toy import assert_close
 
 bnb = packed.bitsandbytes()
 

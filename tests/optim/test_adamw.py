@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import ductile
 from ductile import AdamW, Clip, InputError, LossScale, NonFiniteError, Optimizer, Role, Schedule
 from ductile.optim.norm import tensor_norms
-from tests.sharded import as_gradients, bag, piece_of, run_rounds, whole, whole_state
-from tests.toy import Toy, assert_close, assert_same_bits, microbatches
+from tests.support.sharded import as_gradients, bag, piece_of, run_rounds, whole, whole_state
+from tests.support.toy import Toy, assert_close, assert_same_bits, microbatches
 
 SHAPES = {"matrix": (101, 38), "long": (200_003,), "vector": (3,), "scalar": (), "empty": (0, 4)}
 

@@ -11,8 +11,8 @@ from ductile import AdamW, InputError, Muon, Optimizer, Piece, Role, StateError
 from ductile.optim import muon_plan
 from ductile.optim.muon_plan import plan_exchanges
 from ductile.optim.newton_schulz import orthogonalise
-from tests.sharded import as_gradients, bag, whole, whole_state
-from tests.toy import assert_close, assert_same_bits
+from tests.support.sharded import as_gradients, bag, whole, whole_state
+from tests.support.toy import assert_close, assert_same_bits
 
 SHAPES = {
     "tall": (9, 8),

@@ -11,8 +11,8 @@ from ductile.kernels import choice
 from ductile.optim import muon_plan, newton_schulz
 from tests.gpu import simulated
 from tests.optim import test_adamw, test_muon
-from tests.sharded import as_gradients, bag, piece_of, whole_state
-from tests.toy import assert_close, assert_same_bits
+from tests.support.sharded import as_gradients, bag, piece_of, whole_state
+from tests.support.toy import assert_close, assert_same_bits
 
 SHAPES = {"matrix": (101, 47), "vector": (2,), "empty": (0, 4)}
 STEP_KERNELS = {"largest_magnitudes", "sum_squares", "adamw"}

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import ductile
-from tests import moe
-from tests.sharded import run_rounds, whole, whole_state
 from tests.state.test_adapter_records import Gated
-from tests.toy import VOCABULARY, WIDTH, assert_close, assert_same_bits, gradient_sums, microbatches
+from tests.support import moe
+from tests.support.sharded import run_rounds, whole, whole_state
+from tests.support.toy import VOCABULARY, WIDTH, assert_close, assert_same_bits, gradient_sums, microbatches
 
 BATCHES = microbatches([5, 9, 2, 7, 4, 6, 8, 3, 11, 1])
 

@@ -8,11 +8,11 @@ import torch
 
 import ductile
 from ductile.kernels import linears
-from ductile.parallel import keeping
+from ductile.parallel.buckets import keeping
 from ductile.transport import shared
 from tests.parallel.test_sharding import BATCHES, sums_of
-from tests.sharded import run_rounds
-from tests.toy import Toy, assert_same_bits, gradient_sums
+from tests.support.sharded import run_rounds
+from tests.support.toy import Toy, assert_same_bits, gradient_sums
 
 
 def sums_with_a_rank_apart(group, module, how):
@@ -120,7 +120,7 @@ def test_a_gradient_that_a_hook_keeps_is_not_overwritten(ranks):
 
 
 def shard_with_other_kernels(group):
-    with mock.patch("ductile.kernels.cpu.library.kernels_in_use", lambda: group.rank):
+    with mock.patch("ductile.kernels.cpu.native.library.kernels_in_use", lambda: group.rank):
         with pytest.raises(ductile.InputError, match="disagree on whose CPU kernels"):
             ductile.shard(Toy(), group)
         ductile.shard(Toy(), group, exact=False)

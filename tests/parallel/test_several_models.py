@@ -9,9 +9,9 @@ import torch
 
 import ductile
 from ductile import InputError
-from tests import tiny, toy
-from tests.sharded import whole
-from tests.toy import Toy, assert_same_bits, microbatches
+from tests.support import tiny, toy
+from tests.support.sharded import whole
+from tests.support.toy import Toy, assert_same_bits, microbatches
 
 BATCHES = microbatches([5, 7])
 

@@ -5,8 +5,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ductile
 from ductile import InputError
-from tests.sharded import run_rounds, whole
-from tests.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
+from tests.support.sharded import run_rounds, whole
+from tests.support.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
 
 BATCHES = microbatches([1, 15, 7, 2, 9])
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import ductile
 from ductile import InputError, StateError, Totals, Window, WindowRecord
-from tests.sharded import piece_of, run_rounds, whole
-from tests.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
+from tests.support.sharded import piece_of, run_rounds, whole
+from tests.support.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
 
 BATCHES = microbatches([1, 15, 7, 2])
 

@@ -13,9 +13,9 @@ from ductile import InputError
 from ductile.report.chart import MAX_POINTS
 from ductile.report.page import render
 from ductile.report.run import read_run
-from tests import tiny
 from tests.cli.test_commands import command  # noqa: F401
-from tests.training.runs import Runs
+from tests.support import tiny
+from tests.support.runs import Runs
 
 HOSTILE = "<script>document.title='run'<\\script><img src=x>&amp;\"{{7*7}}"
 

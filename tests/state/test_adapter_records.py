@@ -9,9 +9,9 @@ from torch import nn
 
 import ductile
 from ductile import AdapterRecord, Lora, Ownership, StateError
-from tests import moe, packed
-from tests.sharded import run_rounds, whole
-from tests.toy import Toy, assert_same_bits, microbatches
+from tests.support import moe, packed
+from tests.support.sharded import run_rounds, whole
+from tests.support.toy import Toy, assert_same_bits, microbatches
 
 LORA = Lora(3, dropout=0.1, targets=["experts", "blocks.1.up"])
 

@@ -26,8 +26,8 @@ from ductile import (
     move_optimizer,
     move_window,
 )
-from tests.sharded import piece_of, run_rounds, whole_state
-from tests.toy import Toy, assert_same_bits, microbatches
+from tests.support.sharded import piece_of, run_rounds, whole_state
+from tests.support.toy import Toy, assert_same_bits, microbatches
 
 TOTALS = Totals(weight=0.1 + 0.2, count=2**53 + 1, microbatches=3, loss=math.nan)
 OPTIONS = OptimizerOptions(AdamW(amsgrad=True), Muon())

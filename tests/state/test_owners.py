@@ -5,10 +5,10 @@ import torch
 
 import ductile
 from ductile import Ownership, StateError, StorageRecord, Target, change_owners, move_storage, move_window
-from tests import moe
-from tests.sharded import run_rounds, whole, whole_state
 from tests.state.test_migrations import assert_same_record
-from tests.toy import assert_same_bits, microbatches
+from tests.support import moe
+from tests.support.sharded import run_rounds, whole, whole_state
+from tests.support.toy import assert_same_bits, microbatches
 
 BATCHES = microbatches([3, 5, 2, 7, 4], seed=1)
 LAYOUTS = {

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.training.runs import Runs
+from tests.support.runs import Runs
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import transformers
 
 import ductile
 from ductile import InputError
-from tests import tiny
 from tests.models.test_families import ROWS, files_in, gradients
-from tests.toy import assert_close, assert_same_bits
-from tests.training.runs import Runs, train_here
+from tests.support import tiny
+from tests.support.paths import ROOT
+from tests.support.runs import Runs, train_here
+from tests.support.toy import assert_close, assert_same_bits
 from tests.training.test_exactness import assert_same_run
 from tests.training.test_mixtures import layout
 
-ROOT = Path(__file__).parents[2]
 SETTINGS = {
     "num_hidden_layers": 3,
     "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
@@ -54,7 +54,11 @@ def runs(ranks, tmp_path, v4):
 
 def test_loss_and_gradients_equal_the_stock_models_and_the_indexers_stay_absent(ranks, v4, tmp_path):
     layer = ductile.open_model(str(v4)).module.model.layers[0]
-    assert layer.attn_hc.forward.func.__module__ == layer.ffn_hc.forward.func.__module__ == "ductile.models.connections"
+    assert (
+        layer.attn_hc.forward.func.__module__
+        == layer.ffn_hc.forward.func.__module__
+        == "ductile.models.deepseek_v4.connections"
+    )
     loss, actual = ranks.run(3, gradients, v4, saving_to=tmp_path / "saved", expert_degree=3, owners=[0, 1, 1, 5])[1]
     expected_loss, expected = tiny.gradients(tiny.load_model(v4), ROWS)
     assert loss == pytest.approx(expected_loss, rel=1e-6)

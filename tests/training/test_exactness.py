@@ -5,9 +5,9 @@ import torch
 
 import ductile
 from ductile import NonFiniteError
-from tests import tiny
-from tests.toy import assert_close, assert_same_bits
-from tests.training.runs import Runs
+from tests.support import tiny
+from tests.support.runs import Runs
+from tests.support.toy import assert_close, assert_same_bits
 
 
 def assert_same_run(runs, name, other="unbroken"):

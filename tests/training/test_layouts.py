@@ -8,14 +8,14 @@ import torch
 
 import ductile
 from ductile import InputError, Stage
-from ductile.training.ownership import layout_for_reshard
-from ductile.training.recipe_file import read_layout
-from tests import packed, tiny, toy
+from ductile.recipe.parser import read_layout
+from ductile.run.resharding import layout_for_reshard
 from tests.checkpoint.scenario import files_of
 from tests.models.test_families import files_in
-from tests.sharded import whole
-from tests.toy import assert_close, assert_same_bits
-from tests.training.runs import Runs, train_here
+from tests.support import packed, tiny, toy
+from tests.support.runs import Runs, train_here
+from tests.support.sharded import whole
+from tests.support.toy import assert_close, assert_same_bits
 from tests.training.test_exactness import assert_same_run
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 6, "intermediate_size": 28}
@@ -187,8 +187,8 @@ def with_a_failing_link(group, recipe, overrides, failures):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stage, "reduce", failing)
-        patch.setattr("ductile.parallel.replicas.TIMEOUT", timedelta(seconds=3))
-        patch.setattr("ductile.parallel.replicas.RETRIES", 1)
+        patch.setattr("ductile.parallel.replicas.reducer.TIMEOUT", timedelta(seconds=3))
+        patch.setattr("ductile.parallel.replicas.reducer.RETRIES", 1)
         return str(train_here(group, recipe, overrides)), passes
 
 

@@ -4,8 +4,8 @@ import pytest
 
 import ductile
 from ductile import InputError
-from tests import packed, tiny
-from tests.training.runs import Runs
+from tests.support import packed, tiny
+from tests.support.runs import Runs
 from tests.training.test_exactness import assert_same_run
 from tests.training.test_mixtures import layout
 

@@ -5,12 +5,12 @@ import torch
 
 import ductile
 from ductile import InputError
-from ductile.training.ownership import layout_for_reshard
-from ductile.training.recipe_file import read_layout
-from tests import tiny
+from ductile.recipe.parser import read_layout
+from ductile.run.resharding import layout_for_reshard
 from tests.checkpoint.scenario import files_of
-from tests.toy import assert_close, assert_same_bits
-from tests.training.runs import Runs
+from tests.support import tiny
+from tests.support.runs import Runs
+from tests.support.toy import assert_close, assert_same_bits
 from tests.training.test_exactness import assert_same_run
 
 BALANCING = "moe={balance_loss: 0.1, bias_rate: 0.01}"

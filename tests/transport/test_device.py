@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ductile.check.recipes import settings_of
-from ductile.training.resume import About, review_rounding
+from ductile.run.resume import About, review_rounding
 from ductile.transport import device, nccl
 from ductile.transport.stream_waits import a_stream_is_waiting, following_stream, stream_waiting
 

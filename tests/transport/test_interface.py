@@ -1,4 +1,4 @@
-"""Real routes between two hosts are tried in tests/test_hosts.py."""
+"""Real routes between two hosts are tried in tests/launch/test_hosts.py."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""A real death, with GPU ranks that are blocked, is in tests/training/test_gpu_faults.py."""
+"""A real death, with GPU ranks that are blocked, is in tests/launch/test_gpu_faults.py."""
 
 import threading
 import time

@@ -9,18 +9,18 @@ from ductile.check.procedure import check
 from ductile.check.recipes import confined, settings_of
 from ductile.check.scratch import Scratch
 from ductile.errors import DuctileError
-from ductile.training.attempt import attempt
-from ductile.training.handover import handing_over, take_over
+from ductile.launch.attempt import attempt
+from ductile.launch.handover import handing_over, take_over
+from ductile.launch.mailbox import Mailbox
+from ductile.launch.start import check_rank_count, leaving_directly, once_a_host
+from ductile.launch.watched import Watch, outcome_of
+from ductile.launch.worker import quieten_libraries
+from ductile.recipe.keys import Recipe
+from ductile.recipe.ownership import grid_of
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request, prepare
-from ductile.training.launch import check_rank_count, leaving_directly, once_a_host
-from ductile.training.mailbox import Mailbox
 from ductile.training.outcome import Outcome
-from ductile.training.ownership import grid_of
-from ductile.training.recipe import Recipe
-from ductile.training.reporter import Reporter
 from ductile.training.signals import noting_signals
-from ductile.training.watched import Watch, outcome_of
-from ductile.training.worker import quieten_libraries
 from ductile.transport.process import choose_device, own_device
 
 _GRACE_SECONDS = 20  # Nothing needs saving, and torchrun allows 30.

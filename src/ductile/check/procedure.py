@@ -7,9 +7,9 @@ from pathlib import Path
 from ductile.check.recipes import built_in, sizes_for, write_inputs
 from ductile.check.runs import STEPS, Interrupted, Runs
 from ductile.errors import DuctileError, RankError
+from ductile.recipe.keys import Recipe
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.outcome import Outcome
-from ductile.training.recipe import Recipe
-from ductile.training.reporter import Reporter
 from ductile.training.watchdog import Guard
 from ductile.transport.device import describe
 from ductile.transport.group import Group

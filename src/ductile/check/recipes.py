@@ -11,17 +11,17 @@ import torch
 import transformers
 
 from ductile.files.durable import writing
+from ductile.launch.elastic import fit_layout
 from ductile.layout.grid import Grid
-from ductile.training.elastic import fit_layout
-from ductile.training.recipe import Checkpoints, Layout, Logging, Recipe
-from ductile.training.recipe_file import validate, with_overrides
+from ductile.recipe.keys import Checkpoints, Layout, Logging, Recipe
+from ductile.recipe.parser import validate, with_overrides
 
 _MICROBATCHES_A_RANK = 4
 _MOST_OWNERS = 8
 
 
 @dataclass(frozen=True)
-class Sizes:
+class CheckSizes:
     vocabulary: int
     hidden: int
     heads: int
@@ -37,9 +37,9 @@ class Sizes:
 
 
 # A GPU gets the layers of a real model of a billion parameters, but few of them, so that checkpoints are quick.
-GPU_SIZES = Sizes(32768, 2048, 16, 8, 128, 8192, 4, 2, 32, 768, 4, 4096)
+GPU_SIZES = CheckSizes(32768, 2048, 16, 8, 128, 8192, 4, 2, 32, 768, 4, 4096)
 # Sizes that divide by little are the likeliest to show a fault.
-CPU_SIZES = Sizes(101, 38, 4, 2, 10, 22, 2, 2, 9, 22, 2, 23)
+CPU_SIZES = CheckSizes(101, 38, 4, 2, 10, 22, 2, 2, 9, 22, 2, 23)
 
 
 def settings_of(overrides: Sequence[str], fields: dict[str, Any] | None = None) -> Recipe:
@@ -67,11 +67,11 @@ def built_in(folder: Path, device: torch.device, ranks: int, overrides: Sequence
     }
 
 
-def sizes_for(device: torch.device) -> Sizes:
+def sizes_for(device: torch.device) -> CheckSizes:
     return CPU_SIZES if device.type == "cpu" else GPU_SIZES
 
 
-def write_inputs(folder: Path, name: str, recipe: Recipe, sizes: Sizes) -> None:
+def write_inputs(folder: Path, name: str, recipe: Recipe, sizes: CheckSizes) -> None:
     """A built-in recipe's config, and one step's rows. A packed row has two documents."""
     random, length = np.random.default_rng(0), int(recipe.data.max_length)
     with writing(folder):
@@ -83,7 +83,7 @@ def write_inputs(folder: Path, name: str, recipe: Recipe, sizes: Sizes) -> None:
                 file.writelines(json.dumps({"input_ids": part.tolist()}) + "\n" for part in np.split(tokens, cuts))
 
 
-def _config(name: str, sizes: Sizes, length: int) -> Any:
+def _config(name: str, sizes: CheckSizes, length: int) -> Any:
     shared: dict[str, Any] = {
         "vocab_size": sizes.vocabulary,
         "hidden_size": sizes.hidden,

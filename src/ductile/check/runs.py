@@ -12,12 +12,12 @@ from ductile.check.flops import cost_of, peak
 from ductile.check.recipes import confined
 from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
 from ductile.checkpoint.reader import Checkpoint
-from ductile.training.elastic import fit_layout
+from ductile.launch.elastic import fit_layout
+from ductile.launch.worker import train
+from ductile.recipe.keys import Recipe
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request, prepare
-from ductile.training.recipe import Recipe
-from ductile.training.reporter import Reporter
 from ductile.training.watchdog import Guard
-from ductile.training.worker import train
 from ductile.transport.group import Group
 
 STEPS = 4

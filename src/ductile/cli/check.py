@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ductile.training.recipe import Recipe
-from ductile.training.recipe_file import read_recipe
+from ductile.recipe.keys import Recipe
+from ductile.recipe.parser import read_recipe
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[Recipe | None, tuple[str, ...]]:

@@ -10,12 +10,19 @@ from ductile.cli.display import byte_progress
 from ductile.data.order import proportions
 from ductile.data.rows import Row
 from ductile.errors import InputError, some
+from ductile.launch.worker import quieten_libraries
 from ductile.models.build import build_on_meta
-from ductile.models.source import Description, find_model
+from ductile.models.description import Description, find_model
 from ductile.nn.loss import IGNORED
-from ductile.training.datasets import Part, check_data_exists, order_of, read_data_as_run, rows_of, with_chat_template
-from ductile.training.recipe import Recipe
-from ductile.training.worker import quieten_libraries
+from ductile.recipe.keys import Recipe
+from ductile.training.datasets import (
+    MixturePart,
+    check_data_exists,
+    order_of,
+    read_data_as_run,
+    rows_of,
+    with_chat_template,
+)
 
 _OPEN, _CLOSE = "⟦", "⟧"
 
@@ -70,7 +77,7 @@ def marked(row: Row, decode: Callable[[Sequence[int]], str]) -> str:
     return "\n--------\n".join(documents)
 
 
-def _facts(role: str, part: Part) -> Iterator[tuple[str, str]]:
+def _facts(role: str, part: MixturePart) -> Iterator[tuple[str, str]]:
     summary, names, max_length = part.corpus.summary, part.corpus.names, part.max_length
     yield role, part.name + (f" ({len(names):,} files)" if len(names) > 1 else "")
     yield "  shape", ", ".join(f"{shape} ({count:,} rows read)" for shape, count in summary.shapes.items())

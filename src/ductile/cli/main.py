@@ -21,7 +21,7 @@ from ductile.training.signals import end_with_parent
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Source = Annotated[
+CheckpointArgument = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A checkpoint folder, or a run folder for its newest checkpoint.")
 ]
 Destination = Annotated[str, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")]
@@ -82,12 +82,12 @@ def train(
         raise InputError(f"--max-restarts must not be negative, and is {max_restarts}")
     if stop_after_microbatches is not None and stop_after_microbatches < 0:
         raise InputError(f"--stop-after-microbatches must not be negative, and is {stop_after_microbatches}")
-    from ductile.training.recipe_file import read_recipe
+    from ductile.recipe.parser import read_recipe
 
     settings = read_recipe(recipe, overrides or ())
-    from ductile.training.elastic import launcher_age
+    from ductile.launch.elastic import launcher_age
+    from ductile.launch.start import run
     from ductile.training.job import Request
-    from ductile.training.launch import run
 
     if length is not None and (age := launcher_age()):
         started = time.time() - age
@@ -135,7 +135,7 @@ def data(
 ) -> None:
     """Show what a recipe's data comes to, and which tokens of a row are trained. Loads no weights."""
     from ductile.cli.data import data_lines
-    from ductile.training.recipe_file import read_recipe
+    from ductile.recipe.parser import read_recipe
 
     *facts, text = data_lines(read_recipe(recipe, overrides or ()), row)
     for line in facts:
@@ -156,11 +156,11 @@ def plan(
 ) -> None:
     """Estimate memory, traffic and checkpoint size, with no weights and no ranks."""
     from ductile.cli.plan import parse_size, plan_lines
-    from ductile.training.recipe_file import read_recipe
+    from ductile.recipe.parser import read_recipe
 
     limit, settings = None if memory is None else parse_size(memory), read_recipe(recipe, overrides or ())
+    from ductile.launch.worker import quieten_libraries
     from ductile.planning.layouts import plan
-    from ductile.training.worker import quieten_libraries
 
     quieten_libraries()
     result = plan(settings, ranks, host_ranks, limit)
@@ -184,7 +184,7 @@ def rank(request: Path, launcher: int) -> None:
     """One of the processes that `train --ranks` starts."""
     end_with_parent(signal.SIGKILL, launcher)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save or to explain
-    from ductile.training.launch import serve
+    from ductile.launch.start import serve
 
     serve(request, TrainingDisplay)
 
@@ -201,7 +201,7 @@ def check_rank(request: Path, launcher: int) -> None:
 
 @app.command()
 def export(
-    source: Source,
+    source: CheckpointArgument,
     destination: Destination,
     dtype: Annotated[Precision, typer.Option(help="The dtype of the weights. fp32 keeps every bit.")] = Precision.fp32,
     merge: Annotated[bool, typer.Option("--merge", help="For a LoRA run: write its base plus its adapters.")] = False,
@@ -209,8 +209,8 @@ def export(
 ) -> None:
     """Write a transformers folder, or for a LoRA run a PEFT adapter, with its tokenizer."""
     from ductile.files.dtypes import PRECISIONS
+    from ductile.launch.worker import quieten_libraries
     from ductile.models.export import export
-    from ductile.training.worker import quieten_libraries
 
     quieten_libraries()
     with byte_progress("Exporting") as progress:
@@ -220,7 +220,7 @@ def export(
 
 @app.command()
 def reshard(
-    source: Source,
+    source: CheckpointArgument,
     destination: Destination,
     ranks: Annotated[int, typer.Option(metavar="N", help="The rank count to write for.")],
     overrides: Annotated[
@@ -230,8 +230,8 @@ def reshard(
     """Rewrite a checkpoint for another rank count or layout, with its optimizer state and pending gradients."""
     from ductile.checkpoint.reader import Checkpoint
     from ductile.checkpoint.reshard import reshard
-    from ductile.training.ownership import layout_for_reshard
-    from ductile.training.recipe_file import read_layout
+    from ductile.recipe.parser import read_layout
+    from ductile.run.resharding import layout_for_reshard
 
     ownership, replicas = layout_for_reshard(read_layout(overrides or ()), ranks, source)
     with byte_progress("Resharding") as progress:
@@ -243,7 +243,9 @@ def reshard(
 
 
 @app.command()
-def inspect(source: Source, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def inspect(
+    source: CheckpointArgument, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
     """Show a checkpoint's step, window, layout, roles and sizes."""
     from ductile.checkpoint.reader import Checkpoint
     from ductile.checkpoint.summary import summarise
@@ -256,7 +258,7 @@ def inspect(source: Source, as_json: Annotated[bool, typer.Option("--json", help
 
 
 @app.command()
-def verify(source: Source) -> None:
+def verify(source: CheckpointArgument) -> None:
     """Check every checksum. Exits 1 if anything is damaged."""
     from ductile.checkpoint.reader import Checkpoint
 
@@ -275,7 +277,7 @@ def verify(source: Source) -> None:
 
 
 @app.command()
-def diff(first: Source, second: Source) -> None:
+def diff(first: CheckpointArgument, second: CheckpointArgument) -> None:
     """Compare two checkpoints byte by byte, whatever their layouts. Exits 1 if they differ."""
     from ductile.checkpoint.diff import diff
 

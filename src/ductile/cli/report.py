@@ -6,7 +6,7 @@ from ductile.errors import InputError
 from ductile.files.durable import locate, replace_file
 from ductile.report.page import render
 from ductile.report.run import read_run
-from ductile.training.journal import write_file
+from ductile.run.journal import write_file
 
 REPORT = "report.html"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import xxhash
 
-from ductile.data.locate import DataFile
-from ductile.data.store import StoredRows
+from ductile.data.readers.locate import DataFile
+from ductile.data.stored_rows import StoredRows
 from ductile.data.summary import Summary
 from ductile.errors import InputError, StorageError
 from ductile.files.durable import local_path, new_folder, remove_folder, replace_file, write_synced, writing
@@ -84,4 +84,4 @@ def _read(path: Path) -> tuple[StoredRows, Summary] | None:
 @functools.cache
 def _code() -> str:
     """Another release may read the same file differently."""
-    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))

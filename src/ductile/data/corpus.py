@@ -13,17 +13,17 @@ from typing import Any
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
-from ductile.data.arrow import is_saved_dataset, open_dataset, read_dataset
 from ductile.data.cache import Cache
 from ductile.data.documents import DocumentMaker
 from ductile.data.encode import Vocabulary
-from ductile.data.locate import DataFile, Found, find_files
 from ductile.data.order import proportions
 from ductile.data.packing import pack
-from ductile.data.records import read_records
+from ductile.data.readers.arrow import is_saved_dataset, open_dataset, read_dataset
+from ductile.data.readers.locate import DataFile, Found, find_files
+from ductile.data.readers.records import read_records
 from ductile.data.rows import Row, Rows
 from ductile.data.source import Record, Settings, Skip, Source
-from ductile.data.store import Chained, write_rows
+from ductile.data.stored_rows import Chained, write_rows
 from ductile.data.summary import Summary
 from ductile.errors import InputError
 

@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
-from ductile.data.encode import Draft, Encoder, Vocabulary
+from ductile.data.chat.messages import messages_in
+from ductile.data.encode import Encoder, TextRow, Vocabulary
 from ductile.data.fields import columns_read, fields_of, passed_over, shape_of
 from ductile.data.judged import reason_not_to_learn
-from ductile.data.messages import messages_in
-from ductile.data.pandas_forms import refuse_printed_lists, refuse_whole_table
+from ductile.data.readers.pandas_forms import refuse_printed_lists, refuse_whole_table
+from ductile.data.readers.table import Cells
 from ductile.data.rows import Row, tokenised_row
 from ductile.data.source import LEAST_AUTO_LENGTH, Record, Settings, Skip, Source, at, refusal
 from ductile.data.summary import Finding, Summary
-from ductile.data.table import Cells
 from ductile.errors import InputError
 
 # Enough for the tokenizer's threads to share, and all that is ever in memory.
@@ -27,7 +27,7 @@ class DocumentMaker:
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings, summary: Summary) -> None:
         self._encoder, self._settings, self._summary = Encoder(vocabulary, settings), settings, summary
-        self._waiting: list[tuple[_Place, Draft | Row]] = []
+        self._waiting: list[tuple[_Place, TextRow | Row]] = []
         self._size = 0
 
     def of(self, file: int, name: str, records: Iterable[Record], source: Source) -> Iterator[Row]:
@@ -35,7 +35,7 @@ class DocumentMaker:
         keys: tuple[str, ...] = ()
         skip = self.skipper(file)
         for place, row in records:
-            items: Sequence[Draft | Row] | str = ()
+            items: Sequence[TextRow | Row] | str = ()
             with at(name, place, skip):
                 if keys != tuple(row):
                     read, keys = columns_read(tuple(row), source), tuple(row)
@@ -48,7 +48,7 @@ class DocumentMaker:
                 continue
             for item in items:
                 self._waiting.append(((file, name, place), item))
-                self._size += len(item.text) if isinstance(item, Draft) else len(item)
+                self._size += len(item.text) if isinstance(item, TextRow) else len(item)
                 if self._size >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_ROWS:
                     yield from self.rest()
         for field, column in unseen.items() if keys else ():
@@ -56,7 +56,7 @@ class DocumentMaker:
 
     def rest(self) -> Iterator[Row]:
         waiting, self._waiting, self._size = self._waiting, [], 0
-        encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, Draft)])
+        encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, TextRow)])
         for where, item in waiting:
             if isinstance(item, Row):
                 yield item
@@ -78,7 +78,7 @@ class DocumentMaker:
     def _skip(self, file: int, place: str, cause: str) -> None:
         self._drop("unreadable", (file, "", f"{place}: {cause}"))
 
-    def _items(self, where: _Place, row: dict[str, object], source: Source) -> Sequence[Draft | Row] | str:
+    def _items(self, where: _Place, row: dict[str, object], source: Source) -> Sequence[TextRow | Row] | str:
         """A string is the reason to leave the row out."""
         if reason := reason_not_to_learn(row, source, self._settings):
             return reason
@@ -112,7 +112,7 @@ class DocumentMaker:
             raise self._too_long(where, tokens)
         return [tokens]
 
-    def _fitted(self, where: _Place, draft: Draft, row: Row) -> list[Row]:
+    def _fitted(self, where: _Place, draft: TextRow, row: Row) -> list[Row]:
         limit = self._settings.max_length if draft.answers is None else self._settings.unsplit_limit
         policy = self._settings.long_chats
         if draft.answers is not None and row.targets and self._is_too_long(row) and policy != "split":

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ductile.data.chat_rows import Span, write_chat
+from ductile.data.chat.chat_rows import Span, write_chat
+from ductile.data.chat.messages import Chat, alpaca_messages, chat_of, is_empty, messages_in, refuse_media
+from ductile.data.chat.template import Template
 from ductile.data.fields import as_list, as_text, as_weight
-from ductile.data.messages import Chat, alpaca_messages, chat_of, is_empty, messages_in, refuse_media
 from ductile.data.rows import Row
 from ductile.data.source import Settings, SetupError, Shape
-from ductile.data.template import Template
 from ductile.data.tokenise import Tokens, is_long, tokenise, tokenise_long
 from ductile.nn.loss import IGNORED
 
@@ -27,7 +27,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Draft:
+class TextRow:
     """A row before it is tokenised."""
 
     text: str
@@ -51,7 +51,7 @@ class Encoder:
     def _template(self) -> Template:
         return Template(self._tokenizer, self._vocabulary.stop_ids)
 
-    def drafts(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> list[Draft]:
+    def drafts(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> list[TextRow]:
         """There are none for a row with nothing in it, and a chat may give several."""
         for key in ("labels", "token_weights"):
             if fields.get(key, "") != "":
@@ -74,13 +74,13 @@ class Encoder:
         if all(map(is_empty, chat.messages)):
             return []
         rows, notes = write_chat(self._template, chat, self._settings)
-        return [Draft(row.text, weight, row.spans, templated=True, ends=row.ends(chat), notes=notes) for row in rows]
+        return [TextRow(row.text, weight, row.spans, templated=True, ends=row.ends(chat), notes=notes) for row in rows]
 
-    def _plain(self, text: str, weight: float, answers: Sequence[Span] | None) -> Draft:
+    def _plain(self, text: str, weight: float, answers: Sequence[Span] | None) -> TextRow:
         """A text that a chat template wrote already ends its last answer, and needs no second end token."""
         end = self._template.end_of_turn(text, self._settings.template_variables)
         ends = {end: 1} if end and end != self._template.eos else {}
-        return Draft(text, weight, answers, ends=ends, closed=end is not None)
+        return TextRow(text, weight, answers, ends=ends, closed=end is not None)
 
     def _chat(self, shape: Shape, fields: Mapping[str, Any]) -> Chat:
         variables = self._settings.template_variables
@@ -96,7 +96,7 @@ class Encoder:
             return chat_of(fields, [], [*prompt, *completion], variables)
         return chat_of(fields, prompt, completion, variables)
 
-    def encode(self, drafts: Sequence[Draft]) -> Iterator[Callable[[], Row]]:
+    def encode(self, drafts: Sequence[TextRow]) -> Iterator[Callable[[], Row]]:
         """Tokenises them together. Each row is finished by a call of its own, so that a refusal can say where."""
         kinds: dict[tuple[bool, bool], list[int]] = {}
         for index, draft in enumerate(drafts):
@@ -108,7 +108,7 @@ class Encoder:
             found.update(zip(chosen, tokenise(self._tokenizer, texts, *options), strict=True))
         return (functools.partial(self._row, draft, found.pop(index, None)) for index, draft in enumerate(drafts))
 
-    def _row(self, draft: Draft, found: Tokens | None) -> Row:
+    def _row(self, draft: TextRow, found: Tokens | None) -> Row:
         tokens, starts, stops = found or tokenise_long(self._tokenizer, draft.text, *_options(draft))
         end = self._tokenizer.eos_token_id
         ended = not draft.templated and end is not None
@@ -134,6 +134,6 @@ class Encoder:
         return Row(tokens, labels, weights)
 
 
-def _options(draft: Draft) -> tuple[bool, bool]:
+def _options(draft: TextRow) -> tuple[bool, bool]:
     """Whether the tokenizer is to add its special tokens, and whether offsets are needed."""
     return not draft.templated, draft.answers is not None

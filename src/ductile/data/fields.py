@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ductile.data.jsonl import Decimal, parse_json
+from ductile.data.readers.jsonl import Decimal, parse_json
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Shape, Source
 from ductile.errors import some
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from ductile.kernels.cpu import library
+from ductile.kernels.cpu.native import library
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -57,7 +57,7 @@ class ExpertStack:
 
 
 @dataclass(frozen=True, eq=False)
-class Groups:
+class ExpertGroups:
     """The rows that a rank runs, sorted by expert and then by source. A group is one source's rows for one expert.
 
     The tensors are int64, on the rows' device. Rows after the last start chose no expert, and their results are NaN.
@@ -74,7 +74,7 @@ class Groups:
 class ExpertsKernel(Protocol):
     """For one forward and its backward."""
 
-    def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
+    def forward(self, tokens: Tensor, groups: ExpertGroups) -> Tensor:
         """[rows, width]. Keeps the bits: a row's result does not depend on what other groups there are."""
 
     def backward(

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ductile.layout.copy import Fill
-from ductile.models.connections import use_our_connections
-from ductile.models.experts import fill_hash_tables, route_experts
-from ductile.models.kernels import use_our_kernels
-from ductile.models.source import refusing
+from ductile.models.deepseek_v4.connections import use_our_connections
+from ductile.models.description import refusing
+from ductile.models.layers.replace import use_our_kernels
+from ductile.models.moe.experts import fill_hash_tables, route_experts
 from ductile.nn.initial import random_weights
 from ductile.nn.seeds import derive_seed
 from ductile.parallel.kernel_setup import KERNEL_HOOK

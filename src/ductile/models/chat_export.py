@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ductile.checkpoint.diff import ABOUT
-from ductile.models.source import CONFIG, Description, refusing
+from ductile.models.description import CONFIG, Description, refusing
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_CONFIG, _SPECIAL_TOKENS, _TEMPLATE = (

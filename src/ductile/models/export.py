@@ -21,16 +21,16 @@ from ductile.files.location import Location, PathLike, locate
 from ductile.files.writer import TensorWriter
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.piece import Box, Span
-from ductile.models.adapt import Plan
-from ductile.models.adaptation import install, new_parameters
 from ductile.models.build import build_on_meta
 from ductile.models.chat_export import GENERATION_CONFIG, for_chats
-from ductile.models.conversion import Conversion, on_disk_form
-from ductile.models.merge import Merged, base_identity
+from ductile.models.description import CONFIG, INDEX, SINGLE, Description, find_model
+from ductile.models.formats.conversion import Conversion, on_disk_form
+from ductile.models.lora.adapt import Plan
+from ductile.models.lora.adaptation import install, new_parameters
+from ductile.models.lora.merge import Merged, base_identity
+from ductile.models.lora.peft_export import peft_config, peft_targets
+from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
 from ductile.models.open import ADAPTATION, Origin, with_weights
-from ductile.models.peft_export import peft_config, peft_targets
-from ductile.models.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
-from ductile.models.source import CONFIG, INDEX, SINGLE, Description, find_model
 from ductile.nn.projection import adapters_of
 from ductile.state.placement import require_same_names
 

@@ -11,13 +11,13 @@ import torch
 
 from ductile.errors import InputError
 from ductile.layout.copy import Fill
-from ductile.models.adapt import Plan
-from ductile.models.adaptation import Adaptation, Lora, Quantize
 from ductile.models.build import build_on_meta, initial_weights
+from ductile.models.description import Description, find_model, find_weights
+from ductile.models.formats.pretrained import PretrainedWeights
 from ductile.models.limits import require_causal
-from ductile.models.peft_import import PEFT_CONFIG
-from ductile.models.pretrained import PretrainedWeights
-from ductile.models.source import Description, find_model, find_weights
+from ductile.models.lora.adapt import Plan
+from ductile.models.lora.adaptation import Adaptation, Lora, Quantize
+from ductile.models.lora.peft_import import PEFT_CONFIG
 from ductile.state.schema import DType, from_json, to_json
 
 ADAPTATION = "adaptation.json"

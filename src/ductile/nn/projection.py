@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ductile.kernels.nf4 import Words
 from ductile.kernels.projection import Factors, Weight, project
 from ductile.layout.piece import Shape
-from ductile.nn.awq import AwqFormat
-from ductile.nn.nf4 import Nf4Format
+from ductile.nn.quant.awq import AwqFormat
+from ductile.nn.quant.nf4 import Nf4Format
 
-Packing = Nf4Format | AwqFormat
+QuantFormat = Nf4Format | AwqFormat
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Projection:
     bias: str | None = None
     halves: tuple[str, ...] = ()  # the names of a fused gate and up
     interleaved: bool = False  # their outputs alternate
-    packing: Packing | None = None
+    packing: QuantFormat | None = None
     adapters: tuple[Adapter, ...] = ()
     part: tuple[int, int, int] | None = None  # a tensor rank's dim, start and length. Words are gathered whole
 

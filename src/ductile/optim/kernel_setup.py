@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from ductile.kernels.proof import prove
 from ductile.kernels.trials import matmul, state, updates
+from ductile.kernels.trials.proof import prove
 from ductile.parallel.model import ShardedModel
 from ductile.state.options import OptimizerOptions, Role
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ductile.kernels.updates import MomentumPiece, UpdatePiece, apply_updates, move_momentum
 from ductile.layout.piece import Shape
-from ductile.optim.muon_exchange import Batch, Exchange
+from ductile.optim.muon_exchange import Exchange, MatrixBatch
 from ductile.optim.newton_schulz import orthogonalise_all
 from ductile.state.options import Muon, Role
 from ductile.transport.group import Group
@@ -73,7 +73,7 @@ def _kept(parameter: MuonParameter, options: Muon) -> float:
     return 1.0 if parameter.first else 1 - options.dampening
 
 
-def _orthogonalise(incoming: Tensor, batch: Batch, options: Muon) -> None:
+def _orthogonalise(incoming: Tensor, batch: MatrixBatch, options: Muon) -> None:
     """In place."""
     fragments = [incoming[fragment] for fragment in batch.fragments]
     whole = torch.cat(fragments) if len(fragments) > 1 else fragments[0]

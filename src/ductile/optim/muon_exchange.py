@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ductile.layout.piece import Shape
-from ductile.optim.muon_plan import Matrix
+from ductile.optim.muon_plan import MatrixTask
 from ductile.state.options import Role
 
 
 @dataclass(frozen=True)
-class Batch:
+class MatrixBatch:
     """This rank's matrices of one stored shape and role. Their elements are these slices of what it receives."""
 
     shape: Shape
@@ -27,10 +27,10 @@ class Exchange:
     slots: list[tuple[str, slice]]  # of this rank's pieces, in the order that they are sent
     sent: list[int]  # to each rank
     received: list[int]  # from each rank
-    batches: list[Batch]
+    batches: list[MatrixBatch]
 
 
-def exchange_of(matrices: Sequence[Matrix], roles: Mapping[str, Role], rank: int, world: int) -> Exchange:
+def exchange_of(matrices: Sequence[MatrixTask], roles: Mapping[str, Role], rank: int, world: int) -> Exchange:
     matrices = sorted(matrices, key=lambda matrix: matrix.worker)
     slots: list[tuple[str, slice]] = []
     sent, received = [0] * world, [0] * world
@@ -52,7 +52,7 @@ def exchange_of(matrices: Sequence[Matrix], roles: Mapping[str, Role], rank: int
         for holder, length in matrix.parts():
             fragments[matrix.piece.shape[-2:], kind].append(slice(unread[holder], unread[holder] + length))
             unread[holder] += length
-    return Exchange(slots, sent, received, [Batch(*kind, _joined(parts)) for kind, parts in fragments.items()])
+    return Exchange(slots, sent, received, [MatrixBatch(*kind, _joined(parts)) for kind, parts in fragments.items()])
 
 
 def _joined(slices: Sequence[slice]) -> list[slice]:

@@ -12,7 +12,7 @@ GPU_EXCHANGE_ELEMENTS = 1 << 26  # A smaller batch would leave a GPU waiting for
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixTask:
     """Elements [start, stop) of a parameter's flattened boxes, and the rank that orthogonalises them."""
 
     name: str
@@ -35,7 +35,9 @@ class Matrix:
         return slice(first, last)
 
 
-def plan_exchanges(pieces: Sequence[tuple[str, Piece]], world: int, budget: int | None = None) -> list[list[Matrix]]:
+def plan_exchanges(
+    pieces: Sequence[tuple[str, Piece]], world: int, budget: int | None = None
+) -> list[list[MatrixTask]]:
     """Balance the matrices over the ranks, and group them so that no rank sends or receives much more than `budget`."""
     found = []
     for name, piece in pieces:
@@ -63,12 +65,12 @@ def plan_exchanges(pieces: Sequence[tuple[str, Piece]], world: int, budget: int 
     queue = []
     for cost, name, piece, start, stop in found:
         worker = workers[name, start]
-        queue.append((done[worker], Matrix(name, piece, start, stop, worker)))
+        queue.append((done[worker], MatrixTask(name, piece, start, stop, worker)))
         done[worker] += cost
     queue.sort(key=lambda item: item[0])
 
     limit = max([budget or EXCHANGE_ELEMENTS, *(math.prod(piece.shape[-2:]) + world for _, piece in pieces)])
-    exchanges: list[list[Matrix]] = []
+    exchanges: list[list[MatrixTask]] = []
     sent, received = [0] * world, [0] * world
     for _, matrix in queue:
         size, parts = matrix.stop - matrix.start, list(matrix.parts())

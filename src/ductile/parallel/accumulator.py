@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
-from ductile.parallel.bucket import Bucket
+from ductile.parallel.buckets.bucket import Bucket
 from ductile.transport.group import Pending
 
 

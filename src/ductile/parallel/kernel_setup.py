@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from ductile.kernels.proof import identify, prove
 from ductile.kernels.trials import choices, nf4, projection, slices, state
+from ductile.kernels.trials.proof import identify, prove
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
-from ductile.parallel.kernel_runner import expert_trials
+from ductile.parallel.experts.kernel_runner import expert_trials
 from ductile.transport.device import describe, make_current, make_deterministic
 from ductile.transport.group import Group
 

@@ -15,11 +15,11 @@ from ductile.layout.copy import copy_overlap
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Span
 from ductile.nn.projection import adapters_of
-from ductile.parallel.base import buffer_terms, frozen_terms
 from ductile.parallel.buffer_marks import BufferMarks
 from ductile.parallel.calls import Calls
-from ductile.parallel.grid import Groups
-from ductile.parallel.replicas import Replicas
+from ductile.parallel.frozen_hash import buffer_terms, frozen_terms
+from ductile.parallel.groups import RankGroups
+from ductile.parallel.replicas.reducer import Replicas
 from ductile.parallel.round import Round
 from ductile.parallel.unit import COPY_REFUSAL, Unit
 from ductile.state.adapter_record import AdapterRecord, Base, identity_of
@@ -37,7 +37,7 @@ class ShardedModel:
     def __init__(
         self,
         module: nn.Module,
-        groups: Groups,
+        groups: RankGroups,
         units: Mapping[nn.Module, Unit],
         ownership: Ownership,
         *,

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.parallel.accumulator import Accumulator
-from ductile.parallel.bucket import Bucket
+from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.unit import Unit
 from ductile.transport.group import Group, Pending
 

@@ -18,17 +18,18 @@ from ductile.layout.piece import Piece
 from ductile.layout.work import rank_boundaries
 from ductile.nn.experts import Routing
 from ductile.nn.projection import adapters_of, projections_of
-from ductile.parallel.bucket import Bucket
-from ductile.parallel.dispatch import Dispatch
-from ductile.parallel.grid import Groups, count_experts, find_experts
-from ductile.parallel.host_bucket import HostBucket
-from ductile.parallel.keeping import agree_on_keeping
+from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.buckets.host_bucket import HostBucket
+from ductile.parallel.buckets.keeping import agree_on_keeping
+from ductile.parallel.buckets.lone_bucket import LoneBucket
+from ductile.parallel.buckets.owner_bucket import OwnerBucket
+from ductile.parallel.buckets.tensor_buckets import SlicedBucket, WholeBucket
+from ductile.parallel.experts.discovery import count_experts, find_experts
+from ductile.parallel.experts.dispatch import Dispatch
+from ductile.parallel.groups import RankGroups
 from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
-from ductile.parallel.lone_bucket import LoneBucket
 from ductile.parallel.model import ShardedModel
-from ductile.parallel.owner_bucket import OwnerBucket
 from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
-from ductile.parallel.tensor_buckets import SlicedBucket, WholeBucket
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
 from ductile.state.placement import STORAGE_DTYPES, Placement
 from ductile.transport.group import Group
@@ -129,7 +130,7 @@ def shard(
         }
     vote.agreed_on_each()
 
-    groups = Groups(group, grid, ownership)
+    groups = RankGroups(group, grid, ownership)
     built = {}
     sharing: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
     for p in parameters:
@@ -201,7 +202,7 @@ def shard(
     return model
 
 
-def _bucket(same: Sequence[_Parameter], groups: Groups, split: TensorSplit, exact: bool) -> Bucket:
+def _bucket(same: Sequence[_Parameter], groups: RankGroups, split: TensorSplit, exact: bool) -> Bucket:
     placements, first = [p.placement for p in same], same[0]
     if groups.tensor.world == 1 or first.placement.layer is not None:
         parts = placements, first.compute_dtype, groups.data_ranks(first.placement.layer)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ductile.errors import InputError
-from ductile.parallel.bucket import Bucket
-from ductile.parallel.dispatch import Dispatch
+from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.experts.dispatch import Dispatch
 
 _METADATA = {
     "__get__",

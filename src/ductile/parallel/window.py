@@ -13,10 +13,10 @@ from torch import Tensor
 from ductile.errors import InputError, StateError, nearest, require_same
 from ductile.kernels.state import divide
 from ductile.parallel.accumulator import Accumulator
-from ductile.parallel.bucket import Bucket
+from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.buckets.tensor_buckets import require_equal_gradients
 from ductile.parallel.contribution import Contribution, count_and_weight
 from ductile.parallel.model import ShardedModel
-from ductile.parallel.tensor_buckets import require_equal_gradients
 from ductile.state.placement import require_same_placements
 from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_window
 

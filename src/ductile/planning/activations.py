@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ductile.models.attention_interface import NAMES
-from ductile.models.kernels import use_our_kernels
-from ductile.models.matrices import Matrix
+from ductile.models.layers.attention_interface import NAMES
+from ductile.models.layers.replace import use_our_kernels
+from ductile.models.lora.matrices import Matrix
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
 from ductile.parallel.tensor import TensorSplit
-from ductile.training.data_section import Data
+from ductile.recipe.data_keys import Data
 
 
 @dataclass

@@ -9,7 +9,7 @@ from ductile.layout.grid import Grid
 from ductile.layout.owners import Boundaries, Ownership
 from ductile.layout.piece import Piece
 from ductile.layout.work import shared_part, work_shape
-from ductile.parallel.keeping import worth_keeping
+from ductile.parallel.buckets.keeping import worth_keeping
 from ductile.planning.sizes import Bytes, Sizes, UnitSizes
 
 # Python with its libraries, and what glibc's heap loses to holes, as the benchmarks show them. A GPU's figure is of

@@ -11,16 +11,16 @@ from ductile.errors import InputError
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership, choose_owners
 from ductile.models.build import build_on_meta
+from ductile.models.description import Description, find_model, refusing
 from ductile.models.limits import context_length
-from ductile.models.source import Description, find_model, refusing
-from ductile.parallel.keeping import rank_memory
+from ductile.parallel.buckets.keeping import rank_memory
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
 from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure
+from ductile.recipe.keys import Recipe
+from ductile.recipe.ownership import grid_of, resolve_owners
 from ductile.training.datasets import read_data_as_run, with_chat_template
-from ductile.training.ownership import grid_of, resolve_owners
-from ductile.training.recipe import Recipe
 from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 
 from ductile.files.dtypes import PRECISIONS
-from ductile.models.adaptation import install, new_parameters
 from ductile.models.build import build_on_meta
-from ductile.models.matrices import find_matrices
-from ductile.models.source import Description, find_model
+from ductile.models.description import Description, find_model
+from ductile.models.lora.adaptation import install, new_parameters
+from ductile.models.lora.matrices import find_matrices
 from ductile.nn.experts import routing_of
 from ductile.nn.loss import chunk_rows
-from ductile.parallel.grid import count_experts, find_experts
+from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.tensor import plan_split, valid_degrees
 from ductile.parallel.unit import default_units
 from ductile.planning.activations import Kept, OnCpu, OnGpu
+from ductile.recipe.adapters import plan_adapters
+from ductile.recipe.keys import Recipe
+from ductile.recipe.roles import choose_roles
 from ductile.training import machine
-from ductile.training.adapters import plan_adapters
 from ductile.training.job import freeze
-from ductile.training.recipe import Recipe
-from ductile.training.roles import choose_roles
 
 
 @dataclass(frozen=True)

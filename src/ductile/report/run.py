@@ -11,10 +11,10 @@ from ductile.errors import InputError
 from ductile.files.lines import read_lines
 from ductile.files.location import locate
 from ductile.redaction import redact
-from ductile.training.journal import Start, read_objects, read_starts
-from ductile.training.metrics import METRICS
-from ductile.training.run_folder import RECIPE
-from ductile.training.trackers import scalars_of
+from ductile.run.folder import RECIPE
+from ductile.run.journal import Start, read_objects, read_starts
+from ductile.run.metrics import METRICS
+from ductile.training.callbacks.trackers import scalars_of
 
 Points = list[tuple[float, float]]
 

@@ -13,29 +13,29 @@ from typing import Any
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
-from ductile.data.arrow import files_of_dataset
 from ductile.data.cache import Cache, default_folder, open_cache
 from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, mix, packed, prepare
 from ductile.data.encode import Vocabulary
-from ductile.data.locate import DataFile
 from ductile.data.order import Order
+from ductile.data.readers.arrow import files_of_dataset
+from ductile.data.readers.locate import DataFile
+from ductile.data.readers.selection import Selection, refuse_foreign_files, select_files
+from ductile.data.readers.text import read_blocks
 from ductile.data.rows import Rows
-from ductile.data.selection import Selection, refuse_foreign_files, select_files
 from ductile.data.source import LEAST_AUTO_LENGTH, Settings
-from ductile.data.text import read_blocks
 from ductile.errors import DuctileError, InputError, some
 from ductile.models.chat_export import stop_ids
+from ductile.models.description import CONFIG, Description
+from ductile.models.document_probe import require_packable
 from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
-from ductile.models.packing import require_packable
-from ductile.models.source import CONFIG, Description
-from ductile.training.data_section import Source, sources_of
-from ductile.training.journal import EVENTS
-from ductile.training.metrics import METRICS
-from ductile.training.recipe import Recipe
-from ductile.training.recovery import choose_checkpoint
-from ductile.training.resume import About, from_checkpoint
-from ductile.training.run_folder import RECIPE
+from ductile.recipe.data_keys import SourceKeys, sources_of
+from ductile.recipe.keys import Recipe
+from ductile.run.folder import RECIPE
+from ductile.run.journal import EVENTS
+from ductile.run.metrics import METRICS
+from ductile.run.recovery import choose_checkpoint
+from ductile.run.resume import About, from_checkpoint
 
 Watch = Callable[[str], AbstractContextManager[Progress]]
 """Given a label, shows the progress of one job."""
@@ -49,7 +49,7 @@ def unwatched(label: str) -> AbstractContextManager[Progress]:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class MixturePart:
     """A source of a mixture, or all the sources if they have no weights."""
 
     name: str
@@ -83,15 +83,15 @@ class Part:
 class RecipeData:
     recipe: Recipe  # with data.max_length settled
     auto_length: bool
-    train: list[Part]
-    evaluation: list[Part]
+    train: list[MixturePart]
+    evaluation: list[MixturePart]
     remarks: list[str]  # on the data as a whole
 
     def notices(self) -> list[str]:
         return [*self.remarks, *(notice for part in (*self.train, *self.evaluation) for notice in part.notices())]
 
 
-def rows_of(parts: Sequence[Part]) -> Rows:
+def rows_of(parts: Sequence[MixturePart]) -> Rows:
     return mix([part.corpus for part in parts], [part.weight for part in parts])
 
 
@@ -196,7 +196,7 @@ class _Reader:
             remarks.append(f"data.max_length is {length:,}, for the longest row that cannot be split.")
         return RecipeData(self._recipe.model_copy(update={"data": settled}), auto, train, evaluation, remarks)
 
-    def _prepare(self, group: Sequence[Source], settings: Settings, for_evaluation: bool = False) -> Corpus:
+    def _prepare(self, group: Sequence[SourceKeys], settings: Settings, for_evaluation: bool = False) -> Corpus:
         files = self._files.evaluation if for_evaluation else self._files.train
         with self._watch("Tokenising") as progress:
             plain = [replace(one.plain(), for_evaluation=for_evaluation and is_dataset(one.plain())) for one in group]
@@ -210,15 +210,15 @@ class _Reader:
         fits = self._length_for(stretched, self._least) <= length <= self._most
         return fits and (length == self._least or not stretched.summary.splits)
 
-    def _part(self, group: Sequence[Source], corpus: Corpus, length: int) -> Part:
+    def _part(self, group: Sequence[SourceKeys], corpus: Corpus, length: int) -> MixturePart:
         name = ", ".join(source.path for source in group)
         if (table := self._table) and table < (longest := max(corpus.summary.lengths)):
             raise InputError(
                 f"{name} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
             )
-        return Part(name, group[0].weight or 1.0, corpus, length)
+        return MixturePart(name, group[0].weight or 1.0, corpus, length)
 
-    def _refuse_great_loss(self, part: Part) -> None:
+    def _refuse_great_loss(self, part: MixturePart) -> None:
         if part.lost_share > MOST_LOST_SHARE:
             limit = f"{part.max_length:,}" + (", the model's context," if part.max_length == self._context else "")
             raise InputError(
@@ -226,7 +226,7 @@ class _Reader:
                 f"{part.name}. The longest has {part.corpus.summary.longest_unsplit:,} tokens. {LONG_ROW_CHOICES}"
             )
 
-    def _past_the_context(self, parts: Sequence[Part]) -> Iterator[str]:
+    def _past_the_context(self, parts: Sequence[MixturePart]) -> Iterator[str]:
         for part in parts:
             if (longest := part.corpus.summary.longest) > self._most:
                 yield (

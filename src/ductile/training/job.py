@@ -13,19 +13,28 @@ from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import Location, locate
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
-from ductile.models.adaptation import describe
 from ductile.models.build import build_on_meta
-from ductile.models.indexers import Indexers
+from ductile.models.deepseek_v4.indexers import Indexers
+from ductile.models.description import Description, find_model
+from ductile.models.lora.adaptation import describe
+from ductile.models.moe.routers import Routers
 from ductile.models.open import with_weights
-from ductile.models.routers import Routers
-from ductile.models.source import Description, find_model
-from ductile.parallel.grid import count_experts, find_experts
+from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
+from ductile.recipe.adapters import plan_adapters
+from ductile.recipe.cautions import cautions, require_targets
+from ductile.recipe.keys import Recipe
+from ductile.recipe.ownership import describe_ownership, grid_of, resolve_owners
+from ductile.recipe.roles import choose_roles, describe_roles, matching
+from ductile.run.metrics import Metrics
+from ductile.run.recovery import choose_checkpoint
+from ductile.run.resume import About, Position, from_checkpoint, review_changes, review_rounding
+from ductile.run.retention import spare_earlier
+from ductile.run.stages import continue_run, describe_extension, require_steps_left
 from ductile.state.options import Role
 from ductile.training import machine
-from ductile.training.adapters import plan_adapters
-from ductile.training.cautions import cautions, require_targets
+from ductile.training.callbacks.trackers import check_trackers
 from ductile.training.datasets import (
     Watch,
     check_data_exists,
@@ -35,16 +44,7 @@ from ductile.training.datasets import (
     unwatched,
     with_chat_template,
 )
-from ductile.training.metrics import Metrics
 from ductile.training.model_folder import review_model, sample_weights
-from ductile.training.ownership import describe_ownership, grid_of, resolve_owners
-from ductile.training.recipe import Recipe
-from ductile.training.recovery import choose_checkpoint
-from ductile.training.resume import About, Position, from_checkpoint, review_changes, review_rounding
-from ductile.training.retention import spare_earlier
-from ductile.training.roles import choose_roles, describe_roles, matching
-from ductile.training.stages import continue_run, describe_extension, require_steps_left
-from ductile.training.trackers import check_trackers
 
 
 @dataclass(frozen=True)

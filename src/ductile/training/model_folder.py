@@ -10,11 +10,11 @@ from pathlib import Path
 import xxhash
 
 from ductile.errors import some
+from ductile.models.description import CONFIG, Description, refusing
 from ductile.models.open import ADAPTATION
-from ductile.models.source import CONFIG, Description, refusing
+from ductile.recipe.keys import Recipe
+from ductile.run.resume import About
 from ductile.training.datasets import with_chat_template
-from ductile.training.recipe import Recipe
-from ductile.training.resume import About
 
 _SAMPLES, _SAMPLE_BYTES = 256, 256  # of each file
 _NOTES = ("transformers_version", "_name_or_path")  # which saving a model again rewrites

@@ -11,10 +11,10 @@ from ductile.errors import DuctileError, StorageError
 from ductile.files.durable import Location, exists
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
+from ductile.run.folder import RunFolder
 from ductile.state.background import background
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Job
-from ductile.training.reporter import Reporter
-from ductile.training.run_folder import RunFolder
 from ductile.training.watchdog import Guard
 
 

@@ -11,9 +11,9 @@ from ductile.checkpoint.rescue import Rescue
 from ductile.errors import DuctileError
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
+from ductile.run.folder import RunFolder
+from ductile.run.resume import Position, to_extra
 from ductile.training.job import Job
-from ductile.training.resume import Position, to_extra
-from ductile.training.run_folder import RunFolder
 
 # A replica that is whole finishes its update by itself. One that has lost a rank may never.
 _UPDATE_SECONDS = 15

@@ -10,24 +10,24 @@ import torch
 from ductile.checkpoint.load import load
 from ductile.data.order import Microbatch, collate
 from ductile.errors import DuctileError, NonFiniteError, StorageError
-from ductile.kernels.proof import identify
-from ductile.models.causal_lm import CausalLoss
-from ductile.models.indexers import Indexers
-from ductile.models.routers import Routers
+from ductile.kernels.trials.proof import identify
+from ductile.models.deepseek_v4.indexers import Indexers
+from ductile.models.moe.routers import Routers
 from ductile.nn.seeds import seed_microbatch
+from ductile.objectives.causal import CausalLoss
 from ductile.optim.optimizer import Optimizer
-from ductile.parallel.reduction import ReductionFailure
+from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.parallel.shard import shard
 from ductile.parallel.window import Window
+from ductile.run.folder import RunFolder
+from ductile.run.resume import to_extra
+from ductile.run.stall import Stall
 from ductile.state.window_record import Totals
 from ductile.training import machine
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.evaluation import evaluate
 from ductile.training.job import Job, Request
-from ductile.training.reporter import Reporter
-from ductile.training.resume import to_extra
-from ductile.training.run_folder import RunFolder
 from ductile.training.saving import Saver
-from ductile.training.stall import Stall
 from ductile.training.stop import Stop
 from ductile.training.survivor import Survivor
 from ductile.training.watchdog import Guard

@@ -28,7 +28,7 @@ from ductile.transport.group import Group
 from ductile.transport.interface import NoConnection
 from ductile.transport.lifeline import Lifeline
 from ductile.transport.meeting import Meeting
-from ductile.transport.roll_call import NO_STORE, Answer, RollCall, Verdict
+from ductile.transport.roll_call import NO_STORE, Blame, RollCall, RollEntry
 from ductile.transport.stream_waits import a_stream_is_waiting, following_stream
 from ductile.transport.waits import waits, waits_for_ranks
 
@@ -71,7 +71,7 @@ class Watchdog(Guard):
         self._roll_call, self._signals = RollCall(meeting), SignalPipe()
         self._rescue: Callable[[bool], str | None] | None = None
         self._error: Exception | None = None
-        self._verdict: Verdict | None = None
+        self._verdict: Blame | None = None
         self._gpu: tuple[Group, Lifeline] | None = None
         self.outcome: Outcome | None = None
         """Set once the rank knows how it ends, in case leaving its process group hangs."""
@@ -141,18 +141,18 @@ class Watchdog(Guard):
         lost_at = lifeline.lost_at
         return group.has_failed() or (lost_at is not None and time.monotonic() > lost_at + _PARTING_SECONDS)
 
-    def _answer(self) -> Answer:
+    def _answer(self) -> RollEntry:
         rank, error = self._meeting.rank, self._error
         if isinstance(error, NoConnection):
-            return Answer(rank, "failed", f"this error: {error}")
+            return RollEntry(rank, "failed", f"this error: {error}")
         if error is not None and not _is_lost_contact(error):
-            return Answer(rank, "failed", f"{type(error).__name__}: {one_line(error)}"[:300])
+            return RollEntry(rank, "failed", f"{type(error).__name__}: {one_line(error)}"[:300])
         if error is not None or waits_for_ranks() or _stream_is_waiting():
-            return Answer(rank, "waiting")
+            return RollEntry(rank, "waiting")
         if waits():
-            return Answer(rank, "busy", "a kernel that its GPU has not finished")
+            return RollEntry(rank, "busy", "a kernel that its GPU has not finished")
         code = sys._current_frames()[threading.main_thread().ident or 0]
-        return Answer(rank, "busy", f"{code.f_code.co_name} ({Path(code.f_code.co_filename).name}:{code.f_lineno})")
+        return RollEntry(rank, "busy", f"{code.f_code.co_name} ({Path(code.f_code.co_filename).name}:{code.f_lineno})")
 
     def _end(self, deadline: float) -> NoReturn:
         if self.outcome:

@@ -17,20 +17,20 @@ State = Literal["waiting", "busy", "failed"]
 
 
 @dataclass(frozen=True)
-class Answer:
+class RollEntry:
     rank: int
     state: State
     detail: str = ""  # where it is busy, or what went wrong
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Blame:
     whom: str  # the end of a sentence such as "waited 60 s for"
     silent: tuple[int, ...] = ()
     speaker: int | None = None  # the rank that is to tell the user, if the ranks could agree on one
 
 
-NO_STORE = Verdict("the host of rank 0, which does not answer")
+NO_STORE = Blame("the host of rank 0, which does not answer")
 
 
 class RollCall:
@@ -44,30 +44,30 @@ class RollCall:
     def called(self) -> bool:
         return self._store.check([_CALLED])
 
-    def hold(self, mine: Answer) -> Verdict:
+    def hold(self, mine: RollEntry) -> Blame:
         self._store.set(_CALLED, "")
         self._store.append(_ANSWERS, json.dumps([mine.rank, mine.state, mine.detail]) + "\n")
         deadline = time.monotonic() + SECONDS
         while True:
-            answers = [Answer(*json.loads(line)) for line in self._store.get(_ANSWERS).splitlines()]
+            answers = [RollEntry(*json.loads(line)) for line in self._store.get(_ANSWERS).splitlines()]
             if len(answers) >= self._world or time.monotonic() > deadline:
                 return judge(answers, self._world)
             time.sleep(0.2)
 
 
-def judge(answers: list[Answer], world: int) -> Verdict:
+def judge(answers: list[RollEntry], world: int) -> Blame:
     """A rank that is busy is blamed only if none is dead, since any rank may be computing when another dies."""
     answers = sorted(answers, key=lambda answer: answer.rank)
     silent = tuple(sorted(set(range(world)) - {answer.rank for answer in answers}))
     speaker = answers[0].rank
     if silent:
-        return Verdict(f"{_ranks(silent)}, which {'do' if silent[1:] else 'does'} not answer", silent, speaker)
+        return Blame(f"{_ranks(silent)}, which {'do' if silent[1:] else 'does'} not answer", silent, speaker)
     for state, verb in (("failed", "failed with"), ("busy", "is in")):
         if found := [answer for answer in answers if answer.state == state]:
             names = _ranks(tuple(answer.rank for answer in found))
             which = f": rank {found[0].rank}" if found[1:] else ", which"
-            return Verdict(f"{names}{which} {verb} {found[0].detail}", (), speaker)
-    return Verdict("each other: all of them answer, so a connection between them is broken", (), speaker)
+            return Blame(f"{names}{which} {verb} {found[0].detail}", (), speaker)
+    return Blame("each other: all of them answer, so a connection between them is broken", (), speaker)
 
 
 def _ranks(ranks: tuple[int, ...]) -> str:

@@ -7,7 +7,7 @@ from tests.gpu import simulated
 
 simulated.install()  # before transformers imports Triton
 
-from ductile.training.worker import quieten_libraries  # noqa: E402
+from ductile.launch.worker import quieten_libraries  # noqa: E402
 from tests.gpu.launches import ours, peer  # noqa: E402
 from tests.gpu.launches.jobs import RANKS, TOKENS, llama, moe_layer  # noqa: E402
 

@@ -5,16 +5,16 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+from ductile.recipe.parser import read_recipe
+from ductile.run.folder import RunFolder
+from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request, prepare
-from ductile.training.recipe_file import read_recipe
-from ductile.training.reporter import Reporter
-from ductile.training.run_folder import RunFolder
 from ductile.training.stop import Stop
 from ductile.training.trainer import Trainer
 from ductile.training.watchdog import Guard
-from tests import tiny
 from tests.gpu import simulated
 from tests.gpu.launches.jobs import RANKS, TOKENS, VOCABULARY, Measured
+from tests.support import tiny
 
 
 def measure(config, *settings, tokens=TOKENS, skipping=True):

@@ -26,10 +26,10 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 import ductile
 from ductile.transport import device
-from tests import ranks
 from tests.gpu.simulated import kernels, memory, nccl, operators, runtime
 from tests.gpu.simulated.counts import counting
 from tests.gpu.simulated.kernels import only_counting
+from tests.support import ranks
 
 __all__ = ["counting", "first_of", "install", "joined", "only_counting"]
 

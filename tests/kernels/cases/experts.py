@@ -2,7 +2,7 @@
 
 import torch
 
-from ductile.kernels.experts import ExpertStack, Gate, Groups, experts_kernel
+from ductile.kernels.experts import ExpertGroups, ExpertStack, Gate, experts_kernel
 from ductile.kernels.projection import Factors, Weight, project
 from ductile.kernels.routing import count_values, sort_choices
 from tests.kernels.cases.case import Case, drawn, meta
@@ -66,7 +66,7 @@ def run_experts(back_end, experts, width, inner, gate, *, modes, transposed=Fals
     stack = ExpertStack(weight(2 * inner, width), gate, weight(width, inner), torch.bfloat16)
     for sources, adding in modes:
         kernel, starts = back_end(experts_kernel)(stack), meta(experts * sources + 1, dtype=torch.int64)
-        results = kernel.forward(meta(4096, width), Groups(starts, sources, index, index, lambda: index))
+        results = kernel.forward(meta(4096, width), ExpertGroups(starts, sources, index, index, lambda: index))
         gradients = {t: torch.empty_like(t, dtype=torch.float32 if adding else None) for t in trained}
         kernel.backward(results, gradients, adding=adding, idle=())
 

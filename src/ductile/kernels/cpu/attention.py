@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.library import call, integers
+from ductile.kernels.cpu.native.library import call, integers
 
 
 def first_keys(mask: Tensor) -> Tensor | None:

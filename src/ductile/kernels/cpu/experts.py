@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ductile.kernels.cpu.library import call, integers
-from ductile.kernels.cpu.matrices import Matrix
-from ductile.kernels.cpu.products import in_use
-from ductile.kernels.experts import ExpertsKernel, ExpertStack, Gate, Groups
+from ductile.kernels.cpu.native.library import call, integers
+from ductile.kernels.cpu.native.operands import Operand
+from ductile.kernels.cpu.native.products import in_use
+from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack, Gate
 from ductile.kernels.projection import Weight
 
 _TILE_ROWS = 8  # our products compute this many at once, and need no other padding
@@ -29,7 +29,7 @@ def experts_kernel(experts: ExpertStack) -> ExpertsKernel | None:
     return _Kernel((experts.up, experts.down), matrices) if len(matrices) == 2 else None
 
 
-def _matrix(weight: Weight) -> Matrix | None:
+def _matrix(weight: Weight) -> Operand | None:
     adapter, *others = weight.adapters or (None,)
     if weight.bias is not None or others or (adapter and (adapter.outputs is not None or adapter.dropout)):
         return None
@@ -38,7 +38,7 @@ def _matrix(weight: Weight) -> Matrix | None:
     values = weight.words() if weight.values is None else weight.matrix()
     if values is None:
         return None
-    return Matrix(values, adapter.a, adapter.b, adapter.scale) if adapter else Matrix(values)
+    return Operand(values, adapter.a, adapter.b, adapter.scale) if adapter else Operand(values)
 
 
 def _floating(weight: Weight) -> tuple[Tensor | None, ...]:
@@ -47,10 +47,10 @@ def _floating(weight: Weight) -> tuple[Tensor | None, ...]:
 
 
 class _Kernel:
-    def __init__(self, weights: Sequence[Weight], matrices: Sequence[Matrix]) -> None:
+    def __init__(self, weights: Sequence[Weight], matrices: Sequence[Operand]) -> None:
         self._weights, self._matrices = weights, matrices
 
-    def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
+    def forward(self, tokens: Tensor, groups: ExpertGroups) -> Tensor:
         (gate_up, down), count = self._matrices, len(groups.places)
         if count and tokens.shape[1] != gate_up.shape[1]:
             raise RuntimeError(f"tokens of width {tokens.shape[1]} do not fit experts of {gate_up.shape}")

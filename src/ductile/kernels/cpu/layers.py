@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.library import Calls, call, takes
+from ductile.kernels.cpu.native.library import CallQueue, call, takes
 from ductile.kernels.layers import is_plain_rotation
 
 _SUMMED_ROWS = 128  # of a norm's weight gradient, by one thread
@@ -85,7 +85,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _rotated(cos: Tensor, sin: Tensor, inputs: Sequence[Tensor], *, backward: bool) -> tuple[Tensor, ...]:
-    calls, outs = Calls(), []
+    calls, outs = CallQueue(), []
     for x in inputs:
         rows, heads, length, width = x.shape
         strides = length * heads * width, width, heads * width, 1

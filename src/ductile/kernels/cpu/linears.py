@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.library import Calls, takes
-from ductile.kernels.cpu.products import STORE, is_ours, strided
+from ductile.kernels.cpu.native.library import CallQueue, takes
+from ductile.kernels.cpu.native.products import STORE, is_ours, strided
 
 
 def _fits(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -54,7 +54,7 @@ class _Linears(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if any(for_parameters[::2]) else None, *(w if for_x else None for w in weights))
         ctx.given = parameters[::2]
-        calls = Calls()
+        calls = CallQueue()
         outs = tuple(_applied(calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
         calls.run()
         return outs
@@ -63,7 +63,7 @@ class _Linears(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, *d_outs: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, *weights), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        calls, d_x = Calls(), None
+        calls, d_x = CallQueue(), None
         gradients: list[Tensor | None] = [None] * (2 * len(weights))
         for index, d_out in ((index, d.contiguous()) for index, d in enumerate(d_outs) if d is not None):
             if wanted[0]:
@@ -79,7 +79,7 @@ class _Linears(torch.autograd.Function):
 class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *given: Tensor) -> Tensor:
-        calls, x, weights = Calls(), x.contiguous(), [*map(strided, given)]
+        calls, x, weights = CallQueue(), x.contiguous(), [*map(strided, given)]
         gate, up = _applied(calls, x, weights[0]), _applied(calls, x, weights[1])
         gated, width = torch.empty_like(gate), gate.shape[-1]
         calls.add("swiglu", gate, up, width, gated, gate.numel() // width, width)
@@ -94,7 +94,7 @@ class _FeedForward(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (x, gate, up, gated, *weights), (for_x, *wanted), given = ctx.saved_tensors, ctx.needs_input_grad, ctx.given
-        calls, d_out, width = Calls(), d_out.contiguous(), gate.shape[-1]
+        calls, d_out, width = CallQueue(), d_out.contiguous(), gate.shape[-1]
         d_down = _weight_gradient(calls, d_out, gated, given[2]) if wanted[2] else None
         d_gate, d_up = torch.empty_like(gate), _input_gradient(calls, d_out, weights[2])
         calls.add("swiglu_backward", gate, up, width, d_up, d_gate, d_up, gate.numel() // width, width)
@@ -106,7 +106,7 @@ class _FeedForward(torch.autograd.Function):
         return d_x, *gradients, d_down
 
 
-def _applied(calls: Calls, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _applied(calls: CallQueue, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     (outputs, inputs), (by_output, by_input) = weight.shape, weight.stride()
     out, sizes = x.new_empty((*x.shape[:-1], outputs)), (x.numel() // inputs, inputs, outputs)
     added = None if bias is None else bias.contiguous()
@@ -115,7 +115,7 @@ def _applied(calls: Calls, x: Tensor, weight: Tensor, bias: Tensor | None = None
     return out
 
 
-def _input_gradient(calls: Calls, d_out: Tensor, weight: Tensor, so_far: Tensor | None = None) -> Tensor:
+def _input_gradient(calls: CallQueue, d_out: Tensor, weight: Tensor, so_far: Tensor | None = None) -> Tensor:
     (outputs, inputs), (by_output, by_input) = weight.shape, weight.stride()
     d_x = d_out.new_empty((*d_out.shape[:-1], inputs)) if so_far is None else so_far
     operands, sizes = (d_out, outputs, 1, weight, by_output, by_input), (d_out.numel() // outputs, outputs, inputs)
@@ -123,7 +123,7 @@ def _input_gradient(calls: Calls, d_out: Tensor, weight: Tensor, so_far: Tensor 
     return d_x
 
 
-def _weight_gradient(calls: Calls, d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def _weight_gradient(calls: CallQueue, d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     room = (
         None if weight._backward_hooks else vars(weight).get("_room")
     )  # A hook may keep it, and a room is used again.

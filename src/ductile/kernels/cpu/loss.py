@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ductile.kernels.cpu.library import call, takes
+from ductile.kernels.cpu.native.library import call, takes
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, factors: Tensor | None) -> Tensor:

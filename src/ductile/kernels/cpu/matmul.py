@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels import matmul
-from ductile.kernels.cpu import products
+from ductile.kernels.cpu.native import products
 
 _BAND = 192
 

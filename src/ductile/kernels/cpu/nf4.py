@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.cpu import bitsandbytes
-from ductile.kernels.cpu.library import available, call
+from ductile.kernels.cpu.native.library import available, call
 from ductile.kernels.nf4 import codebook
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.library import call, takes
-from ductile.kernels.cpu.matrices import Matrix
-from ductile.kernels.cpu.products import add_product, is_ours, product, strided
+from ductile.kernels.cpu.native.library import call, takes
+from ductile.kernels.cpu.native.operands import Operand
+from ductile.kernels.cpu.native.products import add_product, is_ours, product, strided
 from ductile.kernels.nf4 import Words
 from ductile.kernels.projection import Weight, add_adapters
 
@@ -37,9 +37,9 @@ class Terms:
     sums: Callable[[], Tensor] | None  # takes the matrix's gradient as it is computed, which then never exists whole
     transposed: bool
 
-    def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Matrix:
+    def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Operand:
         weight = (self.words() or self.decode()) if given is None else given
-        return Matrix(weight if isinstance(weight, Words) else strided(weight), a, b, self.scale)
+        return Operand(weight if isinstance(weight, Words) else strided(weight), a, b, self.scale)
 
 
 class AdaptedProduct(torch.autograd.Function):

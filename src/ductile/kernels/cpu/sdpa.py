@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ductile.kernels.cpu.attention import NativeAttention, first_keys
-from ductile.kernels.cpu.products import is_ours
+from ductile.kernels.cpu.native.products import is_ours
 
 _BLOCK = 128
 _bands = WeakTensorKeyDictionary()

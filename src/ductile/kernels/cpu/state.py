@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels import state
-from ductile.kernels.cpu.library import Calls, takes
+from ductile.kernels.cpu.native.library import CallQueue, takes
 
 
 def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
@@ -18,7 +18,7 @@ def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
 
 
 def add_in_order(additions: Sequence[state.Addition]) -> None:
-    calls = Calls()
+    calls = CallQueue()
     for sums, parts in additions:
         if are_flat([sums], parts := [*parts]):
             for first, second in itertools.zip_longest(parts[::2], parts[1::2]):
@@ -29,7 +29,7 @@ def add_in_order(additions: Sequence[state.Addition]) -> None:
 
 
 def sum_squares(pieces: Sequence[Tensor], largest: Tensor) -> Tensor:
-    sums, calls, others = largest.new_zeros(len(pieces), 2, dtype=torch.int64), Calls(), []
+    sums, calls, others = largest.new_zeros(len(pieces), 2, dtype=torch.int64), CallQueue(), []
     for index, (piece, magnitude) in enumerate(zip(pieces, largest.tolist(), strict=True)):
         if 0 < magnitude < math.inf and are_flat([piece]):
             calls.add("sum_squares", piece, piece.numel(), 2.0 ** state.shift_of(magnitude, piece.dtype), sums[index])

@@ -6,7 +6,7 @@ import torch
 from torch.optim.adamw import adamw as torch_adamw
 
 from ductile.kernels import updates
-from ductile.kernels.cpu.library import call
+from ductile.kernels.cpu.native.library import call
 from ductile.kernels.cpu.state import are_flat
 from ductile.kernels.updates import AdamWPiece, AdamWRule, MomentumPiece, UpdatePiece, cautiously, scale
 from ductile.layout.chunks import chunks

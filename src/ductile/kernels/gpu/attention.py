@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ductile.kernels.attention import Band, Options
 from ductile.kernels.autograd import first_order
-from ductile.kernels.gpu.attention_backward import attention_backward, attention_deltas, attention_sinks_backward
-from ductile.kernels.gpu.attention_forward import attention_forward
-from ductile.kernels.gpu.attention_libraries import cudnn_attention, flash_attention_3
-from ductile.kernels.gpu.attention_tiles import STATISTICS_TILE
+from ductile.kernels.gpu.flash.backward import attention_backward, attention_deltas, attention_sinks_backward
+from ductile.kernels.gpu.flash.forward import attention_forward
+from ductile.kernels.gpu.flash.libraries import cudnn_attention, flash_attention_3
+from ductile.kernels.gpu.flash.tiles import STATISTICS_TILE
 from ductile.kernels.gpu.launch import launch, takes
 from ductile.transport.device import is_hopper
 

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ductile.kernels.experts import ExpertsKernel, ExpertStack, Groups
-from ductile.kernels.gpu.expert_rows import dropped, gated, gated_backward
-from ductile.kernels.gpu.grouped import Indexed
-from ductile.kernels.gpu.grouped_gradient import gradient
-from ductile.kernels.gpu.grouped_matmul import matmul
+from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack
+from ductile.kernels.gpu.grouped.forward import matmul
+from ductile.kernels.gpu.grouped.gradient import gradient
+from ductile.kernels.gpu.grouped.rows import dropped, gated, gated_backward
+from ductile.kernels.gpu.grouped.tiling import Indexed
 from ductile.kernels.gpu.launch import FLOATS
 from ductile.kernels.projection import Factors, Weight
 from ductile.transport.device import upload
@@ -35,7 +35,7 @@ class _Kernel:
         self._experts = experts
         self._narrow: dict[Factors, Tensor] = {}
 
-    def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
+    def forward(self, tokens: Tensor, groups: ExpertGroups) -> Tensor:
         up, down, count = self._experts.up, self._experts.down, len(groups.places)
         self._groups, self._tokens = groups, Indexed(tokens.contiguous(), groups.tokens)
         results = tokens.new_empty(count, tokens.shape[1])
@@ -136,7 +136,7 @@ def _part(outputs: Tensor, adapter: Factors) -> Tensor:
     return outputs if adapter.outputs is None else outputs[:, adapter.outputs]
 
 
-def _stops(groups: Groups, idle: Collection[int]) -> Tensor | None:
+def _stops(groups: ExpertGroups, idle: Collection[int]) -> Tensor | None:
     """An idle source's groups end where they start, so that its rows are never read: they may hold NaN."""
     if not idle:
         return None

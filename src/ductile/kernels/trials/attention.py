@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.attention import Band, Options, attention, cudnn_attention, flash_attention_3
-from ductile.kernels.gpu import attention_libraries as libraries
+from ductile.kernels.gpu.flash import libraries
 from ductile.kernels.trials.trial import (
     Trial,
     drawn,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.experts import ExpertStack, Gate, Groups, experts_kernel
+from ductile.kernels.experts import ExpertGroups, ExpertStack, Gate, experts_kernel
 from ductile.kernels.projection import Factors, Weight
 from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_close, require_same_bits
 
@@ -97,7 +97,7 @@ class _Rows:
             raise Mismatch("it declined its trial's tensors")
         starts = torch.searchsorted(self.groups, torch.arange(len(_COUNTS) * sources + 1, device="cpu")).to(device)
         places, numbers = torch.arange(len(self.groups), device=device).flip(0), self.numbers.to(device)
-        results = kernel.forward(self.tokens, Groups(starts, sources, numbers % _TOKENS, places, lambda: numbers))
+        results = kernel.forward(self.tokens, ExpertGroups(starts, sources, numbers % _TOKENS, places, lambda: numbers))
         by_weight = dict(zip(trained, gradients, strict=True))
         return [results.flip(0), kernel.backward(self.d_results.flip(0), by_weight, adding=adding, idle=idle).flip(0)]
 

@@ -1,0 +1,1 @@
+"""From the messages of a chat to rows, through a chat template."""

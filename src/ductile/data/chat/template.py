@@ -1,0 +1,117 @@
+"""A model's chat template and the tokens that end its answers. Nothing here remembers a row."""
+
+import datetime
+import functools
+import inspect
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ductile.data.chat.messages import FORMAT_KEYS, Message
+from ductile.data.chat.reasoning import Tags, tags_of
+from ductile.data.source import SetupError, one_line
+
+# Keeps the bits: some templates write today's date, and a run may be resumed tomorrow.
+DATE = datetime.datetime(2025, 1, 1)
+_DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGhHIjklmMpRSTuUVwWxXyYzZ"]
+_RANDOM = re.compile(r"\|\s*random\s*(\(\s*\)\s*)?[-|)}%~+]|\blipsum\(")
+TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{1,40}\]")
+
+
+class TemplateError(ValueError):
+    """The template itself raised."""
+
+
+@dataclass(frozen=True)
+class Jinja:
+    """One template's source, and what can be read from it."""
+
+    source: str
+    words: frozenset[str]
+    tags: re.Pattern[str]  # those that it names, and so may look for in a message
+    reasoning: Tags | None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=8)
+    def of(source: str) -> "Jinja":
+        if _RANDOM.search(source):
+            raise SetupError("the model's chat template draws at random. Set data.chat_template to one that does not")
+        reasoning = tags_of(source)
+        tags = {*TAG.findall(source), *((reasoning.opening, reasoning.closing) if reasoning else ())}
+        named = "|".join(map(re.escape, sorted(tags, key=lambda tag: (-len(tag), tag)))) or "(?!)"
+        return Jinja(_dated(source), frozenset(re.findall(r"\w+", source)), re.compile(f"({named})"), reasoning)
+
+
+class Template:
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos: str = tokenizer.eos_token or ""
+        stops = [self.eos, *tokenizer.convert_ids_to_tokens(sorted(stop_ids))]
+        self.stops: tuple[str, ...] = tuple(token for token in dict.fromkeys(stops) if token)
+        added = sorted(tokenizer.added_tokens_decoder.values(), key=lambda token: -len(token.content))
+        self._added: tuple[str, ...] = tuple(token.content for token in added if token.content.strip())
+        self._special: tuple[str, ...] = tuple(token.content for token in added if token.special)
+        self._options = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
+
+    def jinja(self, tools: Sequence[Any] | None) -> Jinja:
+        if not self._tokenizer.chat_template:
+            raise SetupError(
+                "this row is a chat, and the model has no chat template. Use the model's instruction-tuned version, "
+                "or set data.chat_template to a Jinja file"
+            )
+        return Jinja.of(self._tokenizer.get_chat_template(None, tools))
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None, variables: Mapping[str, Any], ask: bool
+    ) -> str:
+        jinja = self.jinja(tools)
+        for name in sorted(self._options.intersection(variables)):
+            raise SetupError(f"`{name}` cannot be a template variable: it is an argument of apply_chat_template")
+        # Any other key is the user's own note on a message, unless the template knows it.
+        given = [{k: v for k, v in message.items() if k in FORMAT_KEYS or k in jinja.words} for message in messages]
+        try:
+            return self._tokenizer.apply_chat_template(
+                given, tools, chat_template=jinja.source, add_generation_prompt=ask, tokenize=False, **variables
+            )
+        except Exception as error:  # a template may raise anything
+            raise TemplateError(f"the model's chat template refuses it: {one_line(error)}") from None
+
+    def closing_token(self, after: str, jinja: Jinja) -> str | None:
+        """The token that ends an answer, given the text that follows the content of a chat's last one."""
+        last = self.last_token(after)
+        # Unless the last token only ends the whole chat, or is of a generation prompt that is always written.
+        if last and last not in self.stops and "add_generation_prompt" in jinja.words:
+            return last
+        after = after.lstrip()
+        return next((token for token in self._added if after.startswith(token)), None)
+
+    def last_token(self, text: str) -> str | None:
+        """The special token that `text` ends with, white space aside."""
+        text = text.rstrip()
+        return next(token for token in self._special if text.endswith(token)) if text.endswith(self._special) else None
+
+    def end_of_turn(self, text: str, variables: Mapping[str, Any]) -> str | None:
+        """The token that ends `text`, if it is one that ends an answer. Such a text was written by a template."""
+        if (token := self.last_token(text[-256:])) is None or token in self.stops:
+            return token
+        trial = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "~7~"}]
+        try:
+            after = self.render(trial, None, variables, ask=False).rpartition("~7~")[2]
+        except ValueError:
+            return None
+        return token if token == self.closing_token(after, self.jinja(None)) else None
+
+
+def _dated(source: str) -> str:
+    """Hides transformers' `strftime_now` behind a macro that gives a fixed date in any format."""
+    if "strftime_now" not in source:
+        return source
+    values = json.dumps([[directive, DATE.strftime(directive)] for directive in _DIRECTIVES])
+    return (
+        "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set date = namespace(text=part) %}"
+        f"{{% for directive, value in {values} %}}"
+        "{% set date.text = date.text.replace(directive, value) %}{% endfor %}"
+        "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n" + source
+    )

@@ -1,0 +1,169 @@
+"""Reading CSV and TSV. Every cell is its text: nothing is taken for a number, a date or a null."""
+
+import collections
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ductile.data.fields import spelled
+from ductile.data.readers.text import split_lines
+from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Skip, refusal, reject
+from ductile.errors import InputError
+
+HEADER_WITHIN_LINES = 20
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x00"  # which no text holds
+_NAME = re.compile(r"[^\W\d][\w :.-]{0,39}")  # what a column is likely to be called
+_LONGEST_HEADER = 4096
+_QUOTING = 'Put the cell in quotes, and write each " inside it twice'
+
+
+class Cells(dict[str, str]):
+    """A table's row, in which a list can only be text."""
+
+
+def is_table(name: str, start: str, is_header: Callable[[Sequence[str]], bool], utf16: bool) -> bool:
+    """For a file that is named as plain text, as Excel's tab-separated formats are. What may be either is refused."""
+    lines = [line for line in start[:_LONGEST_HEADER].split("\n")[:HEADER_WITHIN_LINES] if line.strip()]
+
+    def heads(line: str, mark: str) -> bool:
+        names = _names(line, mark)
+        return len(names) > 1 and f"{mark} " not in line and is_header(names) and _are_names(names)
+
+    if len(lines) < 2:
+        return False
+    if heads(lines[0], "\t"):
+        return True
+    if (
+        any(heads(lines[0], mark) for mark in _DELIMITERS)
+        or any(heads(line, "\t") for line in lines)
+        or (utf16 and (is_header([lines[0]]) or all("\t" in line.strip() for line in lines[:2])))
+    ):
+        raise InputError(f"{name} is named as plain text, and begins as a table. Set its `format` to csv or text")
+    return False
+
+
+def read_table(
+    name: str,
+    blocks: Iterable[str],
+    delimiter: str | None,
+    is_header: Callable[[Sequence[str]], bool],
+    note: Callable[[str], None],
+    skip: Skip | None = None,
+) -> Iterator[Record]:
+    """The header is the first line that names a shape's columns, and its delimiter is the file's. Tables that were
+    joined repeat it, each in its own order."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = split_lines(name, blocks)
+    head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
+    if not "".join(head).strip():
+        return
+    above, header, delimiter = _find_header(name, head, delimiter, is_header)
+    if any(line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=") for line in head[:above]):
+        note("lines above the header are not read")
+    # A header such as `a, b` says that the space after a delimiter is no part of the cell.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    columns = _columns(name, f"line {above + 1}", _names(head[above], delimiter))
+    titles = {*head[:above], f"sep={delimiter}\n"}
+    size, first, last = 0, above + 2, above + 1  # of the current row: its characters, and its lines
+
+    def measured() -> Iterator[str]:
+        nonlocal size, last
+        for line in itertools.chain(head[above + 1 :], lines):
+            if (last := last + 1) == first:
+                line = line.lstrip("\ufeff\x1a")  # what is left where one file ended and another began
+                line = "\n" if line in titles else line
+            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+                raise refusal(name, f"line {first}", f"{TOO_LARGE}, or a quote is never closed")
+            yield line
+
+    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        size, first = 0, last + 1
+        place = f"line {first}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = "a quote is never closed" if "end of data" in str(error) else "there is text after a closing quote"
+            # Where the cell has taken in further lines, nothing says which of them were rows.
+            reject(name, place, f"{cause}. {_QUOTING}", skip if last == first else None)
+            continue
+        if not any(map(str.strip, cells)):
+            continue
+        if size <= _LONGEST_HEADER and _is_next_header(name, place, cells, columns, is_header):
+            columns = _columns(name, place, [cell.strip() for cell in cells])
+        elif len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
+            cause = f"it has {len(cells)} cells, and the header has {len(columns)}"
+            reject(name, place, f"{cause}. A cell that holds {delimiter!r} or a line end needs quotes", skip)
+        else:
+            yield place, Cells((column, cell) for column, cell in zip(columns, cells, strict=False) if column)
+
+
+def _columns(name: str, place: str, names: list[str]) -> list[str]:
+    """Up to the last that has a name."""
+    for repeated in (column for column, count in collections.Counter(names).items() if column and count > 1):
+        raise refusal(name, place, f"two columns are named `{repeated:.40}`")
+    return names[: max(index for index, column in enumerate(names) if column) + 1]
+
+
+def _is_next_header(
+    name: str, place: str, cells: list[str], columns: list[str], is_header: Callable[[Sequence[str]], bool]
+) -> bool:
+    """Whether a row has the header's names again. One that may head a table of other columns is refused."""
+    names, known = ({*map(spelled, filter(str.strip, each))} for each in (cells, columns))
+    if names == known:
+        return True
+    if len(cells) == 1 and "\n" not in cells[0] and ", " not in cells[0]:  # the next table may have another delimiter
+        cells = max((_names(cells[0], mark) for mark in _DELIMITERS), key=len)
+    elif len(names & known) > 1 and is_header(cells):
+        return True
+    if len(cells) > 1 and _are_names(cells) and is_header(cells):
+        cause = "it may be a row, or the header of another table, with other columns or another delimiter"
+        raise refusal(name, place, f"{cause}. Keep each table in a file of its own; or, if it is a row, use JSON")
+    return False
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in cells if cell.strip())
+
+
+def _find_header(
+    name: str, head: Sequence[str], delimiter: str | None, is_header: Callable[[Sequence[str]], bool]
+) -> tuple[int, list[str], str]:
+    found = []
+    for above, line in enumerate(head):
+        # With one column there is no delimiter, and spreadsheets then quote only their own.
+        candidates = delimiter or [*(mark for mark in _DELIMITERS if mark in line), _NO_DELIMITER]
+        marks = sorted(candidates, key=lambda mark: -line.count(mark))
+        if mark := next((mark for mark in marks if is_header(_names(line, mark))), None):
+            found.append((above, mark))
+    if found:
+        above, mark = found[0]
+        if len(found) > 1 and _filled(head[above], mark) == 1 and not "".join(head[above + 1 : found[1][0]]).strip():
+            above, mark = max(found[:2], key=lambda each: _filled(head[each[0]], each[1]))  # a title such as "Text"
+        cells = _filled(head[above], mark)
+        # A title's commas have spaces after them.
+        if cells > 1 and any(_filled(line, mark) == cells and f"{mark} " not in line for line in head[:above]):
+            raise refusal(
+                name,
+                f"line {above + 1}",
+                "it may be the header, or a row below one. Map the columns with the source's `columns`",
+            )
+        return above, next(csv.reader([head[above]], delimiter=mark)), mark
+    first = next(line for line in head if line.strip()).strip()
+    raise InputError(
+        f"{name}: none of the first {HEADER_WITHIN_LINES} lines is a header with known columns, such as `text`, or "
+        f"`prompt` and `completion`. It begins {first!r:.80}. Map its columns with the source's `columns`"
+    )
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _filled(line: str, delimiter: str) -> int:
+    return sum(map(bool, _names(line, delimiter)))

@@ -1,0 +1,71 @@
+"""Matrix products, by our kernel where that is the faster one, and otherwise by torch."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ductile.kernels import matmul
+from ductile.kernels.cpu.native.library import available, call, takes
+
+STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
+_MAX_THREADS = 4  # the kernel divides its work in a simple way
+_has_amx = functools.cache(torch.cpu._is_amx_tile_supported)  # torch's products use it, and are then far faster
+
+
+def is_ours(*operands: Tensor) -> bool:
+    """Keeps the bits: this follows from the dtype, the CPU and the thread count, and from nothing about the layout."""
+    return takes(*operands) and in_use()
+
+
+def in_use() -> bool:
+    return not _has_amx() and torch.get_num_threads() <= _MAX_THREADS and available()
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    added: Tensor | None = None,
+    *,
+    beta: float = 1.0,
+    alpha: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """alpha x left right + beta x added, outside autograd. `out` may be `added`."""
+    if is_ours(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
+        out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
+        return _run(left, right, out, STORE, added, alpha, beta)
+    return matmul.product.plain(left, right, added, beta=beta, alpha=alpha, out=out)
+
+
+def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
+    """`product`, for operands that are ours and a result that is symmetric. Only half of it is computed."""
+    return _run(left, right, left.new_empty(len(left), len(left)), _SYMMETRIC, added, alpha, beta)
+
+
+def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
+    """`sums += product(left, right)`. Keeps the bits: it is rounded before it is added, as if it had travelled."""
+    if is_ours(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
+        _run(left, right, sums, ADD_ROUNDED, None, 1.0, 0.0)
+    else:
+        sums.add_(product(left, right))
+
+
+def strided(matrix: Tensor) -> Tensor:
+    """With a stride of 1, as the kernels need."""
+    return matrix if 1 in matrix.stride() else matrix.contiguous()
+
+
+def _run(
+    left: Tensor, right: Tensor, out: Tensor, mode: int, added: Tensor | None, alpha: float, beta: float
+) -> Tensor:
+    (rows, depth), (other_depth, columns) = left.shape, right.shape
+    if depth != other_depth or out.shape != (rows, columns):
+        raise RuntimeError(f"{tuple(left.shape)} times {tuple(right.shape)} cannot give {tuple(out.shape)}")
+    left, right = strided(left), strided(right)
+    if added is not None:
+        added = added.expand(rows, columns)
+        added = added if added.stride(1) == 1 else added.contiguous()
+    result = out, out.stride(0), mode, added, 0 if added is None else added.stride(0)
+    call("product", left, *left.stride(), right, *right.stride(), rows, depth, columns, *result, alpha, beta)
+    return out

@@ -1,0 +1,160 @@
+"""The grouped matmul: each expert's rows times its matrix.
+
+Keeps the bits: a tile follows from the model's widths alone, and every sum runs in one order, with no split. So a
+row's result depends only on that row. How many rows each expert has is read on the device, so the host never waits.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ductile.kernels.experts import ExpertGroups
+from ductile.kernels.gpu.grouped.tiling import Indexed, below, cast, pick, row_at, tile_side
+from ductile.kernels.gpu.launch import launch
+
+_BAND = 8  # row tiles that run side by side, so that they find their expert's matrix in the L2 cache
+_short_of_memory = False
+
+
+def matmul(
+    out: Indexed,
+    x: Indexed,
+    stack: Tensor,
+    groups: ExpertGroups,
+    *,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    added: Tensor | None = None,
+) -> Tensor:
+    """out = scale x (x stack' + narrow B') + bias + added, rounded once. `x` is cast to the dtype of the stack.
+
+    `stack` is [experts, outputs, inputs], `low_rank` is narrow and B, and `added` lies like `out` would with no index.
+    """
+    (experts, outputs, inputs), count = stack.shape, len(groups.places)
+    narrow, b = low_rank or (None, None)
+    if stack.dtype == torch.float32:
+        tile = 64, tile_side(outputs, 64), tile_side(inputs, 16)
+    else:  # as is usual on Hopper. A second tile of fp32 values leaves registers for half of it only
+        tile = 128, tile_side(outputs, 256 if added is None else 128), tile_side(inputs, 64)
+    # Each expert may end in a short tile, and so may the rows that chose none. Programs that are left over do nothing.
+    row_tiles = min(count, count // tile[0] + experts + 1)
+    tensors = out.values, x.values, stack, bias, narrow, b, added
+    _pipelined(
+        lambda stages: launch(
+            _grouped_matmul,
+            (row_tiles * triton.cdiv(outputs, tile[1]),),
+            *tensors,
+            *(out.index, x.index, groups.starts, count, experts, groups.sources, scale),
+            *(None if tensor is None else tensor.stride() for tensor in tensors),
+            *(outputs, inputs, 0 if b is None else b.shape[2], *tile, tile_side(1 if b is None else b.shape[2], 32)),
+            *(max(256, triton.next_power_of_2(experts + 1)), _BAND),
+            num_warps=8 if tile[1] > 64 else 4,
+            num_stages=stages,
+        )
+    )
+    return out.values
+
+
+def _pipelined(start: Callable[[int], None]) -> None:
+    """With four stages where shared memory holds them, as on an A100 or an H100. Stages change no bit."""
+    global _short_of_memory
+    try:
+        start(3 if _short_of_memory else 4)
+    except triton.OutOfResources:
+        _short_of_memory = True
+        start(3)
+
+
+@triton.jit(do_not_specialize=["count", "experts", "sources"])
+def _grouped_matmul(
+    out,
+    x,
+    stack,
+    bias,
+    narrow,
+    b,
+    added,
+    out_index,
+    x_index,
+    starts,
+    count,
+    experts,
+    sources,
+    scale,
+    OUT: tl.constexpr,  # each tensor's strides
+    X: tl.constexpr,
+    STACK: tl.constexpr,
+    BIAS: tl.constexpr,
+    NARROW: tl.constexpr,
+    B: tl.constexpr,
+    ADDED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RANK_DEPTH: tl.constexpr,
+    SLOTS: tl.constexpr,  # more than there are experts
+    BAND: tl.constexpr,
+):
+    across: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
+    band, inside = tl.program_id(0) // (BAND * across), tl.program_id(0) % (BAND * across)
+    tiles = tl.minimum(tl.num_programs(0) // across - band * BAND, BAND)
+    owner, start, stop = _row_tile(band * BAND + inside % tiles, starts, count, experts, sources, HEIGHT, SLOTS)
+    if start >= stop:
+        return
+    expert = tl.minimum(owner, experts - 1).to(tl.int64)
+    live = start + tl.arange(0, HEIGHT) < stop
+    rows = tl.minimum(start + tl.arange(0, HEIGHT), stop - 1).to(tl.int64)  # so that no load needs a mask for them
+    columns = (inside // tiles * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
+    wanted = below(columns, OUTPUTS, WIDTH)
+
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    x_rows = x + row_at(x_index, rows, live) * X[0]
+    if narrow is not None:
+        b_rows = b + expert * B[0] + columns * B[1]
+        total = _add_product(total, narrow + rows * NARROW[0], b_rows, wanted, NARROW[1], B[2], RANK, RANK_DEPTH)
+    stack_rows = stack + expert * STACK[0] + columns * STACK[1]
+    total = _add_product(total, x_rows, stack_rows, wanted, X[1], STACK[2], INPUTS, DEPTH)
+    total *= tl.where(owner < experts, scale, float("nan"))
+    if bias is not None:
+        total += tl.load(bias + expert * BIAS[0] + columns * BIAS[1], wanted, 0.0).to(tl.float32)[None, :]
+    mask = live[:, None] & wanted[None, :]
+    if added is not None:
+        total += tl.load(added + rows[:, None] * ADDED[0] + columns[None, :] * ADDED[1], mask, 0.0)
+    at = out + row_at(out_index, rows, live)[:, None] * OUT[0] + columns[None, :] * OUT[1]
+    tl.store(at, total.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def _row_tile(tile, starts, count, experts, sources, HEIGHT: tl.constexpr, SLOTS: tl.constexpr):
+    """A tile's expert, its first row, and the end of that expert's rows. An expert's sources share tiles."""
+    slots = tl.arange(0, SLOTS)
+    firsts = tl.load(starts + slots * sources, slots <= experts, count).to(tl.int32)
+    lasts = tl.load(starts + (slots + 1) * sources, slots < experts, count).to(tl.int32)
+    tiles = (lasts - firsts + HEIGHT - 1) // HEIGHT
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    mine = (within >= 0) & (within < tiles)
+    return pick(mine, slots), pick(mine, firsts + within * HEIGHT), pick(mine, lasts)
+
+
+@triton.jit
+def _add_product(
+    total, left, right, wanted, LEFT: tl.constexpr, RIGHT: tl.constexpr, LENGTH: tl.constexpr, DEPTH: tl.constexpr
+):
+    """`left` and `right` point at lines of that length, with those strides."""
+    steps = tl.arange(0, DEPTH)
+    lefts, rights = left[:, None] + steps[None, :] * LEFT, right[None, :] + steps[:, None] * RIGHT
+    for first in range(0, LENGTH, DEPTH):
+        inside = below(first + steps, LENGTH, DEPTH)
+        ours = tl.load(lefts, inside[None, :], 0.0)
+        theirs = tl.load(rights, inside[:, None] & wanted[None, :], 0.0)
+        total = tl.dot(cast(ours, theirs.dtype), theirs, total, input_precision="ieee")
+        lefts += DEPTH * LEFT
+        rights += DEPTH * RIGHT
+    return total

@@ -1,0 +1,144 @@
+"""The gradient of a grouped matmul's matrices.
+
+Keeps the bits: a group's rows are summed in steps of one length from its first row on, so its product does not depend
+on where they lie. Each product is rounded, and then written, or added to the sums in the order of the sources.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ductile.kernels.experts import ExpertGroups
+from ductile.kernels.gpu.grouped.tiling import Indexed, below, cast, pick, row_at, tile_side
+from ductile.kernels.gpu.launch import launch
+
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+
+def gradient(
+    out: Tensor,
+    left: Indexed,
+    right: Indexed,
+    groups: ExpertGroups,
+    stops: Tensor | None,
+    dtype: torch.dtype,
+    adding: bool,
+) -> None:
+    """Write or add each group's left' right to its expert's matrix in `out`. Operands and product are in `dtype`.
+
+    `stops` has the end of each group, if some are to be left out: those end where they start.
+    """
+    if out.shape[1] < min(64, out.shape[2]):  # Hopper's matmul instruction needs 64 on the left.
+        out, left, right = out.mT, right, left
+    (experts, height, width), full = out.shape, dtype == torch.float32
+    tile = (64, tile_side(width, 64), 16) if full else (max(64, tile_side(height, 128)), tile_side(width, 128), 64)
+    several = groups.sources > 1 and (stops is not None or not groups.merged)
+    assert adding or not several
+    launch(
+        _grouped_gradient,
+        (experts * triton.cdiv(height, tile[0]) * triton.cdiv(width, tile[1]),),
+        *(out, left.values, right.values, left.index, right.index),
+        *(groups.starts, groups.starts[1:] if stops is None else stops, groups.sources),
+        *(out.stride(), left.values.stride(), right.values.stride(), height, width, *tile),
+        *(_TYPES[dtype], adding, max(32, triton.next_power_of_2(groups.sources)) if several else 0),
+        num_warps=8 if min(tile[:2]) > 64 else 4,
+        # An index is loaded ahead of its rows, which takes stages and no more buffers for the rows.
+        num_stages=3 if left.index is None and right.index is None else 5,
+    )
+
+
+@triton.jit(do_not_specialize=["sources"], do_not_specialize_on_alignment=["starts", "stops"])
+def _grouped_gradient(
+    out,
+    left,
+    right,
+    left_index,
+    right_index,
+    starts,
+    stops,
+    sources,
+    OUT: tl.constexpr,  # each tensor's strides
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    LEFTS: tl.constexpr,
+    RIGHTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ADDING: tl.constexpr,
+    SLOTS: tl.constexpr,  # at least as many as there are sources, or 0 if an expert has one product
+):
+    """The sums are read and written once. With one product they are read last, so that two programs fit an SM."""
+    across: tl.constexpr = (RIGHTS + WIDTH - 1) // WIDTH
+    tiles: tl.constexpr = (LEFTS + HEIGHT - 1) // HEIGHT * across
+    expert, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    top, side = tile // across * HEIGHT, tile % across * WIDTH
+    lefts, rights = top + tl.arange(0, HEIGHT), side + tl.arange(0, WIDTH)
+    is_left, is_right = below(lefts, LEFTS, HEIGHT)[:, None], below(rights, RIGHTS, WIDTH)[None, :]
+    if SLOTS:
+        slots = tl.arange(0, SLOTS)
+        firsts = tl.load(starts + expert * sources + slots, slots < sources, 0).to(tl.int32)
+        lasts = tl.load(stops + expert * sources + slots, slots < sources, 0).to(tl.int32)
+        lengths = (lasts - firsts + DEPTH - 1) // DEPTH
+        before = tl.cumsum(lengths, 0) - lengths
+        steps = tl.sum(lengths)
+    else:
+        first = tl.load(starts + expert * sources).to(tl.int32)
+        stop = tl.load(stops + expert * sources + sources - 1).to(tl.int32)
+        steps = (stop - first + DEPTH - 1) // DEPTH
+    if ADDING:  # noqa: SIM102  (one is decided as it compiles, and the other as it runs)
+        if steps == 0:
+            return
+    out += expert.to(tl.int64) * OUT[0] + top.to(tl.int64) * OUT[1] + side.to(tl.int64) * OUT[2]
+    if SLOTS:
+        total = tl.load(_tile_at(out, HEIGHT, WIDTH, OUT), is_left & is_right)
+
+    # One loop runs through all sources, so that the loads for a group overlap the end of the group before it.
+    part = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for step in range(steps):
+        if SLOTS:
+            mine = (step >= before) & (step < before + lengths)
+            start, end = pick(mine, firsts + (step - before) * DEPTH), pick(mine, lasts)
+        else:
+            start, end = first + step * DEPTH, stop
+        live = tl.arange(0, DEPTH) < end - start
+        left_at = left + lefts[:, None] * LEFT[1] + _offsets(left_index, start, live, LEFT[0], DEPTH)[None, :]
+        right_at = right + rights[None, :] * RIGHT[1] + _offsets(right_index, start, live, RIGHT[0], DEPTH)[:, None]
+        ours, theirs = tl.load(left_at, is_left & live[None, :], 0.0), tl.load(right_at, live[:, None] & is_right, 0.0)
+        part = tl.dot(cast(ours, DTYPE), cast(theirs, DTYPE), part, input_precision="ieee")
+        if SLOTS:  # noqa: SIM102
+            if start + DEPTH >= end:
+                total = _add_rounded(total, part, DTYPE)
+                # This is zero. A plain zero would be moved out of the branch, to where the matmul is still in flight.
+                part = tl.where(end < 0, part, 0.0)
+
+    # Half a tile at a time takes fewer registers.
+    result = total if SLOTS else part.to(DTYPE)
+    halves = tl.split(tl.permute(tl.reshape(result, (HEIGHT, 2, WIDTH // 2)), (0, 2, 1)))
+    for half in tl.static_range(2):
+        at = _tile_at(out + half * (WIDTH // 2) * OUT[2], HEIGHT, WIDTH // 2, OUT)
+        mask = is_left & below(side + half * (WIDTH // 2) + tl.arange(0, WIDTH // 2), RIGHTS, WIDTH)[None, :]
+        if ADDING and not SLOTS:
+            tl.store(at, _add_rounded(tl.load(at, mask), halves[half], DTYPE), mask)
+        else:
+            tl.store(at, halves[half], mask)
+
+
+@triton.jit
+def _offsets(index, start, live, STRIDE: tl.constexpr, DEPTH: tl.constexpr):
+    if index is not None:
+        return row_at(index + start, tl.arange(0, DEPTH), live) * STRIDE
+    else:
+        return start.to(tl.int64) * STRIDE + tl.arange(0, DEPTH) * STRIDE
+
+
+@triton.jit
+def _add_rounded(total, part, DTYPE: tl.constexpr):
+    return total + part.to(DTYPE).to(tl.float32).to(total.dtype)
+
+
+@triton.jit
+def _tile_at(corner, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDES: tl.constexpr):
+    return corner + tl.arange(0, HEIGHT)[:, None] * STRIDES[1] + tl.arange(0, WIDTH)[None, :] * STRIDES[2]

@@ -1,0 +1,70 @@
+"""Running trials, and agreeing among the ranks on which GPU kernels to use."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+import xxhash
+
+from ductile.kernels.choice import trusted
+from ductile.kernels.cpu.native import library
+from ductile.kernels.trials.trial import Mismatch, Trial
+from ductile.transport.device import without_autocast
+from ductile.transport.group import Group
+
+
+def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
+    """Collective. Trust each kernel that passes all its trials on all ranks. Gives each kernel's fault, or None."""
+    if group.device.type == "cpu":
+        return {}
+    mine = [(trial.kernel, _fault(trial, group.device)) for trial in dict.fromkeys(trials)]
+    faults: dict[str, str | None] = {}
+    everyones = group.gather(mine)
+    common = set.intersection(*({kernel for kernel, _ in theirs} for theirs in everyones))
+    for theirs in everyones:
+        for kernel, fault in theirs:
+            missing = None if kernel in common else f"only some ranks have {kernel}"
+            faults[kernel] = faults.get(kernel) or fault or missing
+    failed = {kernel: fault for kernel, fault in faults.items() if fault}
+    trusted[group.device.type] = (trusted.get(group.device.type, set()) | faults.keys()) - failed.keys()
+    if failed and group.rank == 0:
+        logging.getLogger("ductile").warning(
+            "All ranks use torch's slower operations in place of the GPU kernels for %s: %s.",
+            ", ".join(failed),
+            next(iter(failed.values())),
+        )
+    return faults
+
+
+def identify(device: torch.device, faults: Mapping[str, str | None]) -> str:
+    """The kernels that a run's bits depend on, given what `prove` found."""
+    if device.type == "cpu":
+        return library.kernels_in_use()
+    return f"ductile {_gpu_digest()} ({', '.join(sorted(kernel for kernel, fault in faults.items() if not fault))})"
+
+
+def lacks_a_compiler() -> bool:
+    """Whether that alone keeps the kernels from this CPU."""
+    return torch.cpu._is_avx512_bf16_supported() and os.environ.get("CC") != "false" and not library.available()
+
+
+@functools.cache
+def _gpu_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].joinpath("gpu").rglob("*.py"))
+    return xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in sources))
+
+
+@functools.cache
+def _fault(trial: Trial, device: torch.device) -> str | None:
+    try:
+        with torch.inference_mode(False), torch.device("cpu"), without_autocast(device):  # whatever the caller has set
+            trial.run(device, *trial.settings)
+    except Mismatch as mismatch:
+        return f"{trial.kernel} failed its trial, as {mismatch}"
+    except Exception as error:  # Triton is missing, has no compiler, or cannot build this for this GPU.
+        last_line = str(error).strip().rpartition("\n")[2][:200]
+        return f"{trial.kernel} could not run ({type(error).__name__}: {last_line})"
+    return None

@@ -1,0 +1,1 @@
+"""Starting, watching and restarting the ranks of a job."""

@@ -1,0 +1,71 @@
+"""Joining the other ranks under a watchdog."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+
+from ductile.errors import DuctileError, RankError
+from ductile.parallel.replicas.reduction import ReductionFailure
+from ductile.training.outcome import Outcome
+from ductile.training.watchdog import Guard, Watchdog
+from ductile.transport.group import Group
+from ductile.transport.meeting import Meeting, meet
+from ductile.transport.nccl import leave_failures_to_caller
+from ductile.transport.process import join
+
+# The backend's own timeouts come later than the watchdog's, which can say who was waited for. Imports can be slow.
+_BACKEND_MARGIN_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The settings of a `Watchdog`."""
+
+    timeout: float
+    grace: float
+    leave: Callable[[Outcome], NoReturn]
+    note: Callable[[str], None]
+
+    def meet(self) -> Meeting | None:
+        return meet(timedelta(seconds=self.timeout + _BACKEND_MARGIN_SECONDS))
+
+    @contextmanager
+    def join(self, meeting: Meeting | None, device: torch.device, *, exact: bool) -> Iterator[tuple[Group, Guard]]:
+        """A fault of the machines ends the process, through `leave`. Without `exact`, a GPU may use any kernel."""
+        deterministic = exact or device.type == "cpu"
+        if meeting is None:
+            with join(None, device, deterministic=deterministic) as group:
+                yield group, Guard()
+            return
+        leave_failures_to_caller(self.timeout + self.grace + _BACKEND_MARGIN_SECONDS)
+        watchdog = Watchdog(meeting, timeout=self.timeout, grace=self.grace, leave=self.leave, note=self.note)
+        with (
+            closing(watchdog),
+            _handing_faults_to(watchdog),
+            join(meeting, device, deterministic=deterministic) as group,
+            _handing_faults_to(watchdog),
+            watchdog.watching_gpu(group),
+            _handing_faults_to(watchdog),
+        ):
+            yield group, watchdog
+
+
+def outcome_of(error: DuctileError) -> Outcome:
+    return Outcome(error.exit_code, str(error), retry=isinstance(error, RankError | ReductionFailure))
+
+
+@contextmanager
+def _handing_faults_to(watchdog: Watchdog) -> Iterator[None]:
+    """Also inside the process group, since to leave one that has lost a rank may take for ever."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, DuctileError) and not isinstance(error, RankError):
+            watchdog.outcome = outcome_of(error)
+        else:
+            watchdog.fail(error)
+        raise

@@ -1,0 +1,211 @@
+"""One rank's part in `ductile train`."""
+
+import gc
+import itertools
+import math
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+import transformers
+import xxhash
+
+from ductile.errors import DamagedError, DuctileError
+from ductile.kernels.trials.proof import lacks_a_compiler
+from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, wait_as_spare
+from ductile.launch.watched import Watch, outcome_of
+from ductile.layout.owners import describe_owners
+from ductile.nn.projection import projections_of
+from ductile.run.folder import RunFolder
+from ductile.run.journal import note_start
+from ductile.run.resume import flat_keys
+from ductile.training import machine
+from ductile.training.callbacks.reporter import Reporter
+from ductile.training.callbacks.trackers import with_trackers
+from ductile.training.job import Job, Request, prepare
+from ductile.training.outcome import Outcome
+from ductile.training.signals import noting_signals
+from ductile.training.stop import Stop
+from ductile.training.trainer import Trainer
+from ductile.training.watchdog import Guard
+from ductile.transport.group import Group
+from ductile.transport.process import own_device
+
+
+def quieten_libraries() -> None:
+    """Their advice is for people who call them directly, and every rank would repeat it."""
+    transformers.logging.set_verbosity_error()
+
+
+def work(
+    request: Request,
+    make_reporter: Callable[[], Reporter],
+    leave: Callable[[Outcome], NoReturn],
+    note: Callable[[str], None] = lambda word: None,
+) -> Outcome:
+    """Join the ranks, if there are any, and train. Only rank 0 reports.
+
+    `leave` and `note` are for the watchdog.
+    """
+    quieten_libraries()
+    first = os.environ.get("RANK", "0") == "0"
+    reporter = make_reporter() if first else Reporter()
+    spares, watch = None, Watch(request.timeout, request.grace, leave, note)
+    try:
+        device = own_device(request.recipe.device)
+        meeting = watch.meet()
+        if meeting and request.elastic:
+            fit = fit_layout(request.recipe.layout, meeting.world)
+            if meeting.rank >= fit.ranks:
+                return wait_as_spare(meeting)
+            spares = meeting if first and fit.ranks < meeting.world else None
+            meeting = replace(meeting, world=fit.ranks)
+            request = replace(request, recipe=request.recipe.model_copy(update={"layout": fit.layout}))
+            if fit.notice:
+                reporter.say(fit.notice)
+            if advice := advice_on_launcher():
+                reporter.warn(advice)
+        reporter = with_trackers(reporter, request.recipe) if first else reporter
+        with watch.join(meeting, device, exact=request.recipe.exact) as (group, guard):
+            signal = train(request, group, reporter, guard)
+        outcome = Outcome(128 + signal if signal else 0)
+    except DuctileError as error:
+        outcome = outcome_of(error)
+    finally:
+        reporter.close()
+    if spares:
+        dismiss_spares(spares, outcome)
+    return outcome
+
+
+def train(request: Request, group: Group, reporter: Reporter, guard: Guard | None = None) -> int:
+    """Collective. Returns the signal that stopped the run, or 0."""
+    _agree(group, flat_keys(request.recipe) | {"--stop-after-microbatches": request.microbatches})
+    with RunFolder(request.recipe.output, job=group.gather(uuid.uuid4().hex)[0]) as folder:
+        _claim(folder, request, group, reporter)
+        trainer = _resume(request, group, folder, reporter, guard or Guard())
+        job = trainer.job
+        if job.finished:
+            reporter.say(finished_line(job))
+            return 0
+        with noting_signals() as signals:
+            with trainer.guard.timing(), group.together():
+                if group.rank == 0:
+                    if earlier := folder.begin(job.recipe, job.position.step, job.damaged):
+                        reporter.say(f"Earlier steps left no checkpoint here. Their metrics are kept in {earlier}.")
+                    _note_start(job, group, trainer.window.totals.microbatches)
+            if job.recipe.checkpoint.background:
+                _ = group.background  # while the launcher, which holds the store, is sure to be alive
+            _introduce(job, trainer, group, reporter)
+            trainer.run(request, stop := Stop(group, signals, request.deadline))
+        if trainer.position.step >= job.about.steps and not trainer.unevaluated:
+            reporter.say(f"Finished {job.about.steps} steps.")
+        else:
+            reporter.say(f"Stopped {_where(trainer)}. Run the same command to go on, on any number of ranks.")
+        return stop.signal
+
+
+def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter) -> None:
+    """Collective. After an elastic restart, a host that was cut off holds the lock until its own watchdog acts."""
+    deadline = time.monotonic() + (request.timeout + request.grace if request.elastic else 0)
+    for tries in itertools.count():
+        with group.together() as vote:
+            if group.rank == 0:
+                vote.value = folder.try_to_claim(patient=request.elastic or request.counted_from is not None)
+                if not vote.value and time.monotonic() >= deadline:
+                    raise folder.in_use()
+        if vote.values[0]:
+            return
+        if not tries:
+            reporter.say(f"Waiting for the job that is using {folder.path} to end.")
+        time.sleep(1)
+
+
+def _resume(request: Request, group: Group, folder: RunFolder, reporter: Reporter, guard: Guard) -> Trainer:
+    """Collective. With the state of the newest checkpoint that is whole, if there is any."""
+    damaged: dict[str, str] = {}
+    while True:
+        with group.together():
+            job = prepare(request, group.world, group.device, reporter.watch, damaged)
+        _agree(group, _findings(job))
+        torch.set_num_threads(int(job.recipe.threads))
+        trainer = Trainer(job, group, folder, reporter, guard)
+        try:
+            trainer.load()
+        except DamagedError as error:
+            damaged = job.damaged | {str(job.checkpoint): str(error)}
+        else:
+            for problem in job.damaged.values():
+                reporter.warn(f"{problem}. That checkpoint is skipped, and kept")
+            return trainer
+        del job, trainer  # The older checkpoint may be of another recipe, so all is built again.
+        gc.collect()
+
+
+def _note_start(job: Job, group: Group, microbatches: int) -> None:
+    layout: dict[str, int | str] = {"ranks": group.world, "device": group.device.type}
+    layout |= {key: size for key in ("tensor", "replicas") if (size := getattr(job.recipe.layout, key)) > 1}
+    if job.ownership.degree > 1:
+        layout["expert owners"] = describe_owners(job.ownership.layers)
+    note_start(job.recipe.output, job.position.step, microbatches, job.checkpoint is not None, layout)
+
+
+def finished_line(job: Job) -> str:
+    length = "epochs" if job.recipe.epochs else "steps"
+    return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `{length}` to train on."
+
+
+def _findings(job: Job) -> dict[str, Any]:
+    """What each rank found on its own host."""
+    return {
+        "precision": job.recipe.precision,
+        "threads": job.recipe.threads,
+        "the model's config": xxhash.xxh3_64_hexdigest(job.description.files["config.json"]),
+        "the training data": job.about.data,
+        "the evaluation data": job.evaluation and job.evaluation.fingerprint,
+        "the position to start from": repr(job.position),
+        "whether the run is finished": job.finished,
+    }
+
+
+def _agree(group: Group, facts: dict[str, Any]) -> None:
+    """Collective. Names the first fact that differs. The facts themselves travel only if one does."""
+    if len(set(group.gather(xxhash.xxh3_64_hexdigest(repr(facts).encode())))) > 1:
+        with group.together(facts) as vote:
+            pass
+        vote.agreed_on_each()
+
+
+def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:
+    recipe = job.recipe
+    values = sum(math.prod(p.piece.shape) for p in trainer.model.placements.values() if p.dtype.is_floating_point)
+    values += sum(math.prod(p.shape) for m in job.module.modules() for p in projections_of(m).values() if p.packing)
+    ranks = f"{group.world} {group.device.type.upper()} rank{'s' if group.world > 1 else ''}"
+    reporter.say(
+        f"{recipe.model}: {values:,} parameters in {recipe.precision} on {ranks}; "
+        f"{job.order.rows:,} rows, {recipe.batch.step_rows} a step, {job.about.steps} steps."
+    )
+    reporter.kernels(trainer.model.kernels)
+    for notice in job.notices:
+        reporter.say(notice)
+    used = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(recipe.threads)
+    if group.device.type == "cpu" and not job.checkpoint and used * 2 <= machine.cores():
+        reporter.say(f"This uses {used} of {machine.cores()} cores. More ranks or `threads` would be faster.")
+    if group.device.type == "cpu" and recipe.precision == "bf16" and lacks_a_compiler():
+        reporter.say("Ductile's CPU kernels could not be compiled, so this runs slower. They need `cc`, with OpenMP.")
+    if group.device.type == "cpu" and machine.emulates(recipe.precision):
+        reporter.say(f"This CPU has no {recipe.precision} products, so steps take several times as long as in fp32.")
+    if group.device.type != "cpu" and "attention" not in trainer.model.kernels:
+        reporter.say("Ductile's attention kernel does not serve this model, so the model's own code runs.")
+    if job.checkpoint:
+        reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
+    reporter.progress(job.position.step, job.about.steps)
+
+
+def _where(trainer: Trainer) -> str:
+    step, microbatches = trainer.position.step, trainer.window.totals.microbatches
+    return f"inside step {step + 1}, after microbatch {microbatches}" if microbatches else f"after step {step}"

@@ -1,0 +1,172 @@
+"""A model's files, from a folder or from the Hugging Face Hub."""
+
+import fnmatch
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+
+from ductile.checkpoint.manifest import is_attachment_name
+from ductile.errors import InputError
+from ductile.models.formats.unread import ONLY_SUPPORTED
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+_MODELOPT = "hf_quant_config.json"  # NVIDIA's exports may say only here that they are quantised
+
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model*",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_DESCRIPTION = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    *_VOCABULARIES,
+)
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """transformers and the Hub reject bad input with errors of any class, and several lines. Keep the cause."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())[:400] or type(error).__name__
+        raise InputError(f"{what}: {cause}") from error
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of a model but its weights: its config and tokenizer files. Checkpoints carry them, and so stand alone."""
+
+    origin: str
+    files: Mapping[str, bytes]
+
+    @staticmethod
+    def read(origin: str, folder: Path) -> "Description":
+        paths = sorted({path for pattern in _DESCRIPTION for path in folder.glob(pattern) if path.is_file()})
+        names = filter(is_attachment_name, (path.relative_to(folder).as_posix() for path in paths))  # no editor backups
+        with refusing(f"the model {origin} cannot be read"):
+            return Description(origin, {name: (folder / name).read_bytes() for name in names})
+
+    def config(self) -> Any:
+        """Of the floating model, however its weights are stored."""
+        if CONFIG not in self.files:
+            raise InputError(f"{self.origin} has no {CONFIG}, so it is not a transformers model")
+        with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
+            fields = json.loads(self.files[CONFIG])
+            if "auto_map" in fields and fields.get("model_type") not in transformers.CONFIG_MAPPING:
+                raise InputError(f"the model {self.origin} needs remote code, which Ductile does not run")
+            with Description(self.origin, {CONFIG: self.files[CONFIG]})._folder() as folder:
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.quantization()
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"the model {self.origin} is a {config.model_type}, which is no causal language model")
+        return config
+
+    def quantization(self) -> Mapping[str, Any]:
+        """The config's `quantization_config`, which is empty for a floating model. Other formats are refused."""
+        with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
+            fields = json.loads(self.files[CONFIG])
+            settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
+            if settings and (name := _unsupported_format(settings)):
+                raise InputError(f"the model {self.origin} is quantised as {name}. {ONLY_SUPPORTED}")
+        return settings or {}
+
+    def tokenizer(self) -> Any:
+        if not any(fnmatch.filter(self.files, pattern) for pattern in _VOCABULARIES):
+            raise InputError(f"the model {self.origin} has no tokenizer, so its data needs `input_ids`, not `text`")
+        with refusing(f"the tokenizer of {self.origin} cannot be loaded"), self._folder() as folder:
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    @contextmanager
+    def _folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in self.files.items():
+                (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+            yield Path(folder)
+
+
+def _unsupported_format(settings: Mapping[str, Any]) -> str | None:
+    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed format")
+    if method == "bitsandbytes":
+        kind = settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "int8"
+        return None if kind == "nf4" else f"bitsandbytes' {kind}"
+    if method != "awq":
+        return str(method)
+    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    if settings.get("backend") == "llm-awq" or not settings.get("zero_point", True):
+        return "AWQ " + ("for llm-awq" if settings.get("zero_point", True) else "without zero points")
+    return None if (bits, layout) == (4, "gemm") else f"{bits}-bit AWQ in the {layout} layout"
+
+
+def find_model(model: str) -> Path:
+    """A folder with the model's config and tokenizer. A Hub name is downloaded without its weights."""
+    return find_folder(model, "model", [*_DESCRIPTION, INDEX, _MODELOPT])
+
+
+def find_folder(name: str, what: str, patterns: list[str]) -> Path:
+    """A local folder, or those files of a Hub repository."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise InputError(f"the {what} {name} is a file. Give the folder that holds its {patterns[0]}")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"the {what} folder {name} does not exist")
+    return _download(name, patterns, None, what)
+
+
+def find_weights(model: str, folder: Path) -> list[Path]:
+    """The safetensors files of a folder that `find_model` gave, downloaded if need be."""
+    if (folder / _MODELOPT).is_file():
+        with refusing(f"{folder / _MODELOPT} cannot be used"):
+            fields = json.loads((folder / _MODELOPT).read_bytes())
+            if kind := fields.get("quantization", fields).get("quant_algo"):
+                raise InputError(f"the model {model} is quantised as {kind}, says its {_MODELOPT}. {ONLY_SUPPORTED}")
+    names = [SINGLE]
+    if not (folder / SINGLE).exists() and (folder / INDEX).exists():
+        with refusing(f"{folder / INDEX} cannot be used"):
+            names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+            if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+                raise ValueError(f"{outside[0]} is outside the model's folder")
+    if not Path(model).expanduser().is_dir() and not all((folder / name).exists() for name in names):
+        folder = _download(model, names, revision=folder.name)
+    if names == [SINGLE] and not (folder / SINGLE).exists():
+        raise InputError(
+            f"the model {model} has no safetensors weights, and pickled weights are never read. "
+            "Convert them, or set `init: random`"
+        )
+    return [folder / name for name in names]
+
+
+def _download(model: str, patterns: list[str], revision: str | None, what: str = "model") -> Path:
+    with refusing(f"the {what} {model} is not a folder, and cannot be had from huggingface.co"):
+        shown = revision is not None and sys.stderr.isatty()  # only weights take long enough for a progress bar
+        with nullcontext() if shown else huggingface_hub.utils.disable_progress_bars():
+            return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))

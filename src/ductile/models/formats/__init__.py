@@ -1,0 +1,1 @@
+"""Reading published weights, in the forms that they are stored in."""

@@ -1,0 +1,1 @@
+"""Running a transformers model's layers through our kernels."""

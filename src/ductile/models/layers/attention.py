@@ -1,0 +1,29 @@
+"""Giving a transformers model our attention on a GPU, if that is shown to compute what its own does."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.kernels.attention import attend
+from ductile.kernels.trials.attention import trials
+from ductile.kernels.trials.trial import Trial
+from ductile.models.layers.attention_interface import AttentionCall, install
+
+
+def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
+    """Gives the trials of the kernels that it will use. A model that fails the probe is left as it is."""
+    from ductile.models.layers.attention_probe import (
+        probe,  # It builds a model, and the module that does so imports this.
+    )
+
+    if (verdict := probe(model)) is None:
+        return []
+    install(model, functools.partial(_serve, exact), verdict.reads_positions)
+    return [trial for heads in verdict.heads for trial in trials(heads, device, dtype, exact)]
+
+
+def _serve(exact: bool, request: AttentionCall) -> Tensor | None:
+    options = request.options(exact)
+    return None if options is None else attend(*request.inputs, request.sinks, request.band, options)

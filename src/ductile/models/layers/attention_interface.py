@@ -1,0 +1,214 @@
+"""Our attention, as an implementation that is registered with transformers.
+
+A hook on the model marks each plain call: one with token ids, perhaps positions, and no mask or cache. The mark is a
+padding mask that hides nothing. With it, transformers does not look for documents in the positions, which would cost
+a host sync. Our mask function sees the mark, and gives the layers a `Band` in place of a dense mask. In any other call
+the model's own mask and attention functions run.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import masking_utils
+
+from ductile.kernels.attention import Band, Options
+from ductile.transport.device import upload
+
+NAMES = {"sdpa": "ductile_sdpa", "eager": "ductile_eager"}
+"""The implementations that ours stands in for, and its name in a config when it does."""
+
+_MARK, _ON_HOST = "_ductile_call", "_ductile_on_host"
+# Keyword arguments that a model passes on to its attention function, where they mean nothing.
+_PASSED_ON = {
+    *("position_ids", "use_cache", "return_dict", "labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),
+    *("output_hidden_states", "output_router_logits"),
+}
+
+Serve = Callable[["AttentionCall"], Tensor | None]
+"""Computes attention, or gives None to leave that to the model's own function."""
+
+
+@dataclass(eq=False)
+class _Call:
+    positions: Tensor | None
+    serve: Serve
+    seen: bool = False  # by our mask function
+
+
+@dataclass(frozen=True, eq=False)
+class _BandMask:
+    """It is no tensor, so that a model that reads or alters its mask fails, and does not compute something else."""
+
+    band: Band
+    serve: Serve
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionCall:
+    """A layer's call of its attention function."""
+
+    own: str  # the implementation that the model had
+    module: nn.Module
+    inputs: tuple[Tensor, Tensor, Tensor]
+    band: Band
+    keywords: dict[str, Any]
+
+    @property
+    def sinks(self) -> Tensor | None:
+        return self.keywords.get("s_aux")
+
+    def options(self, exact: bool) -> Options | None:
+        """None if it asks for anything that our attention does not compute."""
+        (query, key, value), given = self.inputs, self.keywords
+        # The band has the window, and sdpa and eager too take it from the mask alone.
+        unknown = _given(given) - _PASSED_ON - {"scaling", "softcap", "dropout", "s_aux", "sliding_window", "is_causal"}
+        causal = getattr(self.module, "is_causal", True) and given.get("is_causal") is not False
+        if unknown or not causal or not query.ndim == key.ndim == value.ndim == 4:
+            return None
+        (rows, heads, length, width), key_heads = query.shape, key.shape[1]
+        fits = key.shape == (rows, key_heads, length, width) and value.shape[:3] == key.shape[:3]
+        fits &= heads % key_heads == 0 and self.band.limits.shape[:2] == (rows, length)
+        fits &= self.sinks is None or self.sinks.shape == (heads,)
+        scale = width**-0.5 if given.get("scaling") is None else given["scaling"]
+        if not fits or isinstance(scale, Tensor):
+            return None
+        return Options(float(scale), given.get("softcap"), given.get("dropout") or 0.0, exact)
+
+    def by_own_function(self) -> Any:
+        query, everything = self.inputs[0], slice(None)
+        mask = self.band.mask(everything, everything)
+        if self.own == "eager":
+            mask = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+        return _own_attention(self.own, self.module)(self.module, *self.inputs, mask, **self.keywords)
+
+
+def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHandle]:
+    """`reads_positions` says whether the model's own masks keep documents apart where their positions start again."""
+    for own, name in NAMES.items():
+        transformers.AttentionInterface.register(name, functools.partial(_attention, own))
+        transformers.AttentionMaskInterface.register(name, functools.partial(_mask, own))
+    # Image and audio towers have configs of other types. The public setter would change those too.
+    kinds = type(model.config), type(model.config.get_text_config())
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if isinstance(config, kinds) and config._attn_implementation in NAMES:
+            config._attn_implementation_internal = NAMES[config._attn_implementation]
+    return [
+        model.register_forward_pre_hook(functools.partial(_mark, serve, reads_positions), with_kwargs=True),
+        model.register_forward_hook(_require_mark_seen, with_kwargs=True),
+    ]
+
+
+def upload_positions(positions: Tensor, device: torch.device) -> Tensor:
+    """The result remembers its source, so that the host can count the documents without waiting for the device."""
+    uploaded = upload(positions, device)
+    if uploaded is not positions:
+        setattr(uploaded, _ON_HOST, positions)
+    return uploaded
+
+
+def _given(keywords: dict[str, Any]) -> set[str]:
+    return {name for name, value in keywords.items() if value is not None and value is not False}
+
+
+def _mark(serve: Serve, reads_positions: bool, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tokens = next((t for t in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None), None)
+    if tokens is None or len(args) > 1 or _given(kwargs) - _PASSED_ON - {"input_ids", "inputs_embeds"}:
+        return None
+    configs = model.config, model.config.get_text_config()
+    caches = kwargs.get("use_cache")
+    if caches or (caches is None and any(getattr(config, "use_cache", False) for config in configs)):
+        return None
+    if kwargs.get("is_causal") is False or any(config.output_attentions for config in configs):
+        return None
+    if torch.compiler.is_compiling() or (not tokens.is_meta and torch.is_autocast_enabled(tokens.device.type)):
+        return None
+    positions, shape = kwargs.get("position_ids"), tokens.shape[:2]
+    if tokens.ndim < 2 or (positions is not None and positions.shape not in (shape, (1, shape[1]))):
+        return None
+    mask = torch.ones(shape, dtype=torch.bool, device=tokens.device)
+    setattr(mask, _MARK, _Call(getattr(positions, _ON_HOST, positions) if reads_positions else None, serve))
+    return args, {**kwargs, "attention_mask": mask}
+
+
+def _require_mark_seen(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """A copy of the padding mask has no mark. With it, transformers would let documents see each other."""
+    call = getattr(kwargs.get("attention_mask"), _MARK, None)
+    if call is not None and call.positions is not None and not call.seen:
+        raise RuntimeError("a hook or a wrapper replaced the attention mask that keeps this row's documents apart")
+
+
+def _mask(own: str, **given: Any) -> Any:
+    padding: Any = given.get("attention_mask")
+    if (call := getattr(padding, _MARK, None)) is None:
+        return transformers.AttentionMaskInterface()[own](**given)
+    (rows, length), call.seen = padding.shape, True
+    sizes = [given[name] for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
+    pattern = _pattern(given["mask_function"])
+    if sizes != [rows, length, length, 0, 0] or pattern is None:
+        raise RuntimeError("this model's attention mask is not a causal band, though it was when it was sharded")
+    starts = _starts(call.positions, length, pattern.get("chunk_size"))
+    starts = None if starts is None else starts.expand(rows, length)
+    return _BandMask(
+        Band.of(rows, length, padding.device, starts=starts, window=pattern.get("sliding_window")), call.serve
+    )
+
+
+def _pattern(function: Any) -> dict[str, Any] | None:
+    """The window or the chunk of a causal mask function that transformers made, by its code. None for any other."""
+    if function is masking_utils.causal_mask_function:
+        return {}
+    if getattr(function, "__code__", None) is not masking_utils.and_masks().__code__:
+        return None
+    overlay, *rest = _closure(function)["mask_functions"]
+    known = masking_utils.sliding_window_overlay(1).__code__, masking_utils.chunked_overlay(1, None).__code__
+    if rest != [masking_utils.causal_mask_function] or not any(getattr(overlay, "__code__", 0) is c for c in known):
+        return None
+    return _closure(overlay)
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def _starts(positions: Tensor | None, length: int, chunk: int | None) -> Tensor | None:
+    """Where a document or a chunk starts."""
+    if positions is None:
+        return None if chunk is None else torch.arange(length, device="cpu")[None] % chunk == 0
+    starts = positions.diff(prepend=positions[:, :1] - 1) != 1
+    if chunk is None:
+        return starts
+    places = torch.arange(length, device=positions.device)
+    if hasattr(masking_utils, "remap_positions_for_packed_sequence"):  # Newer versions count chunks in each document.
+        places = torch.where(starts.any(), positions, places)
+    return starts | (places % chunk == 0)
+
+
+def _attention(
+    own: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *args: Any,
+    **keywords: Any,
+) -> Any:
+    if args or not isinstance(attention_mask, _BandMask):
+        return _own_attention(own, module)(module, query, key, value, attention_mask, *args, **keywords)
+    request = AttentionCall(own, module, (query, key, value), attention_mask.band, keywords)
+    out = attention_mask.serve(request)
+    return request.by_own_function() if out is None else (out, None)
+
+
+def _own_attention(own: str, module: nn.Module) -> Callable[..., Any]:
+    if own == "eager":  # Each model has one of its own, beside its attention's class.
+        return inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
+    return transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS[own]

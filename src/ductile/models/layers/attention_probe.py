@@ -1,0 +1,128 @@
+"""Whether our attention computes what a transformers model's own does.
+
+No config field says so: a model may add biases, overlay its mask, or pick keys by an index. So a copy runs each kind of
+its layers on the CPU, on made-up weights, with its own attention and then with ours.
+"""
+
+import copy
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ductile.kernels.attention import attention
+from ductile.kernels.trials.attention import Heads
+from ductile.models.document_probe import made_up_copy, output_of, packed_sample, probing
+from ductile.models.layers.attention_interface import NAMES, AttentionCall, install
+from ductile.nn.experts import routing_of
+
+_SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34}  # They must be shorter than the sample to show.
+# Feed-forwards only cost time, and so do the states and the chunks of a Mamba layer's scan.
+_SHRUNK |= dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_intermediate_size"], 16)
+_SHRUNK |= dict.fromkeys(["mamba_d_state", "ssm_state_size", "state_size", "mamba_chunk_size", "chunk_size"], 8)
+_WIDTHS = "hidden_size", "num_attention_heads", "num_key_value_heads"
+_PADDED_LENGTH = 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    heads: tuple[Heads, ...]  # each kind that the model has
+    reads_positions: bool  # whether its masks keep documents apart
+
+
+_verdicts: dict[object, Verdict | None] = {}
+
+
+def probe(model: Any) -> Verdict | None:
+    """None if the model must keep its own attention."""
+    own = model.config.get_text_config()._attn_implementation
+    if own not in (*NAMES, *NAMES.values()):
+        return None
+    key = type(model), own, model.config.to_json_string()
+    if key not in _verdicts:
+        with probing():
+            _verdicts[key] = _try(model)
+    return _verdicts[key]
+
+
+def _try(original: Any) -> Verdict | None:
+    for narrow in (True, False):  # Other sizes of a config may have to agree with those that a narrow copy changes.
+        try:
+            model = _small_copy(original, narrow)
+            calls = _calls(model)
+            expected = [output_of(model, **call) for call in calls]
+        except Exception:
+            continue
+        with suppress(Exception):
+            return _compare(model, calls, expected)
+        break
+    return None
+
+
+def _small_copy(original: Any, narrow: bool) -> Any:
+    """A narrow one has as few as two key heads, each with as many query heads as before and of the same width."""
+    config = copy.deepcopy(original.config)
+    own = {ours: theirs for theirs, ours in NAMES.items()}  # The config may be shared with a model that has ours.
+    for part in (config, text := config.get_text_config()):
+        part._attn_implementation_internal = own.get(part._attn_implementation, part._attn_implementation)
+    vars(text).update({name: min(n, size) for name, size in _SHRUNK.items() if type(n := vars(text).get(name)) is int})
+    if narrow:
+        sizes = {name: getattr(text, name) for name in _WIDTHS if hasattr(text, name)}
+        common, fewest = math.gcd(*sizes.values()), min(sizes.values())
+        divisor = max((d for d in range(2, fewest // 2 + 1) if common % d == 0), default=1)
+        for name, size in sizes.items():
+            setattr(text, name, size // divisor)
+    model = made_up_copy(type(original), config)
+    if model.config.get_text_config()._attn_implementation != text._attn_implementation:
+        raise ValueError("the copy has another attention than the original")
+    # Rounding can change a router's choice, which must then change nothing.
+    for parameter in (p for module in model.modules() if routing_of(module) for p in module.parameters()):
+        parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+    return model
+
+
+def _calls(model: Any) -> list[dict[str, Tensor]]:
+    ids, positions = packed_sample(model)
+    padding = torch.arange(_PADDED_LENGTH)[None] != 2
+    return [
+        {"input_ids": ids, "position_ids": positions},
+        {"input_ids": ids},
+        {"input_ids": ids[:, :_PADDED_LENGTH], "attention_mask": padding.long()},  # which its own functions serve
+    ]
+
+
+def _compare(model: Any, calls: list[dict[str, Tensor]], expected: list[Tensor]) -> Verdict | None:
+    heads: list[Heads] = []
+
+    def serve(request: AttentionCall) -> Tensor:
+        if (options := request.options(exact=True)) is None:
+            raise ValueError("it asks for more than our attention computes")
+        # The model's scores may be too small to show a cap, or too large to show a sink.
+        louder = replace(request, inputs=_of_all_magnitudes(request.inputs, options.scale))
+        if not _close(attention.plain(*louder.inputs, louder.sinks, louder.band, options), louder.by_own_function()[0]):
+            raise ValueError("its own function computes something else")
+        heads.append(Heads.of(*request.inputs, request.sinks, options))
+        return attention.plain(*request.inputs, request.sinks, request.band, options)
+
+    for reads_positions in (True, False):
+        hooks = install(model, serve, reads_positions)
+        if all(_close(output_of(model, **call), out) for call, out in zip(calls, expected, strict=True)):
+            return Verdict(tuple(dict.fromkeys(heads)), reads_positions) if heads else None
+        for hook in hooks:
+            hook.remove()
+    return None
+
+
+def _of_all_magnitudes(inputs: tuple[Tensor, Tensor, Tensor], scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """From query to query, the spread of the scores grows from 0.1 to 30."""
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype) for tensor in inputs)
+    spreads = torch.logspace(-1, 1.5, query.shape[2], dtype=query.dtype)[:, None]
+    return query * spreads / (scale * query.shape[3] ** 0.5), key, value
+
+
+def _close(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() < 1e-4 * theirs.norm())  # Rounding gives 1e-6.

@@ -1,0 +1,225 @@
+"""Running a transformers model's layers through the kernels of its device.
+
+No module is recognised by its name alone. Its own code is run on a sample, and a kernel stands in for it only if the
+kernel's plain form gives the very same values. For tensors that the kernel does not take, the model's own code runs.
+"""
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ductile.kernels.attention import unwatched, with_fast_attention
+from ductile.kernels.experts import Gate
+from ductile.kernels.layers import rms_norm, rotate, swiglu
+from ductile.kernels.linears import embedding, feed_forward, linear
+from ductile.kernels.trials import layers, loss
+from ductile.kernels.trials.trial import Trial
+from ductile.models.layers.attention import use_our_attention
+from ductile.models.layers.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
+from ductile.models.moe.experts import activation_of, is_fused_experts, likely_gates
+from ductile.nn.experts import routing_of
+from ductile.parallel.unit import default_units
+
+_ROTARY = "apply_rotary_pos_emb"
+_MATRICES = ("gate_proj", "up_proj", "down_proj")
+
+
+def use_our_kernels(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
+    """`shard` calls this once it knows the device and the compute dtype. Gives the trials of the kernels it uses."""
+    if device.type == "cpu":
+        if dtype == torch.bfloat16:
+            if rms_norm.serves(device):
+                _replace_layers(model, device)
+            _watch_attention(model)
+        return []
+    attention = use_our_attention(model, device, dtype, exact)
+    return [*attention, *layers.trials(dtype, _replace_layers(model, device)), *loss.trials(dtype)]
+
+
+def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float | None]]:
+    """Gives the width and the offset of each norm that it has replaced."""
+    verdicts: dict[object, Any] = {}
+    norms = []
+
+    def shown(probe: Callable[[Any], Any], module: nn.Module) -> Any:
+        settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | tuple | None)}
+        parts = [(name, type(child)) for name, child in module.named_children()]
+        key = probe, type(module), repr((settings, parts, [p.shape for p in module.parameters()]))
+        if key not in verdicts:
+            verdicts[key] = probe(module)
+        return verdicts[key]
+
+    for module in (module for module in model.modules() if "forward" not in vars(module)):
+        if _looks_like_a_norm(module) and (offsets := shown(_norm_offsets, module)):
+            vars(module)["forward"] = functools.partial(_norm, module, offsets[0])
+            norms.append((len(module.weight), offsets[0]))
+        elif type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
+            vars(module)["forward"] = functools.partial(_look_up, module)
+    for layer in default_units(model):
+        for module in (module for module in layer.modules() if "forward" not in vars(module)):
+            if type(module) is nn.Linear and linear.serves(device):
+                use_our_linear(module)
+            elif module._modules.keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
+                vars(module)["forward"] = functools.partial(_feed_forward, module)
+            elif (routing := routing_of(module)) and is_fused_experts(module):
+                routing.gate = shown(_gate_of, module)
+                if routing.gate == Gate():
+                    vars(module)["_apply_gate"] = functools.partial(_gate, module)
+            elif forward := _with_our_rotary(type(module).forward):
+                vars(module)["forward"] = types.MethodType(forward, module)
+        for module in layer.modules():
+            join_siblings(module, ("q_proj", "k_proj", "v_proj"))
+            join_siblings(module, _MATRICES[:2])
+    return norms
+
+
+def _watch_attention(model: Any) -> None:
+    """Watching for calls of torch's attention slows every other call, so only attention modules are watched."""
+    for layer in default_units(model):
+        watched = [child for child in layer.children() if any(hasattr(m, "is_causal") for m in child.modules())]
+        for part in watched if watched and all(map(_has_forward, watched)) else [layer]:
+            vars(part)["forward"] = with_fast_attention(part.forward)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
+    if type(module) is nn.Embedding:
+        out = embedding.kernel(module.weight, input, module.padding_idx)
+        if out is not NotImplemented:
+            return out
+    return type(module).forward(module, input)
+
+
+def _eps(module: nn.Module) -> Any:
+    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+
+
+def _looks_like_a_norm(module: nn.Module) -> bool:
+    dims = {name: p.ndim for name, p in module.named_parameters()}
+    return dims == {"weight": 1} and isinstance(_eps(module), float) and not module._modules and not module._buffers
+
+
+def _norm(module: Any, offset: float | None, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 1 and not kwargs:
+        out = unwatched(rms_norm.kernel, args[0], module.weight, _eps(module), offset)
+        if out is not NotImplemented:
+            return out
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _norm_offsets(module: Any) -> list[float | None]:
+    """Those with which `rms_norm` is this module."""
+
+    def theirs(x: Tensor, weight: Tensor) -> Tensor:
+        return _stand_in(module, _parameters={"weight": weight}).forward(x)
+
+    def fits(offset: float | None) -> bool:
+        width, ours = len(module.weight), functools.partial(rms_norm.plain, eps=_eps(module), offset=offset)
+        return all(_same(theirs, ours, [(*rows, width), (width,)]) for rows in [(3,), (2, 3), (1, 2, 3)])
+
+    return [*filter(fits, (None, 0.0, 1.0))]
+
+
+def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) != 1 or kwargs:
+        return type(module).forward(module, *args, **kwargs)
+    parts = [module._modules[name] for name in _MATRICES]
+    # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
+    if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
+        out = unwatched(feed_forward.kernel, args[0], *(part.weight for part in parts))
+        if out is not NotImplemented:
+            return out
+    return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
+
+
+def _is_swiglu(module: Any) -> bool:
+    if (
+        module._parameters or module._buffers or module.act_fn.state_dict()
+    ):  # A sample cannot show what these will hold.
+        return False
+
+    def theirs(x: Tensor, *factors: Tensor) -> Tensor:
+        matrices = {name: factor.mul for name, factor in zip(_MATRICES, factors, strict=True)}
+        return _stand_in(module, _modules={**module._modules, **matrices}).forward(x)
+
+    def ours(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return down * swiglu.plain(gate * x, up * x)
+
+    return _same(theirs, ours, [(2, 9, 32), (32,), (32,), (32,)])
+
+
+def _gate(module: Any, gate_up: Tensor) -> Tensor:
+    out = swiglu.kernel(gate_up)
+    return type(module)._apply_gate(module, gate_up) if out is NotImplemented else out
+
+
+def _gate_of(module: Any) -> Gate | None:
+    same = (gate for gate in likely_gates(module) if _same(activation_of(module), gate, [(18, 64)]))
+    return None if [*module.buffers()] else next(same, None)
+
+
+@functools.cache
+def _with_our_rotary(forward: Any) -> Any:
+    """A copy of an attention's forward that finds our function under its rotary's name. The original is untouched."""
+    if not isinstance(forward, types.FunctionType):
+        return None
+    names, cells = forward.__globals__, forward.__closure__
+    if inner := getattr(forward, "__wrapped__", None):  # A decorator holds the function in its closure.
+        if not (changed := _with_our_rotary(inner)) or types.CellType(inner) not in (cells := cells or ()):
+            return None
+        cells = tuple(types.CellType(changed) if cell == types.CellType(inner) else cell for cell in cells)
+    elif _ROTARY in forward.__code__.co_names and _ROTARY in names and _rotates_halves(names[_ROTARY]):
+        names = {**names, _ROTARY: functools.partial(_rotary, names[_ROTARY])}
+    else:
+        return None
+    made = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    made.__kwdefaults__, made.__signature__ = forward.__kwdefaults__, inspect.signature(forward)  # type: ignore[attr-defined]
+    return made
+
+
+def _rotary(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    out = unwatched(rotate.kernel, *args) if len(args) == 4 and not kwargs else NotImplemented
+    return theirs(*args, **kwargs) if out is NotImplemented else out
+
+
+def _rotates_halves(theirs: Callable[..., Any]) -> bool:
+    return _same(
+        lambda *inputs: torch.cat(theirs(*inputs), dim=1),
+        lambda *inputs: torch.cat(rotate.plain(*inputs), dim=1),
+        [(2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8)],
+    )
+
+
+def _stand_in(module: nn.Module, **parts: Any) -> Any:
+    twin = copy.copy(module)
+    vars(twin).update(parts, training=True)
+    return twin
+
+
+def _same(theirs: Callable[..., Tensor], ours: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]]) -> bool:
+    """In values and gradients, with nothing drawn at random. Small inputs show an epsilon, and large ones a clamp."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        state = torch.get_rng_state()
+        for size in (1e-3, 1.0, 1e3):
+            drawn = (torch.randn(shape, generator=generator, device="cpu") * size for shape in shapes)
+            inputs = [values.bfloat16().requires_grad_() for values in drawn]
+            try:
+                results = [function(*inputs) for function in (theirs, ours)]
+                mix = torch.randn(results[1].shape, generator=generator, device="cpu").bfloat16()
+                gradients = [torch.autograd.grad(result, inputs, mix) for result in results]
+            except Exception:  # It takes other arguments, or other shapes.
+                return False
+            close = all((a - b).float().norm() <= 0.02 * b.float().norm() for a, b in zip(*gradients, strict=True))
+            if not close or results[0].dtype != results[1].dtype or not torch.equal(*results):
+                return False
+        return torch.equal(state, torch.get_rng_state())

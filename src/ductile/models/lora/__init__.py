@@ -1,0 +1,1 @@
+"""LoRA adapters on floating or quantised weights, to and from PEFT."""

@@ -1,0 +1,117 @@
+"""A model's matrices that can be packed or adapted, and choosing some by name."""
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ductile.errors import InputError, nearest, some
+from ductile.models.muon_roles import hidden_matrices
+from ductile.nn.experts import Experts, routing_of
+from ductile.nn.projection import Projection, projections_of
+
+GROUPS = ("attention", "mlp", "experts", "all")
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A linear layer's weight, which is named like its layer; or a stack of experts' weights, named as a parameter."""
+
+    path: str  # of its module
+    module: nn.Module
+    projection: Projection
+    group: str | None  # None for routers, the head and whatever else is outside the layers
+    tied: bool
+
+    @property
+    def name(self) -> str:
+        return self.full(self.projection.weight) if self.projection.experts else self.path
+
+    def full(self, parameter: str) -> str:
+        return f"{self.path}.{parameter}".lstrip(".")
+
+
+def find_matrices(root: nn.Module) -> dict[str, Matrix]:
+    """Of a model that has not been adapted yet."""
+    hidden = hidden_matrices(root)
+    holders = Counter(p for module in root.modules() for p in module.parameters(recurse=False))
+    attending = {
+        inner
+        for path, module in root.named_modules()
+        if re.search("Attention|Attn|DeltaNet", type(module).__name__) or path.endswith((".attention", ".attn"))
+        if not _has_feed_forward(module)
+        for inner in module.modules()
+    }
+    found = {}
+    for path, module in root.named_modules():
+        for projection in _projections(module):
+            weight = module.get_parameter(projection.weight)
+            group = None if weight not in hidden else "attention" if module in attending else "mlp"
+            if projection.experts or (group and re.search(r"\.experts\.\d+\.", path)):
+                group = "experts"
+            matrix = Matrix(path, module, projection, group, holders[weight] > 1)
+            found[matrix.name] = matrix
+    return found
+
+
+def unreachable_experts(root: nn.Module) -> list[str]:
+    """Stacks of experts that run by a forward of their own, so that they can be neither packed nor adapted."""
+    return [
+        f"{path}.{name}"
+        for path, module in root.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and "Expert" in type(module).__name__ and not routing_of(module)
+    ]
+
+
+def _has_feed_forward(module: nn.Module) -> bool:
+    """Hybrids name a whole layer after its attention."""
+    return any(name in ("mlp", "feed_forward", "ffn") for name, _ in module.named_children())
+
+
+def _projections(module: Any) -> Iterator[Projection]:
+    if any(p.packing or p.adapters for p in projections_of(module).values()):
+        raise InputError("the model already has adapters or packed weights. Give them all in one call")
+    # Other subclasses of Linear compute something else, or are never called.
+    if type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear":
+        transposed, weight = isinstance(module, Conv1D), module.weight
+        outputs, inputs = weight.shape[::-1] if transposed else weight.shape
+        yield Projection("weight", outputs, inputs, weight.dtype, transposed=transposed, bias="bias")
+    elif isinstance(module, Experts):
+        for name in module.matrices:
+            stack = getattr(module, name, None)
+            if not isinstance(stack, nn.Parameter) or stack.ndim != 3:
+                raise InputError(f"{type(module).__name__}.matrices lists {name}, which is no [experts, out, in] stack")
+            yield Projection(name, stack.shape[1], stack.shape[2], stack.dtype, (stack.shape[0],))
+    elif routing_of(module):
+        yield from projections_of(module).values()
+
+
+def select(matrices: Mapping[str, Matrix], target: str, key: str) -> list[tuple[Matrix, int | None]]:
+    """What a group, or the end of a name, stands for: whole matrices, or halves of fused ones. It may have
+    wildcards."""
+    named: dict[str, tuple[Matrix, int | None]] = {name: (matrix, None) for name, matrix in matrices.items()}
+    groups = {group: [m for m in matrices.values() if m.group and group in (m.group, "all")] for group in GROUPS}
+    if found := groups.get(target):
+        return [(matrix, None) for matrix in found]
+    for matrix in matrices.values():
+        named |= {matrix.full(name): (matrix, half) for half, name in enumerate(matrix.projection.halves)}
+    if names := [
+        name for name in named if fnmatch.fnmatchcase(name, target) or fnmatch.fnmatchcase(name, f"*.{target}")
+    ]:
+        return [named[name] for name in names]
+    known = [*(group for group in GROUPS if groups[group]), *short_names(named)]
+    hint = "" if target in GROUPS else nearest(target, [*known, *(name.rpartition(".")[2] for name in known)])
+    raise InputError(
+        f"{key}: {target} matches nothing in this model.{hint} There are {some(known, 30) or 'no matrices'}"
+    )
+
+
+def short_names(names: Iterable[str]) -> list[str]:
+    """Without the layer that each is in."""
+    return list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", re.sub(r"^.*?\.\d+\.", "", name)) for name in names))

@@ -1,0 +1,1 @@
+"""The experts and routers of transformers' mixture-of-experts models."""

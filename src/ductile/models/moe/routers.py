@@ -1,0 +1,178 @@
+"""Watching and balancing the routers of a transformers mixture-of-experts model."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ductile.errors import InputError
+from ductile.kernels.routing import count_values
+from ductile.models.moe.experts import HASH_TABLE, SELECTION_BIASES
+from ductile.nn.experts import balance_term, bias_step, routing_of
+from ductile.parallel.unit import default_units
+from ductile.transport.device import upload
+
+
+@dataclass(frozen=True, eq=False)
+class _Layer:
+    number: int
+    count: int
+    block: nn.Module  # holds the experts and their router
+    experts: nn.Module
+    router: nn.Module | None
+
+    @property
+    def bias(self) -> Tensor | None:
+        """It only selects experts, and gets no gradient."""
+        named = (buffer for name, buffer in self.block.named_buffers() if name.rpartition(".")[2] in SELECTION_BIASES)
+        return next((buffer for buffer in named if buffer.numel() == self.count), None)
+
+    @property
+    def learned(self) -> bool:
+        """A table's choices cannot be balanced."""
+        return not hasattr(self.router, HASH_TABLE)
+
+    @property
+    def kind(self) -> object:
+        """Equal for layers that score as many experts in the same way."""
+        return self.count, type(self.router), repr(getattr(self.router, "score_fn", None))
+
+    @functools.cached_property
+    def scoring(self) -> Callable[[Tensor], Tensor] | None:
+        """From logits to probabilities, by the function that the router's own forward calls. None if unclear."""
+        called = inspect.unwrap(type(self.router).forward).__code__.co_names if self.router else ()
+        match [name for name in ("softmax", "sigmoid", "score_fn") if name in called]:
+            case ["softmax"]:
+                return lambda logits: logits.softmax(dim=1)
+            case [name]:
+                score = getattr(self.router, "score_fn", torch.sigmoid) if name == "score_fn" else torch.sigmoid
+                return lambda logits: torch.nn.functional.normalize(score(logits), p=1, dim=1, eps=1e-20)
+        return None
+
+
+@dataclass(eq=False)
+class Routes:
+    """What the routers did in one forward pass, by layer."""
+
+    chosen: dict[_Layer, Tensor] = field(default_factory=dict)
+    weights: dict[_Layer, Tensor] = field(default_factory=dict)
+    logits: dict[_Layer, Tensor] = field(default_factory=dict)
+
+
+class Routers:
+    """Counts experts' tokens, computes the balancing loss and moves selection biases. False for a dense model."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = [
+            _Layer(number, count, block, experts, _router_of(block, experts, count))
+            for number, layer in enumerate(default_units(module))
+            for block in layer.modules()
+            for experts in block.children()
+            if routing_of(experts)
+            for count in [next(experts.parameters()).shape[0]]
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._layers)
+
+    def require(self, *, balance: bool, bias: bool) -> None:
+        """Refuse what this model's routers cannot do."""
+        if (balance or bias) and not any(layer.learned for layer in self._layers):
+            raise InputError("the model has no experts that can be balanced")
+        if balance and not all(layer.scoring for layer in self._layers):
+            raise InputError("a balancing loss needs routers that show their logits and score them in one known way")
+        if bias and all(layer.bias is None for layer in self._layers):
+            raise InputError(
+                "the model's routers keep no selection bias for each expert in a buffer, so none can be moved"
+            )
+
+    @contextmanager
+    def watch(self) -> Iterator[Routes]:
+        """Around a forward pass. It ends before backward, so a recomputed layer is not counted again."""
+        routes = Routes()
+
+        def note_choices(layer: _Layer, _: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+            given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs
+            routes.chosen[layer], routes.weights[layer] = given["top_k_index"], given["top_k_weights"].detach()
+
+        def note_logits(layer: _Layer, _: nn.Module, args: Any, output: Any) -> None:
+            outputs = output if isinstance(output, tuple) else (output,)
+            scores = (
+                t for t in outputs if isinstance(t, Tensor) and t.is_floating_point() and t.shape[-1] == layer.count
+            )
+            if (logits := next(scores, None)) is not None:
+                routes.logits[layer] = logits.reshape(-1, layer.count)
+
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hook = layer.experts.register_forward_pre_hook(functools.partial(note_choices, layer), with_kwargs=True)
+                hooks.enter_context(hook)
+                if layer.router:
+                    hooks.enter_context(layer.router.register_forward_hook(functools.partial(note_logits, layer)))
+            yield routes
+
+    def tally(self, routes: Routes, tokens: Tensor) -> Tensor:
+        """How often each expert was chosen, layer after layer, by the tokens that the mask keeps.
+
+        It is counted on the routers' device for all layers together. With a mask on the host, the host does not wait.
+        """
+        *firsts, total = itertools.accumulate((layer.count for layer in self._layers), initial=0)
+        ran = {layer: first for layer, first in zip(self._layers, firsts, strict=True) if layer in routes.chosen}
+        if not ran:
+            return torch.zeros(total, dtype=torch.int64)
+        chosen, weights = (torch.cat([seen[layer] for layer in ran], dim=1) for seen in (routes.chosen, routes.weights))
+        columns = [(first, layer.count) for layer, first in ran.items() for _ in range(routes.chosen[layer].shape[1])]
+        offsets, counts = upload(torch.tensor(columns), chosen.device).T
+        # Some routers turn a choice of no expert into one of any expert, with no weight.
+        counted = upload(tokens.reshape(-1, 1), chosen.device) & (weights != 0) & (chosen >= 0) & (chosen < counts)
+        return count_values((chosen + offsets).where(counted, total).flatten().int(), total)
+
+    def balance(self, routes: Routes, tokens: Tensor, tally: Tensor) -> Tensor:
+        """The mean of the layers' balance terms over those tokens."""
+        self.require(balance=True, bias=False)
+        batches: dict[object, list[_Layer]] = {}
+        for layer in self._layers:
+            if layer in routes.chosen and layer not in routes.logits:
+                raise InputError(
+                    f"the router of layer {layer.number} does not show its logits, which a balancing loss needs"
+                )
+            if layer in routes.logits and layer.learned:
+                # A GPU scores like routers together, to save launches. A CPU keeps one layer's scores in its cache.
+                batches.setdefault(layer if routes.logits[layer].is_cpu else layer.kind, []).append(layer)
+        device = next(iter(routes.logits.values()), tally).device
+        positions, terms = upload(tokens.flatten().nonzero()[:, 0], device), []
+        counts = dict(zip(self._layers, self._by_layer(upload(tally, device)), strict=True))
+        for layers in batches.values():
+            scoring = layers[0].scoring
+            assert scoring
+            logits = torch.stack([routes.logits[layer] for layer in layers]).index_select(1, positions).float()
+            probabilities = scoring(logits.flatten(0, 1)).view(logits.shape)
+            terms.append(balance_term(probabilities, torch.stack([counts[layer] for layer in layers])))
+        return torch.cat(terms).mean()
+
+    def loads(self, tally: Sequence[int]) -> dict[int, list[int]]:
+        """A window's tally, by layer number."""
+        parts = self._by_layer(torch.tensor(tally))
+        return {layer.number: counts.tolist() for layer, counts in zip(self._layers, parts, strict=True)}
+
+    def move_biases(self, tally: Sequence[int], rate: float) -> None:
+        """Once a step, on every rank: towards the experts that the window used less than the mean."""
+        for layer, counts in zip(self._layers, self._by_layer(torch.tensor(tally)), strict=True):
+            if (bias := layer.bias) is not None:
+                bias.add_(upload(bias_step(counts).to(bias.dtype).view(bias.shape) * rate, bias.device))
+
+    def _by_layer(self, tally: Tensor) -> Sequence[Tensor]:
+        return tally.split([layer.count for layer in self._layers])
+
+
+def _router_of(block: nn.Module, experts: nn.Module, count: int) -> nn.Module | None:
+    """The experts' one sibling that has a row of weights for each of them."""
+    weights = {child: getattr(child, "weight", None) for child in block.children() if child is not experts}
+    found = [child for child, w in weights.items() if isinstance(w, Tensor) and w.ndim == 2 and w.shape[0] == count]
+    return found[0] if len(found) == 1 else None

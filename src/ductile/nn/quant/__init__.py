@@ -1,0 +1,1 @@
+"""The 4-bit weight formats."""

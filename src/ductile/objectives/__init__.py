@@ -1,0 +1,1 @@
+"""From a microbatch to its loss."""

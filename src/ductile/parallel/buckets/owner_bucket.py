@@ -1,0 +1,109 @@
+"""An owner's experts, of which each of its ranks gathers only those that it runs.
+
+Such a rank gets its experts' tokens from all ranks of the replica, and adds their gradients straight to the sums. If
+the experts divide evenly over the owner's ranks, its pieces are those experts, and nothing is sent. Otherwise it
+fetches the parts of their weights that it lacks, and borrows the same parts of the sums for backward.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ductile.layout.work import shared_part, work_shape
+from ductile.parallel.buckets.bucket import Bucket
+from ductile.state.placement import Placement
+from ductile.transport.group import Group, Pending
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Where some tensors, one for each parameter, have elements in common with each rank."""
+
+    own: Sequence[slice]  # with this rank
+    others: Sequence[tuple[int, slice]]  # by rank, each with the number of its parameter
+    sizes: list[int]  # of `others`, for each rank
+
+    @staticmethod
+    def of(by_rank: Sequence[Sequence[slice]], rank: int) -> "_Parts":
+        theirs = [() if peer == rank else parts for peer, parts in enumerate(by_rank)]
+        others = [(index, part) for parts in theirs for index, part in enumerate(parts) if part.start < part.stop]
+        return _Parts(by_rank[rank], others, [sum(part.stop - part.start for part in parts) for parts in theirs])
+
+    def views(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[index].view(-1)[part] for index, part in self.others]
+
+    def own_views(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.view(-1)[part] for tensor, part in zip(tensors, self.own, strict=True)]
+
+
+class OwnerBucket(Bucket):
+    """`weights` are the stacks of the experts that this rank runs. `group` is the owner's ranks."""
+
+    def __init__(self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group) -> None:
+        pieces, rank, ranks = [placement.piece for placement in placements], group.rank, range(group.world)
+        self._even = pieces[0].boxes[0].size[0] % group.world == 0
+        super().__init__(placements, compute_dtype, group, [*map(work_shape, pieces)], complete=self._even)
+        self._in_pieces = _Parts.of([[shared_part(p, rank, runner)[0] for p in pieces] for runner in ranks], rank)
+        self._in_stacks = _Parts.of([[shared_part(p, holder, rank)[1] for p in pieces] for holder in ranks], rank)
+
+    def start_gather(self) -> Pending:
+        if self._even:
+            return Pending(self.flat)
+        return self._send(self._in_pieces.views(self._split(self.flat)), self.compute_dtype, back=False)
+
+    def fill(self, gathered: Tensor) -> None:
+        if self._even:
+            return super().fill(gathered)
+        self._storage.resize_(self._nbytes)
+        # Through other tensors than `weights`, so that refilling does not look like a change in place.
+        self._fill_stacks([weight.data for weight in self.weights], self._split(self.flat), gathered)
+
+    def borrow_sums(self, sums: Tensor) -> list[Tensor]:
+        """Collective. The sums of this rank's experts, shaped like `weights`. Add to them, then call `return_sums`."""
+        pieces = self._split(sums)
+        if self._even:
+            return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
+        # Keeps the bits: the sums travel, and not a sum of gradients, so each still grows by one microbatch at a time.
+        pending = self._send(self._in_pieces.views(pieces), sums.dtype, back=False)
+        stacks = [sums.new_empty(weight.shape) for weight in self.weights]
+        self._fill_stacks(stacks, pieces, pending.wait())
+        return stacks
+
+    def return_sums(self, sums: Tensor, stacks: Sequence[Tensor]) -> None:
+        """Collective. Write what `borrow_sums` gave back to the pieces that it came from."""
+        if not self._even:
+            pieces, pending = self._split(sums), self._send(self._in_stacks.views(stacks), sums.dtype, back=True)
+            _copy(self._in_pieces.own_views(pieces), self._in_stacks.own_views(stacks))
+            _unpack(pending.wait(), self._in_pieces.views(pieces))
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        return [*self.pieces(flat).values()]
+
+    def _send(self, parts: Sequence[Tensor], dtype: torch.dtype, *, back: bool) -> Pending:
+        """From the pieces to the stacks, or `back`. An element travels as a row of bytes, so any dtype will do."""
+        sent, received = (self._in_stacks, self._in_pieces) if back else (self._in_pieces, self._in_stacks)
+        outgoing = self.flat.new_empty(sum(sent.sizes), dtype.itemsize, dtype=torch.uint8)
+        _copy(_cut(outgoing, dtype, parts), parts)
+        return self.group.all_to_all(outgoing, sent.sizes, received.sizes)
+
+    def _fill_stacks(self, stacks: Sequence[Tensor], pieces: Sequence[Tensor], arrived: Tensor) -> None:
+        _copy(self._in_stacks.own_views(stacks), self._in_pieces.own_views(pieces))
+        _unpack(arrived, self._in_stacks.views(stacks))
+
+
+def _cut(rows: Tensor, dtype: torch.dtype, like: Iterable[Tensor]) -> Sequence[Tensor]:
+    """Rows of bytes as flat tensors of these lengths."""
+    return rows.view(dtype).view(-1).split([len(part) for part in like])
+
+
+def _unpack(rows: Tensor, parts: Sequence[Tensor]) -> None:
+    if parts:
+        _copy(parts, _cut(rows, parts[0].dtype, parts))
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """On a GPU, one kernel serves many tensors, and casts them too."""
+    if targets:
+        torch._foreach_copy_([*targets], [*sources])

@@ -1,0 +1,1 @@
+"""Expert parallelism: sending tokens to their experts' owners, and running them there."""

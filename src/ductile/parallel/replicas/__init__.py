@@ -1,0 +1,1 @@
+"""Adding up the replicas' gradients at the end of a window."""

@@ -1,0 +1,140 @@
+"""The recipe's `data` keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, WrapValidator, model_validator
+
+from ductile.data import source
+from ductile.data.fields import FIELDS
+from ductile.data.readers.text import check_encoding
+from ductile.errors import nearest
+from ductile.recipe.values import Limit, Positive, Section, Text
+
+
+def _known_fields(columns: dict[str, str]) -> dict[str, str]:
+    for field in columns.keys() - FIELDS.keys():
+        raise ValueError(
+            f"{field} is no field.{nearest(field, FIELDS)} Write `field: your column`, such as `text: body`"
+        )
+    return columns
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _one_character(delimiter: str) -> str:
+    delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter, delimiter)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError("should be one character, or `tab`")
+    return delimiter
+
+
+class SourceKeys(Section):
+    path: Text
+    """a file, folder, glob or fsspec URL; or with `format: datasets`, a data set's name or folder"""
+    weight: Limit | None = None
+    """this source's part in a mixture, counted in rows. Give it for every source or for none"""
+    format: source.Format = "auto"
+    """`auto` goes by a file's first bytes and its name. `csv` includes TSV"""
+    shape: source.Shape = "auto"
+    """which fields to train on, where a row has several shapes. `messages` includes ShareGPT"""
+    columns: Annotated[dict[Text, Text], AfterValidator(_known_fields)] = Field(default_factory=dict)
+    """a map from fields to your own columns, such as `{text: body}`"""
+    encoding: Annotated[Text, AfterValidator(check_encoding)] | None = None
+    """of a file that is not Unicode, such as `cp1252`"""
+    delimiter: Annotated[Text, AfterValidator(_one_character)] | None = None
+    """of a table, if it is not a comma, tab, semicolon or bar"""
+    documents: source.Documents = "file"
+    """what one document of a plain text file is"""
+    subset: Text | None = None
+    """a data set's configuration"""
+    split: Text | None = None
+    """a data set's split. By default `train`; in `data.eval`, its validation or else its test split, if it has one"""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.subset or self.split) and self.format != "datasets":
+            raise ValueError("`subset` and `split` need `format: datasets`")
+        return self
+
+    def plain(self) -> source.Source:
+        return source.Source(**self.model_dump(exclude={"weight"}))
+
+
+def _as_sources(value: Any, handler: Any) -> Any:
+    """A path stays as it is written. Anything else becomes a list, and is refused in words of its own."""
+    if not isinstance(value, dict | list | tuple):
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError("should be a path, a source or a list of them") from None
+    sources = []
+    for number, item in enumerate([value] if isinstance(value, dict) else value, 1):
+        try:
+            sources.append(SourceKeys.model_validate(item if isinstance(item, dict | SourceKeys) else {"path": item}))
+        except ValidationError as error:
+            raise ValueError(f"source {number}: {_explain(error)}") from None
+    if not sources:
+        raise ValueError("should have at least one source")
+    if len({one.weight is None for one in sources}) > 1:
+        raise ValueError("give a `weight` for every source or for none")
+    return tuple(sources)
+
+
+def _explain(error: ValidationError) -> str:
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key}." + (
+            nearest(key, SourceKeys.model_fields) or f" The keys are {', '.join(SourceKeys.model_fields)}."
+        )
+    cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"the key {key} is required" if problem["type"] == "missing" else f"{key}: {cause}".removeprefix(": ")
+
+
+Sources = Annotated[Text | tuple[SourceKeys, ...], WrapValidator(_as_sources)]
+
+
+def sources_of(written: Sources) -> tuple[SourceKeys, ...]:
+    return (SourceKeys(path=written),) if isinstance(written, str) else written
+
+
+class Data(Section):
+    train: Sources
+    """a path, a source, or a list of them: see [Data](data.md)"""
+    eval: Sources | None = None
+    """the same, without weights. Its loss is logged at the last step"""
+    max_length: Annotated[Positive, Field(ge=2)] | Literal["auto"] = "auto"
+    """tokens a row. `auto` holds the longest chat, and is at least 512 and at most the model's context. It is settled
+    at the first start and kept"""
+    pack: bool = False
+    """put several documents in a row, and keep them apart"""
+    shuffle: bool = True
+    """a new order each epoch"""
+    train_prompts: bool = False
+    """learn the prompts as well as the answers"""
+    long_chats: Literal["auto", source.LongChats] = "auto"
+    """for a chat, or a prompt and completion, that is [longer than a row](data.md#long-rows-and-rows-left-out). `auto`
+    drops them, but refuses to lose more than a tenth of the targets"""
+    bad_rows: source.BadRows = "refuse"
+    """`skip` leaves out the rows that cannot be read, and counts them"""
+    chat_template: Text | None = None
+    """a Jinja file to use in place of the model's chat template. Exports carry it"""
+    template_variables: dict[Text, JsonValue] = Field(default_factory=dict)
+    """for the chat template, such as `{enable_thinking: true}`. A row's `chat_template_kwargs` override them"""
+    allow_dropped: Annotated[tuple[source.Droppable, ...], BeforeValidator(_as_list)] = ()
+    """the [parts of a chat](data.md#what-a-template-leaves-out) that its template may leave out"""
+    cache: Text | None = None
+    """the folder for tokenised data, `~/.cache/ductile` by default"""
+
+    @model_validator(mode="after")
+    def _each_evaluation_row_counts_once(self) -> Self:
+        if self.eval and sources_of(self.eval)[0].weight is not None:
+            raise ValueError("the sources of `eval` take no `weight`: each of their rows counts once")
+        return self
+
+    @property
+    def name(self) -> str:
+        """Of the training data, for a message."""
+        return ", ".join(one.path for one in sources_of(self.train))

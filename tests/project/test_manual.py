@@ -1,0 +1,142 @@
+"""The manual's examples, run as they are written. In `make test` a tiny model stands in for the real one."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+
+import ductile
+from tests.cli.test_commands import command  # noqa: F401
+from tests.data.support import save_chat_model
+from tests.support.paths import ROOT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGES = "first-run.md", "data.md", "report.md", "moving.md"
+
+
+def blocks(language, *pages):
+    return [
+        block
+        for page in pages
+        for block in re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    ]
+
+
+def command_lines(*pages):
+    return [shlex.split(line) for line in "".join(blocks("sh", *pages)).splitlines() if not line.startswith("pip ")]
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def stand_in(clone):
+    """A folder of the model's name is taken in its place."""
+    return save_chat_model(clone / MODEL, max_position_embeddings=8192)  # the real one's context
+
+
+def test_the_page_of_recipe_keys_is_what_the_schema_gives():
+    script = runpy.run_path(str(ROOT / "scripts/recipe_keys.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run: python scripts/recipe_keys.py"
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, heading in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
+            assert (page.parent / path).exists()
+            if heading:
+                titles = re.findall(r"^#+ (.*)", (page.parent / path).read_text().lower(), re.M)
+                assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_commands_run(stand_in, command, monkeypatch, capsys):  # noqa: F811
+    for program, *arguments in command_lines(*PAGES):
+        if program == "python":
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+            assert capsys.readouterr().out.strip()
+        else:
+            assert command(*arguments)[::2] == (0, ""), arguments
+    assert "ranks: 2 → 1" in Path("runs/chat/report.html").read_text()
+
+
+@pytest.mark.parametrize("recipe", blocks("yaml", *PAGES), ids=lambda recipe: " ".join(recipe.split())[:40])
+def test_the_recipes_train(stand_in, command, recipe, monkeypatch):  # noqa: F811
+    Path("faq.csv").write_text("Asked,Reply\nWhy?,Because.\n")
+    fields = yaml.safe_load((ROOT / "examples/chat.yaml").read_text()) | yaml.safe_load(recipe)
+    fields.get("logging", {}).pop("wandb", None)  # which would go to the network
+    Path("recipe.yaml").write_text(json.dumps(fields))
+    code, out, _ = command("train", "recipe.yaml", "steps=1", "precision=fp32")
+    assert (code, "step 1/1  loss" in out) == (0, True)
+
+
+def test_the_rows_are_read(stand_in, command):  # noqa: F811
+    Path("rows.jsonl").write_text("".join(blocks("json", *PAGES)))
+    code, out, _ = command("data", "examples/chat.yaml", "data={train: rows.jsonl}")
+    assert (code, "left out   none" in out) == (0, True)
+    assert all(f"{shape} (" in out for shape in ("tokens", "text", "messages", "prompt_completion", "alpaca"))
+
+
+def script(group, source, folder):
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        exec(source, {})
+    finally:
+        os.chdir(before)
+
+
+def test_the_loop_that_replaces_fsdp2s_has_the_same_bits_on_1_and_3_ranks(stand_in, clone, ranks):
+    (source,) = blocks("python", "moving.md")
+    ranks.run(1, script, source, clone)
+    alone = Path("runs/own-model").rename("alone")
+    ranks.run(3, script, source, clone)
+    assert ductile.diff(alone, "runs/own-model") == []
+
+
+def test_the_librarys_first_example_runs(clone):
+    data = [(torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))]
+    given = {"module": torch.nn.Linear(3, 2), "steps": 2, "this_ranks_microbatches": lambda step: data}
+    exec(textwrap.dedent(blocks("python", "library.md")[0]), {"ductile": ductile, "torch": torch, "F": F, **given})
+    assert ductile.Checkpoint("checkpoint").extra == {"step": 2}
+
+
+def reduce_as_the_manual_does(group, source):
+    module = torch.nn.Linear(1, 1, bias=False)
+    module.weight.grad = torch.full((1, 1), 2.0**group.rank)
+    exec(source, {"ductile": ductile, "group": group, "module": module, "tokens_in_my_pair": 1 + group.rank // 2})
+    return module.weight.grad.item()
+
+
+def test_the_reduction_example_gives_the_weighted_mean(ranks):
+    assert ranks.run(4, reduce_as_the_manual_does, *blocks("python", "reduction.md")) == [5.0] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_the_first_run_gives_every_taught_answer_from_its_export_and_then_stops(clone):
+    for program, *arguments in command_lines("first-run.md"):
+        start = [sys.executable, "-m", "ductile"] if program == "ductile" else [sys.executable]
+        said = subprocess.run([*start, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+        assert arguments[0] != "data" or blocks("text", "first-run.md")[0] in said
+    assert said == blocks("text", "first-run.md")[-1]
+    chats = [json.loads(line)["messages"] for line in Path("examples/data/chats-train.jsonl").read_text().splitlines()]
+    taught = {chat[0]["content"]: chat[1]["content"] + "<|im_end|>" for chat in chats}
+    answers = runpy.run_path("examples/ask.py")["answers"]
+    assert answers("runs/chat/export", list(taught)) == list(taught.values())
+    assert not set(answers(MODEL, list(taught))) & set(taught.values())

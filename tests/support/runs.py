@@ -1,0 +1,64 @@
+"""Running `ductile train`'s loop on the pool's ranks."""
+
+import json
+from pathlib import Path
+
+import ductile
+from ductile.launch.worker import quieten_libraries, train
+from ductile.recipe.parser import read_recipe
+from ductile.training.callbacks.reporter import Reporter
+from ductile.training.job import Request
+from tests.support import tiny
+
+TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")
+
+
+class Lines(Reporter):
+    def __init__(self):
+        self.lines = []
+
+    def say(self, line):
+        self.lines.append(line)
+
+    warn = say
+
+
+def train_here(group, recipe, overrides, **request):
+    quieten_libraries()
+    reporter = Lines()
+    try:
+        train(Request(read_recipe(recipe, overrides), **request), group, reporter)
+    except ductile.DuctileError as error:
+        return error
+    return "\n".join(reporter.lines)
+
+
+class Runs:
+    """Runs of one recipe, each in a folder of its own name."""
+
+    def __init__(self, ranks, folder, model, rows=None):
+        self.ranks, self.folder = ranks, Path(folder)
+        self.data = tiny.write_rows(self.folder / "rows.jsonl", rows or tiny.random_rows(37))
+        self.recipe = self.folder / "recipe.yaml"
+        self.recipe.write_text(
+            f"model: {model}\noutput: {self.folder / 'run'}\nsteps: 4\nprecision: fp32\ndevice: cpu\nthreads: 1\n"
+            f"data: {{train: {self.data}}}\nbatch: {{step_rows: 6}}\n"
+            "optimizer: {lr: 1e-2, weight_decay: 0.1, schedule: cosine, warmup_steps: 2}\n"
+        )
+
+    def train(self, name, world, *overrides, stop=None, accept=False):
+        """What rank 0 said. An error must be the same on every rank."""
+        overrides = (f"output={self.folder / name}", *overrides)
+        results = self.ranks.run(world, train_here, self.recipe, overrides, microbatches=stop, accept_changes=accept)
+        if any(isinstance(result, Exception) for result in results):
+            assert len({repr(result) for result in results}) == 1
+            raise results[0]
+        return results[0]
+
+    def metrics(self, name):
+        lines = map(json.loads, (self.folder / name / "metrics.jsonl").read_text().splitlines())
+        return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines]
+
+    def tensors(self, name, prefix=""):
+        checkpoint = ductile.Checkpoint(self.folder / name)
+        return {key.removeprefix(prefix): checkpoint.tensor(key) for key in checkpoint.stored if key.startswith(prefix)}
