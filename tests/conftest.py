@@ -1,4 +1,5 @@
 import os
+import sys
 
 import huggingface_hub.constants
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import settings
 
 import ductile
+from ductile.cli.main import main
 from tests.gpu import cuda, simulated
 from tests.support import tiny
 from tests.support.ranks import RankPool
@@ -68,3 +70,17 @@ def alone():
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("llama"), "llama", attention_dropout=0.1)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """The command in this process: its exit code, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["ductile", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run

@@ -18,7 +18,6 @@ from ductile.launch.worker import quieten_libraries
 from ductile.parallel import kernel_setup
 from ductile.recipe.parser import read_recipe
 from ductile.training.watchdog import Guard
-from tests.cli.test_commands import command  # noqa: F401
 from tests.support.jobs import DUCTILE, TORCHRUN, Job
 from tests.support.runs import Lines, Runs
 
@@ -142,13 +141,13 @@ def test_hosts_that_share_no_folder_are_told_to_give_one(ranks, scratch):
         (["recipe.yaml", "data.train=missing.jsonl", "--ranks", 2], "missing.jsonl"),
     ],
 )
-def test_bad_input_gets_one_message(command, runs, scratch, monkeypatch, arguments, message):  # noqa: F811
+def test_bad_input_gets_one_message(command, runs, scratch, monkeypatch, arguments, message):
     monkeypatch.chdir(runs.folder)
     code, _, err = command("check", "--folder", scratch, *arguments)
     assert (code, err.count("\n")) == (2, 1) and message in err
 
 
-def _run(command, scratch, **variables):  # noqa: F811
+def _run(command, scratch, **variables):
     environment = os.environ | {"TMPDIR": str(scratch)} | variables
     return subprocess.run([*map(str, command)], env=environment, capture_output=True, text=True, timeout=280)
 

@@ -19,7 +19,6 @@ from ductile.files import sink, store
 from ductile.files.durable import exists, locate, read_file, remove_file, replace_file, require_writable
 from tests.checkpoint.conftest import originals, saved  # noqa: F401
 from tests.checkpoint.scenario import files_of, load_and_train, train_and_save
-from tests.cli.test_commands import command  # noqa: F401
 from tests.support.paths import FORMAT_1
 from tests.support.proxy import FAULTS, proxy_for
 from tests.support.s3 import environment_for, s3, s3_server  # noqa: F401

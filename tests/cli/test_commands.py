@@ -11,7 +11,6 @@ import pytest
 
 import ductile
 from ductile.cli.durations import parse_duration
-from ductile.cli.main import main
 from tests.checkpoint.scenario import files_of, flip
 from tests.support import tiny
 from tests.support.runs import Runs
@@ -23,20 +22,6 @@ DUCTILE = [sys.executable, "-m", "ductile"]
 def runs(ranks, tmp_path, llama, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Runs(ranks, tmp_path, llama)
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """The command in this process: its exit code, standard output and standard error."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["ductile", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def wait_until(condition, process):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.readers.test_files import CSV, ROWS, parquet
+from tests.data.readers.files import CSV, ROWS, parquet
 from tests.data.support import chat, jsonl
 
 CALL = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}

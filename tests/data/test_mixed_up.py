@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ductile import InputError
-from tests.data.readers.test_files import table
+from tests.data.readers.files import table
 from tests.data.support import chat, jsonl, shown
 
 

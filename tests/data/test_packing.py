@@ -11,8 +11,8 @@ from ductile.data.packing import best_fit
 from ductile.models.build import build_on_meta
 from ductile.models.document_probe import keeps_documents_apart
 from tests.data.support import jsonl
+from tests.models.architectures import REFUSED, ROWS, stock_model
 from tests.models.shrink import tiny_configs
-from tests.models.test_every_architecture import REFUSED, ROWS, stock_model
 from tests.support import tiny
 from tests.support.sharded import whole
 from tests.support.toy import assert_close

@@ -8,8 +8,7 @@ import pytest
 from ductile import InputError
 from ductile.models.description import Description
 from ductile.recipe.parser import read_recipe
-from tests.cli.test_commands import command  # noqa: F401
-from tests.data.readers.test_files import table
+from tests.data.readers.files import table
 from tests.data.support import TURNS, chat, jsonl, save_chat_model
 from tests.support import tiny
 from tests.support.runs import Runs
@@ -66,12 +65,12 @@ def test_packed_and_unpacked_chats_give_the_same_gradients_and_evaluation(ranks,
     assert runs.metrics("packed")[0] == pytest.approx(runs.metrics("unpacked")[0], rel=1e-5)
 
 
-def test_packing_is_refused_for_a_recurrent_model_before_anything_is_written(runs, command):  # noqa: F811
+def test_packing_is_refused_for_a_recurrent_model_before_anything_is_written(runs, command):
     code, _, err = command("train", "recipe.yaml", f"model={tiny.save_model('mamba', 'mamba')}", "data.pack=true")
     assert (code, "documents cannot be packed" in err, (runs.folder / "run").exists()) == (2, True, False)
 
 
-def test_a_chat_template_from_the_recipe_is_used_and_exported(runs, command):  # noqa: F811
+def test_a_chat_template_from_the_recipe_is_used_and_exported(runs, command):
     (runs.folder / "mine.jinja").write_bytes(TURNS.replace("<turn>", "#").replace("\n", "\r\n").encode("utf-8-sig"))
     settings = f"model={save_chat_model('base', None)}", "data.train=chats.jsonl", "steps=1"
     assert "has no chat template" in command("train", "recipe.yaml", *settings)[2]
@@ -81,7 +80,7 @@ def test_a_chat_template_from_the_recipe_is_used_and_exported(runs, command):  #
     assert exported.apply_chat_template(chat("q")["messages"], tokenize=False) == "<s>#user\nq<end>\n"
 
 
-def test_the_data_command_shows_counts_drops_and_a_marked_row_without_any_weights(runs, command):  # noqa: F811
+def test_the_data_command_shows_counts_drops_and_a_marked_row_without_any_weights(runs, command):
     (save_chat_model(runs.folder / "model") / "model.safetensors").unlink()
     settings = "model=model", MIXED % (".", "."), "data.max_length=40", "data.eval=texts.csv", "data.long_chats=drop"
     code, out, _ = command("data", "recipe.yaml", *settings, "--row", 2)
@@ -102,7 +101,7 @@ def test_the_data_command_shows_counts_drops_and_a_marked_row_without_any_weight
     assert "Rows left out: 4 longer" in command("train", "recipe.yaml", *settings[1:], "steps=1")[1]
 
 
-def test_text_from_data_stays_text_in_the_terminal(runs, command):  # noqa: F811
+def test_text_from_data_stays_text_in_the_terminal(runs, command):
     hostile = "\x1b[2J\x9b\r\u202e[bold]⟦"
     (runs.folder / "a.jsonl").write_text(json.dumps({"text": hostile}))
     assert "\\x1b[2J\\x9b\\r\\u202e[bold]\\u27e6" in command("data", "recipe.yaml", "data.train=a.jsonl")[1]

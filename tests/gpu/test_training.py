@@ -7,10 +7,10 @@ import torch
 
 import ductile
 from ductile.data.packing import best_fit
+from tests.gpu.recipes import DENSE, LAYERS, MIXTURE
 from tests.gpu.runs import GpuRuns
 from tests.support import tiny
-from tests.training.test_exactness import assert_same_run
-from tests.training.test_mixtures import layout
+from tests.support.runs import assert_same_run, layout
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 EXPERTS, PACKED_LENGTH, LORA_SCALE = 5, 24, 2
@@ -18,11 +18,6 @@ PACKED = "data.pack=true", f"data.max_length={PACKED_LENGTH}"
 QLORA = f"lora={{rank: 4, alpha: {4 * LORA_SCALE}}}", "quantize=nf4"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 LOSS_TOLERANCES = {"bf16": 4e-3, "fp16": 6e-4, "fp32": 1e-5}
-
-EVERY_RUN = {"add_in_order", "divide", "largest_magnitudes", "sum_squares", "adamw"}
-LAYERS = EVERY_RUN | {"rms_norm", "rotate", "attention", "cross_entropy"}
-ROUTING = {"sort_choices", "_grouped_matmul", "_grouped_gradient", "combine", "sum_of_choices"}
-DENSE, MIXTURE = LAYERS | {"swiglu"}, LAYERS | ROUTING
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ import ductile
 from tests.soak import Soak
 from tests.support import tiny
 from tests.support.jobs import DUCTILE, TORCHRUN, Job, send
-from tests.support.runs import Runs
+from tests.support.runs import Runs, assert_same_run
 from tests.support.s3 import s3, s3_server  # noqa: F401
-from tests.training.test_exactness import assert_same_run
 
 pytestmark = pytest.mark.clocked
 LONG = "steps=100000", "checkpoint.every_minutes=null"

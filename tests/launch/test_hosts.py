@@ -12,9 +12,7 @@ import pytest
 import ductile
 from tests.support import tiny
 from tests.support.jobs import TORCHRUN, Job
-from tests.support.runs import Runs
-from tests.training.test_exactness import assert_same_run
-from tests.training.test_layouts import HEADS
+from tests.support.runs import HEADS, Runs, assert_same_run
 
 pytestmark = pytest.mark.slow
 

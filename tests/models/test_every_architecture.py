@@ -4,48 +4,18 @@ import math
 
 import pytest
 import torch
-import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ductile
 from ductile import InputError
 from ductile.models.limits import looks_ahead, position_limit
-from tests.models.shrink import POSITIONS, tiny_configs
+from tests.models.architectures import REFUSED, ROWS, gradients, stock_model
+from tests.models.shrink import POSITIONS
 from tests.support import tiny
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.slow
-
-ROWS = [{"input_ids": [5, 9, 33, 7, 61, 18, 90, 44, 12, 70, 3]}, {"input_ids": [8, 21, 54, 6, 87, 40]}]
-REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "is not causal")
-REFUSED["reformer"] = "has values only while its unit runs"  # its backward runs the layers again by itself
-
-
-def stock_model(kind, folder, grouped=(True, False)):
-    """The first tiny config that transformers itself can save, load and train, with its loss and gradients."""
-    reasons = []
-    for make in tiny_configs(kind, grouped):
-        try:
-            with torch.device("meta"):
-                size = transformers.AutoModelForCausalLM.from_config(make()).num_parameters()
-            if size > 5_000_000:
-                raise ValueError(f"{size} parameters")
-            torch.manual_seed(0)
-            built = transformers.AutoModelForCausalLM.from_config(make())
-            built.save_pretrained(folder)
-            if type(built.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                make().save_pretrained(folder)  # the text part of a model that is published whole
-            stock = tiny.load_model(folder).train()
-            for name, parameter in built.named_parameters():  # from_pretrained unfreezes sinusoidal tables
-                stock.get_parameter(name).requires_grad_(parameter.requires_grad)
-            loss, gradients = tiny.gradients(stock, ROWS)
-            if not all(gradient.isfinite().all() for gradient in gradients.values()):
-                raise ValueError("its gradients are not finite")
-            return stock, loss, gradients
-        except Exception as error:
-            reasons.append(f"{type(error).__name__}: {' '.join(str(error).split())[:150]}")
-    pytest.skip(f"the stock {kind} cannot run tiny: {'; '.join(dict.fromkeys(reasons))}")
 
 
 def runs_in_bf16(folder):
@@ -59,15 +29,6 @@ def runs_in_bf16(folder):
 def sharded(folder, dtype=torch.float32, **options):
     opened = ductile.open_model(str(folder), dtype, **options)
     return opened, ductile.shard(opened.module, weights=opened.weights, storage_dtype=torch.float32, recompute=True)
-
-
-def gradients(model, *microbatches):
-    window, loss = ductile.Window(model), ductile.CausalLoss(model)
-    for rows in microbatches:
-        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], True, -100)
-        window.backward(loss(labels.clamp(min=0), labels), count=int((labels[:, 1:] != -100).sum()))
-    mean = window.finish()
-    return mean.totals.mean_loss, whole(model, mean.pieces)
 
 
 @pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

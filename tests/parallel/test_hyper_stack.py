@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ductile
-from tests.state.test_adapter_records import Gated
+from tests.state.support import Gated
 from tests.support import moe
 from tests.support.sharded import run_rounds, whole, whole_state
 from tests.support.toy import VOCABULARY, WIDTH, assert_close, assert_same_bits, gradient_sums, microbatches

@@ -10,7 +10,7 @@ import ductile
 from ductile.kernels import linears
 from ductile.parallel.buckets import keeping
 from ductile.transport import shared
-from tests.parallel.test_sharding import BATCHES, sums_of
+from tests.parallel.batches import BATCHES, sums_of
 from tests.support.sharded import run_rounds
 from tests.support.toy import Toy, assert_same_bits, gradient_sums
 

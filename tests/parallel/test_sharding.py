@@ -5,18 +5,9 @@ from torch.utils.checkpoint import checkpoint
 
 import ductile
 from ductile import InputError
+from tests.parallel.batches import BATCHES, sums_of
 from tests.support.sharded import run_rounds, whole
 from tests.support.toy import Toy, assert_close, assert_same_bits, gradient_sums, microbatches
-
-BATCHES = microbatches([1, 15, 7, 2, 9])
-
-
-def sums_of(group, module, batches, per_round=None, **options):
-    model = ductile.shard(module, group, **options)
-    window = ductile.Window(model)
-    run_rounds(model, window, batches, per_round)
-    finished = window.finish_sums()
-    return whole(model, finished.pieces), finished.totals.loss
 
 
 def check_against_one_process(ranks, world, module, batches, dtype=torch.float32, **options):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import ductile
 from ductile.cli.plan import parse_size
 from ductile.layout.grid import Grid
-from tests.cli.test_commands import command  # noqa: F401
 
 LLAMA_70B = transformers.LlamaConfig(
     vocab_size=128256,
@@ -21,7 +20,7 @@ LLAMA_70B = transformers.LlamaConfig(
 
 
 @pytest.fixture
-def plan(command, tmp_path):  # noqa: F811
+def plan(command, tmp_path):
     def run(config, *arguments):
         config.save_pretrained(tmp_path / "model")
         recipe = tmp_path / "recipe.yaml"

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 import yaml
 
 import ductile
-from tests.cli.test_commands import command  # noqa: F401
 from tests.data.support import save_chat_model
 from tests.support.paths import ROOT
 
@@ -64,7 +63,7 @@ def test_the_manuals_links_lead_somewhere():
                 assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
-def test_the_commands_run(stand_in, command, monkeypatch, capsys):  # noqa: F811
+def test_the_commands_run(stand_in, command, monkeypatch, capsys):
     for program, *arguments in command_lines(*PAGES):
         if program == "python":
             monkeypatch.setattr(sys, "argv", arguments)
@@ -76,7 +75,7 @@ def test_the_commands_run(stand_in, command, monkeypatch, capsys):  # noqa: F811
 
 
 @pytest.mark.parametrize("recipe", blocks("yaml", *PAGES), ids=lambda recipe: " ".join(recipe.split())[:40])
-def test_the_recipes_train(stand_in, command, recipe, monkeypatch):  # noqa: F811
+def test_the_recipes_train(stand_in, command, recipe, monkeypatch):
     Path("faq.csv").write_text("Asked,Reply\nWhy?,Because.\n")
     fields = yaml.safe_load((ROOT / "examples/chat.yaml").read_text()) | yaml.safe_load(recipe)
     fields.get("logging", {}).pop("wandb", None)  # which would go to the network
@@ -85,7 +84,7 @@ def test_the_recipes_train(stand_in, command, recipe, monkeypatch):  # noqa: F81
     assert (code, "step 1/1  loss" in out) == (0, True)
 
 
-def test_the_rows_are_read(stand_in, command):  # noqa: F811
+def test_the_rows_are_read(stand_in, command):
     Path("rows.jsonl").write_text("".join(blocks("json", *PAGES)))
     code, out, _ = command("data", "examples/chat.yaml", "data={train: rows.jsonl}")
     assert (code, "left out   none" in out) == (0, True)

@@ -13,7 +13,6 @@ from ductile import InputError
 from ductile.report.chart import MAX_POINTS
 from ductile.report.page import render
 from ductile.report.run import read_run
-from tests.cli.test_commands import command  # noqa: F401
 from tests.support import tiny
 from tests.support.runs import Runs
 
@@ -47,7 +46,7 @@ def run(ranks, tmp_path_factory):
     return (folder / "run").rename(folder / HOSTILE)
 
 
-def test_the_page_has_each_curve_with_each_restart_and_change_of_layout_marked(run, command):  # noqa: F811
+def test_the_page_has_each_curve_with_each_restart_and_change_of_layout_marked(run, command):
     assert command("report", run) == (0, f"Wrote {run}/report.html\n", "")
     page = Page((run / "report.html").read_text())
     charts = page.all("svg", "aria-label")
@@ -103,7 +102,7 @@ def test_a_long_run_with_gaps_and_a_half_written_line_gives_a_small_page_that_ke
     assert len(heights) <= MAX_POINTS + 2 and heights.index(min(heights)) > 100 and "29,999" in page.text
 
 
-def test_what_is_no_run_is_refused(tmp_path, command):  # noqa: F811
+def test_what_is_no_run_is_refused(tmp_path, command):
     assert command("report", tmp_path)[::2] == (
         2,
         f"ductile: {tmp_path} is not a run folder: it has no metrics.jsonl\n",

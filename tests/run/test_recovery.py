@@ -25,9 +25,8 @@ from ductile.training import trainer
 from ductile.transport.roll_call import RollEntry, judge
 from tests.checkpoint.scenario import files_of, flip
 from tests.support import tiny
-from tests.support.runs import TIMINGS, train_here
+from tests.support.runs import TIMINGS, assert_same_run, train_here
 from tests.support.s3 import s3, s3_server  # noqa: F401
-from tests.training.test_exactness import assert_same_run
 
 EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
 

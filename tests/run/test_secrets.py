@@ -15,7 +15,6 @@ from ductile.checkpoint.manifest import MANIFEST, read_manifest
 from ductile.launch.handover import handing_over, take_over
 from ductile.recipe.parser import read_recipe
 from ductile.training.job import Request
-from tests.cli.test_commands import command  # noqa: F401
 from tests.support import tiny
 from tests.support.runs import train_here
 
@@ -50,7 +49,7 @@ def holding_it(folder):
     return [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
-def test_a_signed_url_is_read_never_kept_and_may_be_renewed(runs, alone, url, command):  # noqa: F811
+def test_a_signed_url_is_read_never_kept_and_may_be_renewed(runs, alone, url, command):
     run = runs.folder / "run"
     assert "Stopped" in train_here(alone, runs.recipe, [f"data.train={url}", f"data.eval={url}"], microbatches=8)
     refusal = str(train_here(alone, runs.recipe, [f"data.train={url}&part=2"]))
@@ -74,7 +73,7 @@ def test_no_refusal_shows_it(runs, alone, url, key):
     assert isinstance(error, ductile.InputError) and "nter2" not in str(error)
 
 
-def test_what_an_earlier_release_stored_is_not_shown_or_copied(runs, alone, url, command):  # noqa: F811
+def test_what_an_earlier_release_stored_is_not_shown_or_copied(runs, alone, url, command):
     run, new = runs.folder / "run", runs.folder / "new"
     train_here(alone, runs.recipe, [], microbatches=6)
     manifest = read_manifest(checkpoint := ductile.History(run).newest())

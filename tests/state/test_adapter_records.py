@@ -4,29 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import ductile
 from ductile import AdapterRecord, Lora, Ownership, StateError
+from tests.state.support import Gated
 from tests.support import moe, packed
 from tests.support.sharded import run_rounds, whole
 from tests.support.toy import Toy, assert_same_bits, microbatches
 
 LORA = Lora(3, dropout=0.1, targets=["experts", "blocks.1.up"])
-
-
-class Gated(ductile.Experts):
-    matrices = ("gate", "up", "down")
-
-    def __init__(self):
-        super().__init__()
-        self.gate, self.up = (nn.Parameter(torch.randn(5, 24, 38) / 6) for _ in range(2))
-        self.down = nn.Parameter(torch.randn(5, 38, 24) / 6)
-
-    def expert(self, weights, rows):
-        inner = F.silu(self.project(weights, "gate", rows)) * self.project(weights, "up", rows)
-        return self.project(weights, "down", inner)
 
 
 def build(group, owners, lora=LORA, seed=0, change=None, **options):

@@ -26,6 +26,7 @@ from ductile import (
     move_optimizer,
     move_window,
 )
+from tests.state.support import as_bytes, assert_same_record
 from tests.support.sharded import piece_of, run_rounds, whole_state
 from tests.support.toy import Toy, assert_same_bits, microbatches
 
@@ -38,10 +39,6 @@ def noise(shape, dtype, seed):
     generator = torch.Generator().manual_seed(seed)
     data = torch.randint(256, (math.prod(shape) + 1, dtype.itemsize), dtype=torch.uint8, generator=generator)
     return data.view(dtype)[1:].view(shape)
-
-
-def as_bytes(tensors):
-    return {name: tensor.clone().view(torch.uint8) if len(tensor) else tensor for name, tensor in tensors.items()}
 
 
 def windows(parameters, world, dtype=torch.float32):
@@ -83,17 +80,6 @@ def optimizers(parameters, world, masters=True):
             OptimizerRecord(replace(OPTIONS, masters=masters), placements(parameters, rank, world), roles, states)
         )
     return records
-
-
-def assert_same_record(actual, expected):
-    if isinstance(expected, WindowRecord):
-        assert repr(actual.header) == repr(expected.header)
-        assert_same_bits(as_bytes(actual.gradients), as_bytes(expected.gradients))
-        return
-    assert (actual.options, actual.placements, actual.roles) == (expected.options, expected.placements, expected.roles)
-    assert {n: state.clock for n, state in actual.states.items()} == {n: s.clock for n, s in expected.states.items()}
-    for name, state in expected.states.items():
-        assert_same_bits(as_bytes(actual.states[name].tensors), as_bytes(state.tensors))
 
 
 some_parameters = st.dictionaries(

@@ -5,7 +5,7 @@ import torch
 
 import ductile
 from ductile import Ownership, StateError, StorageRecord, Target, change_owners, move_storage, move_window
-from tests.state.test_migrations import assert_same_record
+from tests.state.support import assert_same_record
 from tests.support import moe
 from tests.support.sharded import run_rounds, whole, whole_state
 from tests.support.toy import assert_same_bits, microbatches

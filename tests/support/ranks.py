@@ -10,6 +10,8 @@ import traceback
 from contextlib import contextmanager
 
 DEADLINE_SECONDS = 150
+# Importing these takes a process several seconds, so ranks are forked from a server that has done it once.
+multiprocessing.set_forkserver_preload(["pytest", "ductile.launch.worker"])
 
 
 @contextmanager
@@ -26,7 +28,9 @@ def joined(store, rank, world, backend="gloo", device="cpu"):
     dist.destroy_process_group()
 
 
-def _serve(connection, join):
+def _serve(connection, join, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     while True:
         try:
             store, rank, world, job = pickle.loads(connection.recv_bytes())
@@ -48,10 +52,11 @@ class RankPool:
 
     def run(self, world, function, *args, **kwargs):
         """Each rank's result of `function(group, *args, **kwargs)`."""
-        context = multiprocessing.get_context("spawn")
+        # A GPU, real or simulated, must be set up before the libraries look for one, so its ranks start afresh.
+        context = multiprocessing.get_context("forkserver" if self._join is joined else "spawn")
         while len(self._workers) < world:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._join), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, self._join, dict(os.environ)), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))

@@ -9,6 +9,7 @@ from ductile.recipe.parser import read_recipe
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request
 from tests.support import tiny
+from tests.support.toy import assert_same_bits
 
 TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")
 
@@ -62,3 +63,15 @@ class Runs:
     def tensors(self, name, prefix=""):
         checkpoint = ductile.Checkpoint(self.folder / name)
         return {key.removeprefix(prefix): checkpoint.tensor(key) for key in checkpoint.stored if key.startswith(prefix)}
+
+
+def assert_same_run(runs, name, other="unbroken"):
+    assert_same_bits(runs.tensors(name), runs.tensors(other))
+    assert runs.metrics(name) == runs.metrics(other)
+
+
+def layout(degree, owners=None):
+    return f"layout={{expert: {degree}, owners: {owners or 'null'}}}"
+
+
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 6, "intermediate_size": 28}

@@ -60,9 +60,16 @@ def gradient_sums(model, batches):
 
 
 def assert_same_bits(actual, expected):
+    """Compares bytes, so +0 differs from -0, and a NaN equals itself."""
+    assert expected, "there is nothing to compare"
     assert actual.keys() == expected.keys()
-    assert [name for name in expected if actual[name].dtype != expected[name].dtype] == []
-    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+    different = [name for name in expected if _bits(actual[name]) != _bits(expected[name])]
+    assert not different, f"other bits in {different}"
+
+
+def _bits(tensor):
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return tensor.dtype, tensor.shape, flat.view(torch.uint8).numpy().tobytes()
 
 
 def assert_close(actual, expected, tolerance):

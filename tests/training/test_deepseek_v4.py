@@ -9,13 +9,11 @@ import transformers
 
 import ductile
 from ductile import InputError
-from tests.models.test_families import ROWS, files_in, gradients
+from tests.models.reference import ROWS, files_in, gradients
 from tests.support import tiny
 from tests.support.paths import ROOT
-from tests.support.runs import Runs, train_here
+from tests.support.runs import Runs, assert_same_run, layout, train_here
 from tests.support.toy import assert_close, assert_same_bits
-from tests.training.test_exactness import assert_same_run
-from tests.training.test_mixtures import layout
 
 SETTINGS = {
     "num_hidden_layers": 3,

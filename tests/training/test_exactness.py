@@ -6,13 +6,8 @@ import torch
 import ductile
 from ductile import NonFiniteError
 from tests.support import tiny
-from tests.support.runs import Runs
+from tests.support.runs import Runs, assert_same_run
 from tests.support.toy import assert_close, assert_same_bits
-
-
-def assert_same_run(runs, name, other="unbroken"):
-    assert_same_bits(runs.tensors(name), runs.tensors(other))
-    assert runs.metrics(name) == runs.metrics(other)
 
 
 @pytest.mark.parametrize(

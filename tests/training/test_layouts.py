@@ -11,14 +11,12 @@ from ductile import InputError, Stage
 from ductile.recipe.parser import read_layout
 from ductile.run.resharding import layout_for_reshard
 from tests.checkpoint.scenario import files_of
-from tests.models.test_families import files_in
+from tests.models.reference import files_in
 from tests.support import packed, tiny, toy
-from tests.support.runs import Runs, train_here
+from tests.support.runs import HEADS, Runs, assert_same_run, train_here
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
-from tests.training.test_exactness import assert_same_run
 
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 6, "intermediate_size": 28}
 ROWS = [*tiny.random_rows(10), {"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}]
 ONE_WINDOW = "batch.step_rows=12", "data.shuffle=false"
 

@@ -5,9 +5,7 @@ import pytest
 import ductile
 from ductile import InputError
 from tests.support import packed, tiny
-from tests.support.runs import Runs
-from tests.training.test_exactness import assert_same_run
-from tests.training.test_mixtures import layout
+from tests.support.runs import Runs, assert_same_run, layout
 
 LORA = "lora={rank: 3, dropout: 0.1, targets: [attention, gate_proj, up_proj, down_proj]}"
 

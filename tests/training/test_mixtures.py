@@ -9,9 +9,8 @@ from ductile.recipe.parser import read_layout
 from ductile.run.resharding import layout_for_reshard
 from tests.checkpoint.scenario import files_of
 from tests.support import tiny
-from tests.support.runs import Runs
+from tests.support.runs import Runs, assert_same_run, layout
 from tests.support.toy import assert_close, assert_same_bits
-from tests.training.test_exactness import assert_same_run
 
 BALANCING = "moe={balance_loss: 0.1, bias_rate: 0.01}"
 
@@ -24,10 +23,6 @@ def deepseek(tmp_path_factory):
 @pytest.fixture
 def runs(ranks, tmp_path, deepseek):
     return Runs(ranks, tmp_path, deepseek)
-
-
-def layout(degree, owners=None):
-    return f"layout={{expert: {degree}, owners: {owners or 'null'}}}"
 
 
 @pytest.mark.parametrize("balancing", ["moe={}", BALANCING])

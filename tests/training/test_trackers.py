@@ -5,10 +5,9 @@ from unittest import mock
 import pytest
 
 import ductile
-from tests.cli.test_commands import command  # noqa: F401
 
 
-def test_tensorboard_gets_each_step_once_also_after_a_kill(runs, command):  # noqa: F811
+def test_tensorboard_gets_each_step_once_also_after_a_kill(runs, command):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     arguments = "train", runs.recipe, f"logging.tensorboard={runs.folder}/board", "checkpoint={every_steps: 1, keep: 9}"
     assert command(*arguments, "--stop-after-microbatches", 18)[0] == 0
@@ -27,7 +26,7 @@ def wandb(monkeypatch):
     return wandb.init
 
 
-def test_the_jobs_of_a_run_continue_one_wandb_run(runs, command, wandb):  # noqa: F811
+def test_the_jobs_of_a_run_continue_one_wandb_run(runs, command, wandb):
     for more in (["--stop-after-microbatches", 9], [], ["seed=-1"], [f"output={runs.folder}/other", "steps=1"]):
         command("train", runs.recipe, "logging.wandb=project", *more)
     first, resumed, other = (call.kwargs["id"] for call in wandb.call_args_list)
@@ -37,20 +36,20 @@ def test_the_jobs_of_a_run_continue_one_wandb_run(runs, command, wandb):  # noqa
     assert wandb.return_value.finish.call_count == 3
 
 
-def test_a_tracker_that_fails_does_not_stop_the_run(runs, command, wandb):  # noqa: F811
+def test_a_tracker_that_fails_does_not_stop_the_run(runs, command, wandb):
     wandb.return_value.log.side_effect = ConnectionError("it is down")
     code, out, _ = command("train", runs.recipe, "logging.wandb=project")
     assert (code, out.count("goes on without it: it is down"), len(runs.metrics("run"))) == (0, 1, 4)
 
 
-def test_a_missing_extra_is_refused_before_anything_is_written(runs, command, monkeypatch):  # noqa: F811
+def test_a_missing_extra_is_refused_before_anything_is_written(runs, command, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     code, _, err = command("train", runs.recipe, "logging.wandb=project")
     assert (code, "needs the `wandb` package" in err, (runs.folder / "run").exists()) == (2, True, False)
 
 
 @pytest.mark.slow
-def test_wandb_itself_takes_the_metrics_offline(runs, command, monkeypatch):  # noqa: F811
+def test_wandb_itself_takes_the_metrics_offline(runs, command, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "DIR": str(runs.folder)}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     code, out, _ = command("train", runs.recipe, "logging.wandb=project")

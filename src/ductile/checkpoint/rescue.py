@@ -63,7 +63,9 @@ class Rescue:
         with torch.no_grad(), side_stream(model.group.device):
             try:
                 state = model, self._optimizer, self._window
-                buffers = {name: buffer.cpu() for name, buffer in model._buffers().items() if not self._adapters_only}
+                buffers = {
+                    name: buffer.cpu() for name, buffer in model.saved_buffers().items() if not self._adapters_only
+                }
                 manifest, tensors = describe(*state, extra, self._adapters_only, one_replica=True, buffers=buffers)
                 self._write_shard(folder / shard_name(rank), manifest, rank, tensors, mark)
             except _Overtaken:

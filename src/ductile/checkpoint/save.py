@@ -118,7 +118,7 @@ def _collect(
     # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
     buffers = {
         name: group.broadcast(buffer.clone(memory_format=torch.contiguous_format))
-        for name, buffer in ({} if adapters_only else model._buffers()).items()
+        for name, buffer in ({} if adapters_only else model.saved_buffers()).items()
     }
     with group.together() as vote:
         manifest, tensors = describe(model, optimizer, window, extra, adapters_only, buffers=buffers)
@@ -160,7 +160,7 @@ def describe(
         assert model._frozen_terms is not None, "the frozen weights have not been hashed"
         base, buffers = Base(identity_of([model._frozen_terms, *model._buffer_terms.values()]), dict(model._scales)), {}
     elif buffers is None:
-        buffers = model._buffers()
+        buffers = model.saved_buffers()
 
     tensors = {f"weights/{name}": piece for name, piece in model.pieces.items()}
     tensors |= _trained(model, optimizer, None if one_replica else window)

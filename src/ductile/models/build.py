@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ductile.internals import initialise, kept_in_fp32, model_from_config, own_buffers, write_count
 from ductile.layout.copy import Fill
 from ductile.models.deepseek_v4.connections import use_our_connections
 from ductile.models.description import refusing
@@ -33,9 +34,11 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: 
         options["attn_implementation"] = "eager"
     with refusing(f"the {config.model_type} model cannot be built from its config"), torch.device("meta"):
         auto = functools.partial(transformers.AutoModelForCausalLM.from_config, trust_remote_code=False)
-        model = (architecture._from_config if architecture else auto)(config, dtype=dtype, **options)
+        model = (functools.partial(model_from_config, architecture) if architecture else auto)(
+            config, dtype=dtype, **options
+        )
 
-    in_fp32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    in_fp32 = [pattern.replace("*", ".*") for pattern in kept_in_fp32(model, dtype)]
 
     def dtype_of(name: str, tensor: torch.Tensor) -> torch.dtype:
         kept = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32)
@@ -44,9 +47,9 @@ def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: 
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.to(dtype_of(name, parameter))
     for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in own_buffers(module).items():
             if buffer is not None and buffer.is_meta:
-                module._buffers[name] = torch.zeros_like(
+                own_buffers(module)[name] = torch.zeros_like(
                     buffer, dtype=dtype_of(f"{prefix}.{name}", buffer), device="cpu"
                 )
     # Buffers such as rotary frequencies are in no file. The model's own initialiser computes them.
@@ -67,11 +70,11 @@ def initial_weights(model: Any, seed: int) -> Fill:
             owners.update(dict.fromkeys(module.modules(), module))
     construct = functools.partial(_constructed, model, seed)
     saved = model.state_dict(keep_vars=True)  # Keeps the bits: a resume would not bring any other buffer back.
-    if unwritten := [name for name, b in model.named_buffers() if name in saved and not b._version and not b.any()]:
+    if unwritten := [name for name, b in model.named_buffers() if name in saved and not write_count(b) and not b.any()]:
         for name, value in construct(unwritten).items():
             model.get_buffer(name).copy_(value)
     fill_hash_tables(model, seed)
-    return random_weights(model, seed, lambda module: owners[module]._init_weights(module), construct)
+    return random_weights(model, seed, lambda module: initialise(owners[module], module), construct)
 
 
 def _constructed(model: Any, seed: int, names: Collection[str]) -> dict[str, Tensor]:
@@ -86,6 +89,6 @@ def _constructed(model: Any, seed: int, names: Collection[str]) -> dict[str, Ten
     with register_module_parameter_registration_hook(drop), torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(derive_seed("constructed", seed))
         with refusing(f"the {model.config.model_type} model cannot be given random weights"):
-            again = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+            again = model_from_config(type(model), copy.deepcopy(model.config), dtype=torch.float32)
     tensors = dict(again.named_parameters(remove_duplicate=False)) | dict(again.named_buffers(remove_duplicate=False))
     return {name: tensors[name].detach() for name in names if not tensors[name].is_meta}

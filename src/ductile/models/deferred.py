@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from ductile.internals import as_plain_tensors, tree_map_only
 
 _ELEMENTWISE = {"mul", "div", "add", "sub", "tanh", "float", "to", "contiguous"} | {
     f"__{name}__" for name in ("mul", "rmul", "truediv", "add", "radd", "sub")
@@ -58,7 +59,7 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 return func(*args, **kwargs)
         constant = all(isinstance(a, int | float | torch.dtype) for a in (*args[1:], *kwargs.values()))
         if func.__name__ in _ELEMENTWISE and constant and isinstance(args[0], cls) and args[0].value is None:

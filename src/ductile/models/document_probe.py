@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ductile.errors import InputError
+from ductile.internals import own_parameters, tree_leaves
 from ductile.models.build import build_on_meta
 from ductile.models.limits import _made_up, _Reached, position_limit
 from ductile.parallel.unit import default_units
@@ -58,7 +58,7 @@ def made_up_copy(architecture: Any, config: Any) -> Any:
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            module._parameters[name] = nn.Parameter(_made_up(parameter, generator), requires_grad=False)
+            own_parameters(module)[name] = nn.Parameter(_made_up(parameter, generator), requires_grad=False)
     _last_new_kind(model).register_forward_hook(_stop)
     return model
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ductile.errors import InputError
+from ductile.internals import own_parameters, tree_leaves
 from ductile.models.build import build_on_meta
 from ductile.parallel.unit import default_units
 
@@ -64,7 +64,7 @@ def looks_ahead(original: Any) -> bool | None:
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            module._parameters[name] = nn.Parameter(_made_up(parameter, generator), requires_grad=False)
+            own_parameters(module)[name] = nn.Parameter(_made_up(parameter, generator), requires_grad=False)
 
     def stop(module: nn.Module, inputs: Any, output: Any) -> None:
         raise _Reached(next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)))

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ductile.internals import own_parameters
 from ductile.models.moe.experts import is_fused_experts
 from ductile.nn.experts import Experts, routing_of
 from ductile.nn.projection import adapters_of
@@ -35,7 +36,7 @@ def hidden_matrices(model: Any) -> dict[Tensor, Role]:
 
 def _matrices(module: Any, attribute: str, expert_counts: set[int]) -> Iterator[tuple[Tensor, Role]]:
     if isinstance(module, nn.Linear | Conv1D):
-        transposed, weight = isinstance(module, Conv1D), module._parameters.get("weight")
+        transposed, weight = isinstance(module, Conv1D), own_parameters(module).get("weight")
         # A router has an output for each expert, and a gate has one.
         if weight is not None and weight.ndim == 2 and weight.shape[transposed] not in {1, *expert_counts}:
             yield (

@@ -16,9 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ductile.errors import InputError
+from ductile.internals import (
+    TorchDispatchMode,
+    own_buffers,
+    own_parameters,
+    parameter_reset,
+    swap_parameters,
+)
 from ductile.layout.copy import Fill, copy_from_whole, copy_overlap
 from ductile.layout.overlap import overlaps
 from ductile.layout.piece import Box, Shape, Span
@@ -80,7 +86,7 @@ class _SkipDetector(TorchFunctionMode):
 
 
 def _reset_parameters(module: nn.Module) -> None:
-    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+    if reset := parameter_reset(module):
         reset()
 
 
@@ -94,7 +100,7 @@ def random_weights(
     """
     shells: dict[str, Tensor] = {name: torch.empty(p.shape, device="meta") for name, p in module.named_parameters()}
     recorder = _Recorder(shells)
-    structure = {member: dict(member._parameters) for member in module.modules()}  # `adapt` may change it
+    structure = {member: dict(own_parameters(member)) for member in module.modules()}  # `adapt` may change it
 
     def record(member: nn.Module) -> None:
         recorder.module = member
@@ -146,24 +152,24 @@ def _substituted(
     module: nn.Module, structure: Mapping[nn.Module, Mapping[str, Any]], values: dict[str, Tensor], seed: int
 ) -> Iterator[None]:
     """Stand other tensors in for the parameters, and keep the buffers and the caller's random state as they are."""
-    originals = [(member, member._parameters, dict(member._buffers)) for member in structure]
+    originals = [(member, own_parameters(member), dict(own_buffers(member))) for member in structure]
     for member, parameters in structure.items():
-        member._parameters = dict(parameters)
+        swap_parameters(member, dict(parameters))
     standing = {p: nn.Parameter(values[name], requires_grad=False) for name, p in module.named_parameters()}
     for member, _, buffers in originals:
         for key, p in structure[member].items():
             if p is not None:  # a tied parameter is initialised by its first module only
                 spare = nn.Parameter(torch.empty(p.shape, device="meta"), requires_grad=False)
-                member._parameters[key] = standing.pop(p, spare)
-        member._buffers.update({key: b.to("meta") for key, b in buffers.items() if b is not None})
+                own_parameters(member)[key] = standing.pop(p, spare)
+        own_buffers(member).update({key: b.to("meta") for key, b in buffers.items() if b is not None})
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             yield
     finally:
         for member, parameters, buffers in originals:
-            member._parameters = parameters
-            member._buffers.update(buffers)
+            swap_parameters(member, parameters)
+            own_buffers(member).update(buffers)
 
 
 def _replay(writes: list[_Write], key: tuple[int, str], whole: Box, span: Span, out: Tensor) -> None:

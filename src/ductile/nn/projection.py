@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ductile.internals import own_parameters
 from ductile.kernels.nf4 import Words
 from ductile.kernels.projection import Factors, Weight, project
 from ductile.layout.piece import Shape
@@ -141,12 +142,12 @@ class _ProjectedLinear(nn.Module):
     projections: dict[str, Projection]
 
     def forward(self, x: Tensor) -> Tensor:
-        projection, weights = self.projections["weight"], self._parameters
-        out = projection(weights, x.reshape(-1, projection.inputs), self.training)  # type: ignore[arg-type]
+        projection, weights = self.projections["weight"], own_parameters(self)
+        out = projection(weights, x.reshape(-1, projection.inputs), self.training)
         return out.view(*x.shape[:-1], projection.outputs)
 
     def __getattr__(self, name: str) -> Any:
-        if name != "weight" or name in self._parameters:
+        if name != "weight" or name in own_parameters(self):
             return super().__getattr__(name)
         # Some models read a layer's weight instead of calling the layer.
         projection, weights = self.projections[name], dict(self.named_parameters())

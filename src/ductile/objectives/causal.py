@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ductile.internals import own_buffers
 from ductile.models.deferred import DeferredLogits, deferring
 from ductile.models.document_probe import require_packable
 from ductile.models.layers.attention_interface import upload_positions
@@ -24,7 +25,7 @@ class CausalLoss:
             (
                 member,
                 {key: value for key, value in vars(member).items() if type(value) in (int, float)},
-                {**member._buffers},
+                {**own_buffers(member)},
             )
             for member in module.modules()
             if any(key.endswith("max_seq_len_cached") for key in vars(member))
@@ -79,7 +80,7 @@ class CausalLoss:
             for key in [key for key in vars(member) if key.endswith("max_seq_len_cached")]:
                 nn.Module.__delattr__(member, key)
             vars(member).update(numbers)
-            member._buffers.update(buffers)
+            own_buffers(member).update(buffers)
 
 
 def _at(values: Tensor, positions: Tensor) -> Tensor:

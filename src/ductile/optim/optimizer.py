@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 from ductile.errors import InputError, nearest, require_same
+from ductile.internals import copy_all, zero_all
 from ductile.kernels import updates
 from ductile.optim import muon_plan
 from ductile.optim.clip import start_clipping
@@ -184,9 +185,9 @@ class Optimizer:
                 else:
                     zeros[tensor.dtype].append(tensor)
         for tensors in zeros.values():
-            torch._foreach_zero_(tensors)
+            zero_all(tensors)
         for sources in masters.values():
-            torch._foreach_copy_([*sources], [*sources.values()])
+            copy_all([*sources], [*sources.values()])
         self._states.update(ticked)
 
     def _make_plan(self, names: tuple[str, ...], rank: int, world: int) -> list[Exchange]:

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_any_only, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ductile.errors import InputError, StateError, nearest, require_same
+from ductile.internals import is_persistent, own_buffers, own_parameters, tree_any_only, tree_map_only
 from ductile.layout.copy import copy_overlap
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Span
@@ -98,7 +98,7 @@ class ShardedModel:
     def forward_pass(self) -> Iterator[None]:
         """One round's forward, for code that does more than call the module: the root unit is gathered throughout."""
         round_ = self._begin(training=torch.is_grad_enabled())
-        self._buffer_marks = BufferMarks(self._buffers()) if self.exact else None
+        self._buffer_marks = BufferMarks(self.saved_buffers()) if self.exact else None
         try:
             refusal = None
             try:
@@ -130,7 +130,7 @@ class ShardedModel:
     def record(self, device: torch.device | str | None = None) -> StorageRecord:
         """A copy of this rank's pieces and buffers, by default on their own device."""
         self._require_weights()
-        return StorageRecord(self._header(), self.pieces, self._buffers()).to(device or self.group.device)
+        return StorageRecord(self._header(), self.pieces, self.saved_buffers()).to(device or self.group.device)
 
     def adapter_record(self, device: torch.device | str | None = None) -> AdapterRecord:
         """Collective. A copy of this rank's adapters, with the identity of their base. Nothing else may be trained."""
@@ -159,7 +159,7 @@ class ShardedModel:
         with self.group.together():
             self._require_weights()
             Base("", self._scales).check(self.placements.values())
-            for name, term in buffer_terms(self._buffers()).items():
+            for name, term in buffer_terms(self.saved_buffers()).items():
                 if term != self._buffer_terms.get(name):
                     raise StateError(f"the buffer {name} has changed, so the adapters alone would lose it. Save it all")
         if self._frozen_terms is None:
@@ -170,7 +170,7 @@ class ShardedModel:
         return StorageHeader(self._architecture, len(self._units) - 1, self.ownership, (*self.placements.values(),))
 
     def _check_buffers(self, what: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        buffers = self._buffers()
+        buffers = self.saved_buffers()
         require_same_names(what, shapes, buffers)
         for name, shape in shapes.items():
             require_same(name, "the shape", shape, tuple(buffers[name].shape))
@@ -183,13 +183,13 @@ class ShardedModel:
             length = len(self.placements[name].piece.span)
             self.pieces[name][:length].copy_(pieces.pop(name)[:length])
         if buffers is not None:
-            for name, buffer in self._buffers().items():
+            for name, buffer in self.saved_buffers().items():
                 buffer.copy_(buffers[name])
             self._note_weights()
 
     def _note_weights(self) -> None:
         self._has_weights, self._frozen_terms = True, None
-        self._buffer_terms = buffer_terms(self._buffers()) if self._scales else {}
+        self._buffer_terms = buffer_terms(self.saved_buffers()) if self._scales else {}
 
     def full_tensor(self, name: str, piece: Tensor | None = None) -> Tensor:
         """Collective. The whole of a parameter, or of a piece that is laid out like it, such as its gradient."""
@@ -208,13 +208,13 @@ class ShardedModel:
             copy_overlap(layout.span, held, Span.of(Box.whole(shape)), whole.view(-1))
         return whole
 
-    def _buffers(self) -> dict[str, Tensor]:
+    def saved_buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a checkpoint. Every rank holds them whole."""
         return {
             f"{prefix}.{name}".lstrip("."): buffer
             for prefix, member in self.module.named_modules()
-            for name, buffer in member._buffers.items()
-            if buffer is not None and name not in member._non_persistent_buffers_set
+            for name, buffer in own_buffers(member).items()
+            if buffer is not None and is_persistent(member, name)
         }
 
     def _require_weights(self) -> None:
@@ -257,7 +257,7 @@ class ShardedModel:
     def _require_unchanged(self) -> None:
         known = {(site.module, site.attribute): (unit, site) for unit in self._units for site in unit.sites}
         for prefix, member in self.module.named_modules():
-            for attribute, parameter in member._parameters.items():
+            for attribute, parameter in own_parameters(member).items():
                 unit, site = known.pop((member, attribute), (None, None))
                 name = f"{prefix}.{attribute}".lstrip(".")
                 if unit is None or site is None:
@@ -271,7 +271,7 @@ class ShardedModel:
             raise InputError(f"the model has changed since it was sharded: {site.name} was removed")
 
     def _require_same_buffers(self) -> None:
-        if self._buffer_marks and (name := self._buffer_marks.first_changed(self._buffers)):
+        if self._buffer_marks and (name := self._buffer_marks.first_changed(self.saved_buffers)):
             raise InputError(
                 f"the forward pass changed the buffer {name}, which would then depend on the microbatches that "
                 "each rank ran. Put its module in eval mode, or shard with exact=False"

@@ -11,6 +11,7 @@ import xxhash
 from torch import nn
 
 from ductile.errors import InputError
+from ductile.internals import own_buffers, own_children, own_parameters
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
@@ -172,7 +173,7 @@ def shard(
     # Nothing can be refused any more, so the module may change.
     kernels = set_up_kernels(module, group, compute_dtype, exact)
     for site in (site for unit in built.values() for site in unit.sites):
-        site.module._parameters[site.attribute] = site.placeholder
+        own_parameters(site.module)[site.attribute] = site.placeholder
     tensor_ranks = TensorRanks(groups.tensor)
     tensor_ranks.install(split)
     for layer, unit in enumerate(built.values(), -1):
@@ -180,8 +181,8 @@ def shard(
             visit = unit.dispatch.visit
             routings[layer].visit = visit if tensor_degree == 1 else functools.partial(tensor_ranks.visit, visit)
     for member in module.modules():
-        for name, on_host in member._buffers.items():
-            member._buffers[name] = None if on_host is None else on_host.to(group.device)
+        for name, on_host in own_buffers(member).items():
+            own_buffers(member)[name] = None if on_host is None else on_host.to(group.device)
     model = ShardedModel(
         module,
         groups,
@@ -195,7 +196,7 @@ def shard(
         exact=exact,
         kernels=kernels,
     )
-    for buffer in model._buffers().values():
+    for buffer in model.saved_buffers().values():
         buffer.copy_(group.broadcast(buffer.contiguous()))
     if weights is not None or not any(p.value.is_meta for p in parameters):
         model._note_weights()
@@ -254,12 +255,12 @@ def _find_parameters(
 
     def visit(member: nn.Module, prefix: str, unit: int) -> None:
         unit = indices.get(member, unit)
-        for attribute, value in member._parameters.items():
+        for attribute, value in own_parameters(member).items():
             if isinstance(value, Placeholder):
                 raise InputError(f"{prefix}{attribute} is already sharded")
             if value is not None:
                 uses[value].append((prefix + attribute, unit, member, attribute))
-        for name, child in member._modules.items():
+        for name, child in own_children(member).items():
             if child is not None:
                 visit(child, f"{prefix}{name}.", unit)
 

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ductile.errors import InputError
+from ductile.internals import own_parameters
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import Projection, projections_of
 from ductile.transport.group import Group
@@ -192,7 +193,7 @@ class TensorRanks:
 
 
 def _apply(module: Any, projection: Projection, x: Tensor) -> Tensor:
-    out = projection(module._parameters, x.reshape(-1, x.shape[-1]), module.training)
+    out = projection(own_parameters(module), x.reshape(-1, x.shape[-1]), module.training)
     return out.view(*x.shape[:-1], out.shape[-1])
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from ductile.errors import InputError
+from ductile.internals import as_plain_tensors, own_parameters, tree_leaves
 from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.experts.dispatch import Dispatch
 
@@ -45,9 +45,9 @@ class Placeholder(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func.__name__ in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 return func(*args, **(kwargs or {}))
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        leaves = tree_leaves((args, kwargs))
         label = next(leaf.label for leaf in leaves if isinstance(leaf, Placeholder))
         raise InputError(
             f"{label} is sharded, and has values only while its unit runs inside a call of the sharded model. "
@@ -79,13 +79,13 @@ class Unit:
         """Put the gathered weights in their modules. `tracked` has those that autograd follows."""
         self._installed = {**self._weights, **tracked}
         for site in self.sites:
-            if site.module._parameters.get(site.attribute) is site.placeholder:
-                site.module._parameters[site.attribute] = self.expected(site)  # type: ignore[assignment]
+            if own_parameters(site.module).get(site.attribute) is site.placeholder:
+                own_parameters(site.module)[site.attribute] = self.expected(site)
 
     def release(self) -> None:
         for site in self.sites:
-            if site.module._parameters.get(site.attribute) is self.expected(site):
-                site.module._parameters[site.attribute] = site.placeholder
+            if own_parameters(site.module).get(site.attribute) is self.expected(site):
+                own_parameters(site.module)[site.attribute] = site.placeholder
         self._installed = {}
         for bucket in self.buckets:
             bucket.release()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ductile.errors import InputError, StateError, nearest, require_same
+from ductile.internals import zero_all
 from ductile.kernels.state import divide
 from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.buckets.bucket import Bucket
@@ -235,7 +236,7 @@ class Window:
             for flat in pieces:
                 flat.copy_(flat.double() / self._scale / weight)
         elif pieces:
-            torch._foreach_zero_(pieces)
+            zero_all(pieces)
         return Gradients(sums.pieces, sums.totals)
 
     def header(self) -> WindowHeader:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ductile.internals import attention_implementation
 from ductile.models.layers.attention_interface import NAMES
 from ductile.models.layers.replace import use_our_kernels
 from ductile.models.lora.matrices import Matrix
@@ -63,7 +64,7 @@ class OnCpu:
         kept.shared += 2 * self._hidden * (4 + 2 * self._size)  # Two norms keep an fp32 copy and two results each.
 
     def _add_scores(self, kept: Kept, matrices: list[Matrix]) -> None:
-        if self._config._attn_implementation == "eager":
+        if attention_implementation(self._config) == "eager":
             kept.divided += self._heads * int(self._data.max_length) * (4 + self._size)
 
 
@@ -97,7 +98,7 @@ class OnGpu(OnCpu):
                 vars(kept)[self._kind(projection) if projection else "shared"] += each
 
     def _add_scores(self, kept: Kept, matrices: list[Matrix]) -> None:
-        implementation, length = self._config._attn_implementation, int(self._data.max_length)
+        implementation, length = attention_implementation(self._config), int(self._data.max_length)
         if not any(matrix.group == "attention" for matrix in matrices):
             return
         if implementation in NAMES.values():

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from ductile.internals import onednn_has
 from ductile.transport.device import describe, has_bf16, peak_memory
 
 _RANKS_A_HOST = 8
@@ -32,7 +33,7 @@ def emulates(precision: str) -> bool:
     """Whether torch has only its slow, general products for this precision on this CPU."""
     if precision == "fp32" or not torch.backends.mkldnn.is_available():
         return False
-    return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+    return not onednn_has(precision)
 
 
 def environment(device: torch.device) -> dict[str, str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import xxhash
 
 from ductile.errors import some
+from ductile.internals import SAVED_FROM
 from ductile.models.description import CONFIG, Description, refusing
 from ductile.models.open import ADAPTATION
 from ductile.recipe.keys import Recipe
@@ -17,7 +18,7 @@ from ductile.run.resume import About
 from ductile.training.datasets import with_chat_template
 
 _SAMPLES, _SAMPLE_BYTES = 256, 256  # of each file
-_NOTES = ("transformers_version", "_name_or_path")  # which saving a model again rewrites
+_NOTES = ("transformers_version", SAVED_FROM)  # which saving a model again rewrites
 # Other files may be on one side only because another release attaches other ones.
 _OPTIONAL = ("chat_template", "generation_config", "added_tokens", "special_tokens_map", "tokenizer_config")
 

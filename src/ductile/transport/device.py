@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
+from ductile.internals import cpu_has_amx, cpu_has_avx512_bf16
 from ductile.transport.waits import waiting
 
 GPU_TYPE = "cuda"
@@ -83,7 +84,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 def describe(device: torch.device) -> dict[str, str]:
     """The facts about a device and its libraries that the bits depend on. It creates no context on a GPU."""
     if not _is_gpu(device):
-        extras = {"bf16": torch.cpu._is_avx512_bf16_supported(), "AMX": torch.cpu._is_amx_tile_supported()}
+        extras = {"bf16": cpu_has_avx512_bf16(), "AMX": cpu_has_amx()}
         words = ["CPU", torch.backends.cpu.get_cpu_capability(), *(name for name, has in extras.items() if has)]
         return {"processor": " ".join(words), "torch": str(torch.__version__)}
     properties = _module(device).get_device_properties(device)
@@ -148,7 +149,7 @@ def _matmul_settings() -> str:
 def has_bf16(device: torch.device) -> bool:
     """Whether it has instructions for bf16 matmuls."""
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
+        return cpu_has_avx512_bf16()
     return _module(device).get_device_properties(device).major >= 8
 
 

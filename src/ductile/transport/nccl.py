@@ -5,6 +5,8 @@ import os
 
 import torch.distributed as dist
 
+from ductile.internals import backends_of
+
 
 def leave_failures_to_caller(seconds: float) -> None:
     """For process groups made from now on. The caller must end the process within `seconds` of a failure.
@@ -25,5 +27,4 @@ def leave_failures_to_caller(seconds: float) -> None:
 
 def has_failed(group: dist.ProcessGroup) -> bool:
     """Whether NCCL has reported an error or a timeout. torch notes that before it aborts anything. It never blocks."""
-    backends = (group._get_backend(device) for device in group._device_types)
-    return any(backend.name() == "nccl" and backend.get_error().name != "SUCCESS" for backend in backends)
+    return any(backend.name() == "nccl" and backend.get_error().name != "SUCCESS" for backend in backends_of(group))

@@ -12,7 +12,7 @@ from ductile.data.encode import Encoder, Vocabulary
 from ductile.data.fields import shape_of
 from ductile.data.source import Settings, Source
 from tests.data.chat.families import FAMILIES
-from tests.data.readers.test_files import parquet, table
+from tests.data.readers.files import parquet, table
 from tests.data.support import TURNS, VOCABULARY, chat, jsonl, shown, tokenizer
 
 ASKED = "<s><turn>user\nq<end>\n<turn>assistant\n"

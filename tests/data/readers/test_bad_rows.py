@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ductile import InputError
 from ductile.data.readers.jsonl import read_objects
-from tests.data.readers.test_files import in_blocks, parquet
+from tests.data.readers.files import in_blocks, parquet
 from tests.data.support import chat, jsonl, shown
 
 A, B = b'{"text": "a"}\n', b'{"text": "b"}\n'

@@ -11,8 +11,6 @@ import threading
 import zipfile
 
 import fsspec
-import pyarrow
-import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,30 +22,9 @@ from ductile.data.readers.records import read_records
 from ductile.data.readers.table import read_table
 from ductile.data.readers.text import MAX_DOCUMENT_CHARACTERS, read_documents
 from ductile.data.source import MAX_ROW_CHARACTERS, Source
+from tests.data.readers.files import CLEAN, CSV, HEADER, PAIRS, ROWS, in_blocks, parquet, table
 from tests.data.support import jsonl, shown
 
-PAIRS = [
-    ["null", "007"],
-    ["", "1.10"],
-    ['say "a, b"; then\n\nstop', " café \u2028 \U0001f600"],
-    ["NA", "2020-01-02\t"],
-]
-HEADER = ["prompt", "completion"]
-ROWS = [dict(zip(HEADER, pair, strict=True)) for pair in PAIRS]
-CLEAN = jsonl(*ROWS)
-
-
-def table(rows, **options):
-    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | options).writerows(rows)
-    return text.getvalue()
-
-
-def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(rows)), data := io.BytesIO())
-    return data.getvalue()
-
-
-CSV = table([HEADER, *PAIRS])
 SAVED = {
     "array.jsonl": json.dumps(ROWS),
     "pretty.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -212,10 +189,6 @@ def test_a_hugging_face_data_set_is_read_by_split(read, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="needs the `datasets` package"):
         read.path(tmp_path / "saved")
-
-
-def in_blocks(text, size):
-    return [text[start : start + size] for start in range(0, len(text), size)]
 
 
 values = st.recursive(

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from ductile import InputError
-from tests.data.readers.test_files import CLEAN, HEADER, PAIRS, ROWS, parquet, table
+from tests.data.readers.files import CLEAN, HEADER, PAIRS, ROWS, parquet, table
 from tests.data.support import chat, jsonl, shown
 
 pandas = pytest.importorskip("pandas")

@@ -14,7 +14,7 @@ from ductile import InputError, Lora
 from ductile.models.lora import peft_fields
 from ductile.recipe.parser import read_recipe
 from ductile.training.job import Request, prepare
-from tests.models.lora.test_adapters import save_peft
+from tests.models.lora.peft_files import save_peft
 from tests.support import packed, tiny
 from tests.support.runs import Runs, train_here
 

@@ -18,8 +18,8 @@ from ductile.models.document_probe import keeps_documents_apart
 from ductile.models.layers import attention, attention_probe
 from ductile.models.layers.attention import use_our_attention
 from ductile.models.layers.attention_interface import upload_positions
+from tests.models.architectures import ROWS, gradients, stock_model
 from tests.models.shrink import tiny_configs
-from tests.models.test_every_architecture import ROWS, gradients, stock_model
 from tests.support import tiny
 from tests.support.toy import assert_close
 

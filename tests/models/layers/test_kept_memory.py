@@ -15,7 +15,6 @@ from ductile.models.build import build_on_meta
 from ductile.models.layers import attention_probe
 from ductile.models.layers.attention_interface import upload_positions
 from ductile.models.layers.replace import use_our_kernels
-from tests.cli.test_commands import command  # noqa: F401
 
 META, LENGTHS, LAYERS = torch.device("meta"), (4096, 8192, 16384, 32768), 2
 SHAPES = {
@@ -67,7 +66,7 @@ def kept(monkeypatch):
 
 
 @pytest.fixture
-def planned(command, tmp_path):  # noqa: F811
+def planned(command, tmp_path):
     """What two more layers add to the plan's activations."""
 
     def activations(config, length):

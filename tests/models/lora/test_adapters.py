@@ -10,7 +10,8 @@ import transformers
 
 import ductile
 from ductile import InputError, Lora, StateError
-from tests.models.test_families import ROWS, files_in, tensors_of
+from tests.models.lora.peft_files import save_peft
+from tests.models.reference import ROWS, files_in, tensors_of
 from tests.support import packed, tiny
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
@@ -18,15 +19,6 @@ from tests.support.toy import assert_close, assert_same_bits
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IDS = torch.tensor([ROWS[0]["input_ids"]])
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-
-
-def save_peft(base, folder, **settings):
-    """With random A and B."""
-    torch.manual_seed(1)
-    settings = {"r": 3, "lora_alpha": 5, "init_lora_weights": False} | settings
-    model = peft.get_peft_model(tiny.load_model(base), peft.LoraConfig(**settings))
-    model.save_pretrained(folder)
-    return folder
 
 
 def in_peft(base, adapter):

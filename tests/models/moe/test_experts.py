@@ -7,7 +7,7 @@ import transformers
 
 import ductile
 from ductile.files.reader import TensorFile
-from tests.models.test_families import ROWS, files_in, gradients
+from tests.models.reference import ROWS, files_in, gradients
 from tests.support import tiny
 from tests.support.paths import ROOT
 from tests.support.runs import Runs

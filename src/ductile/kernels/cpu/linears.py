@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ductile.internals import has_gradient_hooks
 from ductile.kernels.autograd import first_order
 from ductile.kernels.cpu.native.library import CallQueue, takes
 from ductile.kernels.cpu.native.products import STORE, is_ours, strided
@@ -125,7 +126,7 @@ def _input_gradient(calls: CallQueue, d_out: Tensor, weight: Tensor, so_far: Ten
 
 def _weight_gradient(calls: CallQueue, d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     room = (
-        None if weight._backward_hooks else vars(weight).get("_room")
+        None if has_gradient_hooks(weight) else vars(weight).get("_room")
     )  # A hook may keep it, and a room is used again.
     outputs, inputs = d_out.shape[-1], x.shape[-1]
     out, sizes = room() if room else d_out.new_empty((outputs, inputs)), (outputs, x.numel() // inputs, inputs)

@@ -16,6 +16,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ductile.internals import (
+    cpu_has_avx512_bf16,
+    only_function_mode,
+    softmax_backward,
+    without_function_mode,
+    write_count,
+)
 from ductile.kernels.cpu.attention import NativeAttention, first_keys
 from ductile.kernels.cpu.native.products import is_ours
 
@@ -25,7 +32,7 @@ _bands = WeakTensorKeyDictionary()
 
 def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A layer's forward, with those calls of `scaled_dot_product_attention` replaced that mean exactly this."""
-    if not torch.cpu._is_avx512_bf16_supported():
+    if not cpu_has_avx512_bf16():
         return forward
 
     @functools.wraps(forward)
@@ -39,13 +46,10 @@ def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that uses no attention without the cost of `with_fast_attention` on each of its steps."""
-    if torch._C._len_torch_function_stack() != 1 or type(torch._C._get_function_stack_at(0)) is not _Replacing:
+    if type(only_function_mode()) is not _Replacing:
         return function(*arguments)
-    mode = torch._C._pop_torch_function_stack()
-    try:
+    with without_function_mode():
         return function(*arguments)
-    finally:
-        torch._C._push_on_torch_function_stack(mode)
 
 
 class _Replacing(TorchFunctionMode):
@@ -94,8 +98,8 @@ def _band(mask: Tensor | None, query: Tensor) -> Tensor | None:
         return None
     if mask.is_inference():  # It has no version.
         return first_keys(mask)
-    if mask not in _bands or _bands[mask][0] != mask._version:
-        _bands[mask] = mask._version, first_keys(mask)
+    if mask not in _bands or _bands[mask][0] != write_count(mask):
+        _bands[mask] = write_count(mask), first_keys(mask)
     return _bands[mask][1]
 
 
@@ -124,7 +128,7 @@ class _CausalAttention(torch.autograd.Function):
             probabilities = _probabilities(queries, keys, block, ctx.scale)
             d_values[:, seen] += torch.bmm(probabilities.mT, d_block)
             d_probabilities = torch.bmm(d_block, values[:, seen].mT)
-            d_scores = torch._softmax_backward_data(d_probabilities, probabilities, -1, probabilities.dtype)
+            d_scores = softmax_backward(d_probabilities, probabilities)
             _ungroup(torch.bmm(d_scores, keys[:, seen]).mul_(ctx.scale), d_query, block)
             d_keys[:, seen] += torch.bmm(d_scores.mT, queries)
         return (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ductile.internals import chunk_and_concatenate
 from ductile.kernels.slices import gaps_after
 
 
@@ -29,4 +30,4 @@ def pack_slices(rows: Tensor, columns: Sequence[slice], flats: Sequence[Tensor],
         parts += [flat.contiguous(), gap] if len(flat) else [slots + gap]
     zeros = rows.new_zeros(ranks * max(part for part in parts if isinstance(part, int)), dtype=dtypes.pop())
     tensors = [zeros[: ranks * part] if isinstance(part, int) else part for part in parts]
-    torch._chunk_cat([tensor for tensor in tensors if len(tensor)], 0, ranks, out=rows)
+    chunk_and_concatenate([tensor for tensor in tensors if len(tensor)], ranks, rows)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import xxhash
 
+from ductile.internals import cpu_has_avx512_bf16
 from ductile.kernels.choice import trusted
 from ductile.kernels.cpu.native import library
 from ductile.kernels.trials.trial import Mismatch, Trial
@@ -48,7 +49,7 @@ def identify(device: torch.device, faults: Mapping[str, str | None]) -> str:
 
 def lacks_a_compiler() -> bool:
     """Whether that alone keeps the kernels from this CPU."""
-    return torch.cpu._is_avx512_bf16_supported() and os.environ.get("CC") != "false" and not library.available()
+    return cpu_has_avx512_bf16() and os.environ.get("CC") != "false" and not library.available()
 
 
 @functools.cache

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ductile.errors import InputError
+from ductile.internals import has_pre_hook, tree_map_only
 
 Seen = dict[nn.Module, dict[str, Tensor]]
 
@@ -27,7 +27,7 @@ class Indexers:
             m: indexer for m, indexer in found.items() if hasattr(indexer, "scorer")
         }
         for indexer in self._indexers.values():
-            if _detach not in indexer._forward_pre_hooks.values():  # It stays, for a layer that is computed again.
+            if not has_pre_hook(indexer, _detach):  # It stays, for a layer that is computed again.
                 indexer.register_forward_pre_hook(_detach, with_kwargs=True)
 
     def __bool__(self) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import masking_utils
 
+from ductile.internals import attention_implementation, set_attention_implementation
 from ductile.kernels.attention import Band, Options
 from ductile.transport.device import upload
 
@@ -97,8 +98,8 @@ def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHa
     # Image and audio towers have configs of other types. The public setter would change those too.
     kinds = type(model.config), type(model.config.get_text_config())
     for config in (getattr(module, "config", None) for module in model.modules()):
-        if isinstance(config, kinds) and config._attn_implementation in NAMES:
-            config._attn_implementation_internal = NAMES[config._attn_implementation]
+        if isinstance(config, kinds) and attention_implementation(config) in NAMES:
+            set_attention_implementation(config, NAMES[attention_implementation(config)])
     return [
         model.register_forward_pre_hook(functools.partial(_mark, serve, reads_positions), with_kwargs=True),
         model.register_forward_hook(_require_mark_seen, with_kwargs=True),

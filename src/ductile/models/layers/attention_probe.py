@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ductile.internals import attention_implementation, set_attention_implementation
 from ductile.kernels.attention import attention
 from ductile.kernels.trials.attention import Heads
 from ductile.models.document_probe import made_up_copy, output_of, packed_sample, probing
@@ -38,7 +39,7 @@ _verdicts: dict[object, Verdict | None] = {}
 
 def probe(model: Any) -> Verdict | None:
     """None if the model must keep its own attention."""
-    own = model.config.get_text_config()._attn_implementation
+    own = attention_implementation(model.config.get_text_config())
     if own not in (*NAMES, *NAMES.values()):
         return None
     key = type(model), own, model.config.to_json_string()
@@ -67,7 +68,8 @@ def _small_copy(original: Any, narrow: bool) -> Any:
     config = copy.deepcopy(original.config)
     own = {ours: theirs for theirs, ours in NAMES.items()}  # The config may be shared with a model that has ours.
     for part in (config, text := config.get_text_config()):
-        part._attn_implementation_internal = own.get(part._attn_implementation, part._attn_implementation)
+        name = attention_implementation(part)
+        set_attention_implementation(part, own.get(name, name))
     vars(text).update({name: min(n, size) for name, size in _SHRUNK.items() if type(n := vars(text).get(name)) is int})
     if narrow:
         sizes = {name: getattr(text, name) for name in _WIDTHS if hasattr(text, name)}
@@ -76,7 +78,7 @@ def _small_copy(original: Any, narrow: bool) -> Any:
         for name, size in sizes.items():
             setattr(text, name, size // divisor)
     model = made_up_copy(type(original), config)
-    if model.config.get_text_config()._attn_implementation != text._attn_implementation:
+    if attention_implementation(model.config.get_text_config()) != attention_implementation(text):
         raise ValueError("the copy has another attention than the original")
     # Rounding can change a router's choice, which must then change nothing.
     for parameter in (p for module in model.modules() if routing_of(module) for p in module.parameters()):

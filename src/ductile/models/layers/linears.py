@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ductile.internals import has_hooks, own_children, write_count
 from ductile.kernels.attention import unwatched
 from ductile.kernels.linears import linear, linears
 
@@ -22,15 +23,14 @@ def is_our_linear(module: Any) -> bool:
 
 def was_hooked(module: nn.Module) -> bool:
     """Ever, as far as this has seen: a forward that is computed again must take the path of the first."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    if any(hooks) or nn.modules.module._has_any_global_hook():
+    if has_hooks(module):
         vars(module)["_hooked"] = True
     return "_hooked" in vars(module)
 
 
 def join_siblings(parent: nn.Module, names: Sequence[str]) -> None:
     """In a forward of the parent, the first of these layers to be called computes all, in case they get its input."""
-    siblings: list[Any] = [parent._modules.get(name) for name in names]
+    siblings: list[Any] = [own_children(parent).get(name) for name in names]
     if not all(map(is_our_linear, siblings)):
         return
     inner, ready = parent.forward, dict[nn.Module, Any]()
@@ -73,4 +73,4 @@ def _compute(siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor
 
 
 def _state_of(input: Tensor) -> tuple[int, bool]:
-    return input._version, torch.is_grad_enabled()
+    return write_count(input), torch.is_grad_enabled()

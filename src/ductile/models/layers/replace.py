@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ductile.internals import own_buffers, own_children, own_parameters, set_gate, stock_gate, swap_children
 from ductile.kernels.attention import unwatched, with_fast_attention
 from ductile.kernels.experts import Gate
 from ductile.kernels.layers import rms_norm, rotate, swiglu
@@ -65,12 +66,12 @@ def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float |
         for module in (module for module in layer.modules() if "forward" not in vars(module)):
             if type(module) is nn.Linear and linear.serves(device):
                 use_our_linear(module)
-            elif module._modules.keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
+            elif own_children(module).keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
             elif (routing := routing_of(module)) and is_fused_experts(module):
                 routing.gate = shown(_gate_of, module)
                 if routing.gate == Gate():
-                    vars(module)["_apply_gate"] = functools.partial(_gate, module)
+                    set_gate(module, functools.partial(_gate, module))
             elif forward := _with_our_rotary(type(module).forward):
                 vars(module)["forward"] = types.MethodType(forward, module)
         for module in layer.modules():
@@ -105,7 +106,12 @@ def _eps(module: nn.Module) -> Any:
 
 def _looks_like_a_norm(module: nn.Module) -> bool:
     dims = {name: p.ndim for name, p in module.named_parameters()}
-    return dims == {"weight": 1} and isinstance(_eps(module), float) and not module._modules and not module._buffers
+    return (
+        dims == {"weight": 1}
+        and isinstance(_eps(module), float)
+        and not own_children(module)
+        and not own_buffers(module)
+    )
 
 
 def _norm(module: Any, offset: float | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -132,7 +138,7 @@ def _norm_offsets(module: Any) -> list[float | None]:
 def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 1 or kwargs:
         return type(module).forward(module, *args, **kwargs)
-    parts = [module._modules[name] for name in _MATRICES]
+    parts = [own_children(module)[name] for name in _MATRICES]
     # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
     if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
         out = unwatched(feed_forward.kernel, args[0], *(part.weight for part in parts))
@@ -143,13 +149,15 @@ def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _is_swiglu(module: Any) -> bool:
     if (
-        module._parameters or module._buffers or module.act_fn.state_dict()
+        own_parameters(module) or own_buffers(module) or module.act_fn.state_dict()
     ):  # A sample cannot show what these will hold.
         return False
 
     def theirs(x: Tensor, *factors: Tensor) -> Tensor:
         matrices = {name: factor.mul for name, factor in zip(_MATRICES, factors, strict=True)}
-        return _stand_in(module, _modules={**module._modules, **matrices}).forward(x)
+        twin = _stand_in(module)
+        swap_children(twin, {**own_children(module), **matrices})
+        return twin.forward(x)
 
     def ours(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return down * swiglu.plain(gate * x, up * x)
@@ -159,7 +167,7 @@ def _is_swiglu(module: Any) -> bool:
 
 def _gate(module: Any, gate_up: Tensor) -> Tensor:
     out = swiglu.kernel(gate_up)
-    return type(module)._apply_gate(module, gate_up) if out is NotImplemented else out
+    return stock_gate(module, gate_up) if out is NotImplemented else out
 
 
 def _gate_of(module: Any) -> Gate | None:

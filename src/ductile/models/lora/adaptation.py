@@ -10,6 +10,7 @@ from torch import nn
 
 from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
+from ductile.internals import own_parameters
 from ductile.models.lora.matrices import Matrix, select, short_names
 from ductile.nn.projection import Adapter, QuantFormat, projected_class, projections_of
 from ductile.nn.quant.awq import AWQ, AwqFormat
@@ -145,8 +146,8 @@ def install(root: nn.Module, changes: Mapping[Matrix, Mapping[str, nn.Parameter]
         module, projection = matrix.module, matrix.projection
         vars(module)["projections"] = {**projections_of(module), projection.weight: projection}
         if projection.packing:
-            del module._parameters[projection.weight]
-        module._parameters.update(parameters)
+            del own_parameters(module)[projection.weight]
+        own_parameters(module).update(parameters)
         if not projection.experts:
             linear: type = type(module)
             module.__class__ = projected_class(linear)

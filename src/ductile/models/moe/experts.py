@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from ductile.internals import gate_of, own_buffers
 from ductile.kernels.experts import Gate
 from ductile.nn.experts import Routing
 from ductile.nn.projection import Projection
@@ -38,15 +39,15 @@ def route_experts(model: Any) -> None:
             vars(module)["projections"] = {name: _projection(module, name) for name in _projections(module)}
             vars(module)["routing"] = Routing(module, functools.partial(_expert, module))
         for owner in model.modules():  # in 16 bits, a step of the bias would round away
-            owner._buffers.update(
-                {n: b.float() for n, b in owner._buffers.items() if n in SELECTION_BIASES and b is not None}
+            own_buffers(owner).update(
+                {n: b.float() for n, b in own_buffers(owner).items() if n in SELECTION_BIASES and b is not None}
             )
         model.set_experts_implementation(_IMPLEMENTATION)
 
 
 def activation_of(module: Any) -> Callable[[Tensor], Tensor]:
     """What fused experts do between their two projections."""
-    return module._apply_gate if module.has_gate else module.act_fn
+    return gate_of(module) if module.has_gate else module.act_fn
 
 
 def likely_gates(module: Any) -> Iterator[Gate]:
@@ -67,7 +68,7 @@ def fill_hash_tables(model: nn.Module, seed: int) -> None:
     ids are about equally frequent, so the load is even too. No token has an expert twice.
     """
     for name, router in model.named_modules():
-        if (table := router._buffers.get(HASH_TABLE)) is not None:
+        if (table := own_buffers(router).get(HASH_TABLE)) is not None:
             (tokens, choices), experts = table.shape, len(router.get_parameter("weight"))
             generator = np.random.default_rng(derive_seed("hash table", seed, name))
             orders = generator.permuted(np.tile(np.arange(experts), (-(-tokens // experts), 1)), axis=1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ductile.internals import as_plain_tensors
 from ductile.kernels.slices import pack_slices, unpack_slices
 from ductile.kernels.state import add_in_order
 from ductile.layout.piece import Shape
@@ -105,7 +106,7 @@ class Bucket:
             self._storage.resize_(0)
 
     def holds(self, tensor: Tensor) -> bool:
-        with torch._C.DisableTorchFunctionSubclass():  # asking must not wake a lazy tensor
+        with as_plain_tensors():  # asking must not wake a lazy tensor
             return tensor.layout == torch.strided and tensor.untyped_storage() is self._storage
 
     def offer_room(self, weights: Sequence[Tensor]) -> None:

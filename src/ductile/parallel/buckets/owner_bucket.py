@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ductile.internals import copy_all
 from ductile.layout.work import shared_part, work_shape
 from ductile.parallel.buckets.bucket import Bucket
 from ductile.state.placement import Placement
@@ -106,4 +107,4 @@ def _unpack(rows: Tensor, parts: Sequence[Tensor]) -> None:
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """On a GPU, one kernel serves many tensors, and casts them too."""
     if targets:
-        torch._foreach_copy_([*targets], [*sources])
+        copy_all([*targets], [*sources])

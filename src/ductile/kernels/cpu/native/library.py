@@ -20,6 +20,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ductile.internals import cpu_has_amx, cpu_has_avx512_bf16
+
 _FOLDER = Path(__file__).parent
 # Keeps the bits: with no contraction and no fast maths, the source alone decides how each value is rounded.
 _FLAGS = (
@@ -37,7 +39,7 @@ Argument = Tensor | int | float | ctypes.Array[Any] | None
 
 def kernels_in_use() -> str:
     """What the bits of a run on a CPU depend on."""
-    products = " with AMX products" if torch.cpu._is_amx_tile_supported() else ""
+    products = " with AMX products" if cpu_has_amx() else ""
     return f"ductile {_digest()[:8]}{products}" if available() else "torch"
 
 
@@ -89,7 +91,7 @@ def _digest() -> str:
 
 @functools.cache
 def _kernels() -> dict[str, Callable[..., int]]:
-    library = _load() if torch.cpu._is_avx512_bf16_supported() else None
+    library = _load() if cpu_has_avx512_bf16() else None
     kernels = {}
     for source in _FOLDER.glob("*.c") if library else ():
         for name, parameters in _KERNEL.findall(source.read_text()):

@@ -5,12 +5,13 @@ import functools
 import torch
 from torch import Tensor
 
+from ductile.internals import cpu_has_amx
 from ductile.kernels import matmul
 from ductile.kernels.cpu.native.library import available, call, takes
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
 _MAX_THREADS = 4  # the kernel divides its work in a simple way
-_has_amx = functools.cache(torch.cpu._is_amx_tile_supported)  # torch's products use it, and are then far faster
+_has_amx = functools.cache(cpu_has_amx)  # torch's products use it, and are then far faster
 
 
 def is_ours(*operands: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ductile.internals import causal_cudnn_attention
 from ductile.kernels.attention import Band, Options
 from ductile.kernels.gpu.launch import HALF, takes
 from ductile.transport.device import is_hopper
@@ -66,10 +67,7 @@ def cudnn_attention(
     if not band.is_causal or not cudnn_takes(query, key, value, sinks, options):
         return NotImplemented
     for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
-    results = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        query, key, value, None, for_backward, is_causal=True, scale=options.scale
-    )
-    return results[0].transpose(1, 2)
+    return causal_cudnn_attention(query, key, value, for_backward, options.scale).transpose(1, 2)
 
 
 def _torch_allows_cudnn(query: Tensor, key: Tensor, value: Tensor) -> bool:
