@@ -1,4 +1,4 @@
-"""One rank's part in `ductile train`."""
+"""What each rank of `ductile train` does: join the others, lock the run folder, resume, and train."""
 
 import gc
 import itertools
@@ -37,7 +37,7 @@ from ductile.transport.process import own_device
 
 
 def quieten_libraries() -> None:
-    """Their advice is for people who call them directly, and every rank would repeat it."""
+    """Turn off the warnings of transformers. They are for people who call it directly, and every rank repeats them."""
     transformers.logging.set_verbosity_error()
 
 
@@ -47,14 +47,15 @@ def work(
     leave: Callable[[Outcome], NoReturn],
     note: Callable[[str], None] = lambda word: None,
 ) -> Outcome:
-    """Join the ranks, if there are any, and train. Only rank 0 reports.
+    """Join the other ranks, if a launcher started any, and train. Only rank 0 reports.
 
-    `leave` and `note` are for the watchdog.
+    After a fault, the watchdog calls `leave` to end the process. It calls `note` to tell the launcher of an event.
     """
     quieten_libraries()
     first = os.environ.get("RANK", "0") == "0"
     reporter = make_reporter() if first else Reporter()
-    spares, watch = None, Watch(request.timeout, request.grace, leave, note)
+    watch = Watch(request.timeout, request.grace, leave, note)
+    meeting_with_spares = None
     try:
         device = own_device(request.recipe.device)
         meeting = watch.meet()
@@ -62,7 +63,7 @@ def work(
             fit = fit_layout(request.recipe.layout, meeting.world)
             if meeting.rank >= fit.ranks:
                 return wait_as_spare(meeting)
-            spares = meeting if first and fit.ranks < meeting.world else None
+            meeting_with_spares = meeting if first and fit.ranks < meeting.world else None
             meeting = replace(meeting, world=fit.ranks)
             request = replace(request, recipe=request.recipe.model_copy(update={"layout": fit.layout}))
             if fit.notice:
@@ -77,14 +78,14 @@ def work(
         outcome = outcome_of(error)
     finally:
         reporter.close()
-    if spares:
-        dismiss_spares(spares, outcome)
+    if meeting_with_spares:
+        dismiss_spares(meeting_with_spares, outcome)
     return outcome
 
 
 def train(request: Request, group: Group, reporter: Reporter, guard: Guard | None = None) -> int:
-    """Collective. Returns the signal that stopped the run, or 0."""
-    _agree(group, flat_keys(request.recipe) | {"--stop-after-microbatches": request.microbatches})
+    """Collective. Train on ranks that have joined already. Returns the signal that stopped the run, or 0."""
+    _require_agreement(group, flat_keys(request.recipe) | {"--stop-after-microbatches": request.microbatches})
     with RunFolder(request.recipe.output, job=group.gather(uuid.uuid4().hex)[0]) as folder:
         _claim(folder, request, group, reporter)
         trainer = _resume(request, group, folder, reporter, guard or Guard())
@@ -99,18 +100,23 @@ def train(request: Request, group: Group, reporter: Reporter, guard: Guard | Non
                         reporter.say(f"Earlier steps left no checkpoint here. Their metrics are kept in {earlier}.")
                     _note_start(job, group, trainer.window.totals.microbatches)
             if job.recipe.checkpoint.background:
-                _ = group.background  # while the launcher, which holds the store, is sure to be alive
-            _introduce(job, trainer, group, reporter)
+                # Creating this process group needs the launcher's store, which may be gone by the last save.
+                _ = group.background
+            _report_start(job, trainer, group, reporter)
             trainer.run(request, stop := Stop(group, signals, request.deadline))
         if trainer.position.step >= job.about.steps and not trainer.unevaluated:
             reporter.say(f"Finished {job.about.steps} steps.")
         else:
-            reporter.say(f"Stopped {_where(trainer)}. Run the same command to go on, on any number of ranks.")
+            where = _describe_position(trainer)
+            reporter.say(f"Stopped {where}. Run the same command to go on, on any number of ranks.")
         return stop.signal
 
 
 def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter) -> None:
-    """Collective. After an elastic restart, a host that was cut off holds the lock until its own watchdog acts."""
+    """Collective. Lock the run folder.
+
+    An elastic job waits for the lock, because a host that was cut off holds it until its own watchdog ends it.
+    """
     deadline = time.monotonic() + (request.timeout + request.grace if request.elastic else 0)
     for tries in itertools.count():
         with group.together() as vote:
@@ -126,12 +132,12 @@ def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter
 
 
 def _resume(request: Request, group: Group, folder: RunFolder, reporter: Reporter, guard: Guard) -> Trainer:
-    """Collective. With the state of the newest checkpoint that is whole, if there is any."""
+    """Collective. Returns a trainer that has loaded the newest undamaged checkpoint, if there is one."""
     damaged: dict[str, str] = {}
     while True:
         with group.together():
             job = prepare(request, group.world, group.device, reporter.watch, damaged)
-        _agree(group, _findings(job))
+        _require_agreement(group, _local_facts(job))
         torch.set_num_threads(int(job.recipe.threads))
         trainer = Trainer(job, group, folder, reporter, guard)
         try:
@@ -142,7 +148,7 @@ def _resume(request: Request, group: Group, folder: RunFolder, reporter: Reporte
             for problem in job.damaged.values():
                 reporter.warn(f"{problem}. That checkpoint is skipped, and kept")
             return trainer
-        del job, trainer  # The older checkpoint may be of another recipe, so all is built again.
+        del job, trainer  # The older checkpoint may have another recipe, so everything is built again.
         gc.collect()
 
 
@@ -159,8 +165,8 @@ def finished_line(job: Job) -> str:
     return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `{length}` to train on."
 
 
-def _findings(job: Job) -> dict[str, Any]:
-    """What each rank found on its own host."""
+def _local_facts(job: Job) -> dict[str, Any]:
+    """What a rank works out from its own host's hardware and files. It must be the same on every rank."""
     return {
         "precision": job.recipe.precision,
         "threads": job.recipe.threads,
@@ -172,21 +178,21 @@ def _findings(job: Job) -> dict[str, Any]:
     }
 
 
-def _agree(group: Group, facts: dict[str, Any]) -> None:
-    """Collective. Names the first fact that differs. The facts themselves travel only if one does."""
+def _require_agreement(group: Group, facts: dict[str, Any]) -> None:
+    """Collective. Raise an error that names the first fact on which ranks differ. Equal facts cost only a hash."""
     if len(set(group.gather(xxhash.xxh3_64_hexdigest(repr(facts).encode())))) > 1:
         with group.together(facts) as vote:
             pass
         vote.agreed_on_each()
 
 
-def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:
+def _report_start(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> None:
     recipe = job.recipe
-    values = sum(math.prod(p.piece.shape) for p in trainer.model.placements.values() if p.dtype.is_floating_point)
-    values += sum(math.prod(p.shape) for m in job.module.modules() for p in projections_of(m).values() if p.packing)
+    count = sum(math.prod(p.piece.shape) for p in trainer.model.placements.values() if p.dtype.is_floating_point)
+    count += sum(math.prod(p.shape) for m in job.module.modules() for p in projections_of(m).values() if p.packing)
     ranks = f"{group.world} {group.device.type.upper()} rank{'s' if group.world > 1 else ''}"
     reporter.say(
-        f"{recipe.model}: {values:,} parameters in {recipe.precision} on {ranks}; "
+        f"{recipe.model}: {count:,} parameters in {recipe.precision} on {ranks}; "
         f"{job.order.rows:,} rows, {recipe.batch.step_rows} a step, {job.about.steps} steps."
     )
     reporter.kernels(trainer.model.kernels)
@@ -198,14 +204,14 @@ def _introduce(job: Job, trainer: Trainer, group: Group, reporter: Reporter) -> 
     if group.device.type == "cpu" and recipe.precision == "bf16" and lacks_a_compiler():
         reporter.say("Ductile's CPU kernels could not be compiled, so this runs slower. They need `cc`, with OpenMP.")
     if group.device.type == "cpu" and machine.emulates(recipe.precision):
-        reporter.say(f"This CPU has no {recipe.precision} products, so steps take several times as long as in fp32.")
+        reporter.say(f"This CPU has no {recipe.precision} matmuls, so steps take several times as long as in fp32.")
     if group.device.type != "cpu" and "attention" not in trainer.model.kernels:
         reporter.say("Ductile's attention kernel does not serve this model, so the model's own code runs.")
     if job.checkpoint:
-        reporter.say(f"Resuming {_where(trainer)}, from {job.checkpoint}")
+        reporter.say(f"Resuming {_describe_position(trainer)}, from {job.checkpoint}")
     reporter.progress(job.position.step, job.about.steps)
 
 
-def _where(trainer: Trainer) -> str:
+def _describe_position(trainer: Trainer) -> str:
     step, microbatches = trainer.position.step, trainer.window.totals.microbatches
     return f"inside step {step + 1}, after microbatch {microbatches}" if microbatches else f"after step {step}"
