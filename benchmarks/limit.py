@@ -10,7 +10,7 @@ import torch
 import ductile
 from benchmarks.common import Work, now, on_ranks, serve
 from ductile.files.dtypes import PRECISIONS
-from ductile.kernels.cpu.native import products as native
+from ductile.kernels.cpu.native import matmul as native
 
 _NEWTON_SCHULZ_STEPS = 5
 _TRIES, _TRY_SECONDS = 3, 0.02
@@ -112,8 +112,8 @@ def _calls(product: Product, device: torch.device, dtype: torch.dtype) -> list[C
     left, right, out = operand(m, k, flipped == "left"), operand(k, n, flipped == "right"), operand(m, n)
     parts = list(zip(left, right, out, strict=True))
     ways: list[Callable[[], Any]] = [lambda: [torch.mm(a, b, out=c) for a, b, c in parts]]
-    if native.is_ours(left, right):
-        ways.append(lambda: [native.product(a, b, out=c) for a, b, c in parts])
+    if native.is_native(left, right):
+        ways.append(lambda: [native.matmul(a, b, out=c) for a, b, c in parts])
     return [*ways, functools.partial(torch.bmm, left, right, out=out)] if batch > 1 else ways
 
 

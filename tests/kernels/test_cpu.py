@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 from ductile.kernels import layers, linears, updates
 from ductile.kernels.cpu.attention import NativeAttention
-from ductile.kernels.cpu.native import library, products
-from ductile.kernels.cpu.projection import AdaptedProduct
+from ductile.kernels.cpu.native import library, matmul
+from ductile.kernels.cpu.projection import AdaptedMatmul
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
 from ductile.kernels.nf4 import decode_nf4
 from ductile.kernels.state import add_in_order
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def kernels(monkeypatch):
-    monkeypatch.setattr(products, "_has_amx", lambda: False)
+    monkeypatch.setattr(matmul, "_has_amx", lambda: False)
     assert library.available()
     torch.manual_seed(0)
 
@@ -129,22 +129,22 @@ def test_a_product_that_decodes_nf4_has_the_bits_of_one_that_is_given_the_values
 
 def test_a_products_bits_depend_on_neither_the_operands_order_in_memory_nor_the_other_rows():
     left, right = drawn(45, 77), drawn(77, 70)
-    expected = products.product(left, right)
+    expected = matmul.matmul(left, right)
     for a in (left, left.T.contiguous().T, torch.stack([left, left], dim=2)[..., 0]):
         for b in (right, right.T.contiguous().T):
-            assert torch.equal(products.product(a, b), expected)
-    assert torch.equal(products.product(left[3:8], right[:, 31:]), expected[3:8, 31:])
+            assert torch.equal(matmul.matmul(a, b), expected)
+    assert torch.equal(matmul.matmul(left[3:8], right[:, 31:]), expected[3:8, 31:])
     room = torch.ones(50, 80)
-    products.add_product(room[:45, :70], left, right)
+    matmul.add_matmul(room[:45, :70], left, right)
     assert torch.equal(room, F.pad(expected.float(), (0, 10, 0, 5)) + 1)
 
 
 @pytest.mark.parametrize("size", [5, 32, 101, 600])
 def test_a_symmetric_product_equals_the_whole_one(size):
     x = drawn(size, 2060 if size == 600 else 41)
-    gram = products.product(x, x.T)
-    expected = products.product(x, x.T, gram, beta=0.5, alpha=-2)
-    assert torch.equal(products.symmetric_product(x, x.T, gram, beta=0.5, alpha=-2), expected)
+    gram = matmul.matmul(x, x.T)
+    expected = matmul.matmul(x, x.T, gram, beta=0.5, alpha=-2)
+    assert torch.equal(matmul.symmetric_matmul(x, x.T, gram, beta=0.5, alpha=-2), expected)
 
 
 @pytest.mark.parametrize(("length", "width", "value_width"), [(1, 8, 8), (7, 10, 6), (64, 64, 64), (203, 33, 70)])
@@ -248,7 +248,7 @@ def test_an_adapter_equals_its_plain_form(sizes):
 
 
 def test_a_weight_without_values_never_reaches_the_kernel():
-    with mock.patch.object(AdaptedProduct, "apply") as kernel, suppress(RuntimeError):
+    with mock.patch.object(AdaptedMatmul, "apply") as kernel, suppress(RuntimeError):
         Projection("weight", 4, 8, torch.bfloat16)({"weight": drawn(4, 8).to("meta")}, drawn(3, 8), True)
     assert not kernel.called
 
@@ -330,7 +330,7 @@ def test_attention_takes_its_scale_as_a_tensor_too():
 
 def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):
     code = (
-        "import torch; from ductile.kernels import linears; from ductile.kernels.cpu import library;"
+        "import torch; from ductile.kernels import linears; from ductile.kernels.cpu.native import library;"
         "x = torch.ones(2, 2).bfloat16();"
         "print(library.kernels_in_use(), linears.linear(x, x).sum().item())"
     )

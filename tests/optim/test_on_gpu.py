@@ -16,7 +16,7 @@ from tests.support.toy import assert_close, assert_same_bits
 
 SHAPES = {"matrix": (101, 47), "vector": (2,), "empty": (0, 4)}
 STEP_KERNELS = {"largest_magnitudes", "sum_squares", "adamw"}
-MUON_KERNELS = {"move_momentum", "apply_updates", "batched_product", "normalise_batch"}
+MUON_KERNELS = {"move_momentum", "apply_updates", "batched_matmul", "normalise_batch"}
 
 
 def drawn(seed, shapes=SHAPES):

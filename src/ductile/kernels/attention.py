@@ -18,10 +18,10 @@ from torch import Tensor
 from ductile.kernels.attention_band import Band
 from ductile.kernels.autograd import first_order
 from ductile.kernels.choice import Operation
-from ductile.kernels.cpu.sdpa import unwatched, with_fast_attention
+from ductile.kernels.cpu.sdpa import with_fast_attention, without_fast_attention
 from ductile.transport.device import generator_of
 
-__all__ = ["Band", "Options", "attend", "unwatched", "with_fast_attention"]
+__all__ = ["Band", "Options", "attend", "with_fast_attention", "without_fast_attention"]
 
 _BLOCK = 256
 

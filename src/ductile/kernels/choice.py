@@ -6,10 +6,6 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import torch
-
-from ductile.kernels.cpu.native import library
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -37,12 +33,6 @@ class Operation(Generic[P, R]):
         kind = _device_type(args[0])
         usable = kind == "cpu" or self.name in trusted.get(kind, ())
         return self.on(kind)(*args, **kwargs) if usable else NotImplemented
-
-    def serves(self, device: torch.device) -> bool:
-        """Whether that device's back end has this family of kernels at all. Nothing of a GPU's is imported yet."""
-        if device.type == "cpu":
-            return library.available()
-        return importlib.util.find_spec(_path("gpu", self.plain.__module__)) is not None
 
     def on(self, device_type: str) -> Callable[P, R]:
         """That device's kernel, trusted or not."""

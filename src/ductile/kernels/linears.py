@@ -29,6 +29,6 @@ def embedding(table: Tensor, tokens: Tensor, padding: int | None) -> Tensor:
     return F.embedding(tokens, table, padding)
 
 
-def lend_room(weight: Tensor, room: Callable[[], Tensor]) -> None:
+def set_gradient_buffer(weight: Tensor, room: Callable[[], Tensor]) -> None:
     """Let a kernel write this weight's gradient straight into the contiguous tensor that `room` gives."""
-    vars(weight)["_room"] = room
+    vars(weight)["_gradient_buffer"] = room

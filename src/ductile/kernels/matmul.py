@@ -7,7 +7,7 @@ from ductile.kernels.choice import Operation
 
 
 @Operation
-def product(
+def matmul(
     left: Tensor,
     right: Tensor,
     added: Tensor | None = None,
@@ -24,16 +24,16 @@ def product(
 
 
 @Operation
-def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
-    """`product`, where the result is symmetric, so that a kernel may compute half of it."""
-    return product.plain(left, right, added, beta=beta, alpha=alpha)
+def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
+    """`matmul`, where the result is symmetric, so that a kernel may compute half of it."""
+    return matmul.plain(left, right, added, beta=beta, alpha=alpha)
 
 
 @Operation
-def batched_product(
+def batched_matmul(
     left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float = 1.0, symmetric: bool = False
 ) -> Tensor:
-    """`product` or `symmetric_product` of each matrix of a batch. No matrix's bits depend on the others.
+    """`matmul` or `symmetric_matmul` of each matrix of a batch. No matrix's bits depend on the others.
 
     Keeps the bits: cuBLAS chooses its kernel by the size of a batch and by the operands' alignment. So each matrix gets
     a matmul of its own, on fresh copies.
@@ -41,7 +41,7 @@ def batched_product(
     out = left.new_empty(*left.shape[:2], right.shape[2])
     for index, result in enumerate(out):
         term = None if added is None else added[index].clone()
-        result.copy_(product.plain(left[index].clone(), right[index].clone(), term, beta=beta, alpha=alpha))
+        result.copy_(matmul.plain(left[index].clone(), right[index].clone(), term, beta=beta, alpha=alpha))
     return out
 
 

@@ -29,7 +29,7 @@ CODEBOOK = (
 
 
 @dataclass(frozen=True)
-class Words:
+class PackedNf4:
     """Contiguous NF4 words that start on a block. A block is a power of two, and it and a line are multiples of 32."""
 
     codes: Tensor

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.kernels.choice import Operation
-from ductile.kernels.nf4 import Words
+from ductile.kernels.nf4 import PackedNf4
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Weight:
     transposed: bool = False  # floating values lie as [inputs, outputs]
     bias: Tensor | None = None
     adapters: Sequence[Factors] = ()
-    words: Callable[[], Words | None] = lambda: None  # for a kernel that decodes as it multiplies
+    words: Callable[[], PackedNf4 | None] = lambda: None  # for a kernel that decodes as it multiplies
     # In backward, what the values' gradient is going to be added to. A kernel may add it there itself.
     sums: Callable[[], Tensor] | None = None
 
@@ -49,7 +49,7 @@ class Weight:
 def project(rows: Tensor, weight: Weight) -> Tensor:
     """From [rows, inputs] to [rows, outputs]."""
     if weight.values is None:
-        out = _PackedProduct.apply(rows, weight.bias, weight.matrix)
+        out = _QuantizedMatmul.apply(rows, weight.bias, weight.matrix)
     else:
         out = F.linear(rows, weight.matrix(), weight.bias)
     return add_adapters(out, rows, weight.adapters)
@@ -66,7 +66,7 @@ def add_adapters(out: Tensor, rows: Tensor, adapters: Sequence[Factors]) -> Tens
     return out
 
 
-class _PackedProduct(torch.autograd.Function):
+class _QuantizedMatmul(torch.autograd.Function):
     """Decodes again in backward, so that no floating copy of the weight outlives a product."""
 
     @staticmethod

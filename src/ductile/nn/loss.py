@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ductile.kernels.linears import linear
 from ductile.kernels.loss import cross_entropy, rows_at_once
-from ductile.kernels.matmul import product
+from ductile.kernels.matmul import matmul
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -77,11 +77,11 @@ class _HeadLoss(torch.autograd.Function):
             factors = weights[chunk] * scale if any(wanted) else None
             losses[chunk] = _losses_then_gradient(logits, labels[chunk], factors, transform)
             if d_hidden is not None:
-                product(logits, weight, out=d_hidden[chunk])
+                matmul(logits, weight, out=d_hidden[chunk])
             if d_bias is not None:
                 d_bias += logits.sum(dim=0, dtype=torch.float32)
             if wanted[1]:
-                part = product(logits.T, hidden[chunk])
+                part = matmul(logits.T, hidden[chunk])
                 d_weight = part if d_weight is None else d_weight.float().add_(part)
         ctx.scale = scale
         ctx.gradients = [None if g is None else g.to(weight.dtype) for g in (d_hidden, d_weight, d_bias)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ductile.internals import own_parameters
-from ductile.kernels.nf4 import Words
+from ductile.kernels.nf4 import PackedNf4
 from ductile.kernels.projection import Factors, Weight, project
 from ductile.layout.piece import Shape
 from ductile.nn.quant.awq import AwqFormat
@@ -98,7 +98,7 @@ class Projection:
             decoded[self.weight, dtype] = self.packing.decode(words, self.outputs, self.inputs, dtype)
         return decoded[self.weight, dtype].narrow(*self.part) if self.part else decoded[self.weight, dtype]
 
-    def packed(self, weights: Mapping[str, Tensor]) -> Words | None:
+    def packed(self, weights: Mapping[str, Tensor]) -> PackedNf4 | None:
         """The words, if our products can take them as they are."""
         if not isinstance(self.packing, Nf4Format) or self.part:
             return None

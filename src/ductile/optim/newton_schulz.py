@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ductile.kernels.matmul import batched_product, normalise_batch, normalised_wide, product, symmetric_product
+from ductile.kernels.matmul import batched_matmul, matmul, normalise_batch, normalised_wide, symmetric_matmul
 from ductile.state.options import Coefficients, Muon
 
 _MIN_NORM = 1e-7
@@ -64,15 +64,15 @@ def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
         gram = _symmetric(z, half, half, a)
         a, z = next_a, _symmetric(gram, gram, gram, b, c)
         lead, rest = lead * a, _add(_symmetric(z, rest, rest, a), z, lead)
-    multiply = product if x.ndim == 2 else batched_product
+    multiply = matmul if x.ndim == 2 else batched_matmul
     return multiply(rest, x, x, beta=lead) if x.is_contiguous() else multiply(x.mT, rest.mT, x.mT, beta=lead).mT
 
 
 def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
     """beta x added + alpha x left right, where that is symmetric, as all polynomials in one Gram matrix are."""
     if left.ndim == 2:
-        return symmetric_product(left, right, added, beta=beta, alpha=alpha)
-    return batched_product(left, right, added, beta=beta, alpha=alpha, symmetric=True)
+        return symmetric_matmul(left, right, added, beta=beta, alpha=alpha)
+    return batched_matmul(left, right, added, beta=beta, alpha=alpha, symmetric=True)
 
 
 def _add(total: Tensor, term: Tensor, factor: float) -> Tensor:

@@ -1,6 +1,6 @@
 import torch
 
-from ductile.kernels.matmul import batched_product, normalise_batch
+from ductile.kernels.matmul import batched_matmul, normalise_batch
 from tests.kernels.cases.case import Case, meta
 
 
@@ -16,16 +16,16 @@ def normalised(back_end, matrices):
 
 CASES = [
     Case(
-        "batched_product",
+        "batched_matmul",
         drawn(torch.bfloat16, (2, 70, 131), (2, 70, 9), (2, 131, 9)),
-        lambda back_end, a, b, added: back_end(batched_product)(a.mT, b, added, beta=3.0, alpha=-0.5),
+        lambda back_end, a, b, added: back_end(batched_matmul)(a.mT, b, added, beta=3.0, alpha=-0.5),
         lambda a, b, added: 3 * added - 0.5 * a.mT @ b,
         1e-2,
     ),
     Case(
-        "batched_product that is symmetric",
+        "batched_matmul that is symmetric",
         drawn(torch.float32, (2, 67, 19)),
-        lambda back_end, x: back_end(batched_product)(x, x.mT, None, beta=0, symmetric=True),
+        lambda back_end, x: back_end(batched_matmul)(x, x.mT, None, beta=0, symmetric=True),
         lambda x: x @ x.mT,
         1e-5,
     ),
@@ -40,7 +40,7 @@ CASES = [
 
 
 def matmuls_of_muon(back_end):
-    multiply = back_end(batched_product)
+    multiply = back_end(batched_matmul)
     wide, tall, gram = (meta(32, *shape).detach() for shape in [(768, 2048), (2048, 768), (768, 768)])
     back_end(normalise_batch)(wide, 1e-7)
     multiply(wide, wide.mT, None, beta=0, symmetric=True)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import ductile
-from ductile.kernels.cpu.native import products
+from ductile.kernels.cpu.native import matmul
 from ductile.parallel.experts.kernel_runner import KernelRunner
 from tests.support import tiny
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
-pytestmark = pytest.mark.skipif(not products.in_use(), reason="our products need AVX-512 bf16 and a compiler")
+pytestmark = pytest.mark.skipif(not matmul.in_use(), reason="our products need AVX-512 bf16 and a compiler")
 
 ROWS = [row["input_ids"] for row in tiny.random_rows(5)]
 LORA = {"lora": ductile.Lora(rank=3, targets=("attention", "experts"))}

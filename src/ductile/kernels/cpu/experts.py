@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.cpu.native.library import call, integers
+from ductile.kernels.cpu.native.matmul import in_use
 from ductile.kernels.cpu.native.operands import Operand
-from ductile.kernels.cpu.native.products import in_use
 from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack, Gate
 from ductile.kernels.projection import Weight
 

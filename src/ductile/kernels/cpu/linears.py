@@ -14,13 +14,15 @@ from torch import Tensor
 from ductile.internals import has_gradient_hooks
 from ductile.kernels.autograd import first_order
 from ductile.kernels.cpu.native.library import CallQueue, takes
-from ductile.kernels.cpu.native.products import STORE, is_ours, strided
+from ductile.kernels.cpu.native.matmul import STORE, is_native, strided
 
 
 def _fits(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if weight.ndim != 2 or not input.ndim or input.shape[-1] != weight.shape[1]:
         return False
-    return is_ours(input, weight) if bias is None else bias.shape == weight.shape[:1] and is_ours(input, weight, bias)
+    return (
+        is_native(input, weight) if bias is None else bias.shape == weight.shape[:1] and is_native(input, weight, bias)
+    )
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,7 +37,7 @@ def linears(input: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Se
 
 def feed_forward(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     alike = gate.shape == up.shape and down.shape[1:] == gate.shape[:1]
-    fits = alike and _fits(input, gate) and is_ours(up, down)
+    fits = alike and _fits(input, gate) and is_native(up, down)
     return _FeedForward.apply(input, gate, up, down) if fits else NotImplemented
 
 
@@ -126,7 +128,7 @@ def _input_gradient(calls: CallQueue, d_out: Tensor, weight: Tensor, so_far: Ten
 
 def _weight_gradient(calls: CallQueue, d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     room = (
-        None if has_gradient_hooks(weight) else vars(weight).get("_room")
+        None if has_gradient_hooks(weight) else vars(weight).get("_gradient_buffer")
     )  # A hook may keep it, and a room is used again.
     outputs, inputs = d_out.shape[-1], x.shape[-1]
     out, sizes = room() if room else d_out.new_empty((outputs, inputs)), (outputs, x.numel() // inputs, inputs)

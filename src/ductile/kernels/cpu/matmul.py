@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.kernels import matmul
-from ductile.kernels.cpu.native import products
+from ductile.kernels import matmul as operations
+from ductile.kernels.cpu.native import matmul as native
 
 _BAND = 192
 
-product = products.product
+matmul = native.matmul
 
 
-def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
+def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
     """Without our kernel, a band of rows at a time from the diagonal on. The rest is mirrored."""
-    if products.is_ours(left, right):
-        return products.symmetric_product(left, right, added, beta=beta, alpha=alpha)
+    if native.is_native(left, right):
+        return native.symmetric_matmul(left, right, added, beta=beta, alpha=alpha)
     size = len(left)
     added, beta = (left.new_empty(()).expand(size, size), 0) if added is None else (added, beta)
     if size < 2 * _BAND:
@@ -33,6 +33,6 @@ def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta
 
 def normalised_wide(matrix: Tensor, floor: float) -> Any:
     """Torch's matmuls get the wide matrix in row-major order. Ours read either order as fast."""
-    if len(matrix) <= matrix.shape[1] or products.is_ours(matrix):
+    if len(matrix) <= matrix.shape[1] or native.is_native(matrix):
         return NotImplemented
-    return matmul.normalised_wide.plain(matrix.T, floor)
+    return operations.normalised_wide.plain(matrix.T, floor)

@@ -9,21 +9,21 @@ from torch import Tensor
 
 from ductile.kernels.autograd import first_order
 from ductile.kernels.cpu.native.library import call, takes
+from ductile.kernels.cpu.native.matmul import add_matmul, is_native, matmul, strided
 from ductile.kernels.cpu.native.operands import Operand
-from ductile.kernels.cpu.native.products import add_product, is_ours, product, strided
-from ductile.kernels.nf4 import Words
+from ductile.kernels.nf4 import PackedNf4
 from ductile.kernels.projection import Weight, add_adapters
 
 
 def project(rows: Tensor, weight: Weight) -> Tensor:
     base, adapters = [*weight.stored, *([] if weight.bias is None else [weight.bias])], weight.adapters
-    if rows.ndim != 2 or not is_ours(rows) or not all(takes(tensor, dtype=tensor.dtype) for tensor in base):
+    if rows.ndim != 2 or not is_native(rows) or not all(takes(tensor, dtype=tensor.dtype) for tensor in base):
         return NotImplemented
     a, b, scale = None, None, 1.0
-    if adapters and (first := adapters[0]).outputs is None and not first.dropout and is_ours(first.a, first.b):
+    if adapters and (first := adapters[0]).outputs is None and not first.dropout and is_native(first.a, first.b):
         a, b, scale, adapters = first.a, first.b, first.scale, adapters[1:]
     terms = Terms(weight.words, weight.matrix, scale, weight.sums, weight.transposed)
-    out = AdaptedProduct.apply(rows, None if weight.values is None else weight.matrix(), weight.bias, a, b, terms)
+    out = AdaptedMatmul.apply(rows, None if weight.values is None else weight.matrix(), weight.bias, a, b, terms)
     return add_adapters(out, rows, adapters)
 
 
@@ -31,7 +31,7 @@ def project(rows: Tensor, weight: Weight) -> Tensor:
 class Terms:
     """What the product needs of a `Weight`, apart from the tensors that autograd follows."""
 
-    words: Callable[[], Words | None]
+    words: Callable[[], PackedNf4 | None]
     decode: Callable[[], Tensor]
     scale: float
     sums: Callable[[], Tensor] | None  # takes the matrix's gradient as it is computed, which then never exists whole
@@ -39,10 +39,10 @@ class Terms:
 
     def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Operand:
         weight = (self.words() or self.decode()) if given is None else given
-        return Operand(weight if isinstance(weight, Words) else strided(weight), a, b, self.scale)
+        return Operand(weight if isinstance(weight, PackedNf4) else strided(weight), a, b, self.scale)
 
 
-class AdaptedProduct(torch.autograd.Function):
+class AdaptedMatmul(torch.autograd.Function):
     """rows matrix' + bias + scale x rows A' B'."""
 
     @staticmethod
@@ -81,7 +81,7 @@ class AdaptedProduct(torch.autograd.Function):
         call("project_backward", whole.described((None, d_a, d_b)), rows, count, narrow, d_out, d_rows)
         d_matrix = None
         if for_matrix and terms.sums:
-            add_product(terms.sums(), *((rows.T, d_out) if terms.transposed else (d_out.T, rows)))
+            add_matmul(terms.sums(), *((rows.T, d_out) if terms.transposed else (d_out.T, rows)))
         elif for_matrix:
-            d_matrix = product(d_out.T, rows)
+            d_matrix = matmul(d_out.T, rows)
         return d_rows, d_matrix, d_out.sum(dim=0) if for_bias else None, d_a, d_b, None

@@ -24,7 +24,7 @@ from ductile.internals import (
     write_count,
 )
 from ductile.kernels.cpu.attention import NativeAttention, first_keys
-from ductile.kernels.cpu.native.products import is_ours
+from ductile.kernels.cpu.native.matmul import is_native
 
 _BLOCK = 128
 _bands = WeakTensorKeyDictionary()
@@ -44,7 +44,7 @@ def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
+def without_fast_attention(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that uses no attention without the cost of `with_fast_attention` on each of its steps."""
     if type(only_function_mode()) is not _Replacing:
         return function(*arguments)
@@ -87,7 +87,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 
 
 def _fits_our_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    fits = is_ours(query, key, value) and query.shape[3] == key.shape[3] and query.shape[1] % key.shape[1] == 0
+    fits = is_native(query, key, value) and query.shape[3] == key.shape[3] and query.shape[1] % key.shape[1] == 0
     return fits and len(key) * key.shape[1] >= torch.get_num_threads()  # It gives each thread whole key heads.
 
 

@@ -97,12 +97,12 @@ class _Kernel:
         return d_narrows
 
     def _learn(self, weight: Weight, x: Indexed, d_out: Indexed, d_narrows: list[Tensor]) -> None:
-        for trained, left, right in self._products(weight, x, d_out, d_narrows):
+        for trained, left, right in self._gradient_operands(weight, x, d_out, d_narrows):
             out = self._gradients[trained]
             out = out if out.ndim == 3 else out[..., None]
             gradient(out, left, right, self._groups, self._stops, trained.dtype, self._adding)
 
-    def _products(
+    def _gradient_operands(
         self, weight: Weight, x: Indexed, d_out: Indexed, d_narrows: list[Tensor]
     ) -> Iterator[tuple[Tensor, Indexed, Indexed]]:
         """Each trained tensor, with the two sets of rows whose product is its gradient."""

@@ -19,7 +19,7 @@ _MIN_BLOCKS = 8  # for one program of a norm
 _MAX_PROGRAMS = 128  # for one matrix's norm
 
 
-def batched_product(
+def batched_matmul(
     left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float = 1.0, symmetric: bool = False
 ) -> Any:
     if not takes(left, right, *([] if added is None else [added])):

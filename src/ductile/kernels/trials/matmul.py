@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.kernels.matmul import batched_product, normalise_batch
+from ductile.kernels.matmul import batched_matmul, normalise_batch
 from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_close, require_same_bits
 
 
 def trials(dtype: torch.dtype) -> list[Trial]:
     """There are no kernels for fp64."""
-    both = [Trial("batched_product", _try_products, (dtype,)), Trial("normalise_batch", _try_norms, (dtype,))]
+    both = [Trial("batched_matmul", _try_matmuls, (dtype,)), Trial("normalise_batch", _try_norms, (dtype,))]
     return [] if dtype == torch.float64 else both
 
 
-def _try_products(device: torch.device, dtype: torch.dtype) -> None:
+def _try_matmuls(device: torch.device, dtype: torch.dtype) -> None:
     def products(multiply: Callable[..., Any], wide: Tensor, tall: Tensor, square: Tensor) -> list[Any]:
         """Those of a Newton-Schulz step, on matrices that are stored wide and on ones that are stored tall."""
         square = square + square.mT
@@ -30,7 +30,7 @@ def _try_products(device: torch.device, dtype: torch.dtype) -> None:
         ]
 
     inputs = drawn(device, dtype, (2, 144, 160), (2, 80, 48), (2, 144, 144))
-    _require_alone(products, batched_product.on("gpu"), batched_product.plain, inputs)
+    _require_alone(products, batched_matmul.on("gpu"), batched_matmul.plain, inputs)
 
 
 def _try_norms(device: torch.device, dtype: torch.dtype) -> None:

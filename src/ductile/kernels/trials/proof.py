@@ -47,6 +47,11 @@ def identify(device: torch.device, faults: Mapping[str, str | None]) -> str:
     return f"ductile {_gpu_digest()} ({', '.join(sorted(kernel for kernel, fault in faults.items() if not fault))})"
 
 
+def has_cpu_kernels(device: torch.device) -> bool:
+    """Whether the device is a CPU on which the C kernels run. The first call on a CPU compiles them."""
+    return device.type == "cpu" and library.available()
+
+
 def lacks_a_compiler() -> bool:
     """Whether that alone keeps the kernels from this CPU."""
     return cpu_has_avx512_bf16() and os.environ.get("CC") != "false" and not library.available()

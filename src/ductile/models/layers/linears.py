@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ductile.internals import has_hooks, own_children, write_count
-from ductile.kernels.attention import unwatched
+from ductile.kernels.attention import without_fast_attention
 from ductile.kernels.linears import linear, linears
 
 
@@ -51,16 +51,16 @@ def join_siblings(parent: nn.Module, names: Sequence[str]) -> None:
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:
     if type(module) is not nn.Linear:  # It has been packed or adapted since.
         return type(module).forward(module, input)
-    return unwatched(linear, input, module.weight, module.bias)
+    return without_fast_attention(linear, input, module.weight, module.bias)
 
 
 def _sibling(module: nn.Linear, siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> Tensor:
     if len(ready) == 1 and all(map(is_our_linear, siblings)):  # the first in this forward of the parent
-        unwatched(_compute, siblings, ready, input)
+        without_fast_attention(_compute, siblings, ready, input)
     if found := ready.get(module):
         (operands, state, out), ready[module] = found, None
         same = all(a is b for a, b in zip(operands, (input, module.weight, module.bias), strict=True))
-        if same and state == unwatched(_state_of, input):
+        if same and state == without_fast_attention(_state_of, input):
             return out
     return _linear(module, input)
 

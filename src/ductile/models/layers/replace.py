@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from ductile.internals import own_buffers, own_children, own_parameters, set_gate, stock_gate, swap_children
-from ductile.kernels.attention import unwatched, with_fast_attention
+from ductile.kernels.attention import with_fast_attention, without_fast_attention
 from ductile.kernels.experts import Gate
 from ductile.kernels.layers import rms_norm, rotate, swiglu
-from ductile.kernels.linears import embedding, feed_forward, linear
+from ductile.kernels.linears import embedding, feed_forward
 from ductile.kernels.trials import layers, loss
+from ductile.kernels.trials.proof import has_cpu_kernels
 from ductile.kernels.trials.trial import Trial
 from ductile.models.layers.attention import use_our_attention
 from ductile.models.layers.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
@@ -35,7 +36,7 @@ def use_our_kernels(model: Any, device: torch.device, dtype: torch.dtype, exact:
     """`shard` calls this once it knows the device and the compute dtype. Gives the trials of the kernels it uses."""
     if device.type == "cpu":
         if dtype == torch.bfloat16:
-            if rms_norm.serves(device):
+            if has_cpu_kernels(device):
                 _replace_layers(model, device)
             _watch_attention(model)
         return []
@@ -64,7 +65,7 @@ def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float |
             vars(module)["forward"] = functools.partial(_look_up, module)
     for layer in default_units(model):
         for module in (module for module in layer.modules() if "forward" not in vars(module)):
-            if type(module) is nn.Linear and linear.serves(device):
+            if type(module) is nn.Linear and has_cpu_kernels(device):
                 use_our_linear(module)
             elif own_children(module).keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
@@ -116,7 +117,7 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
 
 def _norm(module: Any, offset: float | None, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 1 and not kwargs:
-        out = unwatched(rms_norm.kernel, args[0], module.weight, _eps(module), offset)
+        out = without_fast_attention(rms_norm.kernel, args[0], module.weight, _eps(module), offset)
         if out is not NotImplemented:
             return out
     return type(module).forward(module, *args, **kwargs)
@@ -141,7 +142,7 @@ def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     parts = [own_children(module)[name] for name in _MATRICES]
     # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
     if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
-        out = unwatched(feed_forward.kernel, args[0], *(part.weight for part in parts))
+        out = without_fast_attention(feed_forward.kernel, args[0], *(part.weight for part in parts))
         if out is not NotImplemented:
             return out
     return module.down_proj(swiglu(module.gate_proj(args[0]), module.up_proj(args[0])))
@@ -195,7 +196,7 @@ def _with_our_rotary(forward: Any) -> Any:
 
 
 def _rotary(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    out = unwatched(rotate.kernel, *args) if len(args) == 4 and not kwargs else NotImplemented
+    out = without_fast_attention(rotate.kernel, *args) if len(args) == 4 and not kwargs else NotImplemented
     return theirs(*args, **kwargs) if out is NotImplemented else out
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.nf4 import Words, codebook, decode_nf4
+from ductile.kernels.nf4 import PackedNf4, codebook, decode_nf4
 from ductile.layout.piece import Shape
 
 BLOCK = 64
@@ -45,7 +45,7 @@ class Nf4Format:
             shapes["offset"] = (4,)
         return {part: ((*experts, *shape), torch.uint8) for part, shape in shapes.items()}
 
-    def for_products(self, words: Mapping[str, Tensor], outputs: int, inputs: int) -> Words | None:
+    def for_products(self, words: Mapping[str, Tensor], outputs: int, inputs: int) -> PackedNf4 | None:
         """One matrix or a stack, if our products can decode it as they go."""
         line, codes, scales = outputs if self.transposed else inputs, words["codes"], words["scales"]
         even = not self.windows and outputs * inputs % (self.runs * self.block) == 0 and line % 32 == 0
@@ -56,7 +56,7 @@ class Nf4Format:
             and codes.is_contiguous()
             and scales.is_contiguous()
         ):
-            return Words(codes, scales, codebook(), outputs, inputs, self.block, self.transposed)
+            return PackedNf4(codes, scales, codebook(), outputs, inputs, self.block, self.transposed)
         return None
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:

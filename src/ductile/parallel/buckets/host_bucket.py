@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ductile.kernels.linears import lend_room
+from ductile.kernels.linears import set_gradient_buffer
 from ductile.kernels.slices import pack_slices
 from ductile.kernels.state import add_in_order
 from ductile.parallel.buckets.bucket import Bucket
@@ -66,7 +66,7 @@ class HostBucket(Bucket):
 
     def offer_room(self, weights: Sequence[Tensor]) -> None:
         for index, weight in enumerate(weights) if self._shared and self._exact else ():
-            lend_room(weight, functools.partial(self.new_gradient, index))
+            set_gradient_buffer(weight, functools.partial(self.new_gradient, index))
 
     def new_gradient(self, index: int) -> Tensor:
         if not (self._shared and self._exact) or index in self._lent:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.kernels.cpu.native.products import ADD_ROUNDED, STORE
-from ductile.kernels.nf4 import Words
+from ductile.kernels.cpu.native.matmul import ADD_ROUNDED, STORE
+from ductile.kernels.nf4 import PackedNf4
 
 Gradients = Sequence[
     Tensor | None
@@ -30,7 +30,7 @@ class _Described(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Operand:
-    weight: Tensor | Words  # [outputs, inputs] in bf16, with a stride of 1. A stack of them has no gaps
+    weight: Tensor | PackedNf4  # [outputs, inputs] in bf16, with one stride of 1. A stack has no gaps.
     a: Tensor | None = None  # contiguous, as is B
     b: Tensor | None = None
     scale: float = 1.0
@@ -38,7 +38,7 @@ class Operand:
     @property
     def shape(self) -> tuple[int, ...]:
         weight = self.weight
-        return (weight.outputs, weight.inputs) if isinstance(weight, Words) else tuple(weight.shape[-2:])
+        return (weight.outputs, weight.inputs) if isinstance(weight, PackedNf4) else tuple(weight.shape[-2:])
 
     @property
     def rank(self) -> int:
@@ -47,7 +47,7 @@ class Operand:
     def described(self, gradients: Gradients = (None, None, None)) -> ctypes.Array[Any]:
         """For one call. Gathered weights may lie elsewhere by the next."""
         weight, (outputs, inputs) = self.weight, self.shape
-        if isinstance(weight, Words):
+        if isinstance(weight, PackedNf4):
             addresses = weight.codes.data_ptr(), weight.scales.data_ptr(), weight.codebook.data_ptr()
             layout = weight.transposed, outputs if weight.transposed else inputs
             values = *addresses, weight.block.bit_length() - 1, outputs, inputs, *layout

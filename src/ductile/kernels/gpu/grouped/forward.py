@@ -118,9 +118,9 @@ def _grouped_matmul(
     x_rows = x + row_at(x_index, rows, live) * X[0]
     if narrow is not None:
         b_rows = b + expert * B[0] + columns * B[1]
-        total = _add_product(total, narrow + rows * NARROW[0], b_rows, wanted, NARROW[1], B[2], RANK, RANK_DEPTH)
+        total = _add_matmul(total, narrow + rows * NARROW[0], b_rows, wanted, NARROW[1], B[2], RANK, RANK_DEPTH)
     stack_rows = stack + expert * STACK[0] + columns * STACK[1]
-    total = _add_product(total, x_rows, stack_rows, wanted, X[1], STACK[2], INPUTS, DEPTH)
+    total = _add_matmul(total, x_rows, stack_rows, wanted, X[1], STACK[2], INPUTS, DEPTH)
     total *= tl.where(owner < experts, scale, float("nan"))
     if bias is not None:
         total += tl.load(bias + expert * BIAS[0] + columns * BIAS[1], wanted, 0.0).to(tl.float32)[None, :]
@@ -144,7 +144,7 @@ def _row_tile(tile, starts, count, experts, sources, HEIGHT: tl.constexpr, SLOTS
 
 
 @triton.jit
-def _add_product(
+def _add_matmul(
     total, left, right, wanted, LEFT: tl.constexpr, RIGHT: tl.constexpr, LENGTH: tl.constexpr, DEPTH: tl.constexpr
 ):
     """`left` and `right` point at lines of that length, with those strides."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ductile.internals import cpu_has_amx
-from ductile.kernels import matmul
+from ductile.kernels import matmul as operations
 from ductile.kernels.cpu.native.library import available, call, takes
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
@@ -14,7 +14,7 @@ _MAX_THREADS = 4  # the kernel divides its work in a simple way
 _has_amx = functools.cache(cpu_has_amx)  # torch's products use it, and are then far faster
 
 
-def is_ours(*operands: Tensor) -> bool:
+def is_native(*operands: Tensor) -> bool:
     """Keeps the bits: this follows from the dtype, the CPU and the thread count, and from nothing about the layout."""
     return takes(*operands) and in_use()
 
@@ -23,7 +23,7 @@ def in_use() -> bool:
     return not _has_amx() and torch.get_num_threads() <= _MAX_THREADS and available()
 
 
-def product(
+def matmul(
     left: Tensor,
     right: Tensor,
     added: Tensor | None = None,
@@ -33,23 +33,23 @@ def product(
     out: Tensor | None = None,
 ) -> Tensor:
     """alpha x left right + beta x added, outside autograd. `out` may be `added`."""
-    if is_ours(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
+    if is_native(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
         out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
         return _run(left, right, out, STORE, added, alpha, beta)
-    return matmul.product.plain(left, right, added, beta=beta, alpha=alpha, out=out)
+    return operations.matmul.plain(left, right, added, beta=beta, alpha=alpha, out=out)
 
 
-def symmetric_product(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
-    """`product`, for operands that are ours and a result that is symmetric. Only half of it is computed."""
+def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
+    """`matmul`, for operands that are ours and a result that is symmetric. Only half of it is computed."""
     return _run(left, right, left.new_empty(len(left), len(left)), _SYMMETRIC, added, alpha, beta)
 
 
-def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
-    """`sums += product(left, right)`. Keeps the bits: it is rounded before it is added, as if it had travelled."""
-    if is_ours(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
+def add_matmul(sums: Tensor, left: Tensor, right: Tensor) -> None:
+    """`sums += matmul(left, right)`. Keeps the bits: it is rounded before it is added, as if it had travelled."""
+    if is_native(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
         _run(left, right, sums, ADD_ROUNDED, None, 1.0, 0.0)
     else:
-        sums.add_(product(left, right))
+        sums.add_(matmul(left, right))
 
 
 def strided(matrix: Tensor) -> Tensor:
