@@ -9,7 +9,7 @@ from ductile import InputError
 from ductile.data.order import collate
 from ductile.data.packing import best_fit
 from ductile.models.build import build_on_meta
-from ductile.models.document_probe import keeps_documents_apart
+from ductile.models.probe import keeps_documents_apart
 from tests.data.support import jsonl
 from tests.models.architectures import REFUSED, ROWS, stock_model
 from tests.models.shrink import tiny_configs

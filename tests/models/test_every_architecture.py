@@ -8,7 +8,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import ductile
 from ductile import InputError
-from ductile.models.limits import looks_ahead, position_limit
+from ductile.models.limits import position_limit
+from ductile.models.probe import is_causal
 from tests.models.architectures import REFUSED, ROWS, gradients, stock_model
 from tests.models.shrink import POSITIONS
 from tests.support import tiny
@@ -41,7 +42,7 @@ def test_an_architecture_trains_as_the_stock_model_does_or_is_refused(kind, tmp_
         return
 
     opened, model = sharded(folder)
-    assert looks_ahead(opened.module) is False
+    assert is_causal(opened.module) is True
     for microbatches in ([ROWS[:1], ROWS[1:]], [ROWS]):
         loss, actual = gradients(model, *microbatches)
         assert loss == pytest.approx(expected_loss, rel=1e-5)

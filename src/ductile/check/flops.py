@@ -12,7 +12,7 @@ import torch
 from ductile.data.rows import Row
 from ductile.files.dtypes import PRECISIONS
 from ductile.models.build import build_on_meta
-from ductile.models.lora.matrices import Matrix, find_matrices
+from ductile.models.matrices import Matrix, find_matrices
 from ductile.training.job import Job
 from ductile.transport.device import describe, synchronize
 

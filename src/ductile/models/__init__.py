@@ -1,1 +1,1 @@
-"""transformers models, in and out."""
+"""Loading, adapting and exporting transformers models."""

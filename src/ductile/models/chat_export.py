@@ -1,4 +1,4 @@
-"""What an export needs to hold a chat as it was trained: one template, and a stop at the token that ends an answer."""
+"""Editing an export's configs so that it chats as it was trained: with one template, and stopping after an answer."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ _TOKENIZER_CONFIG, _SPECIAL_TOKENS, _TEMPLATE = (
 
 
 def stop_ids(description: Description) -> list[int]:
-    """Where `generate` stops. It reads the config only if there is no generation config."""
+    """The token ids at which `generate` stops. It reads the model's config only if there is no generation config."""
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         fields = json.loads(description.files.get(GENERATION_CONFIG) or description.files[CONFIG])
         return _listed(fields.get("eos_token_id", fields.get("text_config", {}).get("eos_token_id")))
@@ -25,10 +25,10 @@ def stop_ids(description: Description) -> list[int]:
 
 
 def for_chats(description: Description, extra: Mapping[str, Any]) -> tuple[Description, bool]:
-    """The files to export, given a checkpoint's `extra`. Also whether generation now stops at a new token."""
+    """The files to export, given a checkpoint's `extra`, and whether a stop token was added for generation."""
     files = dict(description.files)
     with refusing(f"the tokenizer and the configs of {description.origin} cannot be used"):
-        if _TEMPLATE in files:  # transformers takes this one, and llama.cpp would take the other
+        if _TEMPLATE in files:  # transformers prefers this file, but llama.cpp would prefer an older template
             files.pop("chat_template.json", None)
             _edit(files, _TOKENIZER_CONFIG, lambda fields: fields.pop("chat_template", None))
         about = extra.get(ABOUT)
@@ -48,9 +48,10 @@ def for_chats(description: Description, extra: Mapping[str, Any]) -> tuple[Descr
 
 
 def _trained_ends(description: Description, about: Mapping[str, Any]) -> list[str]:
+    """The tokens that ended an answer in training."""
     if (ends := about.get("answer_ends")) is not None:
         return list(ends)
-    # An older checkpoint does not say whether its rows were chats. A recipe that gave a template had them.
+    # An older checkpoint does not say whether its rows were chats. They were if its recipe set a chat template.
     if not about.get("recipe", {}).get("data", {}).get("chat_template"):
         return []
     tokenizer, chat = (
@@ -97,7 +98,7 @@ def _replace_eos(files: dict[str, bytes], old: str | None, new: str) -> None:
 
 
 def _edit(files: dict[str, bytes], name: str, change: Callable[[dict[str, Any]], object]) -> None:
-    """A file that is absent stays so, and one that needs no change keeps its bytes."""
+    """Apply `change` to a JSON file, if it exists. A file whose fields do not change keeps its bytes."""
     if name in files:
         change(fields := json.loads(files[name]))
         if fields != json.loads(files[name]):

@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from the Hugging Face Hub."""
+"""Finding and reading a model's config, tokenizer and weight files, in a folder or on the Hugging Face Hub."""
 
 import fnmatch
 import json
@@ -15,12 +15,15 @@ import transformers
 
 from ductile.checkpoint.manifest import is_attachment_name
 from ductile.errors import InputError
-from ductile.models.formats.unread import ONLY_SUPPORTED
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _MODELOPT = "hf_quant_config.json"  # NVIDIA's exports may say only here that they are quantised
+
+ONLY_SUPPORTED = (
+    "Only bitsandbytes' NF4 and AWQ's 4-bit GEMM layout are supported: use such a model, or the floating-point original"
+)
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -46,7 +49,7 @@ _DESCRIPTION = (
 
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """transformers and the Hub reject bad input with errors of any class, and several lines. Keep the cause."""
+    """Turn any error into a one-line `InputError`: transformers and the Hub reject bad input with any error class."""
     try:
         yield
     except InputError:
@@ -58,7 +61,7 @@ def refusing(what: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Description:
-    """All of a model but its weights: its config and tokenizer files. Checkpoints carry them, and so stand alone."""
+    """A model's config and tokenizer files. Checkpoints carry them, so that they do not need the original folder."""
 
     origin: str
     files: Mapping[str, bytes]
@@ -71,7 +74,7 @@ class Description:
             return Description(origin, {name: (folder / name).read_bytes() for name in names})
 
     def config(self) -> Any:
-        """Of the floating model, however its weights are stored."""
+        """The transformers config, without its `quantization_config`, so that it builds a floating-point model."""
         if CONFIG not in self.files:
             raise InputError(f"{self.origin} has no {CONFIG}, so it is not a transformers model")
         with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
@@ -88,7 +91,7 @@ class Description:
         return config
 
     def quantization(self) -> Mapping[str, Any]:
-        """The config's `quantization_config`, which is empty for a floating model. Other formats are refused."""
+        """The config's `quantization_config`, or {} if it has none. Only NF4 and AWQ are accepted."""
         with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
             fields = json.loads(self.files[CONFIG])
             settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
@@ -131,7 +134,7 @@ def find_model(model: str) -> Path:
 
 
 def find_folder(name: str, what: str, patterns: list[str]) -> Path:
-    """A local folder, or those files of a Hub repository."""
+    """The local folder `name`, or a download of the files that match `patterns` in the Hub repository `name`."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
@@ -143,7 +146,7 @@ def find_folder(name: str, what: str, patterns: list[str]) -> Path:
 
 
 def find_weights(model: str, folder: Path) -> list[Path]:
-    """The safetensors files of a folder that `find_model` gave, downloaded if need be."""
+    """The safetensors files of the folder that `find_model` returned. They are downloaded if they are missing."""
     if (folder / _MODELOPT).is_file():
         with refusing(f"{folder / _MODELOPT} cannot be used"):
             fields = json.loads((folder / _MODELOPT).read_bytes())

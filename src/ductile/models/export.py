@@ -38,7 +38,7 @@ SHARD_BYTES = 5 * 10**9
 _PART_ELEMENTS = 1 << 19
 
 Values = Callable[[str], Iterable[Tensor]]
-"""The parts of the tensor that a file holds under a key."""
+"""Yields, in consecutive chunks, the tensor to write under a key."""
 
 
 def export(
@@ -51,29 +51,29 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     progress: Progress = no_progress,
 ) -> Location:
-    """Write the model of a `ductile train` checkpoint, with its tokenizer, in its published on-disk form.
+    """Write the model of a `ductile train` checkpoint, with its tokenizer, as transformers would save it.
 
-    A model with adapters gives a PEFT adapter; or, with `merge`, a floating model of its decoded base plus its
-    adapters. `base` is the base's folder or Hub name, if it is no longer where it was.
+    A model with adapters is written as a PEFT adapter, or with `merge` as a floating-point model: the dequantised base
+    plus the adapters. `base` is the folder or Hub name of the base model, if that has moved since training.
     """
     checkpoint, folder = Checkpoint(source), locate(destination)
     check_destination(folder, checkpoint)
     if CONFIG not in checkpoint.manifest.attachments:
         raise InputError(f"{checkpoint.folder} has no {CONFIG} attached, so it is not of a transformers model")
     checkpoint.check_files()
-    description, stops_anew = for_chats(Description(str(checkpoint.folder), checkpoint.attachments()), checkpoint.extra)
+    description, added_stop = for_chats(Description(str(checkpoint.folder), checkpoint.attachments()), checkpoint.extra)
     files = {name: data for name, data in description.files.items() if name != ADAPTATION}
     origin = Origin.of(description)
     if origin is None and (merge or base):
         raise InputError(f"{checkpoint.folder} has no adapters, so there is nothing to merge and no base")
-    # Nothing takes a folder for a model or an adapter until it has its config.
+    # The config is written last, because no loader accepts a folder without it.
     last = PEFT_CONFIG if origin and origin.adaptation.adapters and not merge else CONFIG
     written = (SINGLE, "model-*-of-*.safetensors", INDEX, PEFT_WEIGHTS, *files)
     with Draft(folder, Contents(last, written)) as draft:
         partial = draft.folder
         if origin and last == PEFT_CONFIG:
-            of_the_base = (CONFIG,) if stops_anew else (CONFIG, GENERATION_CONFIG)
-            files = {name: data for name, data in files.items() if name not in of_the_base}
+            base_files = (CONFIG,) if added_stop else (CONFIG, GENERATION_CONFIG)
+            files = {name: data for name, data in files.items() if name not in base_files}
             files[PEFT_CONFIG] = _write_adapter(partial, checkpoint, description, origin, base, dtype, progress)
         else:
             model = build_on_meta(config := description.config(), dtype)
@@ -89,6 +89,8 @@ def export(
 
 
 def _saved(checkpoint: Checkpoint, otherwise: Fill | None) -> Fill:
+    """Reads a tensor from the checkpoint, or from `otherwise` if the checkpoint does not store it."""
+
     def fill(name: str, span: Span, out: Tensor) -> None:
         if key := next((key for key in (f"weights/{name}", f"buffers/{name}") if key in checkpoint.stored), None):
             checkpoint.read(key, span, out)
@@ -137,7 +139,7 @@ def _write_adapter(
     dtype: torch.dtype,
     progress: Progress,
 ) -> bytes:
-    """Returns its config."""
+    """Write the adapter's weights, and return the contents of its config file."""
     if origin.random_seed is not None:
         raise InputError("the adapters' base was drawn at random, and is in no folder. Export with --merge")
     if base and (local := Path(base).expanduser()).is_dir():
@@ -164,15 +166,15 @@ def _write_adapter(
 def _write_model(
     folder: Location, model: Any, config: Any, weights: Fill, dtype: torch.dtype, shard_bytes: int, progress: Progress
 ) -> dict[str, bytes]:
-    """Returns the small files that describe it."""
+    """Write the model's weights, and return the contents of its config and index files by name."""
     names = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name in names}
     specs, conversions = on_disk_form(model, tensors)
-    cut = _cut(specs, shard_bytes)
+    cut = _split_into_shards(specs, shard_bytes)
     shards = {f"model-{n + 1:05d}-of-{len(cut):05d}.safetensors" if cut[1:] else SINGLE: s for n, s in enumerate(cut)}
     _write_files(folder, shards, lambda key: _values(weights, model, tensors, conversions[key], key), progress)
 
-    # The text part of a multimodal model is written alone, unless transformers finds it only through the whole.
+    # A multimodal model gets the config of its text part, unless transformers cannot load that config on its own.
     if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         config = model.config
     config.architectures = [type(model).__name__]
@@ -221,7 +223,7 @@ def _narrowed(part: Tensor, spec: Spec) -> Tensor:
     return narrowed
 
 
-def _cut(specs: Sequence[Spec], shard_bytes: int) -> list[list[Spec]]:
+def _split_into_shards(specs: Sequence[Spec], shard_bytes: int) -> list[list[Spec]]:
     shards: list[list[Spec]] = []
     filled = math.inf
     for spec in specs:

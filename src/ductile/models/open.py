@@ -1,4 +1,4 @@
-"""A transformers model by name, ready for `shard`."""
+"""Opening a transformers model from a folder or a Hub name, ready for `shard`."""
 
 import json
 import logging
@@ -14,10 +14,10 @@ from ductile.layout.copy import Fill
 from ductile.models.build import build_on_meta, initial_weights
 from ductile.models.description import Description, find_model, find_weights
 from ductile.models.formats.pretrained import PretrainedWeights
-from ductile.models.limits import require_causal
 from ductile.models.lora.adapt import Plan
 from ductile.models.lora.adaptation import Adaptation, Lora, Quantize
 from ductile.models.lora.peft_import import PEFT_CONFIG
+from ductile.models.probe import require_causal
 from ductile.state.schema import DType, from_json, to_json
 
 ADAPTATION = "adaptation.json"
@@ -25,16 +25,16 @@ ADAPTATION = "adaptation.json"
 
 @dataclass(frozen=True, eq=False)
 class OpenModel:
-    module: Any  # with its parameters on the meta device
-    weights: Fill  # for `shard`
-    files: Mapping[str, bytes]  # the config and the tokenizer: give them to `save` as attachments, and `export` works
+    module: Any  # the model, with its parameters on the meta device
+    weights: Fill  # the `weights` argument of `shard`
+    files: Mapping[str, bytes]  # the config and tokenizer files, which `export` needs as attachments of a checkpoint
     unread: tuple[str, ...] = ()  # the stored tensors that the model has no use for
-    notices: tuple[str, ...] = ()  # lines that name what is in its folder and is not used
+    notices: tuple[str, ...] = ()  # warnings about what the model's folder holds but is not used
 
 
 @dataclass(frozen=True)
 class Origin:
-    """How an adapted model was made. It is attached to its checkpoints."""
+    """The base model of an adapted model, and what was done to it. Checkpoints carry this as `adaptation.json`."""
 
     model: str
     dtype: DType
@@ -61,9 +61,9 @@ def open_model(
 ) -> OpenModel:
     """A causal language model from a folder or a Hub name, to compute in `dtype`. No weights are read yet.
 
-    With `random_seed`, its weights are drawn afresh, as its own initialiser would draw them. `lora`, `quantize` and
-    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays packed, and one that is quantised
-    in any other way is refused. Stored tensors that the model does not read are logged, and listed as `unread`.
+    With `random_seed`, the weights are random, with the distributions of its own initialiser. `lora`, `quantize` and
+    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays quantised, and any other
+    quantised format is refused. Stored tensors that the model does not read are logged, and listed as `unread`.
     """
     folder = find_model(model)
     description = Description.read(model, folder)
@@ -85,7 +85,7 @@ def with_weights(
     seed: int = 0,
     folder: Path | None = None,
 ) -> OpenModel:
-    """Find a built model's weights, which may mean a download, and carry out its plan."""
+    """Find the weights of a built model, downloading them if needed, and add the plan's adapters and quantisation."""
     require_causal(module)
     unread: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
@@ -93,12 +93,12 @@ def with_weights(
         weights = initial_weights(module, random_seed)
     else:
         folder = folder or find_model(model)
-        # At a resume `description` is the checkpoint's, and only the base itself can say how it is packed.
+        # On a resume `description` comes from the checkpoint, but only the base's own config says how it is quantised.
         stored = Description.read(model, folder).quantization() if plan else {}
         weights = PretrainedWeights(module, find_weights(model, folder), model, stored)
         weights.load_buffers(module)
         unread, notices = weights.unread, tuple(weights.notices)
-        if (folder / PEFT_CONFIG).is_file():  # transformers would load it on top
+        if (folder / PEFT_CONFIG).is_file():  # transformers would load this adapter with the model
             notices += (f"The model {model} also holds a PEFT adapter, which is used only if lora.adapter names it.",)
     if plan is None:
         return OpenModel(module, weights, description.files, unread, notices)

@@ -1,4 +1,4 @@
-"""The output head and the weighted cross-entropy in one step, which never holds more than a chunk of logits."""
+"""The output head fused with a weighted cross-entropy, so that only one chunk of logits is in memory at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,13 @@ from ductile.kernels.matmul import matmul
 Transform = Callable[[Tensor], Tensor]
 
 IGNORED = -100
-"""The label of a position that is no target."""
+"""The label of a position that the loss ignores."""
 
 _MIN_CHUNK_ROWS = 512
 
 
 def cross_entropy_sum(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The plain form: sum(weight x cross-entropy), in fp32."""
+    """The unfused reference: sum(weight x cross-entropy), in fp32."""
     return (F.cross_entropy(logits.float(), labels, reduction="none") * weights).sum()
 
 
@@ -35,18 +35,18 @@ def head_cross_entropy_sum(
 ) -> Tensor:
     """`cross_entropy_sum(transform(linear(hidden, weight, bias)), labels, weights)`, for an elementwise transform.
 
-    Gradients are computed with the loss. `scale` is the factor that backward is expected to bring; applying it this
-    early keeps small fp16 gradients from underflowing. Any other factor is still right.
+    The gradients are computed during forward. `scale` is the expected gradient of the result, such as a loss scale:
+    applying it this early keeps small fp16 gradients from underflowing. Backward corrects for any other value.
     """
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     return _HeadLoss.apply(hidden, weight, bias, labels, weights, transform, scale, wanted)
 
 
 def chunk_rows(targets: int, width: int, device: torch.device) -> int:
-    """How many rows of logits exist at once. They are about as large as the head's own gradient.
+    """The number of rows in a chunk of logits, chosen so that a chunk is about as large as the head's weight gradient.
 
-    Several chunks also need an fp32 sum of that gradient. Up to four therefore take as much memory as one large chunk,
-    and a GPU, which pays for each pass over that sum, runs them as one.
+    With several chunks, that gradient is accumulated in an fp32 buffer, so up to four chunks need as much memory as one
+    large one. A GPU, where each pass over that buffer is costly, therefore runs up to four as one.
     """
     rows = max(width, _MIN_CHUNK_ROWS)
     return targets if device.type != "cpu" and rows < targets <= 4 * rows else rows

@@ -1,4 +1,4 @@
-"""A matrix product whose weight may be packed, and may have low-rank adapters beside it."""
+"""A linear projection whose weight may be quantised and may have LoRA adapters."""
 
 import functools
 import math
@@ -27,8 +27,8 @@ class Adapter:
     alpha: float
     dropout: float = 0.0
     rslora: bool = False
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # if it has its own
-    half: int | None = None
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None  # None means the dtype of the base weight
+    half: int | None = None  # 0 for the gate and 1 for the up of a fused weight; None for the whole weight
 
     @property
     def scale(self) -> float:
@@ -36,12 +36,12 @@ class Adapter:
 
 
 class SharedWeights(dict[str, Tensor]):
-    """One expert's weights for several products in a row. Each matrix is decoded once, until `decoded` is cleared."""
+    """One expert's weights, shared by consecutive matmuls. `decoded` caches the dequantised matrices until cleared."""
 
     def __init__(self) -> None:
         super().__init__()
         self.decoded: dict[tuple[str, torch.dtype], Tensor] = {}
-        self.sums: dict[str, Tensor] = {}  # in backward, what each weight's gradient is going to be added to
+        self.sums: dict[str, Tensor] = {}  # in backward, the buffer that accumulates each weight's gradient
 
 
 @dataclass(frozen=True)
@@ -51,24 +51,25 @@ class Projection:
     weight: str
     outputs: int
     inputs: int
-    dtype: torch.dtype  # of the floating weight, also once it is packed
-    experts: Shape = ()  # the leading dim of a stack
-    transposed: bool = False  # the floating weight is [inputs, outputs]
+    dtype: torch.dtype  # the floating-point dtype of the weight, even if it is quantised
+    experts: Shape = ()  # (number of experts,) for stacked expert weights
+    transposed: bool = False  # whether the floating-point weight is [inputs, outputs]
     bias: str | None = None
-    halves: tuple[str, ...] = ()  # the names of a fused gate and up
-    interleaved: bool = False  # their outputs alternate
-    packing: QuantFormat | None = None
+    halves: tuple[str, ...] = ()  # the names of the gate and up projections, if this weight fuses them
+    interleaved: bool = False  # whether the outputs of the gate and the up alternate
+    packing: QuantFormat | None = None  # the quantised format, if any
     adapters: tuple[Adapter, ...] = ()
-    part: tuple[int, int, int] | None = None  # a tensor rank's dim, start and length. Words are gathered whole
+    # Under tensor parallelism, the dim, start and length of this rank's slice. Quantised data is all-gathered whole.
+    part: tuple[int, int, int] | None = None
 
     @property
     def shape(self) -> Shape:
-        """Of the floating weight."""
+        """The shape of the floating-point weight."""
         return (*self.experts, *((self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)))
 
     @functools.cached_property
     def words(self) -> dict[str, str]:
-        """The parameter that holds each part of the packing."""
+        """The name of the parameter that holds each part of the quantised weight, such as its codes or its scales."""
         parts = self.packing.parts(self.experts, self.outputs, self.inputs) if self.packing else {}
         return {part: f"{self.weight}_{part}" for part in parts}
 
@@ -89,7 +90,7 @@ class Projection:
         )
 
     def matrix(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """[outputs, inputs], without the adapters, from one expert's slice of each parameter; or a stack, from all."""
+        """The dequantised base weight as [outputs, inputs], with a leading dim if `weights` holds all experts."""
         if self.packing is None:
             return (weights[self.weight].mT if self.transposed else weights[self.weight]).to(dtype)
         decoded = weights.decoded if isinstance(weights, SharedWeights) else {}
@@ -99,21 +100,21 @@ class Projection:
         return decoded[self.weight, dtype].narrow(*self.part) if self.part else decoded[self.weight, dtype]
 
     def packed(self, weights: Mapping[str, Tensor]) -> PackedNf4 | None:
-        """The words, if our products can take them as they are."""
+        """The NF4 tensors, if the matmul kernels can read them without dequantising first."""
         if not isinstance(self.packing, Nf4Format) or self.part:
             return None
         words = {part: weights[name] for part, name in self.words.items()}
         return self.packing.for_products(words, self.outputs, self.inputs)
 
     def bound(self, weights: Mapping[str, Tensor], dtype: torch.dtype, training: bool, *, once: bool = False) -> Weight:
-        """With its tensors, for rows of that dtype.
+        """This projection together with its tensors, as the kernels take it, for inputs of `dtype`.
 
-        `once` promises that an expert uses the weight nowhere else, so its gradient can go straight to its sums.
+        `once` promises that an expert uses the weight nowhere else, so backward can accumulate its gradient in place.
         """
-        kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own will change
+        kept = weights if isinstance(weights, SharedWeights) else dict(weights)  # a module's own table changes
         stored = [weights[name] for name in self.words.values() or [self.weight]]
         sums = None
-        # Keeps the bits: sums take a gradient in the weight's own dtype, so only if no cast lies in between.
+        # Keeps the bits: gradients are accumulated from the weight's own dtype, so no cast may lie in between.
         if once and isinstance(kept, SharedWeights) and stored[0].dtype == dtype:
             sums = functools.partial(kept.sums.__getitem__, self.weight)
         return Weight(
@@ -137,7 +138,7 @@ class Projection:
 
 
 class _ProjectedLinear(nn.Module):
-    """Mixed into the class of a linear layer, which so keeps its place, its hooks and its type."""
+    """A mixin for the class of a linear layer. The layer keeps its identity and its hooks, and `isinstance` holds."""
 
     projections: dict[str, Projection]
 
@@ -168,7 +169,7 @@ def projections_of(module: nn.Module) -> dict[str, Projection]:
 
 
 def adapters_of(root: nn.Module) -> Iterator[tuple[str, Adapter]]:
-    """Each A and each B, by its name in the model."""
+    """Yields the parameter name of each LoRA A and B in the model, with its adapter."""
     for prefix, module in root.named_modules():
         for projection in projections_of(module).values():
             for adapter in projection.adapters:

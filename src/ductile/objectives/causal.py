@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ductile.internals import own_buffers
 from ductile.models.deferred import DeferredLogits, deferring
-from ductile.models.document_probe import require_packable
 from ductile.models.layers.attention_interface import upload_positions
+from ductile.models.probe import require_packable
 from ductile.nn.loss import IGNORED, cross_entropy_sum, head_cross_entropy_sum
 from ductile.parallel.model import ShardedModel
 from ductile.transport.device import upload

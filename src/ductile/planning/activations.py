@@ -9,7 +9,7 @@ from torch import nn
 from ductile.internals import attention_implementation
 from ductile.models.layers.attention_interface import NAMES
 from ductile.models.layers.replace import use_our_kernels
-from ductile.models.lora.matrices import Matrix
+from ductile.models.matrices import Matrix
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
 from ductile.parallel.tensor import TensorSplit

@@ -9,7 +9,7 @@ from ductile.files.dtypes import PRECISIONS
 from ductile.models.build import build_on_meta
 from ductile.models.description import Description, find_model
 from ductile.models.lora.adaptation import install, new_parameters
-from ductile.models.lora.matrices import find_matrices
+from ductile.models.matrices import find_matrices
 from ductile.nn.experts import routing_of
 from ductile.nn.loss import chunk_rows
 from ductile.parallel.experts.discovery import count_experts, find_experts

@@ -26,9 +26,9 @@ from ductile.data.source import LEAST_AUTO_LENGTH, Settings
 from ductile.errors import DuctileError, InputError, some
 from ductile.models.chat_export import stop_ids
 from ductile.models.description import CONFIG, Description
-from ductile.models.document_probe import require_packable
 from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
+from ductile.models.probe import require_packable
 from ductile.recipe.data_keys import SourceKeys, sources_of
 from ductile.recipe.keys import Recipe
 from ductile.run.folder import RECIPE

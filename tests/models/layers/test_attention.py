@@ -14,10 +14,10 @@ from transformers.models.llama import modeling_llama
 import ductile
 from ductile.kernels.trials.attention import Heads
 from ductile.models.build import build_on_meta
-from ductile.models.document_probe import keeps_documents_apart
 from ductile.models.layers import attention, attention_probe
 from ductile.models.layers.attention import use_our_attention
 from ductile.models.layers.attention_interface import upload_positions
+from ductile.models.probe import keeps_documents_apart
 from tests.models.architectures import ROWS, gradients, stock_model
 from tests.models.shrink import tiny_configs
 from tests.support import tiny

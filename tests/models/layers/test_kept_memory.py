@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ductile.kernels import choice
 from ductile.models.build import build_on_meta
-from ductile.models.layers import attention_probe
+from ductile.models.layers import attention
 from ductile.models.layers.attention_interface import upload_positions
 from ductile.models.layers.replace import use_our_kernels
 
@@ -108,5 +108,5 @@ def test_the_plain_form_of_attention_keeps_nothing_quadratic_either(kept):
 @pytest.mark.slow
 def test_the_plan_has_a_dense_mask_for_each_layer_of_a_model_that_keeps_its_own_attention(planned, monkeypatch):
     ours = planned("llama", 32768)
-    monkeypatch.setattr(attention_probe, "probe", lambda _: None)
+    monkeypatch.setattr(attention, "probe", lambda _: None)
     assert planned("llama", 32768) - ours == pytest.approx(LAYERS * 2 * 32768**2, rel=0.01)

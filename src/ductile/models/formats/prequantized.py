@@ -17,7 +17,7 @@ from ductile.layout.copy import Read, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
 from ductile.models.formats.conversion import Conversion
 from ductile.models.formats.quantize import Words, box_of, require_finite
-from ductile.models.lora.matrices import Matrix
+from ductile.models.matrices import Matrix
 from ductile.nn.projection import QuantFormat
 from ductile.nn.quant.awq import AwqFormat
 from ductile.nn.quant.nf4 import Nf4Format

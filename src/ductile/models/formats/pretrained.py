@@ -19,7 +19,7 @@ from ductile.models.formats.conversion import plan_conversions
 from ductile.models.formats.prequantized import assemble, find_published
 from ductile.models.formats.quantize import Words
 from ductile.models.formats.unread import describe_unread, require_no_lost_scales, require_plain_values
-from ductile.models.lora.matrices import Matrix
+from ductile.models.matrices import Matrix
 from ductile.nn.projection import QuantFormat
 
 

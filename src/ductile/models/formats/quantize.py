@@ -11,7 +11,7 @@ from torch import Tensor
 from ductile.errors import InputError
 from ductile.layout.copy import Fill, copy_from_whole, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
-from ductile.models.lora.matrices import Matrix
+from ductile.models.matrices import Matrix
 from ductile.nn.quant.awq import AWQ
 from ductile.nn.quant.nf4 import Nf4Format, block_scales, encode_blocks
 

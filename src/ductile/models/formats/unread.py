@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 
 from ductile.errors import InputError, some
+from ductile.models.description import ONLY_SUPPORTED
 
 _PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -13,10 +14,6 @@ _PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _DECODING = re.compile(r"(^|_)(scales?|q?zeros?|absmax|scb|g_idx|packed|blocks)(_|$)", re.IGNORECASE)
 _OF_ACTIVATIONS = re.compile(r"(^|\.)(input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)[^.]*$")
 _OWN_PARTS = re.compile(r"(\.(weight|\w+_quantizer))?\.[^.]*$")
-
-ONLY_SUPPORTED = (
-    "Only bitsandbytes' NF4 and AWQ's 4-bit GEMM layout are supported: use such a model, or the floating-point original"
-)
 
 
 def require_plain_values(origin: str, dtypes: Mapping[str, torch.dtype]) -> None:

@@ -10,14 +10,11 @@ from ductile.kernels.attention import attend
 from ductile.kernels.trials.attention import trials
 from ductile.kernels.trials.trial import Trial
 from ductile.models.layers.attention_interface import AttentionCall, install
+from ductile.models.layers.attention_probe import probe
 
 
 def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
     """Gives the trials of the kernels that it will use. A model that fails the probe is left as it is."""
-    from ductile.models.layers.attention_probe import (
-        probe,  # It builds a model, and the module that does so imports this.
-    )
-
     if (verdict := probe(model)) is None:
         return []
     install(model, functools.partial(_serve, exact), verdict.reads_positions)

@@ -16,8 +16,8 @@ from torch import Tensor
 from ductile.internals import attention_implementation, set_attention_implementation
 from ductile.kernels.attention import attention
 from ductile.kernels.trials.attention import Heads
-from ductile.models.document_probe import made_up_copy, output_of, packed_sample, probing
 from ductile.models.layers.attention_interface import NAMES, AttentionCall, install
+from ductile.models.probe import output_of, packed_sample, probing, random_copy, stop_after_each_kind
 from ductile.nn.experts import routing_of
 
 _SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34}  # They must be shorter than the sample to show.
@@ -77,7 +77,8 @@ def _small_copy(original: Any, narrow: bool) -> Any:
         divisor = max((d for d in range(2, fewest // 2 + 1) if common % d == 0), default=1)
         for name, size in sizes.items():
             setattr(text, name, size // divisor)
-    model = made_up_copy(type(original), config)
+    model = random_copy(type(original), config)
+    stop_after_each_kind(model)
     if attention_implementation(model.config.get_text_config()) != attention_implementation(text):
         raise ValueError("the copy has another attention than the original")
     # Rounding can change a router's choice, which must then change nothing.

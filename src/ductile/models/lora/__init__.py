@@ -1,1 +1,1 @@
-"""LoRA adapters on floating or quantised weights, to and from PEFT."""
+"""LoRA adapters on floating-point or quantised weights, and their import from and export to PEFT."""

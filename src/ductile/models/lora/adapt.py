@@ -1,4 +1,4 @@
-"""Packing a model's weights and giving it adapters, with the values for both."""
+"""Quantising a model's weights and adding LoRA adapters, and providing the initial values of the new parameters."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -22,8 +22,8 @@ from ductile.models.lora.adaptation import (
     new_parameters,
     packing_for,
 )
-from ductile.models.lora.matrices import Matrix, find_matrices, unreachable_experts
 from ductile.models.lora.peft_import import read_peft
+from ductile.models.matrices import Matrix, find_matrices, unreachable_experts
 from ductile.nn.initial import uniform_values
 from ductile.nn.projection import Adapter, QuantFormat
 from ductile.nn.quant.awq import AWQ
@@ -37,14 +37,14 @@ def adapt(
     weights: Fill | None = None,
     seed: int = 0,
 ) -> Fill | None:
-    """Before `shard`: give a module adapters, pack its weights, or both. With adapters, all else is frozen.
+    """Add adapters to a module, quantise its weights, or both, before `shard`. Adapters freeze all other parameters.
 
     Args:
         lora: If there are several, later ones win for the targets that they share.
         quantize: "nf4" for every matrix of the layers; or a map from targets, as in `Lora`, to "nf4", to `AWQ` tensors
             or to None. Later targets win.
-        weights: For a module on the meta device, what `shard` would have been given. Give it the result instead.
-        seed: For the initial adapters.
+        weights: For a module on the meta device, the source of its values. Pass the result to `shard` in its place.
+        seed: Seeds the initial values of the adapters.
     """
     meta = any(parameter.is_meta for parameter in module.parameters())
     if meta and weights is None:
@@ -56,7 +56,7 @@ def adapt(
 
 
 class Plan:
-    """Making one checks the choices against the model, and needs no weights."""
+    """Which matrices get adapters or are quantised. The constructor checks that against the model, without weights."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Plan:
                 matrix.full(name) for matrix in self._with(Adaptation({}, chosen)) for name in new_parameters(matrix)
             }
             self._starting = {name: value for name, value in self._starting.items() if name not in stale} | values
-            for name, new in chosen.items():  # An earlier adapter stays only on a half that this leaves alone.
+            for name, new in chosen.items():  # An earlier adapter stays only on a half that gets no new one.
                 halves = {adapter.half for adapter in new}
                 kept = [a for a in adapters.get(name, ()) if a.half is not None and not halves & {a.half, None}]
                 adapters[name] = tuple(sorted((*kept, *new), key=lambda adapter: adapter.half or 0))
@@ -100,7 +100,7 @@ class Plan:
         return adapted_matrices(self._matrices, adaptation)
 
     def apply(self, weights: Fill, seed: int, *, now: bool = False) -> Fill:
-        """Change the module, and give the `weights` of what it has become. With `now`, new parameters get values."""
+        """Change the module, and return the `weights` for the changed module. `now` also fills the new parameters."""
         published = weights.packed(self._matrices) if isinstance(weights, PretrainedWeights) else {}
         packings = self.adaptation.packings | {name: packing for name, (packing, _) in published.items()}
         if self._saved and packings != self._saved.packings:

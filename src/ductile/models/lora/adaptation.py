@@ -1,4 +1,4 @@
-"""Which of a model's matrices are packed and which have adapters: choosing that, and changing the model to suit."""
+"""Choosing which matrices of a model are quantised and which get adapters, and installing their new parameters."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import nn
 from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.internals import own_parameters
-from ductile.models.lora.matrices import Matrix, select, short_names
+from ductile.models.matrices import Matrix, select, short_names
 from ductile.nn.projection import Adapter, QuantFormat, projected_class, projections_of
 from ductile.nn.quant.awq import AWQ, AwqFormat
 from ductile.nn.quant.nf4 import BLOCK, Nf4Format
@@ -27,9 +27,9 @@ class Lora:
     """Low-rank adapters: each target computes base(x) + (alpha / rank) B A dropout(x), with B zero at first.
 
     Args:
-        targets: `attention`, `mlp`, `experts`, `all`, or ends of module names. By default attention and any experts.
+        targets: `attention`, `mlp`, `experts`, `all`, or suffixes of module names. By default, attention and experts.
         rslora: Divide by the square root of the rank instead.
-        dtype: What the adapters compute in. By default, what their base does.
+        dtype: The dtype that the adapters compute in. By default it is that of their base weight.
         adapter: A PEFT adapter's folder or Hub name to start from. It brings its own targets, rank and alpha.
     """
 
@@ -59,7 +59,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Adaptation:
-    """By the name of each matrix. Checkpoints keep it, so a later release need not choose alike."""
+    """Each matrix's quantised format and adapters, by name. Checkpoints store it, so defaults may change later."""
 
     packings: dict[str, QuantFormat]
     adapters: dict[str, tuple[Adapter, ...]]
@@ -80,7 +80,7 @@ def choose_adapters(matrices: Mapping[str, Matrix], lora: Lora) -> dict[str, tup
 
 
 def choose_kinds(matrices: Mapping[str, Matrix], quantize: Quantize) -> dict[str, Literal["nf4"] | AWQ]:
-    """Later targets win."""
+    """How to quantise each matrix, by name. Where targets overlap, the later one wins."""
     kinds = {}
     for target, kind in quantize.items() if isinstance(quantize, Mapping) else [("all", quantize)] if quantize else ():
         if not (kind is None or kind == "nf4" or isinstance(kind, AWQ)):
@@ -113,7 +113,7 @@ def packing_for(matrix: Matrix, kind: Literal["nf4"] | AWQ) -> QuantFormat:
 
 
 def adapted_matrices(matrices: Mapping[str, Matrix], adaptation: Adaptation) -> list[Matrix]:
-    """The matrices that change, as they will be."""
+    """The matrices that the adaptation changes, with their new formats and adapters."""
     for name in sorted((adaptation.packings.keys() | adaptation.adapters.keys()) - matrices.keys()):
         raise InputError(f"the model has no matrix {name} to pack or to adapt")
     changed = []
@@ -125,7 +125,7 @@ def adapted_matrices(matrices: Mapping[str, Matrix], adaptation: Adaptation) -> 
 
 
 def new_parameters(matrix: Matrix) -> dict[str, nn.Parameter]:
-    """Its words and adapters, on the meta device."""
+    """The matrix's quantised tensors and its LoRA A and B, on the meta device."""
     projection, made = matrix.projection, {}
     if projection.packing:
         parts = projection.packing.parts(projection.experts, projection.outputs, projection.inputs)
@@ -154,7 +154,7 @@ def install(root: nn.Module, changes: Mapping[Matrix, Mapping[str, nn.Parameter]
 
 
 def describe(changed: Sequence[Matrix], unreachable: Sequence[str]) -> list[str]:
-    """One line for each kind of packing, and one for the adapters."""
+    """A summary for the user: one line for each quantised format, and one for the adapters."""
     lines = [f"These experts can have no adapters, and stay floating: {', '.join(short_names(unreachable))}"] * bool(
         unreachable
     )

@@ -1,4 +1,4 @@
-"""The floating weights of an adapted model: its decoded base plus its adapters, one matrix at a time."""
+"""Merging LoRA adapters into their dequantised base weights, one matrix at a time."""
 
 import functools
 import itertools
@@ -11,14 +11,14 @@ from ductile.checkpoint.manifest import Manifest
 from ductile.layout.copy import Fill, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
 from ductile.models.formats.quantize import box_of
-from ductile.models.lora.matrices import Matrix
+from ductile.models.matrices import Matrix
 from ductile.state.adapter_record import base_term, identity_of
 
 _PART_ELEMENTS = 1 << 22
 
 
 class Merged:
-    """A `Fill` for the model as it was before it was adapted, from one for the adapted model."""
+    """A `Fill` of merged weights under the base model's names, made from a `Fill` of the adapted model."""
 
     def __init__(self, matrices: Sequence[Matrix], weights: Fill) -> None:
         self._matrices = {matrix.full(matrix.projection.weight): matrix for matrix in matrices}
@@ -59,7 +59,7 @@ class Merged:
 
 
 def base_identity(manifest: Manifest, module: nn.Module, weights: Fill) -> str:
-    """What the ranks found when they had loaded these weights, in one process and a few megabytes."""
+    """The hash of the frozen weights that the ranks compute as they load, here in one process and a few megabytes."""
 
     def parts(name: str, box: Box) -> Iterator[Tensor]:
         for offset in range(0, box.numel, _PART_ELEMENTS):

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from ductile.files.header import Spec
-from ductile.models.lora.matrices import Matrix
 from ductile.models.lora.peft_import import PEFT_PREFIX
+from ductile.models.matrices import Matrix
 from ductile.nn.projection import Adapter
 
 
 @dataclass(frozen=True, eq=False)
 class PeftTarget:
-    """PEFT has one adapter on a matrix. Those of a gate and an up become one of their joint rank, with zeros in B."""
+    """A matrix's one adapter in PEFT. Separate gate and up adapters are joined: their ranks add, with zeros in B."""
 
     matrix: Matrix
     stem: str
@@ -38,7 +38,7 @@ class PeftTarget:
         yield Spec(f"{self.stem}.lora_B.weight", dtype, (projection.outputs, width))
 
     def value(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
-        """The expert is A's slowest index and B's fastest."""
+        """The tensor to store under `key`. PEFT flattens experts as the slowest index of A and the fastest of B."""
         projection, parts = self.matrix.projection, []
         if key.endswith(".lora_A.weight"):
             return torch.cat([read(self.matrix.full(projection.names_of(a)[0])) for a in projection.adapters], dim=-2)
@@ -51,7 +51,7 @@ class PeftTarget:
 
 
 def peft_targets(matrices: Sequence[Matrix]) -> list[PeftTarget]:
-    """PEFT wraps a module once for each parameter that it adapts, in their order, so the first lies deepest."""
+    """The adapted matrices with their keys. PEFT wraps a module once for each parameter, the first one innermost."""
     adapted = [matrix for matrix in matrices if matrix.projection.adapters]
     outside, targets = Counter(matrix.path for matrix in adapted), []
     for matrix in adapted:

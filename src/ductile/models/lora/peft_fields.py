@@ -1,26 +1,26 @@
-"""Which settings in a PEFT adapter's config mean plain LoRA. What is not known to be plain is refused."""
+"""Which settings in a PEFT adapter's config mean plain LoRA. Any other setting is refused."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ductile.errors import InputError
 
-# They are read, and checked against the tensors.
+# These fields are read, and checked against the tensors.
 READ = ("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "target_parameters", "ensure_weight_tying")
 
-# Any value will do.
+# These fields may have any value.
 FREE = (
     # Where the adapter came from, and how PEFT ran it. Dropout is the recipe's to choose.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("runtime_config", "lora_dropout", "fan_in_fan_out", "merge_weights"),
-    # What was trained, which the tensors show. Any that is no LoRA matrix is refused there.
+    # What was trained, which the tensors show. A tensor that is not a LoRA matrix is refused when it is read.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    # The details of a start or a variant that another field has to turn on.
+    # The options of an initialisation or a variant that another field has to turn on.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("qalora_group_size", "megatron_core"),
 )
 
-# Only these values will do. The starts among them change neither the base nor what is trained.
+# These fields must have one of these values. The listed initialisations change neither the base nor what is trained.
 CHOICES: Mapping[str, tuple[object, ...]] = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora"),
     "bias": ("none", "all", "lora_only"),

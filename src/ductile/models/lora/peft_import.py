@@ -18,8 +18,8 @@ from ductile.layout.piece import Shape
 from ductile.models.description import find_folder, refusing
 from ductile.models.formats.conversion import on_disk_form
 from ductile.models.lora.adaptation import Lora
-from ductile.models.lora.matrices import Matrix, short_names
 from ductile.models.lora.peft_fields import require_plain_lora
+from ductile.models.matrices import Matrix, short_names
 from ductile.nn.projection import Adapter
 
 PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -92,7 +92,7 @@ def _target_of(stem: str) -> str:
 
 
 def _value(file: TensorFile, stems: list[str], which: str, shape: Shape) -> Tensor:
-    """In one tensor for all experts, the expert is A's slowest index and B's fastest."""
+    """Read A or B. Where one tensor holds all experts, they are the slowest index of A and the fastest of B."""
     parts = [file.tensor(_key(stem, which)) for stem in stems]
     if which == "B" and len(parts) == 1 and len(shape) == 3:
         return parts[0].view(*shape[1:], shape[0]).permute(2, 0, 1)
@@ -100,14 +100,14 @@ def _value(file: TensorFile, stems: list[str], which: str, shape: Shape) -> Tens
 
 
 class _Keys:
-    """Which matrix each pair of keys adapts."""
+    """Works out which matrix of the model each pair of A and B keys in the file adapts."""
 
     def __init__(self, file: TensorFile, module: Any, matrices: Mapping[str, Matrix], config: Any, origin: str) -> None:
         self._entries, self._module, self._matrices = file.header.entries, module, matrices
         self._config, self._origin = config, origin
 
     def targets(self) -> Iterator[tuple[Matrix, int | None, list[str]]]:
-        """A matrix, which half of it, and the stem of its keys; or one stem for each expert."""
+        """Yields a matrix, its adapted half, and the prefixes of its keys: one, or one for each expert."""
         stems = [key.removesuffix(".lora_A.weight") for key in self._entries if key.endswith(".lora_A.weight")]
         expected = {_key(stem, which) for stem in stems for which in "AB"}
         if odd := sorted(expected ^ self._entries.keys()):
@@ -118,7 +118,7 @@ class _Keys:
         by_module, by_expert = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
         alone = not any(".language_model." in name for name in self._matrices)
         for stem in stems:
-            # Of a multimodal model, transformers may build only the text part.
+            # transformers may build only the text part of a multimodal model.
             by_module[_target_of(stem).replace(".language_model.", ".") if alone else _target_of(stem)].append(stem)
         stacks = defaultdict(list)
         for matrix in (matrix for matrix in self._matrices.values() if matrix.projection.experts):
@@ -139,8 +139,7 @@ class _Keys:
             yield matrix, half, [experts[expert] for expert in sorted(experts)]
 
     def _stacks(self, stacks: list[Matrix], nested: list[str]) -> Iterator[tuple[Matrix, None, list[str]]]:
-        """Keys do not name the parameter. PEFT wraps a module once for each, in their order, so the first is
-        deepest."""
+        """Match keys, which name no parameter, by depth: PEFT wraps a module once for each, the first one innermost."""
         listed = self._config.get("target_parameters") or ()
         named = [m for m in stacks if any(f".{m.name}".endswith(f".{target}") for target in listed)]
         chosen = stacks if len(nested) == len(stacks) else named
@@ -153,7 +152,7 @@ class _Keys:
 
     @functools.cached_property
     def _older_names(self) -> dict[str, tuple[Matrix, int | None, int]]:
-        """Before transformers fused its experts, adapters had the names of the files: one for each expert and half."""
+        """The matrix, half and expert of each name that adapters had before transformers fused its experts."""
         if not isinstance(self._module, transformers.PreTrainedModel):
             return {}
         by_weight = {matrix.full(matrix.projection.weight): matrix for matrix in self._matrices.values()}

@@ -1,4 +1,4 @@
-"""A model's matrices that can be packed or adapted, and choosing some by name."""
+"""Finding the weight matrices of a model that can be quantised or given adapters, and selecting some by name."""
 
 import fnmatch
 import re
@@ -20,9 +20,9 @@ GROUPS = ("attention", "mlp", "experts", "all")
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A linear layer's weight, which is named like its layer; or a stack of experts' weights, named as a parameter."""
+    """A linear layer's weight, named after the layer, or the stacked weights of experts, named after the parameter."""
 
-    path: str  # of its module
+    path: str  # the module's name in the model
     module: nn.Module
     projection: Projection
     group: str | None  # None for routers, the head and whatever else is outside the layers
@@ -37,7 +37,7 @@ class Matrix:
 
 
 def find_matrices(root: nn.Module) -> dict[str, Matrix]:
-    """Of a model that has not been adapted yet."""
+    """The model's matrices by name. The model must not have been adapted yet."""
     hidden = hidden_matrices(root)
     holders = Counter(p for module in root.modules() for p in module.parameters(recurse=False))
     attending = {
@@ -60,7 +60,7 @@ def find_matrices(root: nn.Module) -> dict[str, Matrix]:
 
 
 def unreachable_experts(root: nn.Module) -> list[str]:
-    """Stacks of experts that run by a forward of their own, so that they can be neither packed nor adapted."""
+    """The names of expert weights that the model's own forward applies, which cannot be quantised or adapted."""
     return [
         f"{path}.{name}"
         for path, module in root.named_modules()
@@ -70,7 +70,7 @@ def unreachable_experts(root: nn.Module) -> list[str]:
 
 
 def _has_feed_forward(module: nn.Module) -> bool:
-    """Hybrids name a whole layer after its attention."""
+    """Tells an attention module from a whole layer, which hybrid models also name after its attention."""
     return any(name in ("mlp", "feed_forward", "ffn") for name, _ in module.named_children())
 
 
@@ -93,8 +93,10 @@ def _projections(module: Any) -> Iterator[Projection]:
 
 
 def select(matrices: Mapping[str, Matrix], target: str, key: str) -> list[tuple[Matrix, int | None]]:
-    """What a group, or the end of a name, stands for: whole matrices, or halves of fused ones. It may have
-    wildcards."""
+    """The matrices that `target` matches, each with the half of a fused gate and up that is meant, or None for all.
+
+    `target` is a group or the suffix of a name, and may have wildcards. `key` names the setting in an error.
+    """
     named: dict[str, tuple[Matrix, int | None]] = {name: (matrix, None) for name, matrix in matrices.items()}
     groups = {group: [m for m in matrices.values() if m.group and group in (m.group, "all")] for group in GROUPS}
     if found := groups.get(target):
@@ -113,5 +115,5 @@ def select(matrices: Mapping[str, Matrix], target: str, key: str) -> list[tuple[
 
 
 def short_names(names: Iterable[str]) -> list[str]:
-    """Without the layer that each is in."""
+    """The distinct names that are left once the layer's prefix and the expert's number are removed."""
     return list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", re.sub(r"^.*?\.\d+\.", "", name)) for name in names))
