@@ -59,7 +59,7 @@ def given_at_once(monkeypatch):
         sizes.append(sum(map(len, texts)))
         return encode(tokenizer, texts, *options, **more)
 
-    for name, value in {"STRETCH_CHARACTERS": 1000, "_OVERLAP": 400, "_encode": counted}.items():
+    for name, value in {"CHUNK_CHARACTERS": 1000, "_OVERLAP": 400, "_encode": counted}.items():
         monkeypatch.setattr(tokenise, name, value)
     return sizes
 
@@ -95,7 +95,7 @@ def test_a_long_row_of_any_shape_reaches_the_tokenizer_in_stretches(read, shape,
 
 
 def test_what_has_no_place_to_join_is_refused_at_a_limit(read, given_at_once, monkeypatch):
-    monkeypatch.setattr(tokenise, "MAX_STRETCH_CHARACTERS", 4000)
+    monkeypatch.setattr(tokenise, "MAX_CHUNK_CHARACTERS", 4000)
     with pytest.raises(InputError, match="line 1: it is over the limit of 4,000 characters"):
         read(jsonl({"text": "a" + " " * 100_000 + "b"}))
     assert max(given_at_once) == 4000
@@ -113,7 +113,7 @@ def test_what_has_no_place_to_join_is_refused_at_a_limit(read, given_at_once, mo
 )
 def test_pythons_memory_is_a_small_multiple_of_a_long_row(read, row, monkeypatch):
     """Each character is a token here, which is four times as many as usual."""
-    monkeypatch.setattr(tokenise, "STRETCH_CHARACTERS", 1 << 13)
+    monkeypatch.setattr(tokenise, "CHUNK_CHARACTERS", 1 << 13)
     (path := read.folder / "long.jsonl").write_text(jsonl(row(PROSE * 55)))
     read(jsonl(chat("q", "a")))  # for the imports
     tracemalloc.start()

@@ -1,4 +1,4 @@
-"""The folder of tokenised data. An entry is named by all that went into it, so none is ever stale."""
+"""The on-disk cache of tokenised data. An entry's name is a hash of all its inputs, so no entry is ever stale."""
 
 import fcntl
 import functools
@@ -26,7 +26,9 @@ class Cache:
         self._folder = folder
 
     def digest(self, file: DataFile) -> str:
-        """Remembered while the file is unchanged, so that a resume need not read it."""
+        """Return the hash of a file's content. It is cached while the file is unchanged, so a resume need not read the
+        file.
+        """
         if not (stamp := file.stamp()):
             return file.digest()
         path = self._folder / "digests" / xxhash.xxh3_128_hexdigest(stamp.encode(errors="surrogateescape"))
@@ -34,13 +36,16 @@ class Cache:
             if len(known := path.read_text()) == 32:
                 return known
         digest = file.digest()
-        with suppress(StorageError):  # another rank may be writing the same
+        with suppress(StorageError):  # another rank may be writing the same file
             replace_file(path, digest.encode())
         return digest
 
     def entry(self, inputs: object, fill: Callable[[Path], Summary]) -> tuple[StoredRows, Summary]:
-        """Of the processes that ask at once, one fills it and the others wait."""
-        path = self._folder / xxhash.xxh3_128_hexdigest(ascii((_code(), inputs)).encode())
+        """Return the entry for `inputs`, calling `fill` to write it if it is missing.
+
+        When several processes ask at once, one fills the entry and the others wait.
+        """
+        path = self._folder / xxhash.xxh3_128_hexdigest(ascii((_code_digest(), inputs)).encode())
         if found := _read(path):
             return found
         with writing(path), path.with_suffix(".lock").open("ab") as lock:
@@ -61,7 +66,10 @@ def default_folder() -> str:
 
 @contextmanager
 def open_cache(folder: str | None) -> Iterator[Cache]:
-    """Where the home folder is read-only, as in many containers, the default lasts only while its rows are used."""
+    """Open the cache in `folder`, or in the default folder.
+
+    If the default is read-only, as in many containers, a temporary folder is used.
+    """
     path = local_path(folder or default_folder())
     with suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
@@ -70,7 +78,7 @@ def open_cache(folder: str | None) -> Iterator[Cache]:
     elif folder:
         raise InputError(f"data.cache must be a folder that can be written, and {folder} is not")
     else:
-        with tempfile.TemporaryDirectory(prefix="ductile-") as temporary:  # a mapped file outlives its name
+        with tempfile.TemporaryDirectory(prefix="ductile-") as temporary:  # memory maps stay valid after the removal
             yield Cache(Path(temporary))
 
 
@@ -82,6 +90,6 @@ def _read(path: Path) -> tuple[StoredRows, Summary] | None:
 
 
 @functools.cache
-def _code() -> str:
-    """Another release may read the same file differently."""
+def _code_digest() -> str:
+    """Hash this package's source, because another release may read the same file differently."""
     return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))

@@ -1,4 +1,4 @@
-"""From sources to numbered rows: read and tokenised once, and from then on mapped from the cache."""
+"""From sources to numbered rows, which are read and tokenised once and then memory-mapped from the cache."""
 
 import functools
 import os
@@ -35,17 +35,17 @@ LONG_ROW_CHOICES = (
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """The rows of some sources, one after another."""
+    """The rows of one or more sources, concatenated."""
 
     rows: Sequence[Row]
     summary: Summary
-    names: list[str]  # of the files
+    names: list[str]  # the files' names, indexed by the file numbers in `summary`
     skipped: list[str]  # files in a folder that are not data
 
 
 @dataclass(frozen=True, eq=False)
 class _Input:
-    """One file, or one data set."""
+    """One data file, or one Hugging Face dataset with its Arrow files."""
 
     name: str
     source: Source
@@ -74,6 +74,7 @@ def prepare(
     progress: Progress = no_progress,
     find: Callable[[str], Found] = find_files,
 ) -> Corpus:
+    """Return the sources' rows from the cache, reading and tokenising the files first if they are not there."""
     inputs, skipped = [], []
     for source in sources:
         if is_dataset(source):
@@ -93,13 +94,13 @@ def prepare(
         documents = _documents(inputs, DocumentMaker(vocabulary, settings, summary), progress)
         rows = pack(documents, settings.max_length) if settings.pack else documents
         summary.fingerprint = write_rows(folder, map(summary.count, rows))
-        whose = ", ".join(source.path for source in sources)
+        paths = ", ".join(source.path for source in sources)
         if not summary.rows:
             reasons = "".join(f". Left out: {line}" for line in summary.drop_lines(names))
             advice = f". Long rows cost 100% of the targets. {LONG_ROW_CHOICES}" if summary.lost_targets else ""
-            raise InputError(f"the data file {whose} has no rows{reasons}{advice}")
+            raise InputError(f"the data file {paths} has no rows{reasons}{advice}")
         if contents() != before:
-            raise InputError(f"{whose} changed while it was being read")
+            raise InputError(f"{paths} changed while it was being read")
         return summary
 
     with ExitStack() as downloads:
@@ -110,7 +111,7 @@ def prepare(
 
 
 def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
-    """What `prepare` would have given with packing, for a length that was not known then."""
+    """Pack an unpacked corpus. The result equals what `prepare` gives with packing at this `length`."""
 
     def fill(folder: Path) -> Summary:
         counts = Summary()
@@ -123,6 +124,7 @@ def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
 
 
 def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
+    """Combine corpora into one sequence of rows, with the weights by which `Order` samples from each."""
     counts = Counter[str]()
     for corpus in corpora:
         counts.update(corpus.summary.ends)
@@ -152,7 +154,7 @@ def _documents(inputs: Sequence[_Input], maker: DocumentMaker, progress: Progres
     for number, (one, size) in enumerate(zip(inputs, sizes, strict=True)):
         note = functools.partial(maker.note, file=number)
         records = one.records(functools.partial(advance, done, size), note, maker.skipper(number))
-        yield from maker.of(number, one.name, records, one.source)
+        yield from maker.add_file(number, one.name, records, one.source)
         done += size
-    yield from maker.rest()
+    yield from maker.flush()
     progress(total, total)

@@ -1,36 +1,40 @@
-"""From files' records to documents that fit in a row, counting whatever is left out."""
+"""From the records of files to tokenised documents that fit in a row, counting every record that is dropped."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ductile.data.chat.messages import messages_in
 from ductile.data.encode import Encoder, TextRow, Vocabulary
-from ductile.data.fields import columns_read, fields_of, passed_over, shape_of
-from ductile.data.judged import reason_not_to_learn
-from ductile.data.readers.pandas_forms import refuse_printed_lists, refuse_whole_table
+from ductile.data.feedback import reason_not_to_learn
+from ductile.data.fields import columns_read, fields_of, ignored_columns, shape_of
+from ductile.data.readers.export_mistakes import refuse_printed_lists, refuse_whole_table
 from ductile.data.readers.table import Cells
 from ductile.data.rows import Row, tokenised_row
 from ductile.data.source import LEAST_AUTO_LENGTH, Record, Settings, Skip, Source, at, refusal
 from ductile.data.summary import Finding, Summary
 from ductile.errors import InputError
 
-# Enough for the tokenizer's threads to share, and all that is ever in memory.
+# A batch is large enough to keep the tokenizer's threads busy, and only one batch is in memory at a time.
 _BATCH_CHARACTERS = 1 << 21
 _BATCH_ROWS = 2048
-_MAX_UNREAD = 10
+_MAX_UNREAD = 10  # how many ignored columns the summary names
 
-_Place = tuple[int, str, str]  # the file's number and name, and the place in it
+_Place = tuple[int, str, str]  # the file's number, its name, and a place in it such as "line 3"
 
 
 class DocumentMaker:
-    """Give it each file in turn, then take the `rest`. Documents come in the order of the files' rows."""
+    """Tokenises records in batches, and yields the documents in the order of the records.
+
+    Call `add_file` for each file in turn, and `flush` after the last.
+    """
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings, summary: Summary) -> None:
         self._encoder, self._settings, self._summary = Encoder(vocabulary, settings), settings, summary
         self._waiting: list[tuple[_Place, TextRow | Row]] = []
         self._size = 0
 
-    def of(self, file: int, name: str, records: Iterable[Record], source: Source) -> Iterator[Row]:
+    def add_file(self, file: int, name: str, records: Iterable[Record], source: Source) -> Iterator[Row]:
+        """Queue a file's records, and yield the documents of each batch that fills up."""
         unseen = dict(source.columns)
         keys: tuple[str, ...] = ()
         skip = self.skipper(file)
@@ -50,11 +54,12 @@ class DocumentMaker:
                 self._waiting.append(((file, name, place), item))
                 self._size += len(item.text) if isinstance(item, TextRow) else len(item)
                 if self._size >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_ROWS:
-                    yield from self.rest()
+                    yield from self.flush()
         for field, column in unseen.items() if keys else ():
             raise InputError(f"{name} has no column `{column}`, which `columns` gives for the `{field}`")
 
-    def rest(self) -> Iterator[Row]:
+    def flush(self) -> Iterator[Row]:
+        """Tokenise the queued records, and yield their documents."""
         waiting, self._waiting, self._size = self._waiting, [], 0
         encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, TextRow)])
         for where, item in waiting:
@@ -72,14 +77,14 @@ class DocumentMaker:
         self._summary.notes.setdefault(what, Finding()).add(file, place)
 
     def skipper(self, file: int) -> Skip | None:
-        """None if an unreadable row is to be refused."""
+        """Return the callback that counts an unreadable row, or None if such a row is an error."""
         return functools.partial(self._skip, file) if self._settings.bad_rows == "skip" else None
 
     def _skip(self, file: int, place: str, cause: str) -> None:
         self._drop("unreadable", (file, "", f"{place}: {cause}"))
 
     def _items(self, where: _Place, row: dict[str, object], source: Source) -> Sequence[TextRow | Row] | str:
-        """A string is the reason to leave the row out."""
+        """Return what a record gives, as text rows or already tokenised, or a string with the reason to drop it."""
         if reason := reason_not_to_learn(row, source, self._settings):
             return reason
         refuse_whole_table(row)
@@ -95,27 +100,29 @@ class DocumentMaker:
             )
         else:
             chat = shape == "prompt_completion" and isinstance(messages_in(fields["prompt"]), list)
-            for column in passed_over(row, "prompt_chat" if chat else shape, source):
+            for column in ignored_columns(row, "prompt_chat" if chat else shape, source):
                 self.note(f"`{column:.40}` is not read in a row of the shape {shape}", where[0], where[2])
         if shape != "tokens":
-            if not (drafts := self._encoder.drafts(shape, fields, row)):
+            if not (text_rows := self._encoder.text_rows(shape, fields, row)):
                 return "empty"
-            for note in drafts[0].notes:
+            for note in text_rows[0].notes:
                 self.note(note, where[0], where[2])
-            asks = shape != "alpaca" or any(str(fields.get(key, "")).strip() for key in ("instruction", "input"))
-            return drafts if asks else "with no instruction"
+            has_prompt = shape != "alpaca" or any(str(fields.get(key, "")).strip() for key in ("instruction", "input"))
+            return text_rows if has_prompt else "with no instruction"
         if isinstance(row.get("label"), list) and "label" not in source.columns.values():
             raise ValueError("the key `label` would be ignored. Rename it to `labels`, or remove it")
         tokens = tokenised_row(fields, self._settings)
-        # It can be neither split nor dropped, so under `auto` it may pass a context that is unusually short.
+        # A tokenised row is never split or dropped, so under `max_length: auto` it may exceed a very short model
+        # context.
         if self._is_too_long(tokens) and not (self._settings.stretch_to and len(tokens) <= LEAST_AUTO_LENGTH):
             raise self._too_long(where, tokens)
         return [tokens]
 
-    def _fitted(self, where: _Place, draft: TextRow, row: Row) -> list[Row]:
-        limit = self._settings.max_length if draft.answers is None else self._settings.unsplit_limit
+    def _fitted(self, where: _Place, text_row: TextRow, row: Row) -> list[Row]:
+        """Fit a row to the length limit: split a plain text, and apply `long_chats` to a row with answers."""
+        limit = self._settings.max_length if text_row.answers is None else self._settings.unsplit_limit
         policy = self._settings.long_chats
-        if draft.answers is not None and row.targets and self._is_too_long(row) and policy != "split":
+        if text_row.answers is not None and row.targets and self._is_too_long(row) and policy != "split":
             if policy == "refuse":
                 raise self._too_long(where, row)
             place, whole = f"{where[2]}: {len(row):,} tokens", row.targets
@@ -132,7 +139,7 @@ class DocumentMaker:
         return parts
 
     def _is_too_long(self, row: Row) -> bool:
-        """For a row that cannot be split. It also counts towards the length that would hold them all."""
+        """Check a row that cannot be split against the limit, and record its length in `Summary.longest_unsplit`."""
         self._summary.longest_unsplit = max(self._summary.longest_unsplit, len(row))
         return len(row) > self._settings.unsplit_limit
 

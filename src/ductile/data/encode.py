@@ -1,4 +1,4 @@
-"""From the fields of any shape to tokens, with the weight of each. A row is tokenised once, as a whole."""
+"""From a record's fields to tokens, labels and loss weights. Each row's text is tokenised once, as a whole."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -22,8 +22,8 @@ class Vocabulary:
     """A model's tokenizer, which is loaded only if a row needs it."""
 
     load: Callable[[], Any]
-    digest: str  # changes whenever the tokens might
-    stop_ids: Collection[int] = ()  # at which the model stops generating
+    digest: str  # changes whenever the tokenizer's output could
+    stop_ids: Collection[int] = ()  # the tokens at which the model stops generating
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,16 @@ class TextRow:
 
     text: str
     weight: float
-    answers: Sequence[Span] | None = None  # None if it is all to be learned
-    templated: bool = False  # so it already has its special tokens
-    ends: Mapping[str, int] = field(default_factory=dict)  # the tokens that end its answers, for `Summary.ends`
-    closed: bool = False  # it is no chat, but already ends in an end token
+    answers: Sequence[Span] | None = None  # the character spans to train on, or None for the whole text
+    templated: bool = False  # a chat template wrote the text, so it already has its special tokens
+    ends: Mapping[str, int] = field(default_factory=dict)  # how many answers end in each token
+    closed: bool = False  # a plain text that already ends in an end token
     notes: Sequence[str] = ()
 
 
 class Encoder:
+    """Turns a record's fields into text with `text_rows`, and text into tokens with `encode`."""
+
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         self._vocabulary, self._settings = vocabulary, settings
 
@@ -51,8 +53,8 @@ class Encoder:
     def _template(self) -> Template:
         return Template(self._tokenizer, self._vocabulary.stop_ids)
 
-    def drafts(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> list[TextRow]:
-        """There are none for a row with nothing in it, and a chat may give several."""
+    def text_rows(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> list[TextRow]:
+        """Return a record's text rows: none if it is empty, and possibly several for a chat."""
         for key in ("labels", "token_weights"):
             if fields.get(key, "") != "":
                 raise ValueError(f"`{key}` goes with `input_ids`, not with `{shape}`")
@@ -77,7 +79,7 @@ class Encoder:
         return [TextRow(row.text, weight, row.spans, templated=True, ends=row.ends(chat), notes=notes) for row in rows]
 
     def _plain(self, text: str, weight: float, answers: Sequence[Span] | None) -> TextRow:
-        """A text that a chat template wrote already ends its last answer, and needs no second end token."""
+        """Make a row of plain text. Text that was rendered by a chat template beforehand gets no second end token."""
         end = self._template.end_of_turn(text, self._settings.template_variables)
         ends = {end: 1} if end and end != self._template.eos else {}
         return TextRow(text, weight, answers, ends=ends, closed=end is not None)
@@ -96,44 +98,48 @@ class Encoder:
             return chat_of(fields, [], [*prompt, *completion], variables)
         return chat_of(fields, prompt, completion, variables)
 
-    def encode(self, drafts: Sequence[TextRow]) -> Iterator[Callable[[], Row]]:
-        """Tokenises them together. Each row is finished by a call of its own, so that a refusal can say where."""
+    def encode(self, text_rows: Sequence[TextRow]) -> Iterator[Callable[[], Row]]:
+        """Tokenise the rows as one batch, and return a function for each that builds its `Row`.
+
+        The caller runs the functions one by one, so that it can tell which row an error belongs to.
+        """
         kinds: dict[tuple[bool, bool], list[int]] = {}
-        for index, draft in enumerate(drafts):
-            if not is_long(self._tokenizer, draft.text):
-                kinds.setdefault(_options(draft), []).append(index)
+        for index, text_row in enumerate(text_rows):
+            if not is_long(self._tokenizer, text_row.text):
+                kinds.setdefault(_options(text_row), []).append(index)
         found: dict[int, Tokens] = {}
         for options, chosen in kinds.items():
-            texts = [drafts[index].text for index in chosen]
+            texts = [text_rows[index].text for index in chosen]
             found.update(zip(chosen, tokenise(self._tokenizer, texts, *options), strict=True))
-        return (functools.partial(self._row, draft, found.pop(index, None)) for index, draft in enumerate(drafts))
+        return (functools.partial(self._row, row, found.pop(index, None)) for index, row in enumerate(text_rows))
 
-    def _row(self, draft: TextRow, found: Tokens | None) -> Row:
-        tokens, starts, stops = found or tokenise_long(self._tokenizer, draft.text, *_options(draft))
+    def _row(self, text_row: TextRow, found: Tokens | None) -> Row:
+        tokens, starts, stops = found or tokenise_long(self._tokenizer, text_row.text, *_options(text_row))
         end = self._tokenizer.eos_token_id
-        ended = not draft.templated and end is not None
-        if ended and not draft.closed and tokens[-1:].tolist() != [end]:
+        ended = not text_row.templated and end is not None
+        if ended and not text_row.closed and tokens[-1:].tolist() != [end]:
             tokens = np.append(tokens, np.int32(end))
-        if not draft.templated and len(tokens) > 2 and tokens[:2].tolist() == [self._tokenizer.bos_token_id] * 2:
-            tokens, starts, stops = tokens[1:], starts[1:], stops[1:]  # the text had its own
+        if not text_row.templated and len(tokens) > 2 and tokens[:2].tolist() == [self._tokenizer.bos_token_id] * 2:
+            tokens, starts, stops = tokens[1:], starts[1:], stops[1:]  # the text already began with a BOS token
         if (most := tokens.max(initial=0)) >= (size := self._settings.vocabulary):
             raise ValueError(f"the tokenised text holds the token {most}, outside the model's vocabulary of {size}")
-        if draft.answers is None:
-            return Row(tokens, tokens, np.broadcast_to(draft.weight, len(tokens)))
+        if text_row.answers is None:
+            return Row(tokens, tokens, np.broadcast_to(text_row.weight, len(tokens)))
 
-        # By position, never by value: the end token may also be the padding, and is in the prompt too.
+        # Mask by position, never by token id: the end token may also be the padding token, and occurs in the prompt
+        # too.
         weights = np.full(len(tokens), float(self._settings.train_prompts))
-        for start, stop, weight in draft.answers:  # A Python integer would have the arrays copied for each search.
+        for start, stop, weight in text_row.answers:  # searching for a Python int would copy the arrays each time
             weights[stops.searchsorted(np.int32(start), "right") : starts.searchsorted(np.int32(stop), "left")] = weight
-        if ended and draft.answers:
-            weights[-1] = draft.answers[-1][2]
+        if ended and text_row.answers:
+            weights[-1] = text_row.answers[-1][2]
         labels = np.where(weights > 0, tokens, np.int32(IGNORED))
-        weights *= draft.weight
+        weights *= text_row.weight
         if weights.max(initial=0) > np.finfo(np.float32).max:
             raise ValueError("the row's weight times a message's weight is too large")
         return Row(tokens, labels, weights)
 
 
-def _options(draft: TextRow) -> tuple[bool, bool]:
+def _options(text_row: TextRow) -> tuple[bool, bool]:
     """Whether the tokenizer is to add its special tokens, and whether offsets are needed."""
-    return not draft.templated, draft.answers is not None
+    return not text_row.templated, text_row.answers is not None

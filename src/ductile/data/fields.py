@@ -1,4 +1,8 @@
-"""Which shape a row has, and which of its columns is which field. Also the kinds of value that fields take."""
+"""Which shape a record has, which of its columns holds which field, and the checks of the fields' values.
+
+A column is a key as the file spells it. A field is what the column means, such as `messages`. A shape is a kind of
+record, such as a chat, and is recognised by its fields.
+"""
 
 import functools
 import math
@@ -7,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ductile.data.readers.jsonl import Decimal, parse_json
+from ductile.data.json_values import WrittenFloat, parse_json
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Shape, Source
 from ductile.errors import some
 
-# Each field's names, the most telling first.
+# The column names that each field accepts, in order of preference.
 FIELDS = {
     "input_ids": ("input_ids",),
     "labels": ("labels",),
@@ -30,7 +34,7 @@ FIELDS = {
     "history": ("history",),
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
-# The fields that make a shape. A row that has several shapes takes the first.
+# The fields that each shape requires. A row that matches several shapes takes the first.
 _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
     ("tokens", ("input_ids",)),
     ("text", ("text",)),
@@ -40,7 +44,7 @@ _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
     ("alpaca", ("input", "output")),
 )
 _FIELDS_OF = {
-    "tokens": tuple(FIELDS),  # whatever else is there is what they were made from
+    "tokens": tuple(FIELDS),  # any other field is the text that the tokens came from, and needs no warning
     "text": ("text",),
     "messages": ("messages", "tools", "system", "chat_template_kwargs"),
     "prompt_completion": ("prompt", "completion"),
@@ -53,17 +57,18 @@ _MAX_WEIGHT = float(np.finfo(np.float32).max)
 
 
 def names_a_shape(names: Sequence[str], source: Source) -> bool:
-    given = set(map(spelled, names))
+    """Whether these column names include all the fields of some shape, as a table's header must."""
+    given = set(map(normalise_name, names))
     present = {field for field in FIELDS if given.intersection(_names_of(field, source.columns))}
     return any(present.issuperset(needed) for _, needed in _allowed(source))
 
 
 def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[str, Any]]:
-    """The shapes that a row could have, the chosen one first, and its values by field. No shape means an empty row."""
-    # Joined files have each other's columns, left empty. One that is filled goes first.
+    """Return the shapes that a row matches, the chosen one first, and its values by field. An empty row has no shape."""
+    # Concatenated files have each other's columns, left empty. So a column with a value is preferred.
     filled = columns_read(tuple(key for key, value in row.items() if is_filled(value)), source)
     columns = columns_read(tuple(row), source) | filled
-    # pandas writes a missing value as NaN. A weight of NaN is a mistake, and stays to be refused.
+    # pandas writes a missing value as NaN. A weight of NaN is a mistake, so it is kept and rejected later.
     fields = {
         field: value
         for field, column in columns.items()
@@ -81,43 +86,44 @@ def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[
 
 
 def fields_of(shape: Shape, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the shape reads."""
+    """Return only the fields that `shape` reads."""
     read = ("input_ids", "labels", "token_weights") if shape == "tokens" else _FIELDS_OF[shape]
     return {field: fields[field] for field in read if field in fields}
 
 
-def passed_over(row: Mapping[str, Any], shape: str, source: Source) -> list[str]:
-    """The filled columns that another shape would have read, and this one does not."""
+def ignored_columns(row: Mapping[str, Any], shape: str, source: Source) -> list[str]:
+    """Return the non-empty columns that this shape ignores, but that another shape would read."""
     columns = columns_read(tuple(key for key, value in row.items() if is_filled(value)), source)
     used = {columns.get(field) for field in (*_FIELDS_OF[shape], *_MODIFIERS)}
     return [column for column in dict.fromkeys(columns.values()) if column not in used]
 
 
 def is_filled(value: Any) -> bool:
+    """Whether a value is present: not None, NaN or a blank string."""
     blank = isinstance(value, str) and (not value or value.isspace())
     return not (value is None or blank or (type(value) is float and value != value))
 
 
 def columns_read(keys: tuple[str, ...], source: Source) -> dict[str, str]:
-    """The key that each field is taken from."""
+    """Return the column that each field is read from."""
     return _columns(keys, tuple(source.columns.items()))
 
 
 def _allowed(source: Source) -> list[tuple[Shape, tuple[str, ...]]]:
-    """To map a shape's column is to ask for that shape."""
+    """Return the shapes that the source allows. Mapping a shape's field in `columns` selects that shape."""
     allowed = [(shape, needed) for shape, needed in _SHAPES if source.shape in ("auto", shape)]
     asked = {shape for shape, needed in allowed if source.columns.keys() & set(needed)}
     return [(shape, needed) for shape, needed in allowed if shape in asked or not asked]
 
 
-def spelled(name: str) -> str:
+def normalise_name(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
 def _names_of(field: str, mapped: Mapping[str, str]) -> Sequence[str]:
     if field in mapped:
-        return [spelled(mapped[field])]
-    return [name for name in FIELDS[field] if name not in map(spelled, mapped.values())]
+        return [normalise_name(mapped[field])]
+    return [name for name in FIELDS[field] if name not in map(normalise_name, mapped.values())]
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,35 +131,36 @@ def _columns(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dic
     mapped, columns = dict(mapping), {}
     for field in FIELDS:
         names = _names_of(field, mapped)
-        found = [key for name in names for key in keys if spelled(key) == name]
+        found = [key for name in names for key in keys if normalise_name(key) == name]
         if not found:
             continue
-        rivals = [key for key in found if spelled(key) == spelled(found[0])]
-        exact = mapped.get(field, spelled(found[0]))
+        rivals = [key for key in found if normalise_name(key) == normalise_name(found[0])]
+        exact = mapped.get(field, normalise_name(found[0]))
         if len(rivals) > 1 and (exact not in rivals or field in _MODIFIERS):
             raise ValueError(f"both `{rivals[0]}` and `{rivals[1]}` could be the `{field}`. Remove one")
         columns[field] = exact if exact in rivals else rivals[0]
     for key in keys:
-        # Other keys are the user's own business, but these were meant to change the loss, and silently would not.
-        if spelled(key) in _NEAR_MISSES and key not in columns.values():
+        # Unknown keys are allowed, but these were meant to change the loss and would silently have no effect.
+        if normalise_name(key) in _NEAR_MISSES and key not in columns.values():
             raise ValueError(f"the key `{key}` would be ignored. Rename it to `token_weights`, or remove it")
     return columns
 
 
 def as_text(value: Any, what: str) -> str:
-    """A number is its digits: tools that guess types turn the answer "42" into one."""
+    """Return a value as text. A number is accepted as written, because tools that guess types turn "42" into 42."""
     if isinstance(value, str):
         if len(value) > MAX_ROW_CHARACTERS:
             raise ValueError(TOO_LARGE)
-        return whole_characters(value, what)
-    if isinstance(value, Decimal):
+        return check_surrogates(value, what)
+    if isinstance(value, WrittenFloat):
         return value.spelling
     if type(value) is int:
         return str(value)
     raise ValueError(f"{what} must be a string, not {value!r:.40}")
 
 
-def whole_characters(text: str, what: str) -> str:
+def check_surrogates(text: str, what: str) -> str:
+    """Return `text`, or raise ValueError if it has a lone surrogate, which a tokenizer cannot encode."""
     try:
         text.isascii() or text.encode()
     except UnicodeError:
@@ -162,7 +169,7 @@ def whole_characters(text: str, what: str) -> str:
 
 
 def as_list(value: Any, what: str) -> list[Any] | None:
-    """A table's cell holds a list as JSON."""
+    """Return a value as a list or None. A string is parsed as JSON, which is how a CSV cell holds a list."""
     if isinstance(value, str):
         value = parse_json(value, what) if value.strip() else None
     if value is not None and not isinstance(value, list):
@@ -171,6 +178,7 @@ def as_list(value: Any, what: str) -> list[Any] | None:
 
 
 def as_weight(value: Any, what: str) -> float:
+    """Return a value as a loss weight that fits in fp32. A missing value is 1."""
     number = value
     if value is None or (isinstance(value, str) and not value.strip()):
         return 1.0

@@ -1,4 +1,4 @@
-"""Which rows make each window and microbatch. No rank appears here: the position in the data is one number."""
+"""Which rows go into each window and microbatch. The position in the data is one number, independent of the ranks."""
 
 import functools
 import math
@@ -18,14 +18,17 @@ from ductile.nn.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Order:
-    """Positions count rows from the start of the run, across epochs. A window never crosses an epoch's end."""
+    """Maps positions to rows.
+
+    A position counts rows from the start of the run, across epochs. A window never crosses the end of an epoch.
+    """
 
     rows: int
     step_rows: int
     micro_rows: int
     seed: int
     shuffle: bool
-    shares: tuple[tuple[int, float], ...] = ()  # if sources are mixed, each one's number of rows and its weight
+    shares: tuple[tuple[int, float], ...] = ()  # in a mixture, each source's row count and weight
     _shuffled: dict[int, tuple[int, NDArray[np.intp]]] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -39,12 +42,13 @@ class Order:
         return [range(start, min(start + self.micro_rows, end)) for start in range(position, end, self.micro_rows)]
 
     def row_at(self, position: int) -> int:
-        """In a mixture, each source goes through its own rows at its own pace, across the mixture's epochs."""
+        """Return the index of the row at `position`. Each source of a mixture has its own epochs."""
         if not self.shares:
             return self._within(0, self.rows, position)
         first = 0
-        for source, ((rows, _), share) in enumerate(zip(self.shares, self._of_the_rest, strict=True)):
-            # A source takes the positions at which its rounded due goes up, and leaves the others to those after it.
+        for source, ((rows, _), share) in enumerate(zip(self.shares, self._shares_of_remainder, strict=True)):
+            # A source takes each position at which its rounded quota increases. Later sources share the remaining
+            # positions.
             taken, then = (math.floor(at * share + Fraction(1, 2)) for at in (position, position + 1))
             if then > taken:
                 return first + self._within(source, rows, taken)
@@ -52,7 +56,8 @@ class Order:
         raise AssertionError("the last source takes all that is left")
 
     @functools.cached_property
-    def _of_the_rest(self) -> list[Fraction]:
+    def _shares_of_remainder(self) -> list[Fraction]:
+        """Each source's share of the positions that the sources before it did not take."""
         shares = proportions([weight for _, weight in self.shares])
         return [share / sum(shares[source:]) for source, share in enumerate(shares)]
 
@@ -67,13 +72,13 @@ class Order:
 
 
 def proportions(weights: Sequence[float]) -> list[Fraction]:
-    """Exact, and of the weights as they are written, so that 0.7 and 0.3 are 7 and 3."""
+    """Normalise weights exactly from their decimal form, so that 0.7 and 0.3 give the same result as 7 and 3."""
     exact = [Fraction(repr(weight)) for weight in weights]
     return [weight / sum(exact) for weight in exact]
 
 
 def _permutation(length: int, seed: int) -> NDArray[np.intp]:
-    """Keeps the bits: sorting by a fixed hash (SplitMix64), which no library's new release can change."""
+    """Keeps the bits: the shuffle sorts by a fixed hash (SplitMix64), which no library release can change."""
     keys = np.arange(1, length + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -82,15 +87,15 @@ def _permutation(length: int, seed: int) -> NDArray[np.intp]:
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """Rows padded on the right, as [rows, length], with their number of targets and the targets' total weight."""
+    """Right-padded rows, as tensors of shape [rows, length]."""
 
     input_ids: Tensor
     labels: Tensor
     weights: Tensor
-    tokens: Tensor  # false at padding
-    count: int
-    weight: float
-    positions: Tensor | None = None  # if a row holds several documents: each token's place in its own
+    tokens: Tensor  # False at padding
+    count: int  # the number of targets
+    weight: float  # the targets' total weight
+    positions: Tensor | None = None  # for packed rows, each token's position in its document
 
 
 def collate(rows: Sequence[Row]) -> Microbatch:
@@ -116,6 +121,6 @@ def collate(rows: Sequence[Row]) -> Microbatch:
 
 
 def _positions(rows: Sequence[Row], length: int) -> Tensor:
-    """The padding counts as one more document."""
+    """Return position ids that restart at each document. The padding counts as one more document."""
     parts = ((*(row.documents or [len(row)]), length - len(row)) for row in rows)
     return torch.from_numpy(np.stack([np.concatenate([np.arange(size) for size in sizes]) for sizes in parts]))

@@ -1,4 +1,4 @@
-"""Putting several documents in one row. Which go together depends only on their lengths and their order."""
+"""Sequence packing: several documents in one row. The grouping depends only on their lengths and order."""
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ _POOL_TOKENS = 1 << 22
 
 
 def pack(documents: Iterable[Row], length: int) -> Iterator[Row]:
-    """No document is cut. They are packed a pool at a time, so that memory does not grow with the data."""
+    """Pack documents into rows without cutting any. Packing one pool at a time bounds the memory."""
     pool: list[Row] = []
     tokens = 0
     for document in documents:
@@ -26,9 +26,12 @@ def pack(documents: Iterable[Row], length: int) -> Iterator[Row]:
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Each document, the longest first, goes into the fullest row that has room for it."""
+    """Best-fit decreasing: each document, longest first, goes into the fullest row that has room for it.
+
+    Returns the indices of each row's documents.
+    """
     rows: list[list[int]] = []
-    room: list[tuple[int, int]] = []  # sorted: what is left of a row, and its number
+    room: list[tuple[int, int]] = []  # (free tokens, row index), sorted
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if (at := bisect.bisect_left(room, (lengths[index], 0))) < len(room):
             left, row = room.pop(at)

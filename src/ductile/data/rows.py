@@ -1,4 +1,4 @@
-"""A row of tokens, and the rows that a file gives already tokenised."""
+"""Rows of tokens, and the checks of rows that a file gives already tokenised."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,14 @@ class Row:
     input_ids: NDArray[np.int32]
     labels: NDArray[np.int32]  # not shifted
     weights: NDArray[np.float64]  # aligned with the labels
-    documents: tuple[int, ...] = ()  # their lengths, if several are packed here
+    documents: tuple[int, ...] = ()  # in a packed row, the lengths of its documents
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     @property
     def targets(self) -> int:
+        """The number of tokens that the loss is computed on."""
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     def split(self, length: int) -> list["Row"]:
@@ -38,13 +39,13 @@ class Rows:
     """All of a recipe's training or evaluation data."""
 
     rows: Sequence[Row]
-    fingerprint: str  # of all that training sees, and nothing else, so a file may be moved or reformatted
-    shares: tuple[tuple[int, float], ...] = ()  # if sources are mixed, each one's number of rows and its weight
+    fingerprint: str  # a hash of the rows alone, so a file may be moved or reformatted
+    shares: tuple[tuple[int, float], ...] = ()  # in a mixture, each source's row count and weight
     ends: tuple[str, ...] = ()  # the tokens that end the answers of chats, the most frequent first
 
 
 def tokenised_row(fields: Mapping[str, Any], settings: Settings) -> Row:
-    """Taken as it is: no token is added, and none is dropped."""
+    """Check a record with `input_ids`, and return it as a row. No token is added or dropped."""
     lists = {key: as_list(fields.get(key), f"`{key}`") for key in ("labels", "token_weights", "attention_mask")}
     ids = labels = token_ids(as_list(fields["input_ids"], "`input_ids`") or [], "`input_ids`", settings.vocabulary)
     if not len(ids):

@@ -1,4 +1,4 @@
-"""Where rows come from, how they are to be read, and what a reader gives."""
+"""The settings of a data source, the limits on a row, and errors that name a place in a file."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,19 +17,19 @@ Droppable = Literal["content", "reasoning", "system", "tools", "tool_calls", "to
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_DEPTH = 100
-LEAST_AUTO_LENGTH = 512
+LEAST_AUTO_LENGTH = 512  # the smallest row length that `max_length: auto` aims for
 TOO_LARGE = f"it is over the limit of {MAX_ROW_CHARACTERS:,} characters a row"
 TOO_DEEP = f"it is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 Record = tuple[str, dict[str, Any]]
 """A place in a file, such as "line 3", and the fields that are there."""
 Skip = Callable[[str, str], None]
-"""Is told the place of a row that is left out as unreadable, and the cause."""
+"""A callback that takes the place of an unreadable row and the cause. Readers get one under `bad_rows: skip`."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """The recipe's keys of the same names say what these mean."""
+    """Where data comes from and how to read it. The fields match the recipe keys of the same names."""
 
     path: str
     format: Format = "auto"
@@ -45,26 +45,27 @@ class Source:
 
 @dataclass(frozen=True)
 class Settings:
-    """With the files and the tokenizer, all that decides the rows."""
+    """Everything that determines the rows, besides the files and the tokenizer."""
 
     max_length: int
-    vocabulary: int
+    vocabulary: int  # the model's vocabulary size
     pack: bool = False
     train_prompts: bool = False
     long_chats: LongChats = "drop"
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     allow_dropped: tuple[Droppable, ...] = ()
-    classifier: str = ""  # the architecture in the model's folder, if it is a classifier's
+    classifier: str = ""  # the model's architecture name if it is a classifier, and otherwise empty
     bad_rows: BadRows = "refuse"
-    stretch_to: int = 0  # a row that cannot be split may pass `max_length`, up to this
+    stretch_to: int = 0  # a row that cannot be split may exceed `max_length`, up to this length
 
     @property
     def unsplit_limit(self) -> int:
+        """The length limit for a row that cannot be split, such as a chat."""
         return max(self.max_length, self.stretch_to)
 
 
 class SetupError(ValueError):
-    """A row has shown a fault of the model or the recipe. To skip the row would not mend that."""
+    """A row revealed a problem with the model or the recipe, so `bad_rows: skip` does not apply."""
 
 
 def refusal(name: str, place: str, cause: object) -> InputError:
@@ -72,7 +73,7 @@ def refusal(name: str, place: str, cause: object) -> InputError:
 
 
 def reject(name: str, place: str, cause: str, skip: Skip | None) -> None:
-    """For a fault that ends with its row, so that reading could go on."""
+    """Skip a bad row if `skip` is given, and otherwise raise. Use it only where reading can continue after the row."""
     if not skip:
         raise refusal(name, place, cause) from None
     skip(place, cause)
@@ -80,8 +81,7 @@ def reject(name: str, place: str, cause: str, skip: Skip | None) -> None:
 
 @contextmanager
 def at(name: str, place: str, skip: Skip | None = None) -> Iterator[None]:
-    """Code that judges one row raises a plain ValueError, and this says where the row is. With `skip`, the error ends
-    only the block."""
+    """Add the file and the place to a ValueError raised in the block. With `skip`, report it there and continue."""
     try:
         yield
     except InputError:
@@ -91,5 +91,5 @@ def at(name: str, place: str, skip: Skip | None = None) -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
-    """A library's reason, short enough for a message."""
+    """Return a third-party error as one short line, with secrets redacted."""
     return " ".join(redact(str(error)).split())[:300] or type(error).__name__

@@ -1,8 +1,11 @@
 """Rows on disk, written as a stream and read by memory map.
 
-`rows.bin` holds each row as: its length, its number of documents, and whether it has labels and a weight for each token
-(four int32); its one weight or its weights (float64); then its tokens, labels and documents' lengths (int32).
-`index.bin` holds where each row ends, and its checksum (two uint64).
+`rows.bin` holds, for each row:
+- four int32: its length, its number of documents, whether it has its own labels, and whether it has per-token weights
+- float64: one weight, or one for each token
+- int32: its tokens, its labels if they differ from the tokens, and its documents' lengths
+
+`index.bin` holds each row's end offset and checksum (two uint64).
 """
 
 import bisect
@@ -24,7 +27,7 @@ _HEADER, _ENTRY = struct.Struct("=4i"), struct.Struct("=2Q")
 
 
 def write_rows(folder: Path, rows: Iterable[Row]) -> str:
-    """Returns their fingerprint. Checkpoints hold it, so what goes into it must never change."""
+    """Write the rows and return their fingerprint. Checkpoints store it, so its definition must never change."""
     digest, end = xxhash.xxh3_128(), 0
     with (folder / _ROWS).open("wb") as data, (folder / _INDEX).open("wb") as index:
         for row in rows:
@@ -44,7 +47,7 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> str:
 
 
 class StoredRows(Sequence[Row]):
-    """Raises OSError or ValueError unless the folder holds `count` rows."""
+    """The rows in a cache folder. Opening raises OSError or ValueError unless it holds exactly `count` rows."""
 
     def __init__(self, folder: Path, count: int) -> None:
         self._folder = folder
@@ -72,6 +75,8 @@ class StoredRows(Sequence[Row]):
 
 
 class Chained(Sequence[Row]):
+    """Several sequences of rows, indexed as one."""
+
     def __init__(self, parts: Sequence[Sequence[Row]]) -> None:
         self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
 

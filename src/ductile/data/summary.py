@@ -1,4 +1,4 @@
-"""What was found in the data, and what was left out of it."""
+"""Statistics of the data, and what was dropped from it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ _EXAMPLES = 3
 
 @dataclass
 class Finding:
-    """How often something happened, and the first few places. A file goes by its number, since it may be moved."""
+    """How often something happened, and the first few places. Files are stored by number, since they may be moved."""
 
     count: int = 0
     examples: list[tuple[int, str]] = field(default_factory=list)
@@ -28,17 +28,17 @@ class Finding:
 @dataclass
 class Summary:
     fingerprint: str = ""
-    shapes: dict[str, int] = field(default_factory=dict)  # of the files' rows
+    shapes: dict[str, int] = field(default_factory=dict)  # how many records have each shape
     drops: dict[str, Finding] = field(default_factory=dict)  # by reason
     notes: dict[str, Finding] = field(default_factory=dict)
-    unread: list[str] = field(default_factory=list)  # the first few columns that are no field
-    splits: int = 0  # files' rows that became several
-    lengths: dict[int, int] = field(default_factory=dict)  # how many rows have each
+    unread: list[str] = field(default_factory=list)  # the first few columns that match no field
+    splits: int = 0  # how many records were split into several rows
+    lengths: dict[int, int] = field(default_factory=dict)  # how many rows have each length
     targets: int = 0
-    ends: dict[str, int] = field(default_factory=dict)  # the tokens that end answers, and how many that are no call
-    longest: int = 0  # of the documents, before any packing
-    longest_unsplit: int = 0  # of the chats and other rows that cannot be split, as they were read
-    lost_targets: int = 0  # with the rows that were too long, or with their ends
+    ends: dict[str, int] = field(default_factory=dict)  # how many answers end in each token, not counting tool calls
+    longest: int = 0  # the length of the longest document, before packing
+    longest_unsplit: int = 0  # the length of the longest row that cannot be split, before truncation
+    lost_targets: int = 0  # the targets lost by dropping or truncating long rows
     truncated: Finding = field(default_factory=Finding)
 
     @property
@@ -50,6 +50,7 @@ class Summary:
         return sum(length * count for length, count in self.lengths.items())
 
     def count(self, row: Row) -> Row:
+        """Add a row to the statistics, and return it."""
         self.lengths[len(row)] = self.lengths.get(len(row), 0) + 1
         self.targets += row.targets
         self.longest = max(self.longest, *(row.documents or [len(row)]))

@@ -1,9 +1,9 @@
-"""From texts to tokens. A long text is tokenised in overlapping stretches, and gets the tokens that it would whole.
+"""From text to tokens. A long text is tokenised in overlapping chunks, with the same result as tokenising it whole.
 
-A tokenizer holds about 200 bytes for each character that it is given. What it makes of a stretch differs from the whole
-text's tokens only near the stretch's ends. So two stretches are joined in the middle of their overlap, once both are
-seen to have the same tokens there. That is exact at the start of a word, because words are tokenised one by one. With
-BPE it is exact inside a word too, because a sequence of tokens is BPE's own if each pair of neighbours is.
+A tokenizer needs about 200 bytes of memory per input character. A chunk's tokens differ from the whole text's only near
+the chunk's ends. So two chunks are joined in the middle of their overlap, after checking that both have the same tokens
+there. The join is exact at the start of a word, because words are tokenised independently. With BPE it is also exact
+inside a word, because a token sequence is a valid BPE encoding if each adjacent pair is.
 """
 
 from collections.abc import Sequence
@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-STRETCH_CHARACTERS = 1 << 17
-MAX_STRETCH_CHARACTERS = 1 << 21
+CHUNK_CHARACTERS = 1 << 17
+MAX_CHUNK_CHARACTERS = 1 << 21
 _OVERLAP = 1 << 11
 _TRIES = 64
 
 
 class Tokens(NamedTuple):
     ids: NDArray[np.int32]
-    starts: NDArray[np.int32]  # of each token in the text, if they were asked for
+    starts: NDArray[np.int32]  # each token's character offsets; empty unless they were requested
     stops: NDArray[np.int32]
 
 
 def is_long(tokenizer: Any, text: str) -> bool:
-    """A slow tokenizer gives no offsets, by which stretches could be joined."""
-    return len(text) > 2 * STRETCH_CHARACTERS and getattr(tokenizer, "is_fast", False)
+    """Whether to tokenise in chunks. Joining chunks needs offsets, which only a fast tokenizer gives."""
+    return len(text) > 2 * CHUNK_CHARACTERS and getattr(tokenizer, "is_fast", False)
 
 
 def tokenise(tokenizer: Any, texts: Sequence[str], special: bool, offsets: bool) -> list[Tokens]:
-    """All at once, on the tokenizer's threads. `special` adds the tokens that it puts around a text."""
+    """Tokenise a batch on the tokenizer's threads. `special` adds its special tokens, such as BOS."""
     encoded = _encode(tokenizer, texts, special, offsets)
     spans = encoded["offset_mapping"] if offsets else [()] * len(texts)
     return [Tokens(np.array(ids, np.int32), *_edges(own)) for ids, own in zip(encoded["input_ids"], spans, strict=True)]
@@ -40,23 +40,23 @@ def tokenise_long(tokenizer: Any, text: str, special: bool, offsets: bool) -> To
     inside_words = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     columns: tuple[list[NDArray[np.int32]], ...] = [], [], []
 
-    def keep(stretch: _Stretch, first: int, last: int | None) -> None:
-        for column, values in zip(columns if offsets else columns[:1], stretch.table, strict=False):
+    def keep(chunk: _Chunk, first: int, last: int | None) -> None:
+        for column, values in zip(columns if offsets else columns[:1], chunk.table, strict=False):
             column.append(values[first:last].copy())
 
-    stretch, first = _Stretch(tokenizer, text, special, 0, STRETCH_CHARACTERS), 0
-    while stretch.stop < len(text):
-        if found := _next_stretch(stretch, inside_words):
-            keep(stretch, first, found[0])
-            _, stretch, first = found
-        elif inside_words and stretch.stop - stretch.start >= MAX_STRETCH_CHARACTERS:
+    chunk, first = _Chunk(tokenizer, text, special, 0, CHUNK_CHARACTERS), 0
+    while chunk.stop < len(text):
+        if found := _next_chunk(chunk, inside_words):
+            keep(chunk, first, found[0])
+            _, chunk, first = found
+        elif inside_words and chunk.stop - chunk.start >= MAX_CHUNK_CHARACTERS:
             raise ValueError(
-                f"it is over the limit of {MAX_STRETCH_CHARACTERS:,} characters that can only be tokenised at once, "
+                f"it is over the limit of {MAX_CHUNK_CHARACTERS:,} characters that can only be tokenised at once, "
                 "such as a run of white space"
             )
         else:
-            stretch = stretch.of(stretch.start, 2 * stretch.stop - stretch.start)
-    keep(stretch, first, None)
+            chunk = chunk.of(chunk.start, 2 * chunk.stop - chunk.start)
+    keep(chunk, first, None)
     joined = []
     for column in columns:
         joined.append(np.concatenate([np.empty(0, np.int32), *column]))
@@ -64,8 +64,11 @@ def tokenise_long(tokenizer: Any, text: str, special: bool, offsets: bool) -> To
     return Tokens(*joined)
 
 
-class _Stretch:
-    """`table` has each token's id, start and stop in the whole text, and whether it begins a word."""
+class _Chunk:
+    """A tokenised slice of a text. The rows of `table` are the tokens' ids, starts, stops and word-start flags.
+
+    Offsets are relative to the whole text.
+    """
 
     def __init__(self, tokenizer: Any, text: str, special: bool, start: int, stop: int) -> None:
         self._tokenizer, self.text, self._special, self.start, self.stop = tokenizer, text, special, start, stop
@@ -74,31 +77,34 @@ class _Stretch:
         starts, stops = _edges(encoded["offset_mapping"][0])
         self.table = np.array([encoded["input_ids"][0], starts, stops, np.diff(words, prepend=-1) != 0], np.int32)
         self.table[1:3] += start
-        added = words < 0  # around the text
+        added = words < 0  # special tokens that the tokenizer added
         self._own = len(words) - int(np.argmin(added[::-1])) if len(words) else 0
 
-    def of(self, start: int, stop: int) -> "_Stretch":
-        return _Stretch(self._tokenizer, self.text, self._special, start, stop)
+    def of(self, start: int, stop: int) -> "_Chunk":
+        return _Chunk(self._tokenizer, self.text, self._special, start, stop)
 
     def between(self, start: int, stop: int) -> tuple[int, NDArray[np.int32]]:
-        """The tokens that begin there, and the number of the first."""
+        """Return the index of the first token that starts in this character range, and the table of all that do."""
         first, last = np.searchsorted(self.table[1, : self._own], [start, stop])
         return int(first), self.table[:, first:last]
 
 
-def _next_stretch(stretch: _Stretch, inside_words: bool) -> tuple[int, _Stretch, int] | None:
-    """The token at which this one ends, the next, and the same token's number there. None if no join is certain."""
-    start, seam = stretch.stop - _OVERLAP, (stretch.stop - 3 * _OVERLAP // 4, stretch.stop - _OVERLAP // 4)
-    first, expected = stretch.between(*seam)
-    # How white space is divided may depend on where it ends, however far away that is.
-    if not (expected[3].any() or (inside_words and expected.size)) or stretch.text[seam[1] : stretch.stop].isspace():
+def _next_chunk(chunk: _Chunk, inside_words: bool) -> tuple[int, _Chunk, int] | None:
+    """Return the join's token index in `chunk`, the next chunk, and the same token's index in that one.
+
+    Returns None if no join is certain to be exact.
+    """
+    start, seam = chunk.stop - _OVERLAP, (chunk.stop - 3 * _OVERLAP // 4, chunk.stop - _OVERLAP // 4)
+    first, expected = chunk.between(*seam)
+    # How white space is tokenised may depend on where it ends, however far away that is.
+    if not (expected[3].any() or (inside_words and expected.size)) or chunk.text[seam[1] : chunk.stop].isspace():
         return None
     cut = int(np.argmax(expected[3]))
-    # In a run of one character, or of digits, the tokens depend on where the count begins.
-    boundary = int(stretch.table[1, min(stretch.between(start, seam[0])[0], first)])
+    # In a run of digits or of one character, the tokens depend on where the chunk starts, so several starts are tried.
+    boundary = int(chunk.table[1, min(chunk.between(start, seam[0])[0], first)])
     for begin in range(boundary, min(boundary + _TRIES, seam[0])):
-        if np.array_equal(stretch.of(begin, stretch.stop).between(*seam)[1], expected):
-            following = stretch.of(begin, begin + STRETCH_CHARACTERS)
+        if np.array_equal(chunk.of(begin, chunk.stop).between(*seam)[1], expected):
+            following = chunk.of(begin, begin + CHUNK_CHARACTERS)
             its_first, found = following.between(*seam)
             return (first + cut, following, its_first + cut) if np.array_equal(found, expected) else None
     return None
@@ -111,6 +117,6 @@ def _encode(tokenizer: Any, texts: Sequence[str], special: bool, offsets: bool) 
 
 
 def _edges(spans: Sequence[tuple[int, int]]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Special tokens that the tokenizer adds have the offsets (0, 0), wherever they stand."""
+    """Return non-decreasing starts and stops. Added special tokens have the offsets (0, 0), wherever they are."""
     starts, stops = np.array(spans, np.int32).reshape(-1, 2).T
     return np.maximum.accumulate(starts), np.maximum.accumulate(stops)

@@ -64,7 +64,7 @@ def encoder_of(name, base=False, **settings):
 
 
 def rows_of(encoder, chat):
-    return [finish() for finish in encoder.encode(encoder.drafts("messages", chat, chat))]
+    return [finish() for finish in encoder.encode(encoder.text_rows("messages", chat, chat))]
 
 
 def learned(name, rows):
@@ -180,7 +180,7 @@ def test_a_base_model_learns_each_answer_up_to_a_token_that_its_export_will_stop
     encoder = encoder_of(name, base=True)
     for seed in SEEDS[:8]:
         chat = random_chat(name, seed)
-        ends = {end for draft in encoder.drafts("messages", chat, chat) for end in draft.ends}
+        ends = {end for draft in encoder.text_rows("messages", chat, chat) for end in draft.ends}
         runs = learned(name, rows_of(encoder, chat))
         assert len(runs) == len(answers_in(chat)) and ends <= {*FAMILIES[name].stops, "</s>"}
         assert all(len(re.findall("|".join(ends), target)) == 1 and target.endswith(tuple(ends)) for _, target in runs)

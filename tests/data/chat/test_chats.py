@@ -241,7 +241,7 @@ def test_a_chat_that_cannot_be_trained_as_it_is_written_is_refused(read, row, te
 def encoded(row):
     encoder = Encoder(Vocabulary(tokenizer, ""), Settings(512, VOCABULARY))
     shapes, fields = shape_of(row, Source(""))
-    drafts = encoder.drafts(shapes[0], fields, row) if shapes else []
+    drafts = encoder.text_rows(shapes[0], fields, row) if shapes else []
     return next(encoder.encode(drafts))() if drafts else None
 
 

@@ -1,1 +1,1 @@
-"""From the messages of a chat to rows, through a chat template."""
+"""From a chat's messages to rows of text, through the model's chat template."""

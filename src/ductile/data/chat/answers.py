@@ -1,4 +1,7 @@
-"""One answer of a chat: the prompt that generation would give it, its own text, and the token that ends it."""
+"""Finds each assistant answer's generation prompt, its text, and the token that ends it.
+
+A header is the text that a template writes between the previous message and an answer's content.
+"""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -10,7 +13,7 @@ from ductile.data.chat.messages import REASONING_KEYS, Chat, Message
 from ductile.data.chat.rendering import ChatPart, Marked, Rendering, shared_length
 from ductile.data.chat.template import TAG, Template, TemplateError
 
-_STAND_IN = "!~7~!"  # an answer's content, where only the text around it is wanted
+_PLACEHOLDER = "!~7~!"  # placeholder content, used to find the text that a template puts around an answer
 _SWITCHES = ("enable_thinking", "thinking", "enable_reasoning")
 
 
@@ -19,34 +22,37 @@ class Answer:
     """The text that follows a prompt."""
 
     text: str
-    end: int  # of the token that stops generation
+    end: int  # the offset in `text` just after the stop token
     stop: str
 
 
 class Answers:
-    """The answers of one chat. What is found out about the template is kept for this chat alone."""
+    """The answers of one chat. What is learned about the template is cached for this chat only, not across rows."""
 
     def __init__(self, template: Template, chat: Chat, allowed: Collection[str]) -> None:
         self._template, self._chat, self._allowed = template, chat, allowed
         self._jinja = template.jinja(chat.tools)
         self.tags = self._jinja.reasoning
-        self.dropped: set[str] = set()  # the kinds of part that were left out, as is allowed
+        self.dropped: set[str] = set()  # the kinds of part that the template omitted and `allow_dropped` permits
         self._closers: dict[bool, str | None] = {}
         self._encodes = False
         self._encodes = self._needs_encoded_arguments()
 
-    def rendering(self, messages: Sequence[Message], ask: bool = False) -> Rendering:
-        return Rendering(self._render, self._jinja, messages, self._chat.tools, ask)
+    def rendering(self, messages: Sequence[Message], add_prompt: bool = False) -> Rendering:
+        return Rendering(self._render, self._jinja, messages, self._chat.tools, add_prompt)
 
     def prompt(self, index: int) -> str:
-        """Raises TemplateError if the template cannot write the chat up to there."""
+        """Return the text from which the model would generate the answer at `index`.
+
+        Raises TemplateError if the template cannot render the chat up to there.
+        """
         earlier = self._chat.messages[:index]
         prompt = self._render(earlier, self._chat.tools, True) if earlier else ""
         if earlier and "add_generation_prompt" in self._jinja.words:
             return prompt
-        # There is no generation prompt, so the user must supply the header that this answer shares with a plain one.
+        # The template has no generation prompt, so use the header that this answer shares with a plain answer.
         before, found, after = self._around_content(index)
-        if not (found and before.startswith(prompt)) or (earlier and self._always_asks(index, prompt, after)):
+        if not (found and before.startswith(prompt)) or (earlier and self._always_adds_prompt(index, prompt, after)):
             return prompt
         own = self._render(self._chat.messages[: index + 1], self._chat.tools, False)
         header = before[len(prompt) :].partition(self.tags.opening)[0] if self.tags else before[len(prompt) :]
@@ -54,22 +60,27 @@ class Answers:
         return prompt + header if header.strip() else prompt
 
     def stop(self, rendering: Rendering, index: int) -> tuple[int, str] | None:
-        """The first token after an answer's words that stops generation, or will in the export, and where it ends."""
+        """Return the end offset and the text of the stop token after an answer, or None if there is none.
+
+        A token that only the exported model will stop at counts too.
+        """
         text, extent = rendering.text, rendering.extent(index)
         start, bound = extent[1] if extent else rendering.before(index), rendering.after(index)
         for stops in (self._template.stops, self._closing_tokens(index)):
             if found := sorted((at + len(stop), stop) for stop in stops if (at := text.find(stop, start, bound)) >= 0):
-                last = index + 1 == len(rendering.messages) and not rendering.asks
-                return found[-1 if last else 0][0], found[0][1]  # some templates end a whole chat once more
+                last = index + 1 == len(rendering.messages) and not rendering.has_prompt
+                return found[-1 if last else 0][0], found[0][1]  # some templates add a last stop token to the chat
         return None
 
     def accepts(self, lost: Iterable[ChatPart]) -> bool:
+        """Whether `allow_dropped` permits losing all these parts. If so, their kinds are recorded."""
         kinds = {part.kind for part in lost}
         if accepted := kinds.issubset(self._allowed):
             self.dropped |= kinds
         return accepted
 
     def require(self, lost: Iterable[ChatPart], index: int, advice: str = "Set data.chat_template") -> None:
+        """Raise ValueError for the first lost part that `allow_dropped` does not permit."""
         for part in lost:
             if not self.accepts([part]):
                 where = f" in {self._chat.describe(index)}" if index >= 0 else ""
@@ -79,15 +90,15 @@ class Answers:
                 )
 
     def opens_twice(self, header: str, rendering: Rendering, index: int, start: int) -> bool:
-        """Whether the prompt opens the reasoning, and the answer's own then stands in a second block."""
+        """Whether the prompt opens a reasoning block, and the answer's reasoning then opens a second one."""
         if not (self.tags and self.tags.opened_by(header)):
             return False
         between = rendering.text[start : rendering.first(index)]
         return self.tags.opening in between or (self.tags.closing in between and rendering.has_reasoning(index))
 
-    def alone(self, index: int, prompt: str, asked: Rendering, otherwise: str) -> Answer:
-        """The whole answer as it follows `prompt`. `otherwise` ends it if the template does not."""
-        message, tags, header = self._chat.messages[index], self.tags, prompt[asked.before(index) :]
+    def alone(self, index: int, prompt: str, prompted: Rendering, otherwise: str) -> Answer:
+        """Render one whole answer as the continuation of `prompt`. `otherwise` ends it if the template does not."""
+        message, tags, header = self._chat.messages[index], self.tags, prompt[prompted.before(index) :]
 
         def body(message: Message) -> tuple[Rendering, int]:
             last = self.rendering([*self._chat.messages[:index], message])
@@ -101,7 +112,7 @@ class Answers:
             self.accepts(last.lost(index))
             return self._ended(last, index, start, otherwise)
 
-        # The template edits the answer, or heads it in another way. So the answer goes in as the row has it.
+        # The template edits the answer or gives it another header, so the answer is inserted as the data has it.
         reasoning, visible, plain = "", message["content"], message
         if tags:
             reasoning, visible = tags.split(visible, message.get("reasoning_content", ""))
@@ -111,7 +122,7 @@ class Answers:
             reasoning = ""
         last, start = body(plain | {"content": visible})
         if edited := any(part.kind == "content" for part in last.lost(index)) and "content" not in self._allowed:
-            last, start = body(plain | {"content": _STAND_IN})
+            last, start = body(plain | {"content": _PLACEHOLDER})
         self.require(last.lost(index), index)
         answer = self._ended(last, index, start, otherwise)
         text = answer.text
@@ -121,7 +132,7 @@ class Answers:
                 reasoning = tags.after_opening(header, reasoning) or empty or tags.inside + tags.closing + tags.after
             elif not (reasoning or closed):
                 text = answer.text
-        text = reasoning + (text.replace(_STAND_IN, visible) if edited else text)
+        text = reasoning + (text.replace(_PLACEHOLDER, visible) if edited else text)
         return Answer(text, answer.end + len(text) - len(answer.text), answer.stop)
 
     def _ended(self, last: Rendering, index: int, start: int, otherwise: str) -> Answer:
@@ -131,11 +142,11 @@ class Answers:
         return Answer(text, len(text), otherwise)
 
     def _start(self, last: Rendering, index: int, header: str) -> int:
-        """Where the last answer begins, in a text that does not begin with its prompt."""
+        """Return where the last answer begins, in a rendering that does not start with that answer's prompt."""
         first = len(last.text) if (first := last.first(index)) is None else first
         start = anchor = last.before(index) if last.before(index) <= first else 0
         start += shared_header(header, last.text[anchor:first]) if anchor else 0
-        # The two may differ in the middle too, and still end alike.
+        # The prompt's header and the rendered one may differ in the middle and still have the same ending.
         ending = header.partition(self.tags.opening)[0][-200:] if self.tags else header[-200:]
         for cut in range(len(ending.rstrip()) - 3):
             if (at := last.text.rfind(ending[cut:], anchor, first)) >= 0:
@@ -143,7 +154,7 @@ class Answers:
         return start or first
 
     def _closing_tokens(self, index: int) -> Iterable[str]:
-        """A base model does not yet stop at the token that its new template ends an answer with."""
+        """Yield the tokens with which the template ends an answer. A base model does not stop at them yet."""
         if False not in self._closers:
             self._closers[False] = None
             with suppress(TemplateError):
@@ -156,16 +167,18 @@ class Answers:
                 self._closers[True] = None if text.rstrip().endswith(closer) else self._template.last_token(text)
             yield from filter(None, [self._closers[True]])
 
-    def _always_asks(self, index: int, prompt: str, after: str) -> bool:
+    def _always_adds_prompt(self, index: int, prompt: str, after: str) -> bool:
         """Whether the template writes a generation prompt at the end of any chat. `after` follows a last answer."""
-        more = [{"role": "assistant", "content": _STAND_IN}, {"role": "user", "content": "?"}]
+        more = [{"role": "assistant", "content": _PLACEHOLDER}, {"role": "user", "content": "?"}]
         longer = self._render([*self._chat.messages[:index], *more], self._chat.tools, False)
-        return after.endswith(prompt[-8:]) and not longer.rpartition(_STAND_IN)[2].startswith(after.rstrip())
+        return after.endswith(prompt[-8:]) and not longer.rpartition(_PLACEHOLDER)[2].startswith(after.rstrip())
 
     def _around_content(self, index: int) -> tuple[str, str, str]:
-        """The chat with a plain answer at `index` as its last message, cut at that answer's content."""
-        messages = [*self._chat.messages[:index], {"role": "assistant", "content": _STAND_IN}]
-        before, found, after = self._render(messages, self._chat.tools, False).rpartition(_STAND_IN)
+        """Render the chat with a placeholder answer at `index`, and return the text before it, itself and the text
+        after.
+        """
+        messages = [*self._chat.messages[:index], {"role": "assistant", "content": _PLACEHOLDER}]
+        before, found, after = self._render(messages, self._chat.tools, False).rpartition(_PLACEHOLDER)
         return before, found, after if found else ""
 
     def _advice_on_reasoning(self) -> str:
@@ -173,13 +186,13 @@ class Answers:
             return f"Switch thinking on, as with `{switch}: true` in data.template_variables or `chat_template_kwargs`"
         return "Set data.chat_template"
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Any] | None, ask: bool) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Any] | None, add_prompt: bool) -> str:
         if self._encodes:
             messages = [_with_encoded_arguments(message) for message in messages]
-        return self._template.render(messages, tools, self._chat.variables, ask)
+        return self._template.render(messages, tools, self._chat.variables, add_prompt)
 
     def _needs_encoded_arguments(self) -> bool:
-        """Most templates encode a call's arguments. The others print them, or add them to a string."""
+        """Whether tool call arguments must be passed as JSON text, because the template does not encode them itself."""
         if not any("tool_calls" in message for message in self._chat.messages):
             return False
         marked = Marked(self._chat.messages, None, self._jinja)
@@ -192,7 +205,7 @@ class Answers:
 
 
 def shared_header(header: str, text: str) -> int:
-    """How much of a header `text` begins with, in whole tags."""
+    """Return the length of the common prefix of `header` and `text`, without ending inside a tag."""
     shared = shared_length(header, text)
     return next((tag.start() for tag in TAG.finditer(header) if tag.start() < shared < tag.end()), shared)
 

@@ -1,7 +1,7 @@
-"""From a chat to as few rows as hold each answer whole, after the prompt that generation would give it.
+"""Turns a chat into as few rows as possible, with each answer whole and after the prompt that inference would use.
 
-The chat as its template writes it is the first candidate. Going back from its last answer, one that is not whole in the
-current row, or has another context there, starts a new row: its generation prompt, and then the answer.
+The first candidate is the whole rendered chat. Answers are visited from last to first. One that the current row has
+shortened, or has after a different context, starts a new row: its generation prompt followed by the answer.
 """
 
 from collections.abc import Iterator
@@ -12,29 +12,30 @@ from ductile.data.chat.answers import Answers, shared_header
 from ductile.data.chat.messages import Chat
 from ductile.data.chat.rendering import TOOLS, ChatPart, Rendering
 from ductile.data.chat.template import Template, TemplateError
-from ductile.data.fields import whole_characters
+from ductile.data.fields import check_surrogates
 from ductile.data.source import MAX_ROW_CHARACTERS, Settings
 
 Span = tuple[int, int, float]
-"""Characters from, to, and their weight. Where two overlap, the later one counts."""
+"""A character range's start, stop and loss weight. Where two spans overlap, the later one wins."""
 
 MAX_REPEATED_MESSAGES = 100_000
 MAX_REPEATED_CHARACTERS = MAX_ROW_CHARACTERS  # since a chat's rows are all in memory at once
-# A prompt costs as much to write as the chat. So after this many in a row, one is written only for a new kind of turn.
+# Rendering a prompt costs as much as rendering the chat. So after this many prompts in one row, a prompt is rendered
+# only for a new kind of turn.
 _PROMPTS_WRITTEN = 8
 
-# `exact`: the text before the answer is its prompt. `plain`: it may lack the prompt's empty or just opened reasoning.
-# `any`: the answer is only context, so it does not matter what is before it.
+# How closely the text before an answer must match its generation prompt. `exact`: fully. `plain`: it may lack the
+# prompt's empty or just opened reasoning block. `any`: not at all, because the answer is only context.
 _Match = Literal["exact", "plain", "any"]
 
 
 @dataclass
 class ChatRow:
     text: str
-    rendering: Rendering  # of all the text, or of all but its last answer
+    rendering: Rendering  # covers all of `text`, or all but its last answer
     spans: list[Span] = field(default_factory=list)
-    answers: dict[int, str] = field(default_factory=dict)  # those learned here, with the token that ends each
-    headers: dict[object, str] = field(default_factory=dict)  # what follows the message before, by kind of turn
+    answers: dict[int, str] = field(default_factory=dict)  # each trained answer's stop token, by message index
+    headers: dict[object, str] = field(default_factory=dict)  # the answer header for each kind of turn
     prompts_written: int = 0
 
     def learn(self, index: int, span: Span, stop: str) -> None:
@@ -42,7 +43,7 @@ class ChatRow:
         self.answers[index] = stop
 
     def ends(self, chat: Chat) -> dict[str, int]:
-        """How many answers end in each token. Calls do not count, so that an export's end token is a plain answer's."""
+        """Count the answers that end in each token. Tool calls count as 0, so an export's EOS is a plain answer's."""
         counts = dict.fromkeys(filter(None, self.answers.values()), 0)
         for index, stop in self.answers.items():
             if stop and "tool_calls" not in chat.messages[index]:
@@ -51,11 +52,11 @@ class ChatRow:
 
 
 def write_chat(template: Template, chat: Chat, settings: Settings) -> tuple[list[ChatRow], list[str]]:
-    """The rows in the order of their answers, and the notes for the user."""
+    """Return the rows in the order of their answers, and notes for the user."""
     writer = _Writer(template, chat, settings)
     rows = writer.rows()
     for row in rows:
-        whole_characters(row.text, "the chat")
+        check_surrogates(row.text, "the chat")
     notes = [f"data.allow_dropped lets the chat template leave out {kind}" for kind in sorted(writer.answers.dropped)]
     for name in sorted(settings.template_variables.keys() - template.jinja(chat.tools).words):
         notes.append(f"the chat template does not read `{name:.40}` of data.template_variables")
@@ -77,13 +78,13 @@ class _Writer:
         self._all = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         self._learned = [index for index in self._all if chat.weights[index]]
         self._previous = dict(zip(self._learned, [TOOLS, *self._learned], strict=False))
-        self._standing = [TOOLS, 0] if chat.messages[0]["role"] == "system" else [TOOLS]
+        self._always_needed = [TOOLS, 0] if chat.messages[0]["role"] == "system" else [TOOLS]
         self._whole = self.answers.rendering(chat.messages)
 
     def rows(self) -> list[ChatRow]:
         chat, whole = self._chat, self._whole
         known = self._template.jinja(chat.tools).words
-        for name, value in chat.own_variables.items():  # a switch that a template does not have is no loss
+        for name, value in chat.own_variables.items():  # ignoring a flag loses no text
             if name not in known and isinstance(value, str | list | dict) and value:
                 self.answers.require([ChatPart("variables", f"{name!r:.40} of `chat_template_kwargs`", ())], TOOLS)
         if chat.unused_system:
@@ -107,7 +108,7 @@ class _Writer:
         return rows
 
     def _split(self) -> list[ChatRow]:
-        """The last row first."""
+        """Split the chat into rows, and return them in reverse order."""
         rows, repeated, characters = [ChatRow(self._whole.text, self._whole)], 0, 0
         for index in reversed(self._learned):
             if self._add(rows[-1], index, "exact"):
@@ -118,23 +119,26 @@ class _Writer:
             if (characters := characters + len(prompt)) > MAX_REPEATED_CHARACTERS:
                 raise _too_many_rows(f"{MAX_REPEATED_CHARACTERS:,} characters")
             earlier = self._chat.messages[:index]
-            asked = self.answers.rendering(earlier, ask=True) if earlier else self._whole
-            for place, lost in self._lost_before(asked, index):
+            prompted = self.answers.rendering(earlier, add_prompt=True) if earlier else self._whole
+            for place, lost in self._lost_before(prompted, index):
                 self.answers.require(lost, place)
             following = self.answers.stop(self._whole, index)
-            answer = self.answers.alone(index, prompt, asked, following[1] if following else self._template.eos)
+            answer = self.answers.alone(index, prompt, prompted, following[1] if following else self._template.eos)
             if not rows[-1].text.startswith(prompt + answer.text[: answer.end]):
-                rows.append(ChatRow(prompt + answer.text, asked))
+                rows.append(ChatRow(prompt + answer.text, prompted))
             rows[-1].learn(index, (len(prompt), len(prompt) + answer.end, self._chat.weights[index]), answer.stop)
         return rows
 
     def _lost_before(self, rendering: Rendering, index: int) -> Iterator[tuple[int, list[ChatPart]]]:
-        """Every answer needs the tools and the system message. Any other part is needed by the next answer."""
-        for place in (*self._standing, *range(self._previous[index] + 1, index)):
+        """Yield the context that the answer at `index` needs and the template omitted, by message index.
+
+        That context is the tools, the system message, and the messages since the previous trained answer.
+        """
+        for place in (*self._always_needed, *range(self._previous[index] + 1, index)):
             yield place, rendering.lost_from_context(place)
 
     def _add(self, row: ChatRow, index: int, match: _Match) -> bool:
-        """Learns the answer in this row, if it is whole there and has its context."""
+        """Add the answer's span to `row` and return True, if the answer is whole there and has its context."""
         rendering = row.rendering
         lost = [*rendering.lost(index), *(part for _, parts in self._lost_before(rendering, index) for part in parts)]
         if not (self.answers.accepts(lost) and rendering.in_order(index)):
@@ -149,28 +153,28 @@ class _Writer:
         return True
 
     def _start(self, row: ChatRow, index: int, match: _Match) -> int | None:
-        """Where the model would begin to write the answer."""
+        """Return where the model would start to generate the answer, or None if the text before it does not match."""
         rendering, kind = row.rendering, self._kind(row.rendering, index)
         anchor, first = rendering.before(index), rendering.first(index)
         if row.prompts_written < _PROMPTS_WRITTEN or kind not in row.headers:
             row.prompts_written += 1
             try:
                 prompt = self.answers.prompt(index)
-            except TemplateError:  # as for a greeting before the first question, which no prompt can ask for
+            except TemplateError:  # as for a greeting before the first user message, which has no prompt
                 return extent[0] if (extent := rendering.extent(index)) else None
             if row.text.startswith(prompt):
                 row.headers[kind] = prompt[anchor:]
                 return len(prompt)
             if match == "exact" or not index:
                 return None
-            asked = self.answers.rendering(self._chat.messages[:index], ask=True)
-            contexts = row.text[:anchor], prompt[: asked.before(index)]
+            prompted = self.answers.rendering(self._chat.messages[:index], add_prompt=True)
+            contexts = row.text[:anchor], prompt[: prompted.before(index)]
             if (
                 match == "plain"
                 and len(set(map(tags.without_empty if (tags := self.answers.tags) else str, contexts))) > 1
             ):
                 return None
-            row.headers[kind] = prompt[asked.before(index) :]
+            row.headers[kind] = prompt[prompted.before(index) :]
         header = row.headers[kind]
         shared = shared_header(header, row.text[anchor:first])
         if match == "exact" and shared < len(header):
@@ -180,7 +184,7 @@ class _Writer:
         )
 
     def _kind(self, rendering: Rendering, index: int) -> object:
-        """All that a turn's header and context are known to depend on."""
+        """Return a key of everything that a turn's header and context are known to depend on."""
         messages = self._chat.messages
         before = messages[index - 1]["content"]
         return (
@@ -191,7 +195,9 @@ class _Writer:
         )
 
     def _prompt_spans(self, row: ChatRow, earlier: ChatRow | None) -> Iterator[Span]:
-        """When prompts are learned: what has a weight other than 1, and what an earlier row has learned already."""
+        """Under `train_prompts`, yield spans for messages whose weight is not 1, and for text trained in an earlier
+        row.
+        """
         rendering, done = row.rendering, max(earlier.answers) if earlier else -1
         if row.answers.keys() == {0}:
             return

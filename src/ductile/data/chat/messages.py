@@ -1,4 +1,4 @@
-"""Every way of writing a chat, as the messages that transformers' chat templates take."""
+"""Normalises the many chat formats to the messages that transformers' chat templates take."""
 
 import json
 import re
@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ductile.data.feedback import is_bad
 from ductile.data.fields import as_list, as_text, as_weight
-from ductile.data.judged import is_bad
-from ductile.data.readers.jsonl import parse_json
+from ductile.data.json_values import parse_json
 from ductile.errors import some
 
 MAX_MESSAGES = 10_000
@@ -19,7 +19,7 @@ Message = dict[str, Any]
 # Templates read an answer's reasoning under any of these.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 FORMAT_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS[:2])
-"""Those that every template is given."""
+"""The message keys that are passed to every template."""
 
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
@@ -45,12 +45,12 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
-    weights: list[float]  # of each message
-    numbers: list[int]  # of each message in the row, from 1; or 0 for the row's `system`
+    weights: list[float]  # one per message
+    numbers: list[int]  # each message's number in the data, from 1; 0 for the row's `system` field
     tools: list[Any] | None
-    variables: dict[str, Any]  # for the template
-    own_variables: dict[str, Any]  # those that the row gives
-    unused_system: bool  # the row has a `system`, and its messages begin with another
+    variables: dict[str, Any]  # all template variables
+    own_variables: dict[str, Any]  # the variables from the row's `chat_template_kwargs`
+    unused_system: bool  # the row has a `system` field, but its messages begin with a different one
 
     def describe(self, index: int) -> str:
         number, role = self.numbers[index], self.messages[index]["role"]
@@ -64,7 +64,7 @@ def is_empty(message: Message) -> bool:
 def chat_of(
     fields: Mapping[str, Any], prompt: Sequence[Any], trained: Sequence[Any], variables: Mapping[str, Any]
 ) -> Chat:
-    """The answers in `prompt` are context, and those in `trained` are to be learned."""
+    """Build a chat. The answers in `prompt` are only context, and those in `trained` are trained on."""
     if len(prompt) + len(trained) > MAX_MESSAGES:
         raise ValueError(f"it is over the limit of {MAX_MESSAGES:,} messages a chat")
     messages: list[Message] = []
@@ -82,7 +82,7 @@ def chat_of(
             if speaker == "tool_call" and is_empty(messages[-1]):
                 del messages[-1], weights[-1], numbers[-1]
             elif speaker == "tool_call" and weight == weights[-1] and _is_only_calls(message):
-                # This role gives each call a message of its own, and they are one answer.
+                # The `tool_call` role has one message per call, but consecutive calls are one answer.
                 messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
                 continue
         messages.append(message)
@@ -125,7 +125,7 @@ def alpaca_messages(fields: Mapping[str, Any]) -> list[dict[str, str]]:
 
 
 def messages_in(value: Any) -> Any:
-    """A table's cell may hold a list of messages as JSON. Any other value is given back."""
+    """Return `value` as a list of messages if it is one message, or messages as JSON text. Otherwise return it as is."""
     if isinstance(value, dict) and value.keys() & {"role", "from"}:
         return [value]
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
@@ -143,6 +143,7 @@ def refuse_media(keys: Mapping[str, Any]) -> None:
 
 
 def _lower(written: Any, what: str) -> dict[str, Any]:
+    """Return an object, parsed first if it is JSON text, with lower-case keys and without nulls."""
     if isinstance(written, str) and written.lstrip().startswith("{"):
         written = parse_json(written, what)
     if not isinstance(written, dict):
@@ -151,7 +152,7 @@ def _lower(written: Any, what: str) -> dict[str, Any]:
 
 
 def _message(written: Any) -> tuple[Message, float, str]:
-    """Also its weight, and its role as the row names it."""
+    """Return the normalised message, its weight, and its role as the data spells it."""
     keys = _lower(written, "it")
     refuse_media(keys)
     for key in _NEAR_MISSES:
@@ -200,7 +201,7 @@ def _message(written: Any) -> tuple[Message, float, str]:
 
 
 def _one_of(keys: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """Of the names that one part may have. Logs and joined files write them all, and leave the others empty."""
+    """Return the value under any of several synonymous keys. Logs often write them all and fill only one."""
     given = [name for name in names if name in keys]
     filled = [name for name in given if not _is_blank(keys[name])]
     for name in filled[1:]:
@@ -214,7 +215,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _parts(value: Any, role: str) -> dict[str, list[Any]]:
-    """A content's texts, reasonings and calls."""
+    """Sort a message's content into text, reasoning and tool calls."""
     found: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
     parts = [] if value is None else value if isinstance(value, list) else [value]
     typed = all(isinstance(part, dict) and "type" in part for part in parts)
@@ -253,13 +254,13 @@ def _calls(value: Any) -> list[dict[str, Any]]:
 
 
 def _function(written: Any, what: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The object with the name, and the one around it, which may be the same."""
+    """Return the function object of a tool or a call, and its wrapper, which may be the same object."""
     outer = _lower(written, what)
     function = _lower(outer["function"], what) if "function" in outer else outer
     if not isinstance(function.get("name"), str):
         raise ValueError(f"{what} needs a `name`")
     try:
         json.dumps(function)
-    except TypeError as error:  # Parquet has dates and bytes, for which a template would write their type's name
+    except TypeError as error:  # Parquet has dates and bytes, which a template would print with their type's name
         raise ValueError(f"{what} must hold only what JSON can: {error}") from None
     return function, outer

@@ -20,7 +20,7 @@ class Tags:
         return header.rstrip().endswith(self.closing)
 
     def split(self, content: str, reasoning: str) -> tuple[str, str]:
-        """An answer's reasoning with its tags, which is empty if it has none, and the rest of it."""
+        """Split an answer into its tagged reasoning, which may be empty, and its visible text."""
         before, closing, rest = content.rpartition(self.closing)
         visible = rest.lstrip() if closing else content
         inline = content[: len(content) - len(visible)] if before.replace(self.opening, "").strip() else ""
@@ -28,13 +28,13 @@ class Tags:
         return (block if reasoning.strip() else "") + inline, visible
 
     def after_opening(self, header: str, text: str) -> str:
-        """`text` as it goes on from a header that has already opened the reasoning."""
+        """Return `text` without its opening tag, to follow a header that has already opened the reasoning."""
         if not text.lstrip().startswith(self.opening):
             return text
         return text.lstrip().removeprefix(self.opening).removeprefix(header[len(header.rstrip()) :])
 
     def split_empty(self, text: str) -> tuple[str, str]:
-        """Templates write empty reasoning before a plain answer. Returns it from its closing tag on, and the rest."""
+        """Split off a leading empty reasoning block. Returns the block from its closing tag on, and the rest."""
         found = re.match(rf"\s*(?:{re.escape(self.opening)}\s*)?({re.escape(self.closing)}\s*)", text)
         return (found[1], text[found.end() :]) if found else ("", text)
 
@@ -50,7 +50,7 @@ _OTHERS = (
 
 
 def tags_of(template: str) -> Tags | None:
-    """None for a template that names no such tags."""
+    """Return the reasoning tags that a template's source mentions, if any."""
     if names := _XML_TAG.findall(template):
         name = max(dict.fromkeys(names), key=names.count)
         return Tags(f"<{name}>", f"</{name}>")

@@ -1,7 +1,7 @@
-"""Where each part of a chat is in the text that its template writes, and which parts are not there.
+"""Finds where each part of a chat is in the rendered text, and which parts the template omitted.
 
-To search the text for a part would find its words in another message too. So the chat is written a second time, with
-numbered marks around every part, and the marks say where the parts went.
+A search for a part's text could match another message. So the chat is rendered a second time with numbered marks around
+every part, and the marks show where the parts went.
 """
 
 import functools
@@ -18,22 +18,25 @@ from ductile.data.chat.template import Jinja, TemplateError
 from ductile.data.source import Droppable
 
 Render = Callable[[Sequence[Message], Sequence[Any] | None, bool], str]
-"""From messages, tools, and whether to add the generation prompt."""
+"""Renders a chat, given its messages, its tools, and whether to add the generation prompt."""
 
-TOOLS = -1  # in place of a message's index
+TOOLS = -1  # the message index that stands for the tool definitions
 _KINDS: dict[str, Droppable] = {"system": "system", "tool": "tool_results"}
 
 
 @dataclass(frozen=True)
 class ChatPart:
     kind: Droppable
-    name: str  # for a refusal
+    name: str  # how error messages name the part
     marks: tuple[int, ...]
-    optional: bool = False  # it has no text to lose
+    optional: bool = False  # the part is empty, so omitting it loses nothing
 
 
 class Marked:
-    """A chat with marks. They go inside white space and inside tags, which a template may trim or look for."""
+    """A copy of a chat with marks around its parts.
+
+    Marks go inside a part's outer white space and tags, because a template may trim or search for those.
+    """
 
     def __init__(self, messages: Sequence[Message], tools: Sequence[Any] | None, jinja: Jinja) -> None:
         self._jinja, self._count, self._index = jinja, 0, TOOLS
@@ -85,18 +88,20 @@ class Marked:
 
     def _content(self, message: Message) -> str:
         content, role, tags = message["content"], message["role"], self._jinja.reasoning
-        pieces = self._jinja.tags.split(content)  # text and tags in turn
-        if not (filled := [at for at in range(0, len(pieces), 2) if pieces[at].strip()]):
+        segments = self._jinja.tags.split(content)  # text and tags in turn
+        if not (filled := [at for at in range(0, len(segments), 2) if segments[at].strip()]):
             if "tool_calls" in message or (role == "system" and not content.strip()):
                 return content
-            filled = [len(pieces) - 1]
-        closings = [at for at, piece in enumerate(pieces) if role == "assistant" and tags and piece == tags.closing]
-        first, marked = self._count, list(pieces)
+            filled = [len(segments) - 1]
+        closings = [
+            at for at, segment in enumerate(segments) if role == "assistant" and tags and segment == tags.closing
+        ]
+        first, marked = self._count, list(segments)
         for at in filled:
             if closings and at < closings[-1]:
-                marked[at] = self._around(pieces[at], "reasoning", "the reasoning")
+                marked[at] = self._around(segments[at], "reasoning", "the reasoning")
             else:
-                marked[at] = self._around(pieces[at], _KINDS.get(role, "content"), "the content")
+                marked[at] = self._around(segments[at], _KINDS.get(role, "content"), "the content")
         outer = self.pattern.split(text := "".join(marked))
         self.edges |= {first: (outer[0].lstrip(), ""), self._count - 1: ("", outer[-1].rstrip())}
         return text
@@ -109,7 +114,7 @@ class Marked:
 
     def _value(self, value: Any, name: str) -> Any:
         if isinstance(value, dict):
-            # The value stands for its key, which a template may look up. Only a value that takes no mark does not.
+            # A template may look up keys by name, so a key is marked only if its value cannot be.
             return {
                 key if isinstance(item, str) and item.strip() else self._after(key, "tool_calls", name): self._value(
                     item, name
@@ -122,23 +127,25 @@ class Marked:
 
 
 class Rendering:
+    """A rendered chat, with the position of each message's parts in `text`."""
+
     def __init__(
-        self, render: Render, jinja: Jinja, messages: Sequence[Message], tools: Sequence[Any] | None, ask: bool
+        self, render: Render, jinja: Jinja, messages: Sequence[Message], tools: Sequence[Any] | None, add_prompt: bool
     ) -> None:
-        self.text, self.messages, self.asks = render(messages, tools, ask), messages, ask
+        self.text, self.messages, self.has_prompt = render(messages, tools, add_prompt), messages, add_prompt
         self._marked = Marked(messages, tools, jinja)
         try:
-            pieces = self._marked.pattern.split(render(self._marked.messages, self._marked.tools, ask))
+            segments = self._marked.pattern.split(render(self._marked.messages, self._marked.tools, add_prompt))
         except TemplateError as error:
             raise ValueError(f"its answers cannot be found, since with marks around its parts {error}") from None
-        plain = "".join(pieces[::2])
-        # Marks may disturb a template, as where it takes a switch out of the system message. Before and after the
-        # text that differs, their places still hold.
+        plain = "".join(segments[::2])
+        # Marks can change what a template writes, as when it strips a switch from the system message. Their positions
+        # are still right before and after the text that differs.
         head = len(plain) if plain == self.text else shared_length(plain, self.text)
         tail = shared_length(plain[head:][::-1], self.text[head:][::-1])
         self._places: dict[int, int] = {}
         self._unsure: set[int] = set()
-        for mark, at in zip(map(int, pieces[1::2]), itertools.accumulate(map(len, pieces[::2])), strict=False):
+        for mark, at in zip(map(int, segments[1::2]), itertools.accumulate(map(len, segments[::2])), strict=False):
             if mark not in self._places:
                 if head < at < len(plain) - tail:
                     self._unsure.add(mark)
@@ -146,11 +153,12 @@ class Rendering:
                 self._places[mark] = at if at <= head else moved
 
     def lost(self, index: int) -> list[ChatPart]:
+        """Return the parts of a message that the template omitted."""
         parts = self._marked.parts[index]
         return [part for part in parts if not (part.optional or all(mark in self._places for mark in part.marks))]
 
     def lost_from_context(self, index: int) -> list[ChatPart]:
-        """Of a message that is not learned. A template may shorten an earlier answer, as it does in generation."""
+        """Like `lost`, for a message that is only context. A template may shorten an earlier answer, as at inference."""
         if index == TOOLS or self.messages[index]["role"] != "assistant":
             return self.lost(index)
         last = None if "tool_calls" in self.messages[index] else self._marked.parts[index][-1]
@@ -165,22 +173,23 @@ class Rendering:
         return any(part.kind == "reasoning" and part.marks[-1] in self._places for part in self._marked.parts[index])
 
     def first(self, index: int) -> int | None:
-        """Where a message's words begin, after any tags of its own."""
+        """Return where a message's text begins, after any tags of its own."""
         return min((self._places[mark] for mark in self._marks(index)), default=None)
 
     def extent(self, index: int) -> tuple[int, int] | None:
-        """From a message's first character to its last."""
+        """Return the start and stop of a message in `text`, or None if it was omitted."""
         return self._extents[index + 1]
 
     def before(self, index: int) -> int:
-        """Where the tools and all earlier messages have ended."""
+        """Return the offset at which the tools and all earlier messages have ended."""
         return self._ended[index]
 
     def after(self, index: int) -> int:
-        """Where the first of the later messages begins."""
+        """Return the offset at which the first later message begins."""
         return self._begun[index + 2]
 
     def in_order(self, index: int) -> bool:
+        """Whether a message's position is certain, and lies between the earlier and the later messages."""
         extent, first = self.extent(index), self.first(index)
         sure = self._unsure.isdisjoint(self._marks(index))
         return bool(
@@ -216,7 +225,7 @@ class Rendering:
 
 
 def shared_length(one: str, other: str) -> int:
-    """Of the longest text that both begin with."""
+    """Return the length of the longest common prefix."""
     length = min(len(one), len(other))
     first, second = (
         np.frombuffer(text[:length].encode("utf-32-le", "surrogatepass"), np.uint32) for text in (one, other)

@@ -1,4 +1,4 @@
-"""A model's chat template and the tokens that end its answers. Nothing here remembers a row."""
+"""A model's chat template and the tokens that end its answers. No state is kept between rows."""
 
 import datetime
 import functools
@@ -21,7 +21,7 @@ TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{1,40}\]")
 
 
 class TemplateError(ValueError):
-    """The template itself raised."""
+    """The chat template raised an error while rendering."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Jinja:
 
     source: str
     words: frozenset[str]
-    tags: re.Pattern[str]  # those that it names, and so may look for in a message
+    tags: re.Pattern[str]  # matches the tags in the source, which the template may search messages for
     reasoning: Tags | None
 
     @staticmethod
@@ -64,48 +64,48 @@ class Template:
         return Jinja.of(self._tokenizer.get_chat_template(None, tools))
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Any] | None, variables: Mapping[str, Any], ask: bool
+        self, messages: Sequence[Message], tools: Sequence[Any] | None, variables: Mapping[str, Any], add_prompt: bool
     ) -> str:
         jinja = self.jinja(tools)
         for name in sorted(self._options.intersection(variables)):
             raise SetupError(f"`{name}` cannot be a template variable: it is an argument of apply_chat_template")
-        # Any other key is the user's own note on a message, unless the template knows it.
+        # Other keys are the user's own metadata, and are passed on only if the template mentions them.
         given = [{k: v for k, v in message.items() if k in FORMAT_KEYS or k in jinja.words} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                given, tools, chat_template=jinja.source, add_generation_prompt=ask, tokenize=False, **variables
+                given, tools, chat_template=jinja.source, add_generation_prompt=add_prompt, tokenize=False, **variables
             )
         except Exception as error:  # a template may raise anything
             raise TemplateError(f"the model's chat template refuses it: {one_line(error)}") from None
 
     def closing_token(self, after: str, jinja: Jinja) -> str | None:
-        """The token that ends an answer, given the text that follows the content of a chat's last one."""
+        """Return the token that ends an answer. `after` is the text that follows the last answer's content."""
         last = self.last_token(after)
-        # Unless the last token only ends the whole chat, or is of a generation prompt that is always written.
+        # Prefer the last token, unless it ends the whole chat or may belong to an unconditional generation prompt.
         if last and last not in self.stops and "add_generation_prompt" in jinja.words:
             return last
         after = after.lstrip()
         return next((token for token in self._added if after.startswith(token)), None)
 
     def last_token(self, text: str) -> str | None:
-        """The special token that `text` ends with, white space aside."""
+        """Return the special token that `text` ends with, ignoring trailing white space."""
         text = text.rstrip()
         return next(token for token in self._special if text.endswith(token)) if text.endswith(self._special) else None
 
     def end_of_turn(self, text: str, variables: Mapping[str, Any]) -> str | None:
-        """The token that ends `text`, if it is one that ends an answer. Such a text was written by a template."""
+        """Return the last token of `text` if it is one that ends an answer, as in text rendered by a template."""
         if (token := self.last_token(text[-256:])) is None or token in self.stops:
             return token
         trial = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "~7~"}]
         try:
-            after = self.render(trial, None, variables, ask=False).rpartition("~7~")[2]
+            after = self.render(trial, None, variables, add_prompt=False).rpartition("~7~")[2]
         except ValueError:
             return None
         return token if token == self.closing_token(after, self.jinja(None)) else None
 
 
 def _dated(source: str) -> str:
-    """Hides transformers' `strftime_now` behind a macro that gives a fixed date in any format."""
+    """Shadow transformers' `strftime_now` with a macro that formats a fixed date."""
     if "strftime_now" not in source:
         return source
     values = json.dumps([[directive, DATE.strftime(directive)] for directive in _DIRECTIVES])

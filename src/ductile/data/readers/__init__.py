@@ -1,1 +1,1 @@
-"""From files to records, in each file format."""
+"""Readers that turn a file of any supported format into records."""

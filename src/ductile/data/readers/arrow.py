@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from ductile.data.readers.jsonl import parse_json
+from ductile.data.json_values import parse_json
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Skip, Source, at, one_line
 from ductile.errors import InputError
 
@@ -29,7 +29,7 @@ def read_parquet(name: str, stream: IO[bytes], skip: Skip | None) -> Iterator[Re
 
 
 def open_dataset(source: Source) -> Any:
-    """A split of a data set on huggingface.co, in a folder of data files, or in a folder from `save_to_disk`."""
+    """Open one split of a dataset: on huggingface.co, in a folder of data files, or saved by `save_to_disk`."""
     try:
         import datasets
     except ImportError:
@@ -37,7 +37,7 @@ def open_dataset(source: Source) -> Any:
     datasets.disable_progress_bars()
     path, split = os.path.expanduser(source.path), source.split
     with _refusing(f"the data set {source.path} cannot be loaded"):
-        # Never in memory, whatever the user's settings: the cache knows a data set by its files.
+        # Never load into memory, whatever the user's settings, because the cache identifies a dataset by its files.
         if is_saved_dataset(path):
             found = datasets.load_from_disk(path, keep_in_memory=False)
         else:
@@ -53,10 +53,10 @@ def open_dataset(source: Source) -> Any:
 
 
 def files_of_dataset(source: Source) -> list[str]:
-    """Those that `datasets` takes for a split of a local folder of data files. Otherwise none."""
+    """Return the files that `datasets` would read for this split of a local folder. Other sources give none."""
     path = os.path.expanduser(source.path)
     if os.path.isdir(path) and not is_saved_dataset(path):
-        with suppress(Exception):  # `open_dataset` says what is wrong
+        with suppress(Exception):  # `open_dataset` reports the error later
             import datasets
 
             files = datasets.load_dataset_builder(path, source.subset).config.data_files
@@ -97,8 +97,10 @@ def _records(name: str, batches: Iterable[Any], skip: Skip | None) -> Iterator[R
 
 
 def _decoder(kind: Any, column: str) -> _Decode | None:
-    """Values of Arrow's JSON type, which is the `Json` feature of `datasets`, are stored as their JSON text. None if a
-    type has no such values at any depth."""
+    """Return a function that parses the JSON values nested in an Arrow type, or None if the type has none.
+
+    Arrow's JSON type, the `Json` feature of `datasets`, stores each value as JSON text.
+    """
     import pyarrow
 
     if getattr(kind, "extension_name", None) == "arrow.json":
@@ -106,7 +108,7 @@ def _decoder(kind: Any, column: str) -> _Decode | None:
     if pyarrow.types.is_struct(kind):
         decoders = {field.name: decode for field in kind if (decode := _decoder(field.type, column))}
         return (lambda fields: _decoded(fields, decoders)) if decoders else None
-    if hasattr(kind, "value_field") and (each := _decoder(kind.value_type, column)):  # the several kinds of list
+    if hasattr(kind, "value_field") and (each := _decoder(kind.value_type, column)):  # any of Arrow's list types
         return lambda items: [None if item is None else each(item) for item in items]
     return None
 
@@ -116,7 +118,7 @@ def _decoded(fields: dict[str, Any], decoders: Mapping[str, _Decode]) -> dict[st
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column the keys of all the others, filled with null."""
+    """Remove null keys, since Arrow fills each struct with the keys of all the others in its column."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -126,7 +128,7 @@ def _without_nulls(value: Any) -> Any:
 
 @contextmanager
 def _refusing(what: str) -> Iterator[None]:
-    """Both libraries reject bad input with errors of many classes."""
+    """Turn any error into an InputError, since pyarrow and `datasets` raise many classes for bad input."""
     try:
         yield
     except InputError:

@@ -1,4 +1,4 @@
-"""Which files a source names, on disk or at a URL, and what is in them, as a digest."""
+"""Finding the files that a source names, on disk or at a URL, and hashing their content."""
 
 import glob
 import os
@@ -22,23 +22,23 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     ".parquet": "parquet",
 }
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b(?!.*\.(jsonl|ndjson|csv|tsv|parquet))|dataset_infos?\b", re.I)
-_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id")  # by which stores name one content of an object
-_SETTLED_SECONDS = 2  # a file's times are too coarse to tell apart two writes that are nearer than this
+_METADATA_FILE = re.compile(r"(readme|licen[cs]e)\b(?!.*\.(jsonl|ndjson|csv|tsv|parquet))|dataset_infos?\b", re.I)
+_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id")  # the fields in which object stores give a content's version
+_SETTLED_SECONDS = 2  # file timestamps are too coarse to tell apart two writes closer than this
 
 
 class DataFile:
-    """A remote file is downloaded when it is first opened, and the copy lasts until `close`."""
+    """A local or remote data file. A remote file is downloaded on first use, and the copy is deleted by `close`."""
 
     def __init__(self, name: str, remote: tuple[Any, str] | None = None, below: str = "") -> None:
         self.name = name
-        self.below = below  # the part of its path that a folder or a pattern's wildcards led to, if any did
+        self.below = below  # its path relative to the source's folder or pattern; empty if it was named directly
         self._remote, self._copies = remote, ExitStack()
         self._path = None if remote else os.path.expanduser(name)
 
     @property
     def format(self) -> Format | None:
-        """What its name says."""
+        """The format that the file's extension implies."""
         return FORMATS.get(self.suffix)
 
     @property
@@ -62,7 +62,7 @@ class DataFile:
         return digest.hexdigest()
 
     def stamp(self) -> str | None:
-        """Something cheap that changes whenever the content does, if there is such a thing."""
+        """Return metadata that changes whenever the content does, or None if the metadata cannot be relied on."""
         with reading(self.name):
             if self._remote:
                 info = self._remote[0].info(self._remote[1])
@@ -87,18 +87,18 @@ class DataFile:
 
 
 Found = tuple[list[DataFile], list[str]]
-"""Files, in the order of their names, and the names of those in a folder that are not data."""
+"""The data files, sorted by name, and the names of the folder's other files."""
 
 
 def find_files(path: str) -> Found:
     with reading(path):
         files, in_folder = _at_url(path) if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) else _on_disk(path)
-    # Keeps the bits: every system lists a folder in an order of its own.
+    # Keeps the bits: the order of a folder's listing differs between file systems.
     files.sort(key=lambda file: file.name)
     takes_any_name = path.endswith("*")
     wanted = [
         (not in_folder or file.format is not None)
-        and not ((in_folder or takes_any_name) and _ABOUT_THE_DATA.match(posixpath.basename(file.name)))
+        and not ((in_folder or takes_any_name) and _METADATA_FILE.match(posixpath.basename(file.name)))
         for file in files
     ]
     if not any(wanted):
@@ -128,7 +128,7 @@ def _on_disk(path: str) -> tuple[list[DataFile], bool]:
 
 def _at_url(url: str) -> tuple[list[DataFile], bool]:
     system, path = fsspec.core.url_to_fs(url)
-    over_http = url.startswith(("http://", "https://"))  # where `?` begins a query, and any page passes for a folder
+    over_http = url.startswith(("http://", "https://"))  # `?` begins a query there, and any page looks like a folder
     if over_http or system.isfile(path):
         system.info(path)
         return [DataFile(url, (system, path))], False
@@ -137,7 +137,7 @@ def _at_url(url: str) -> tuple[list[DataFile], bool]:
         paths = system.find(path)
     else:
         paths = [found for found, info in system.glob(path, detail=True).items() if info["type"] == "file"]
-    # As on disk, hidden files are passed over unless they are asked for.
+    # As on disk, hidden files are skipped unless the pattern names them.
     paths = [found for found in paths if found.count("/.") <= path.count("/.")]
     root = len(path if in_folder else _before_wildcards(path))
     files = [DataFile(system.unstrip_protocol(found), (system, found), found[root:].lstrip("/")) for found in paths]
@@ -156,13 +156,13 @@ def _matched(pattern: str, files: Sequence[DataFile], in_folder: bool) -> tuple[
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Each of fsspec's stores fails with errors of its own."""
+    """Turn any error into an InputError, since each fsspec back end raises its own classes."""
     try:
         yield
     except DuctileError:
         raise
     except Exception as error:
-        # Over HTTP, fsspec calls every failure a missing file.
+        # Over HTTP, fsspec reports every failure as a missing file.
         cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
         if cause is None or getattr(cause, "status", None) == 404:
             raise InputError(f"the data file {name} does not exist") from None

@@ -1,4 +1,4 @@
-"""Choosing a file's reader, by its first bytes and its name."""
+"""Choosing a file's reader from its first bytes and its name."""
 
 import functools
 import gzip
@@ -18,7 +18,7 @@ from ductile.data.source import Record, Skip, Source
 from ductile.errors import InputError
 
 _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
-_UNREAD = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or an office file. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an office file. Save it as CSV",
     b"%PDF": "a PDF file. Extract its text",
@@ -37,7 +37,7 @@ def read_records(
     note: Callable[[str], None],
     skip: Skip | None = None,
 ) -> Iterator[Record]:
-    """`advance` is told the share of the file that has been read."""
+    """Yield a file's records. `advance` is called with the fraction of the file that has been read."""
     size = file.size()
     damage: list[str] = []
     with file.open() as raw, reading(file.name):
@@ -59,7 +59,7 @@ def _reader(
     tolerate: Callable[[str], None] | None,
 ) -> Iterator[Record]:
     start, kind = _start(stream), file.format if source.format == "auto" else source.format
-    for magic, what in _UNREAD.items():
+    for magic, what in _UNSUPPORTED.items():
         if start.startswith(magic):
             raise InputError(f"the data file {file.name} is {what}")
     if start.startswith(_PARQUET) or (kind == "parquet" and not start.startswith(b"{")):

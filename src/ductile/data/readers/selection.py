@@ -1,4 +1,4 @@
-"""Which of a folder's or a pattern's files are for training, which for evaluation, and which are no data at all."""
+"""Sorting the files of a folder or pattern into training data, evaluation data, and files that are not data."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from ductile.data.readers.locate import DataFile, Found, find_files
 from ductile.errors import InputError, some
 
-# The words by which huggingface.co tells a data set's splits apart.
+# The words in file names from which huggingface.co infers a dataset's splits.
 _TRAIN = {"train", "training"}
 _HELD_OUT = {"validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"}
 _FILLERS = {"of", "set", "data", "split", "txt", "text", "md", "gz"}
@@ -28,8 +28,11 @@ class Selection:
 
 
 def select_files(train: Sequence[str], evaluation: Sequence[str], others: Iterable[str], marker: str) -> Selection:
-    """A file that a source names itself is always read. `others` are paths that are not data, such as the run's own
-    output, and neither is a folder that holds a file called `marker`."""
+    """Choose the files of each source. A file that a source names directly is always read.
+
+    `others` are paths that are not data, such as the run's output. A folder that holds a file called `marker` is not
+    data either.
+    """
     not_data = {_identity(path) for path in others}
     learned, held = ({path: _without(path, not_data, marker) for path in paths} for paths in (train, evaluation))
     notices: list[str] = []
@@ -47,7 +50,7 @@ def select_files(train: Sequence[str], evaluation: Sequence[str], others: Iterab
     for_tests = {name for path, (files, _) in learned.items() for name in _held_out(path, files)}
     leave_out(learned, for_tests, "trained on", "by name they are for validation or tests")
     if held:
-        # A file that both could mean is evaluation's, unless that would leave a source of training data with none.
+        # A file that matches both goes to evaluation, unless that would leave a training source with no file.
         whole = [names for files, _ in learned.values() if (names := _identities(files)) <= _all(held)]
         named = _identities(file for files, _ in learned.values() for file in files if not file.below)
         if (trained := named.union(*whole)) and _all(held) - trained:
@@ -58,7 +61,7 @@ def select_files(train: Sequence[str], evaluation: Sequence[str], others: Iterab
 
 
 def refuse_foreign_files(path: str, files: Iterable[str], selection: Selection, others: Iterable[str]) -> None:
-    """For a folder whose training `files` the `datasets` package chooses. It knows nothing of the run."""
+    """Raise if the training `files` that `datasets` chose include the run's own files or evaluation data."""
     root = _identity(path)
     foreign = {name for name in map(_identity, others) if name.startswith(f"{root}/")} | _all(selection.evaluation)
     for name in map(_identity, files):
@@ -70,7 +73,10 @@ def refuse_foreign_files(path: str, files: Iterable[str], selection: Selection, 
 
 
 def _without(path: str, not_data: Collection[str], marker: str) -> Found:
-    """Only what lies below the source's own folder counts: the data may well be kept inside the output's."""
+    """Find a source's files, without those under `not_data` or in a marked folder.
+
+    Only folders below the source's own are checked, since the data may be kept inside the output folder.
+    """
     files, skipped = find_files(path)
     marked = {_identity(posixpath.dirname(name)) for name in skipped if posixpath.basename(name) == marker}
     excluded = {*not_data, *marked}
@@ -86,7 +92,10 @@ def _without(path: str, not_data: Collection[str], marker: str) -> Found:
 
 
 def _held_out(path: str, files: Sequence[DataFile]) -> Iterator[str]:
-    """The outermost name that tells a split decides. A word that a pattern spells out is asked for."""
+    """Yield the files whose path marks them as validation or test data.
+
+    The outermost path component that names a split decides. A split that the pattern itself names is not held out.
+    """
     spelled_out = path[len(posixpath.dirname(re.split(r"[*?[]", path)[0])) :] if glob.has_magic(path) else ""
     held_out = _HELD_OUT - _words(spelled_out)
     beside_training = any(_words(file.below) & _TRAIN for file in files)
@@ -111,7 +120,7 @@ def _identities(files: Iterable[DataFile]) -> set[str]:
 
 
 def _identity(path: str) -> str:
-    """The same for all ways of writing a path."""
+    """Return a canonical form of a path or URL."""
     scheme, is_url, rest = path.partition("://")
     if is_url and scheme not in ("file", "local"):
         return posixpath.normpath(f"{scheme}/{rest}")

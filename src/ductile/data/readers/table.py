@@ -1,4 +1,4 @@
-"""Reading CSV and TSV. Every cell is its text: nothing is taken for a number, a date or a null."""
+"""Reading CSV and TSV. Every cell stays text: nothing is parsed as a number, a date or a null."""
 
 import collections
 import csv
@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ductile.data.fields import spelled
+from ductile.data.fields import normalise_name
 from ductile.data.readers.text import split_lines
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Skip, refusal, reject
 from ductile.errors import InputError
@@ -14,8 +14,8 @@ from ductile.errors import InputError
 HEADER_WITHIN_LINES = 20
 
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\x00"  # which no text holds
-_NAME = re.compile(r"[^\W\d][\w :.-]{0,39}")  # what a column is likely to be called
+_NO_DELIMITER = "\x00"  # NUL never occurs in text
+_NAME = re.compile(r"[^\W\d][\w :.-]{0,39}")  # a plausible column name
 _LONGEST_HEADER = 4096
 _QUOTING = 'Put the cell in quotes, and write each " inside it twice'
 
@@ -25,7 +25,7 @@ class Cells(dict[str, str]):
 
 
 def is_table(name: str, start: str, is_header: Callable[[Sequence[str]], bool], utf16: bool) -> bool:
-    """For a file that is named as plain text, as Excel's tab-separated formats are. What may be either is refused."""
+    """Whether a file named as plain text is a tab-separated table, as Excel saves one. An ambiguous file raises."""
     lines = [line for line in start[:_LONGEST_HEADER].split("\n")[:HEADER_WITHIN_LINES] if line.strip()]
 
     def heads(line: str, mark: str) -> bool:
@@ -53,8 +53,11 @@ def read_table(
     note: Callable[[str], None],
     skip: Skip | None = None,
 ) -> Iterator[Record]:
-    """The header is the first line that names a shape's columns, and its delimiter is the file's. Tables that were
-    joined repeat it, each in its own order."""
+    """Yield a table's rows.
+
+    The header is the first line that names a shape's columns, and it determines the delimiter. Concatenated tables may
+    repeat the header, with the columns in another order.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = split_lines(name, blocks)
     head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
@@ -63,17 +66,17 @@ def read_table(
     above, header, delimiter = _find_header(name, head, delimiter, is_header)
     if any(line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=") for line in head[:above]):
         note("lines above the header are not read")
-    # A header such as `a, b` says that the space after a delimiter is no part of the cell.
+    # A header such as `a, b` shows that the space after a delimiter is not part of the cell.
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     columns = _columns(name, f"line {above + 1}", _names(head[above], delimiter))
     titles = {*head[:above], f"sep={delimiter}\n"}
-    size, first, last = 0, above + 2, above + 1  # of the current row: its characters, and its lines
+    size, first, last = 0, above + 2, above + 1  # the current row's characters, first line and last line
 
     def measured() -> Iterator[str]:
         nonlocal size, last
         for line in itertools.chain(head[above + 1 :], lines):
             if (last := last + 1) == first:
-                line = line.lstrip("\ufeff\x1a")  # what is left where one file ended and another began
+                line = line.lstrip("\ufeff\x1a")  # marks left between concatenated files
                 line = "\n" if line in titles else line
             if (size := size + len(line)) > MAX_ROW_CHARACTERS:
                 raise refusal(name, f"line {first}", f"{TOO_LARGE}, or a quote is never closed")
@@ -89,7 +92,7 @@ def read_table(
             return
         except csv.Error as error:
             cause = "a quote is never closed" if "end of data" in str(error) else "there is text after a closing quote"
-            # Where the cell has taken in further lines, nothing says which of them were rows.
+            # A broken cell that spans lines cannot be skipped, since those lines may have been rows.
             reject(name, place, f"{cause}. {_QUOTING}", skip if last == first else None)
             continue
         if not any(map(str.strip, cells)):
@@ -104,7 +107,7 @@ def read_table(
 
 
 def _columns(name: str, place: str, names: list[str]) -> list[str]:
-    """Up to the last that has a name."""
+    """Return the column names without trailing unnamed ones, and reject duplicates."""
     for repeated in (column for column, count in collections.Counter(names).items() if column and count > 1):
         raise refusal(name, place, f"two columns are named `{repeated:.40}`")
     return names[: max(index for index, column in enumerate(names) if column) + 1]
@@ -113,8 +116,8 @@ def _columns(name: str, place: str, names: list[str]) -> list[str]:
 def _is_next_header(
     name: str, place: str, cells: list[str], columns: list[str], is_header: Callable[[Sequence[str]], bool]
 ) -> bool:
-    """Whether a row has the header's names again. One that may head a table of other columns is refused."""
-    names, known = ({*map(spelled, filter(str.strip, each))} for each in (cells, columns))
+    """Whether a row repeats the header. A row that may be the header of a different table raises."""
+    names, known = ({*map(normalise_name, filter(str.strip, each))} for each in (cells, columns))
     if names == known:
         return True
     if len(cells) == 1 and "\n" not in cells[0] and ", " not in cells[0]:  # the next table may have another delimiter
@@ -134,9 +137,10 @@ def _are_names(cells: Sequence[str]) -> bool:
 def _find_header(
     name: str, head: Sequence[str], delimiter: str | None, is_header: Callable[[Sequence[str]], bool]
 ) -> tuple[int, list[str], str]:
+    """Return the number of lines above the header, the header's cells, and the delimiter."""
     found = []
     for above, line in enumerate(head):
-        # With one column there is no delimiter, and spreadsheets then quote only their own.
+        # A one-column table has no delimiter, and its cells may hold the other delimiters unquoted.
         candidates = delimiter or [*(mark for mark in _DELIMITERS if mark in line), _NO_DELIMITER]
         marks = sorted(candidates, key=lambda mark: -line.count(mark))
         if mark := next((mark for mark in marks if is_header(_names(line, mark))), None):
@@ -146,7 +150,7 @@ def _find_header(
         if len(found) > 1 and _filled(head[above], mark) == 1 and not "".join(head[above + 1 : found[1][0]]).strip():
             above, mark = max(found[:2], key=lambda each: _filled(head[each[0]], each[1]))  # a title such as "Text"
         cells = _filled(head[above], mark)
-        # A title's commas have spaces after them.
+        # A comma followed by a space suggests a title, not a row.
         if cells > 1 and any(_filled(line, mark) == cells and f"{mark} " not in line for line in head[:above]):
             raise refusal(
                 name,

@@ -1,7 +1,8 @@
-"""From bytes to characters, however the file was saved; and plain text as documents."""
+"""Decoding a file's bytes to text, and splitting plain text into documents."""
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
@@ -12,7 +13,7 @@ from ductile.errors import InputError
 BLOCK_CHARACTERS = 1 << 20
 MAX_DOCUMENT_CHARACTERS = 1 << 20
 
-DAMAGE = "\udfff"  # stands for what is no text. Decoding never gives it
+DAMAGE = "\udfff"  # replaces undecodable bytes; a lone surrogate never occurs in decoded text
 
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 _MARK_UNDECODABLE = "ductile.mark"
@@ -20,23 +21,23 @@ codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\ud800", error.end))
 
 
 def encoding_of(first_bytes: bytes, otherwise: str = "utf-8") -> str:
-    """By the byte-order mark; or, since no text holds a NUL, by where the first character's zero bytes are."""
-    if first_bytes.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if first_bytes.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if first_bytes.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    zeros = "".join("x" if byte else "0" for byte in first_bytes[:4])
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, otherwise)
+    """Detect UTF-8, UTF-16 or UTF-32 from a file's first 8 bytes or more. Without a sign of them, return `otherwise`."""
+    found = json.detect_encoding(first_bytes)
+    # With no byte-order mark, the call takes any early zero byte for a wide encoding. That is right for JSON, but other
+    # text may begin with any character, or be damaged. So the guess must give two Latin-1 characters.
+    doubtful = found.endswith(("-le", "-be")) and not re.match("[\x01-\xff]{2}", first_bytes.decode(found, "replace"))
+    return otherwise if found == "utf-8" or doubtful else found
 
 
 def read_blocks(
     name: str, stream: IO[bytes], encoding: str | None, tolerate: Callable[[str], None] | None = None
 ) -> Iterator[str]:
-    """The text in blocks, with every line end as a line feed. It ends at the first character that is no text, unless
-    `tolerate` is there to be told the cause. Such characters then become DAMAGE."""
-    encoding = encoding_of(stream.read(4), encoding or "utf-8")
+    """Yield the text in blocks, with every line end as a line feed.
+
+    A NUL or an undecodable byte raises. If `tolerate` is given, it is called with the cause instead, and the character
+    becomes DAMAGE.
+    """
+    encoding = encoding_of(stream.read(8), encoding or "utf-8")
     stream.seek(0)
     line = 1
     undecodable = (
@@ -60,7 +61,7 @@ def read_blocks(
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
-    """Lines with their ends. Only a line feed ends one: U+2028 and its kin are text."""
+    """Yield lines with their line ends. Only a line feed ends a line: U+2028 and the like are ordinary text."""
     rest, done = "", 0
     for block in blocks:
         first, end, others = block.partition("\n")
@@ -77,7 +78,7 @@ def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_documents(name: str, blocks: Iterable[str], documents: Documents) -> Iterator[Record]:
-    """Blank lines around a document are no part of it. A huge one is cut between lines, which bounds the memory."""
+    """Yield documents without their surrounding blank lines. A huge one is cut between lines, to bound the memory."""
     held: list[str] = []
     first = size = 0
     for number, line in enumerate(split_lines(name, blocks), 1):

@@ -1,15 +1,15 @@
-"""What pandas and Excel write, which would be learned as text or refused for a reason that hides the cause."""
+"""Detects common export mistakes with pandas and Excel, which would be trained on as text or give a confusing error."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ductile.data.readers.jsonl import parse_json
+from ductile.data.json_values import parse_json
 
 _ADVICE = 'Save the table with to_json(orient="records", lines=True) or to_parquet'
 
-# `to_csv` writes a list as Python or NumPy prints it. That is not read back, because NumPy leaves out the commas, and
-# the middle of a long array.
+# `to_csv` writes a list as Python or NumPy prints it. Such a list is rejected, not parsed, because NumPy omits the
+# commas and the middle of a long array.
 _MESSAGES = re.compile(r"\s*\[\s*\{(?='\w+': )(?>.*?'(?:role|from)': ').*\}\s*\]\s*", re.DOTALL)
 _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from)"')
 _LIST = re.compile(r"\s*\[[\s\[{(]*('|array\(|np\.|-?[\d.]+\s+-?\d)")
@@ -17,7 +17,7 @@ _LIST_FIELDS = ("messages", "tools", "history", "input_ids", "labels", "token_we
 
 
 def refuse_whole_table(row: Mapping[str, Any]) -> None:
-    """`to_json` writes one object for all the rows."""
+    """Reject a row that is a whole table, which is what `to_json` writes by default."""
     nested = row and all(isinstance(cell, dict) and cell for cell in row.values())
     numbered = nested and all(key.isdigit() or next(iter(cell)).isdigit() for key, cell in row.items())
     if numbered or ("data" in row and row.keys() - {"data", "index"} in ({"columns"}, {"schema"})):
@@ -25,7 +25,10 @@ def refuse_whole_table(row: Mapping[str, Any]) -> None:
 
 
 def refuse_printed_lists(fields: Mapping[str, Any], in_table: bool) -> None:
-    """A format that has lists of its own may hold a printed one on purpose, but not where a chat may stand."""
+    """Reject a field that holds a list as Python prints it.
+
+    Outside a table such text may be intended, so only the fields that can hold a list are checked there.
+    """
     for field, value in fields.items():
         if not isinstance(value, str) or not (in_table or field in ("prompt", "completion", *_LIST_FIELDS)):
             continue

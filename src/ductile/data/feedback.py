@@ -1,11 +1,14 @@
-"""Rows that carry a judgement: a bad answer, a preference pair, a class. Their text must not be learned as good."""
+"""Detects rows of feedback data: answers marked as bad, preference pairs and class labels.
+
+Supervised training on such a row would teach the model the bad answer, so the row is dropped or rejected.
+"""
 
 import functools
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ductile.data.fields import columns_read, is_filled, spelled
+from ductile.data.fields import columns_read, is_filled, normalise_name
 from ductile.data.source import Settings, SetupError, Source
 
 MARKED_BAD = "marked as bad"
@@ -21,13 +24,13 @@ _WORDS = {"true": True} | dict.fromkeys(("false", "bad", "undesirable", "rejecte
 
 
 def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settings) -> str | None:
-    """None for a row that is to be learned."""
-    verdicts, worse, better = _judging_columns(tuple(row))
+    """Return the reason to drop a row, or None if it should be trained on."""
+    verdicts, worse, better = _feedback_columns(tuple(row))
     if not (verdicts or worse or settings.classifier):
         return None
     read = columns_read(tuple(row), source)
     others = {key: value for key, value in row.items() if key not in read.values() and is_filled(value)}
-    if settings.classifier and (labels := [key for key in others if spelled(key) not in ("id", "idx", "index")]):
+    if settings.classifier and (labels := [key for key in others if normalise_name(key) not in ("id", "idx", "index")]):
         raise SetupError(
             f"the model is a classifier ({settings.classifier}), and Ductile trains only language models: it would "
             f"learn to write this text, and ignore `{labels[0]:.40}`. Use a causal language model's folder"
@@ -43,7 +46,10 @@ def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settin
 
 
 def is_bad(label: Any, key: str, of_an_answer: bool = True) -> bool:
-    """A plain text's number is its class. An answer's may be a class too, or say that it is bad."""
+    """Whether a label marks its row as bad.
+
+    A label such as 0 is a class on plain text. On an answer it could also mean "bad", so it raises ValueError.
+    """
     if of_an_answer and not isinstance(label, bool) and str(label).strip().lower() in _MAYBE_BAD:
         raise ValueError(
             f"`{key}` is {label}, which may mark a bad answer. Write true and false if it does, or else rename it"
@@ -52,7 +58,7 @@ def is_bad(label: Any, key: str, of_an_answer: bool = True) -> bool:
 
 
 def _is_an_answer(value: Any, paired: bool) -> bool:
-    """A lone column of that name may only say whether the row was rejected."""
+    """Whether a `rejected` column holds an answer. Without a `chosen` column beside it, it may be just a flag."""
     if paired and not isinstance(value, bool) and is_filled(value) and value != []:
         return True
     return bool(value) and isinstance(value, str | list | dict) and str(value)[:9].strip().lower() not in _NO_ANSWERS
@@ -65,8 +71,8 @@ def _flag(value: Any) -> bool | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _judging_columns(keys: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
-    """Those that may say good or bad, those of a worse answer, and those of a better one."""
-    worse = [key for key in keys if _WORSE.fullmatch(spelled(key))]
-    better = [key for key in keys if _BETTER.fullmatch(spelled(key)) and key not in worse]
-    return [key for key in keys if spelled(key) in _VERDICTS], worse, better
+def _feedback_columns(keys: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
+    """Return the columns that may hold a good/bad label, a rejected answer, and a chosen answer."""
+    worse = [key for key in keys if _WORSE.fullmatch(normalise_name(key))]
+    better = [key for key in keys if _BETTER.fullmatch(normalise_name(key)) and key not in worse]
+    return [key for key in keys if normalise_name(key) in _VERDICTS], worse, better
