@@ -1,1 +1,1 @@
-"""Arguments, progress, tables and messages."""
+"""The `ductile` command: its arguments and everything that it prints."""

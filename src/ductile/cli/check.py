@@ -9,7 +9,7 @@ from ductile.recipe.parser import read_recipe
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[Recipe | None, tuple[str, ...]]:
-    """The recipe with its overrides applied; or no recipe, and the overrides."""
+    """Return the recipe with its overrides applied or, if no recipe was given, None and the overrides."""
     if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):
         return read_recipe(Path(arguments[0]), arguments[1:]), ()
     return None, tuple(arguments)

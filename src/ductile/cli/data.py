@@ -1,4 +1,4 @@
-"""`ductile data`: what a recipe's data comes to, with no weights loaded."""
+"""`ductile data`: statistics of a recipe's tokenised data and one sample row, without loading weights."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 
 def data_lines(recipe: Recipe, row: int) -> list[str]:
-    """`row` counts from 1, in the order of the files."""
+    """Return the lines to print. `row` is the row to show, counted from 1 in file order."""
     quieten_libraries()
     check_data_exists(recipe)
     description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
@@ -62,16 +62,19 @@ def data_lines(recipe: Recipe, row: int) -> list[str]:
 
 
 def marked(row: Row, decode: Callable[[Sequence[int]], str]) -> str:
-    """A weight other than 1 follows its tokens. The documents of a packed row are set apart by a rule."""
+    """Return the row's text with its targets in brackets, each followed by its loss weight if that is not 1.
+
+    A line of dashes separates the documents of a packed row.
+    """
     ids = row.input_ids.tolist()
     weights = [None if label == IGNORED else weight for label, weight in zip(row.labels, row.weights, strict=True)]
-    weights[0] = None  # nothing comes before it to predict it from
+    weights[0] = None  # The first token is never a target.
     documents, start = [], 0
     for length in row.documents or [len(row)]:
         text = ""
         for weight, run in itertools.groupby(weights[start : start + length]):
             words = decode(ids[start : (start := start + len(list(run)))])
-            words = words.replace(_OPEN, "\\u27e6").replace(_CLOSE, "\\u27e7")  # the user's own are not ours
+            words = words.replace(_OPEN, "\\u27e6").replace(_CLOSE, "\\u27e7")  # Escape brackets in the data.
             text += words if weight is None else f"{_OPEN}{words}{_CLOSE}" + ("" if weight == 1 else f"x{weight:g} ")
         documents.append(text)
     return "\n--------\n".join(documents)

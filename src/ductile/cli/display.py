@@ -17,19 +17,20 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def plain(text: str) -> str:
-    """Users' text stays text: a control character in a name or a row must not drive the terminal."""
+    """Escape control characters, so that a file name or a row of data cannot send commands to the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(line: str) -> None:
+    """Print a line, with credentials removed from its URLs."""
     quote(redact(line))
 
 
 def quote(line: str) -> None:
-    """For a row of the data, whose URLs are text to be learned."""
+    """Print a line without redacting it. This is for training data, which must be shown as the model sees it."""
     try:
         print(plain(line), flush=True)
-    except OSError:  # Ctrl-C also ends the reader of a pipe, and the save that follows must still happen
+    except OSError:  # Ctrl-C also kills the reader of a pipe, and the job must still go on to save.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -91,7 +92,8 @@ class TrainingDisplay(Reporter):
 
 @contextmanager
 def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """On standard error: a bar on a terminal, or else a line for each tenth of a job of a gigabyte or more."""
+    """Yield a callback that shows progress on standard error: a bar on a terminal, and otherwise a line for each 10%
+    if the total is at least a gigabyte."""
     if sys.stderr.isatty():
         columns = TextColumn(label), BarColumn(), DownloadColumn(), TimeRemainingColumn(), TextColumn("left")
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:

@@ -1,4 +1,4 @@
-"""Lengths of time on the command line."""
+"""Parsing durations on the command line."""
 
 import re
 
@@ -8,7 +8,7 @@ _LONGEST_WAIT_DAYS = 7
 
 
 def parse_duration(text: str, flag: str = "--time-limit") -> float:
-    """Seconds."""
+    """Return the seconds in a duration such as `1h30m`."""
     units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
     part = r"([0-9]+(?:\.[0-9]+)?)([dhms])"
     if not re.fullmatch(f"(?:{part})+", text):

@@ -26,7 +26,8 @@ CheckpointArgument = Annotated[
 ]
 Destination = Annotated[str, typer.Argument(metavar="DEST", help="A folder that does not exist yet.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[key=value]...", help="Recipe keys by dotted path. Values are YAML.")
+    list[str] | None,
+    typer.Argument(metavar="[key=value]...", help="Override recipe keys, such as optimizer.lr=1e-4. Values are YAML."),
 ]
 
 
@@ -57,7 +58,8 @@ def train(
     overrides: Overrides = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Start N ranks on this host.")] = None,
     stop_after_microbatches: Annotated[
-        int | None, typer.Option(metavar="K", help="Do K more microbatches over all ranks, save and stop.")
+        int | None,
+        typer.Option(metavar="K", help="Run K more microbatches, counted over all ranks, then save and stop."),
     ] = None,
     time_limit: Annotated[
         str | None, typer.Option(metavar="TIME", help="Save and stop after this long, such as 90s, 50m or 1h30m.")
@@ -66,7 +68,7 @@ def train(
         bool, typer.Option("--accept-changes", help="Resume although the recipe or the data has changed.")
     ] = False,
     grace: Annotated[
-        str, typer.Option(metavar="TIME", help="How long ranks have to save after a signal or a death.")
+        str, typer.Option(metavar="TIME", help="How long ranks have to save after a signal or after a rank dies.")
     ] = "10m",
     timeout: Annotated[str, typer.Option(metavar="TIME", help="How long a rank waits for another.")] = "30m",
     max_restarts: Annotated[
@@ -74,7 +76,7 @@ def train(
     ] = 3,
 ) -> None:
     """Start a run, or resume it on any number of ranks."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun dies of SIGUSR1, and its ranks must still save and end
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # SIGUSR1 kills torchrun, and its ranks must still save and exit.
         end_with_parent(signal.SIGTERM, os.getppid())
     started, length = time.time(), None if time_limit is None else parse_duration(time_limit)
     limits = parse_wait(grace, "--grace"), parse_wait(timeout, "--timeout")
@@ -94,7 +96,7 @@ def train(
     deadline = None if length is None else started + length
     request = Request(settings, stop_after_microbatches, deadline, accept_changes, *limits)
     outcome = run(request, ranks, max_restarts, TrainingDisplay)
-    gc.freeze()  # A last collection of all that torch has made would take a second of the grace.
+    gc.freeze()  # Collecting torch's objects at exit would use up a second of the grace period.
     if outcome.message:
         complain(outcome.message)
     raise typer.Exit(outcome.code)
@@ -104,15 +106,17 @@ def train(
 def check(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RECIPE.yaml] [key=value]...", help="What to try. By default, two random models."),
+        typer.Argument(
+            metavar="[RECIPE.yaml] [key=value]...", help="The recipe to check. By default, two random models."
+        ),
     ] = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Start N ranks on this host.")] = None,
     folder: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where to keep its files meanwhile. All hosts must share it.")
+        str | None, typer.Option(metavar="DIR", help="A folder for temporary files. All hosts must share it.")
     ] = None,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="How long a rank waits for another.")] = "30m",
 ) -> None:
-    """Try the kernels, train a few steps on all ranks and on fewer, and compare the bits. Exits 1 if anything fails."""
+    """Test the kernels, train a few steps on all ranks and on fewer, and compare the bits. Exits 1 on any failure."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent(signal.SIGTERM, os.getppid())
     patience = parse_wait(timeout, "--timeout")
@@ -129,11 +133,11 @@ def check(
 
 @app.command()
 def data(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="Whose data to read.")],
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="The recipe whose data to read.")],
     overrides: Overrides = None,
-    row: Annotated[int, typer.Option(metavar="N", help="The row to show, from 1.")] = 1,
+    row: Annotated[int, typer.Option(metavar="N", help="The row to show, counted from 1.")] = 1,
 ) -> None:
-    """Show what a recipe's data comes to, and which tokens of a row are trained. Loads no weights."""
+    """Show a recipe's row and token counts, and which tokens of a row are trained on. Loads no weights."""
     from ductile.cli.data import data_lines
     from ductile.recipe.parser import read_recipe
 
@@ -146,15 +150,16 @@ def data(
 @app.command()
 def plan(
     recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="The job to plan.")],
-    ranks: Annotated[int, typer.Option(metavar="N", help="The ranks of all hosts together.")],
+    ranks: Annotated[int, typer.Option(metavar="N", help="The total number of ranks, on all hosts.")],
     overrides: Overrides = None,
-    host_ranks: Annotated[int | None, typer.Option(metavar="N", help="Ranks a host. By default 8.")] = None,
+    host_ranks: Annotated[int | None, typer.Option(metavar="N", help="Ranks per host. By default 8.")] = None,
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="List layouts that fit this, such as 80GB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="List the layouts that fit in this much memory per rank, such as 80GB."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Estimate memory, traffic and checkpoint size, with no weights and no ranks."""
+    """Estimate memory, communication and checkpoint size, without loading weights or starting ranks."""
     from ductile.cli.plan import parse_size, plan_lines
     from ductile.recipe.parser import read_recipe
 
@@ -171,7 +176,9 @@ def plan(
 @app.command()
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder. Its job may still be running.")],
-    output: Annotated[str | None, typer.Option(metavar="FILE", help="Instead of report.html in the folder.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where to write the page. By default, RUN/report.html.")
+    ] = None,
 ) -> None:
     """Write one HTML page with a run's curves and restarts."""
     from ductile.cli.report import write_report
@@ -183,7 +190,7 @@ def report(
 def rank(request: Path, launcher: int) -> None:
     """One of the processes that `train --ranks` starts."""
     end_with_parent(signal.SIGKILL, launcher)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save or to explain
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Before training starts, Ctrl-C can exit with no save or traceback.
     from ductile.launch.start import serve
 
     serve(request, TrainingDisplay)
@@ -204,8 +211,12 @@ def export(
     source: CheckpointArgument,
     destination: Destination,
     dtype: Annotated[Precision, typer.Option(help="The dtype of the weights. fp32 keeps every bit.")] = Precision.fp32,
-    merge: Annotated[bool, typer.Option("--merge", help="For a LoRA run: write its base plus its adapters.")] = False,
-    base: Annotated[str | None, typer.Option(metavar="MODEL", help="For a LoRA run: where its base is now.")] = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="For a LoRA run: merge the adapters into the base model.")
+    ] = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For a LoRA run: the base model, if it has moved.")
+    ] = None,
 ) -> None:
     """Write a transformers folder, or for a LoRA run a PEFT adapter, with its tokenizer."""
     from ductile.files.dtypes import PRECISIONS
@@ -246,7 +257,7 @@ def reshard(
 def inspect(
     source: CheckpointArgument, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
-    """Show a checkpoint's step, window, layout, roles and sizes."""
+    """Show a checkpoint's step, pending gradients, layout, optimizer roles and sizes."""
     from ductile.checkpoint.reader import Checkpoint
     from ductile.checkpoint.summary import summarise
 

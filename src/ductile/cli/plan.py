@@ -1,4 +1,4 @@
-"""`ductile plan` for people."""
+"""The text output of `ductile plan`, and the parser of its `--memory`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _TRAFFIC = ("within_hosts", "between_hosts")
 
 
 def parse_size(text: str) -> float:
-    """Bytes."""
+    """Return the bytes in a size such as `80GB` or `24GiB`."""
     if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT])(i?)B?", text, re.IGNORECASE | re.ASCII)):
         raise InputError(f"--memory must be a size with a unit, such as 80GB or 24GiB, not {text!r}")
     return float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1)
@@ -45,6 +45,6 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _keys(row: Mapping[str, Any]) -> str:
-    """As `ductile train` takes them."""
+    """Return the layout as overrides that can be passed to `ductile train`."""
     layout = " ".join(f"layout.{key}={row[key]}" for key in ("replicas", "tensor", "expert"))
     return f"{layout} recompute={str(row['recompute']).lower()}"

@@ -12,7 +12,7 @@ REPORT = "report.html"
 
 
 def write_report(run: str, destination: str | None) -> str:
-    """Returns where the page is."""
+    """Write the run's HTML report, and return its path."""
     if destination and not destination.lower().endswith((".html", ".htm")):
         raise InputError(f"--output must be a file whose name ends in .html, not {destination}")
     page = render(read_run(run)).encode(errors="backslashreplace")

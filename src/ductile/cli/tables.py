@@ -1,4 +1,4 @@
-"""`ductile inspect` for people."""
+"""The text output of `ductile inspect`."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

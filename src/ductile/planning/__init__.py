@@ -1,1 +1,1 @@
-"""What a job would need, worked out with no weights and no ranks."""
+"""Estimates of a job's memory and communication, made without loading weights or starting ranks."""

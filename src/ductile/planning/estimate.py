@@ -1,4 +1,4 @@
-"""One layout's memory and traffic. It is arithmetic on sizes, for the busiest rank, with routers taken to be even."""
+"""The memory and communication of one layout's busiest rank, assuming that routers spread tokens evenly."""
 
 import functools
 import itertools
@@ -12,15 +12,15 @@ from ductile.layout.work import shared_part, work_shape
 from ductile.parallel.buckets.keeping import worth_keeping
 from ductile.planning.sizes import Bytes, Sizes, UnitSizes
 
-# Python with its libraries, and what glibc's heap loses to holes, as the benchmarks show them. A GPU's figure is of
-# allocated tensors, like `peak_memory_mb`, and has neither.
+# The memory of Python with its libraries, and glibc's heap fragmentation, as measured by the benchmarks. Neither
+# applies to a GPU, whose estimate counts allocated tensors, as `peak_memory_mb` does.
 _PROCESS_BYTES, _HEAP_FACTOR = 360e6, 1.05
 _MUON_BUFFERS = 3 << 25
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. Traffic is what one rank receives in one step."""
+    """Sizes in bytes. `within_hosts` and `between_hosts` are the traffic that one rank receives in one step."""
 
     state: float
     buffers: float
@@ -29,7 +29,7 @@ class Estimate:
     within_hosts: float
     between_hosts: float
     checkpoint: float
-    pending: float  # what a save inside a window adds
+    pending: float  # the accumulated gradients that a save inside a window adds to the checkpoint
 
     @property
     def memory(self) -> float:
@@ -38,15 +38,15 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Shares:
-    """Of a layer whose experts each run on one rank: the most that any rank has, as a share of all the experts."""
+    """Fractions of a layer's expert weights under expert parallelism. Each is the maximum over the ranks."""
 
     stored: float
     run: float
-    lacking: float  # what it runs and does not store
-    lent: float  # what it stores and does not run
+    fetched: float  # weights that a rank runs but does not store, and so must fetch
+    lent: float  # weights that a rank stores but another rank runs
 
 
-@functools.lru_cache(maxsize=64)  # layers are alike
+@functools.lru_cache(maxsize=64)  # Most layers have the same owners.
 def _shares(edges: Boundaries, holders: int) -> _Shares:
     counts = []
     for experts, rank in itertools.product({b - a for a, b in itertools.pairwise(edges)}, range(holders)):
@@ -60,15 +60,15 @@ def _shares(edges: Boundaries, holders: int) -> _Shares:
 def estimate(
     sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, recompute: bool, cpu: bool, memory: float
 ) -> Estimate:
-    """`memory` is what a rank has, which settles `keep_gathered: auto`."""
+    """Return the estimate for this layout. `memory` is a rank's capacity, which decides `keep_gathered: auto`."""
     recipe, size, tensor = sizes.recipe, grid.replica_ranks, grid.tensor
     tokens = min(recipe.batch.micro_rows, recipe.batch.step_rows) * int(recipe.data.max_length)
     microbatches = -(-recipe.batch.step_rows // recipe.batch.micro_rows)
     rounds, passes = -(-microbatches // grid.data_ranks), 3 if recompute else 2
-    traffic = {True: 0.0, False: 0.0}  # by whether it stays within the host
+    traffic = {True: 0.0, False: 0.0}  # keyed by whether the traffic stays within the host
 
     def receive(each: float, members: int, stride: int = 1) -> None:
-        """From each other member of a group whose ranks are `stride` apart."""
+        """Count `each` bytes from every other member of a process group whose ranks are `stride` apart."""
         # Groups that do not fit hosts evenly straddle them, and the worst placed rank sets the pace.
         near = members if grid.ranks <= host_ranks else max(1, math.gcd(members * stride, host_ranks) // stride)
         traffic[True] += each * (near - 1)
@@ -77,7 +77,7 @@ def estimate(
     holders = size // ownership.degree
 
     def shares_of(unit: UnitSizes) -> _Shares | None:
-        """None if every rank gathers all of the unit's experts."""
+        """Return None if every rank all-gathers all of the unit's experts."""
         edges = ownership.boundaries(unit.layer)
         if unit.layer is not None and size == 1:
             return _Shares(1, 1, 0, 0)
@@ -86,8 +86,8 @@ def estimate(
     def gathered_of(unit: UnitSizes) -> Bytes:
         held = unit.experts
         if shares := shares_of(unit):
-            # Gradients go straight to the sums. Frozen experts are used where they lie, unless parts must be fetched.
-            held = Bytes(gathered=held.gathered if shares.lacking else held.gradients) * shares.run
+            # Expert gradients accumulate in place. Frozen experts need no copy, unless parts of them must be fetched.
+            held = Bytes(gathered=held.gathered if shares.fetched else held.gradients) * shares.run
         return unit.whole + unit.sliced * (1 / tensor) + held
 
     gathered, keep = [gathered_of(unit) for unit in (sizes.root, *sizes.layers)], recipe.keep_gathered
@@ -99,30 +99,30 @@ def estimate(
         experts, shares, sliced = unit.experts, shares_of(unit), unit.sliced * (1 / tensor)
         everything += unit.whole + unit.sliced + experts
         mine += (unit.whole + unit.sliced) * (1 / size) + experts * (shares.stored if shares else 1 / size)
-        load = shares.run * size if shares else 1  # the rows that a rank runs, for each that it routes
-        received = sizes.choices * sizes.width if shares and size > 1 and not cpu else 0  # rows that an owner keeps
+        load = shares.run * size if shares else 1  # tokens that a rank's experts run, per token that it routes
+        received = sizes.choices * sizes.width if shares and size > 1 and not cpu else 0  # dispatched tokens, saved
         kept.append(tokens * (unit.shared + (unit.divided + (unit.routed + received) * load) / tensor))
 
         times = min(gathers, rounds) if unit is sizes.root else gathers
         receive(((unit.whole + sliced).gathered * times + sliced.gradients * rounds) / size, size)
         receive(unit.whole.gradients * rounds / size, grid.shard_ranks, tensor)
         receive(2 * (unit.whole + unit.sliced).muon / size**2, size)
-        receive(rounds * passes * unit.sums_between * 2 * tokens * sizes.width / tensor, tensor)
+        receive(rounds * passes * unit.all_reduces * 2 * tokens * sizes.width / tensor, tensor)
         rows = 0 if unit.layer is None else tokens * sizes.choices * sizes.width / tensor
         receive(rounds * (passes - 1) * rows, tensor)
         if shares is None:
             receive((experts.gathered * gathers + experts.gradients * rounds) / size, size)
             continue
-        receive(rounds * passes * rows * (load + 1) / size, size)  # the others' rows, and the results of its own
-        if shares.lacking:
-            sums = experts.sums * (shares.lacking + shares.lent)
-            receive((experts.gathered * shares.lacking * gathers + sums * rounds) / (holders - 1), holders)
+        receive(rounds * passes * rows * (load + 1) / size, size)  # the dispatch and combine all-to-alls
+        if shares.fetched:
+            sums = experts.sums * (shares.fetched + shares.lent)
+            receive((experts.gathered * shares.fetched * gathers + sums * rounds) / (holders - 1), holders)
             borrowed = max(borrowed, experts.sums * shares.run + sums)
     receive(2 * mine.sums / grid.replicas, grid.replicas, size)
 
     root, *layers = gathered
     largest = max(layers, key=lambda unit: unit.gathered, default=Bytes())
-    # Weights are there as they arrive and in their order; gradients as computed, as sent and as received.
+    # Weights take two buffers (as all-gathered, and reordered), and gradients three (computed, sent and received).
     buffers = root.gathered + 3 * root.gradients + 2 * largest.gathered + 3 * largest.gradients + borrowed
     buffers += sum(unit.gathered for unit in layers) if keep else 0
     activations = sizes.head + (max(kept) + tokens * sizes.residual * len(layers) if recompute else sum(kept))

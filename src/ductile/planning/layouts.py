@@ -1,4 +1,4 @@
-"""A recipe's own layout, and the others that would fit."""
+"""The estimate for a recipe's own layout, and a search for other layouts that fit in memory."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -25,11 +25,11 @@ from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000
 _SHOWN = 10
-_GPU_BYTES = 80e9  # taken for a GPU that is neither here nor described
+_GPU_BYTES = 80e9  # assumed if this host has no GPU and --memory is not given
 
 
 def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | None) -> dict[str, Any]:
-    """JSON data, in bytes."""
+    """Return the plan as JSON data, with sizes in bytes. With `memory`, it also lists the layouts that fit in it."""
     if not 1 <= ranks <= MAX_RANKS or (host_ranks is not None and host_ranks < 1):
         raise InputError(f"--ranks must be from 1 to {MAX_RANKS:,}, and --host-ranks 1 or more")
     here = torch.device(device_type(recipe.device))
@@ -59,7 +59,7 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     }
     if memory is None:
         return result
-    # Recomputing is listed only where it is needed.
+    # A layout is listed with activation checkpointing only if it does not fit without.
     rows = []
     for grid, ownership in _layouts(sizes, ranks, host):
         plain = row(grid, ownership, False)
@@ -70,7 +70,7 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
 
 
 def _row_length(recipe: Recipe) -> tuple[int, str]:
-    """`auto` needs the data. Without it, this gives the least that it could come to, and why it is not known."""
+    """Return `data.max_length` and "". If it is `auto` and the data is unreadable, return its minimum and the error."""
     if recipe.data.max_length != "auto":
         return recipe.data.max_length, ""
     description = Description.read(recipe.model, find_model(recipe.model))
@@ -83,8 +83,11 @@ def _row_length(recipe: Recipe) -> tuple[int, str]:
 
 
 def _layouts(sizes: Sizes, ranks: int, host_ranks: int) -> Iterator[tuple[Grid, Ownership]]:
-    """Tensor ranks stay inside a host. Expert degrees above 1 divide the work alike, so only the largest is listed,
-    and only if each rank gets an expert to run."""
+    """Yield the candidate layouts. A tensor-parallel group never spans hosts.
+
+    All expert-parallel degrees above 1 divide the work in the same way, so only the largest is yielded, and only if
+    every rank gets an expert to run.
+    """
     for tensor in (degree for degree in sizes.tensor_degrees if host_ranks % degree == 0 == ranks % degree):
         for replicas in _divisors(ranks // tensor):
             grid = Grid(ranks, replicas, tensor)

@@ -1,4 +1,4 @@
-"""The sizes of a recipe's model that its memory and its traffic follow from."""
+"""Measuring a recipe's model on the meta device, for the sizes that do not depend on the layout."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from ductile.nn.loss import chunk_rows
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.tensor import plan_split, valid_degrees
 from ductile.parallel.unit import default_units
-from ductile.planning.activations import Kept, OnCpu, OnGpu
+from ductile.planning.activations import CpuActivations, GpuActivations, SavedActivations
 from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.keys import Recipe
 from ductile.recipe.roles import choose_roles
@@ -25,14 +25,14 @@ from ductile.training.job import freeze
 
 @dataclass(frozen=True)
 class Bytes:
-    """Of some whole parameters."""
+    """The bytes that a set of parameters takes in each of its forms, before sharding."""
 
     saved: float = 0.0  # weights and optimizer state in a checkpoint
     held: float = 0.0  # the same in memory, with the frozen weights
-    sums: float = 0.0
-    gathered: float = 0.0
-    gradients: float = 0.0  # as they are exchanged
-    muon: float = 0.0
+    sums: float = 0.0  # accumulated fp32 gradients
+    gathered: float = 0.0  # all-gathered weights, in the compute dtype
+    gradients: float = 0.0  # gradients in the dtype in which they are sent
+    muon: float = 0.0  # the matrices that Muon's update exchanges
 
     def __add__(self, other: "Bytes") -> "Bytes":
         return Bytes(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -43,16 +43,15 @@ class Bytes:
 
 @dataclass(frozen=True)
 class UnitSizes:
-    whole: Bytes  # what every tensor rank gathers
-    sliced: Bytes
+    whole: Bytes  # parameters that every tensor-parallel rank all-gathers in full
+    sliced: Bytes  # parameters that tensor parallelism splits
     experts: Bytes
-    layer: int | None  # set if it has experts
-    # For each token, the bytes that backward keeps: on all tensor ranks, divided among them, and at the experts'
-    # owners.
+    layer: int | None  # the layer's index, if it has experts
+    # The activation bytes per token, as in `SavedActivations`. Here `routed` covers all of a token's experts.
     shared: float
     divided: float
     routed: float
-    sums_between: int  # how often a pass adds activations over the tensor ranks
+    all_reduces: int  # tensor-parallel all-reduces of activations in one pass
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,9 @@ class Sizes:
     layers: tuple[UnitSizes, ...]
     experts: dict[int, int]
     tensor_degrees: list[int]
-    width: int  # of an activation, in bytes
-    residual: int  # the same for all the streams of a hyper-connected model
-    choices: int
+    width: int  # the bytes of one token's hidden state
+    residual: int  # the bytes of one token's residual, over all streams of a hyper-connected model
+    choices: int  # experts per token
     head: float  # the bytes of a chunk of logits
     module: Any
 
@@ -78,7 +77,8 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
     description, dtype = Description.read(recipe.model, find_model(recipe.model)), PRECISIONS[recipe.precision]
     module = build_on_meta(description.config(), dtype)
     parameters, matrices = sum(p.numel() for p in module.parameters()), [*find_matrices(module).values()]
-    # Only a published model's files say which matrices are packed. Nearly all are, and AWQ is about NF4's size.
+    # Only a prequantised model's weight files say which matrices are quantised. Nearly all are, and AWQ takes about as
+    # much space as NF4.
     planned = recipe.model_copy(update={"quantize": "nf4"}) if recipe.lora and description.quantization() else recipe
     if plan := plan_adapters(planned, description, module):
         install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
@@ -94,7 +94,9 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         (n for key in ("num_experts_per_tok", "top_k_experts", "moe_k") if (n := getattr(config, key, 0))), 1
     )
     width, streams = config.hidden_size * dtype.itemsize, getattr(config, "hc_mult", 1)
-    activations = (OnCpu if device.type == "cpu" else OnGpu)(module, matrices, split, dtype, recipe.data)
+    activations = (CpuActivations if device.type == "cpu" else GpuActivations)(
+        module, matrices, split, dtype, recipe.data
+    )
     tokens = recipe.batch.micro_rows * int(recipe.data.max_length)
 
     def size_of(p: torch.Tensor) -> Bytes:
@@ -109,7 +111,7 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         kinds = {kind: Bytes() for kind in ("whole", "sliced", "experts")}
         for p in held:
             kinds["experts" if p in owned else "sliced" if p in split.dims else "whole"] += size_of(p)
-        kept = activations.of(members) if members else Kept()
+        kept = activations.of(members) if members else SavedActivations()
         sums = sum(split.styles.get(member, "").startswith("rowwise") for member in members)
         return UnitSizes(
             kinds["whole"],

@@ -1,1 +1,1 @@
-"""The recipe's keys, its parser, and turning its keys into the library's settings."""
+"""The recipe's keys, its parser, and the conversion of its keys into library settings."""

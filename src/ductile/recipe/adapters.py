@@ -1,4 +1,4 @@
-"""From a recipe's `lora` and `quantize` to a plan for its model."""
+"""Converting a recipe's `lora` and `quantize` keys into a plan of which matrices to adapt and quantise."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from ductile.recipe.keys import Recipe
 
 
 def plan_adapters(recipe: Recipe, description: Description, module: Any) -> Plan | None:
-    """A resumed run keeps the targets that it saved, and does not need the adapter that it started from."""
+    """Return the plan, or None without `lora`. A resumed run uses its saved targets and ignores `lora.adapter`."""
     lora = recipe.lora
     if lora is None:
         if recipe.quantize:

@@ -1,4 +1,4 @@
-"""What a recipe may not mean, found before the first step."""
+"""Checks before the first step for recipes that are valid but probably not what the user meant."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +21,7 @@ def require_targets(train: Rows, recipe: Recipe) -> None:
 
 
 def cautions(recipe: Recipe, steps: int, module: Any) -> Iterator[str]:
+    """Yield a warning for each setting that will not have its expected effect."""
     settings, config = recipe.optimizer, module.config.get_text_config()
     if settings.warmup_steps > steps:
         yield (

@@ -34,23 +34,24 @@ class SourceKeys(Section):
     path: Text
     """a file, folder, glob or fsspec URL; or with `format: datasets`, a data set's name or folder"""
     weight: Limit | None = None
-    """this source's part in a mixture, counted in rows. Give it for every source or for none"""
+    """this source's relative share of a mixture's rows. Give it for every source or for none"""
     format: source.Format = "auto"
-    """`auto` goes by a file's first bytes and its name. `csv` includes TSV"""
+    """the file format. `auto` detects it from the file's first bytes and its name. `csv` includes TSV"""
     shape: source.Shape = "auto"
-    """which fields to train on, where a row has several shapes. `messages` includes ShareGPT"""
+    """which fields to train on, if a row fits several shapes. `messages` includes ShareGPT"""
     columns: Annotated[dict[Text, Text], AfterValidator(_known_fields)] = Field(default_factory=dict)
-    """a map from fields to your own columns, such as `{text: body}`"""
+    """a map from Ductile's field names to your column names, such as `{text: body}`"""
     encoding: Annotated[Text, AfterValidator(check_encoding)] | None = None
-    """of a file that is not Unicode, such as `cp1252`"""
+    """the text encoding of a file that is not Unicode, such as `cp1252`"""
     delimiter: Annotated[Text, AfterValidator(_one_character)] | None = None
-    """of a table, if it is not a comma, tab, semicolon or bar"""
+    """a table's column separator, if it is not a comma, tab, semicolon or bar"""
     documents: source.Documents = "file"
-    """what one document of a plain text file is"""
+    """how a plain text file is split into documents"""
     subset: Text | None = None
-    """a data set's configuration"""
+    """the configuration name of a Hugging Face data set"""
     split: Text | None = None
-    """a data set's split. By default `train`; in `data.eval`, its validation or else its test split, if it has one"""
+    """the data set's split. The default is `train`; in `data.eval` it is the validation or else the test split, if
+    there is one"""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -59,11 +60,12 @@ class SourceKeys(Section):
         return self
 
     def plain(self) -> source.Source:
+        """Return these keys, without the weight, as the data package's `Source`."""
         return source.Source(**self.model_dump(exclude={"weight"}))
 
 
 def _as_sources(value: Any, handler: Any) -> Any:
-    """A path stays as it is written. Anything else becomes a list, and is refused in words of its own."""
+    """Keep a single path as a string, and turn anything else into a tuple of sources, with errors that name one."""
     if not isinstance(value, dict | list | tuple):
         try:
             return handler(value)
@@ -102,27 +104,28 @@ def sources_of(written: Sources) -> tuple[SourceKeys, ...]:
 
 class Data(Section):
     train: Sources
-    """a path, a source, or a list of them: see [Data](data.md)"""
+    """the training data, as a path, a source, or a list of them: see [Data](data.md)"""
     eval: Sources | None = None
-    """the same, without weights. Its loss is logged at the last step"""
+    """the evaluation data, written like `train` but without weights. Its loss is logged at the last step"""
     max_length: Annotated[Positive, Field(ge=2)] | Literal["auto"] = "auto"
-    """tokens a row. `auto` holds the longest chat, and is at least 512 and at most the model's context. It is settled
-    at the first start and kept"""
+    """the most tokens in a row. `auto` fits the longest chat, with at least 512 and at most the model's context length.
+    It is resolved at the first start and then kept"""
     pack: bool = False
-    """put several documents in a row, and keep them apart"""
+    """pack several documents into each row. They do not attend to each other"""
     shuffle: bool = True
-    """a new order each epoch"""
+    """shuffle the rows, differently in each epoch"""
     train_prompts: bool = False
-    """learn the prompts as well as the answers"""
+    """compute the loss on the prompts as well as the answers"""
     long_chats: Literal["auto", source.LongChats] = "auto"
-    """for a chat, or a prompt and completion, that is [longer than a row](data.md#long-rows-and-rows-left-out). `auto`
-    drops them, but refuses to lose more than a tenth of the targets"""
+    """what to do with a chat, or a prompt and completion, that is
+    [longer than a row](data.md#long-rows-and-rows-left-out). `auto` drops it, but refuses to lose more than a tenth
+    of the targets"""
     bad_rows: source.BadRows = "refuse"
-    """`skip` leaves out the rows that cannot be read, and counts them"""
+    """what to do with rows that cannot be read. `skip` leaves them out and counts them"""
     chat_template: Text | None = None
-    """a Jinja file to use in place of the model's chat template. Exports carry it"""
+    """a Jinja file to use in place of the model's chat template. Exports include it"""
     template_variables: dict[Text, JsonValue] = Field(default_factory=dict)
-    """for the chat template, such as `{enable_thinking: true}`. A row's `chat_template_kwargs` override them"""
+    """variables for the chat template, such as `{enable_thinking: true}`. A row's `chat_template_kwargs` win"""
     allow_dropped: Annotated[tuple[source.Droppable, ...], BeforeValidator(_as_list)] = ()
     """the [parts of a chat](data.md#what-a-template-leaves-out) that its template may leave out"""
     cache: Text | None = None
@@ -136,5 +139,5 @@ class Data(Section):
 
     @property
     def name(self) -> str:
-        """Of the training data, for a message."""
+        """The paths of the training data, for use in messages."""
         return ", ".join(one.path for one in sources_of(self.train))

@@ -18,74 +18,74 @@ def _one_or_more(value: object) -> object:
 
 class Batch(Section):
     step_rows: Annotated[Positive, Field(le=1 << 24)] = 8
-    """rows a step, for the whole job, whatever the rank count"""
+    """the global batch size: rows per optimizer step, whatever the rank count"""
     micro_rows: Positive = 1
-    """rows that a rank runs at once"""
+    """the microbatch size: rows that a rank runs in one forward and backward pass"""
 
 
 class MuonSettings(Section):
     lr: Amount | None = None
-    """null takes `optimizer.lr`"""
+    """Muon's peak learning rate. Null uses `optimizer.lr`"""
     weight_decay: Amount | None = None
-    """null takes `optimizer.weight_decay`"""
+    """Muon's weight decay. Null uses `optimizer.weight_decay`"""
     momentum: Fraction = 0.95
-    """the share of the momentum that a step keeps"""
+    """the momentum coefficient"""
     nesterov: bool = True
-    """use Nesterov's look-ahead"""
+    """use Nesterov momentum"""
     form: Literal["ema", "sgd"] = "ema"
-    """of the momentum. Only `sgd` takes a dampening"""
+    """whether the momentum is a moving average or, as in SGD, a decayed sum. Only `sgd` takes a dampening"""
     dampening: Fraction = 0.0
-    """as in SGD"""
+    """the dampening of the momentum, as in `torch.optim.SGD`"""
     scaling: Literal["adamw", "shape"] = "adamw"
-    """of the update: see [Optimizers](optimizers.md)"""
+    """how the orthogonalised update is scaled: see [Optimizers](optimizers.md)"""
     steps: Positive = 5
-    """of the Newton-Schulz iteration"""
+    """the number of Newton-Schulz iterations"""
     coefficients: tuple[Coefficients, ...] = (JORDAN,)
-    """of that iteration"""
+    """the (a, b, c) of each Newton-Schulz iteration. The last one is used for the remaining iterations"""
     dtype: Literal["fp32", "bf16"] | None = None
-    """what it iterates in. Null is bf16 if `precision` is, else fp32"""
+    """the dtype of the Newton-Schulz iterations. Null is bf16 if `precision` is bf16, and otherwise fp32"""
     gram: bool = False
-    """iterate on the Gram matrix"""
+    """iterate on the Gram matrix, which is cheaper for matrices that are far from square"""
 
 
 class OptimizerSettings(Section):
     name: Literal["adamw", "muon"] = "adamw"
-    """`muon` adds Muon for the hidden matrices: see [Optimizers](optimizers.md)"""
+    """`muon` uses Muon for the hidden matrices and AdamW for the rest: see [Optimizers](optimizers.md)"""
     lr: Amount = 1e-4
     """the peak learning rate"""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """of AdamW"""
+    """AdamW's decay rates for the first and second moments"""
     eps: Limit = 1e-8
-    """of AdamW"""
+    """the term added to AdamW's denominator"""
     weight_decay: Amount = 0.0
-    """for every parameter but those of `no_decay`"""
+    """decoupled weight decay, for every parameter that `no_decay` does not match"""
     no_decay: tuple[Text, ...] = ()
-    """patterns of parameter names, such as `["*norm*", "*.bias"]`"""
+    """patterns of the parameter names that get no weight decay, such as `["*norm*", "*.bias"]`"""
     cautious: bool = False
-    """decay an element only where the update also shrinks it"""
+    """cautious weight decay: decay an element only where the update also shrinks it"""
     amsgrad: bool = False
-    """AdamW divides by the largest second moment so far"""
+    """use AMSGrad, in which AdamW divides by the largest second moment so far"""
     masters: bool = True
-    """keep weights and optimizer state in fp32. False keeps them in `precision`"""
+    """keep master weights and optimizer state in fp32. False keeps them in `precision`"""
     clip: Limit | None = 1.0
-    """the limit of the global gradient norm, or null"""
+    """clip the global gradient norm to this. Null turns it off"""
     clip_value: Limit | None = None
-    """a limit on each element of a gradient"""
+    """clip each gradient element to this magnitude"""
     clip_tensor_norm: Limit | None = None
-    """a limit on each tensor's gradient norm"""
+    """clip each tensor's gradient norm to this"""
     non_finite: Literal["stop", "skip"] = "stop"
-    """for a window whose gradient is not finite. fp16 always skips"""
+    """what to do with a step whose gradient is not finite. fp16 always skips"""
     schedule: ScheduleKind = "constant"
-    """`wsd` is warm-up, stable, decay"""
+    """the learning-rate schedule. `wsd` is warm-up, stable, decay"""
     warmup_steps: Count = 0
-    """step s uses lr x s / `warmup_steps`"""
+    """the length of the linear warm-up, in which step s uses lr x s / `warmup_steps`"""
     decay_steps: Count | None = None
     """the length of `wsd`'s decay. Null is a tenth of the steps"""
     final_lr_factor: Annotated[Amount, Field(le=1)] = 0.0
-    """the share of `lr` that a decay heads for"""
+    """the fraction of `lr` that the schedule decays towards"""
     muon: MuonSettings = MuonSettings()
     roles: dict[Text, Literal["adamw", "muon"]] = Field(default_factory=dict)
-    """a map from patterns to `muon` or `adamw`. Later patterns win"""
+    """a map from patterns of parameter names to `muon` or `adamw`. Later patterns win"""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -114,59 +114,59 @@ class OptimizerSettings(Section):
 
 class Moe(Section):
     balance_loss: Amount = 0.0
-    """the strength of the balancing loss: see [Mixtures of experts](experts.md#balance)"""
+    """the coefficient of the load-balancing loss: see [Mixtures of experts](experts.md#balance)"""
     bias_rate: Amount = 0.0
     """how far a router's selection bias moves in a step"""
 
 
 class LoraSettings(Section):
     rank: Annotated[Positive, Field(le=1 << 16)] = 8
-    """of each adapter"""
+    """the rank of each adapter"""
     alpha: Limit = 16.0
     """an adapter's output is multiplied by alpha / rank"""
     dropout: Fraction = 0.0
-    """on an adapter's input"""
+    """the dropout probability on an adapter's input"""
     targets: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more), Field(min_length=1)] | None = None
-    """`attention`, `mlp`, `experts`, `all`, or ends of names. Null is attention and any experts"""
+    """the matrices to adapt: `attention`, `mlp`, `experts`, `all`, or name suffixes. Null is attention and experts"""
     rslora: bool = False
-    """divide alpha by the square root of the rank instead"""
+    """rank-stabilised LoRA: divide alpha by the square root of the rank instead"""
     dtype: Precision | None = None
-    """what the adapters compute in. Null is `precision`"""
+    """the dtype that the adapters compute in. Null uses `precision`"""
     adapter: Text | None = None
     """a PEFT adapter to start from"""
 
 
 class Layout(Section):
     expert: Positive | Literal["all"] = 1
-    """how many owners the experts have: a divisor of the shard ranks, or `all`"""
+    """the expert-parallel degree, which is the number of owners: a divisor of the shard ranks, or `all`"""
     owners: Literal["balanced"] | Edges | dict[Count, Edges | Literal["local"]] | None = None
-    """which experts are whose: see [Mixtures of experts](experts.md)"""
+    """which experts each owner gets: see [Mixtures of experts](experts.md)"""
     tensor: Positive = 1
-    """how many ranks share a microbatch and split its wide layers: see [Many hosts](hosts.md)"""
+    """the tensor-parallel degree: how many ranks share a microbatch and split each layer. See [Many hosts](hosts.md)"""
     replicas: Positive = 1
-    """how many copies of the state there are. Their gradients are added once a step"""
+    """the number of copies of the sharded state, as in hybrid sharding. Their gradients are summed once per step"""
 
 
 class Checkpoints(Section):
     every_steps: Positive | None = None
-    """save this often"""
+    """save after every so many steps"""
     every_minutes: Limit | None = 30.0
-    """and this often. A timed save falls after any round"""
+    """also save after every so many minutes. A timed save can follow any round, even inside a window"""
     keep: Positive = 2
-    """older ones are deleted after a save has succeeded"""
+    """how many checkpoints to keep. Older ones are deleted after a save has succeeded"""
     prune_earlier: bool = False
-    """`keep` also deletes those that a larger `keep` had kept. Giving `keep` on the command line turns this on"""
+    """also delete checkpoints retained under an earlier, larger `keep`. Giving `keep` on the command line sets this"""
     background: bool = True
-    """write while training goes on, from a copy of the rank's state in host memory"""
+    """write checkpoints while training continues, from a copy of the rank's state in host memory"""
     resume_from: Text | None = None
-    """a checkpoint or run folder, to start an empty run folder from"""
+    """a checkpoint or run folder to start from, if `output` has no checkpoint yet"""
 
 
 class Logging(Section):
     every_steps: Positive = 1
-    """how often to print, and to tell TensorBoard and W&B. `metrics.jsonl` has every step"""
+    """how often to print metrics and send them to TensorBoard and W&B. `metrics.jsonl` has every step"""
     eval_every_steps: Positive | None = None
-    """also evaluate this often"""
+    """evaluate after every so many steps, as well as at the last step"""
     tensorboard: Text | None = None
     """a folder for TensorBoard's files: see [Watching a run](report.md)"""
     wandb: Text | None = None
@@ -175,44 +175,44 @@ class Logging(Section):
 
 class Recipe(Section):
     model: Text
-    """a name on huggingface.co, or a folder, of a transformers causal language model"""
+    """a transformers causal language model: its name on huggingface.co, or a folder"""
     init: Literal["pretrained", "random"] = "pretrained"
-    """`random` draws the weights from the config and the seed alone"""
+    """the starting weights. `random` initialises them from the config and the seed alone"""
     output: Text
     """the run folder"""
     seed: Count = 0
-    """for the order of the rows, dropout and random weights"""
+    """the random seed for shuffling, dropout and random weights"""
     steps: Positive | None = None
-    """the data repeats as needed. Set this or `epochs`"""
+    """the number of optimizer steps. The data repeats as needed. Set this or `epochs`"""
     epochs: Positive | None = None
-    """an epoch's last window may be short"""
+    """the number of passes over the data. An epoch's last step may have fewer rows"""
     precision: Literal["auto", Precision] = "auto"
-    """to compute in. `auto` is bf16 where the hardware has it"""
+    """the dtype to compute in. `auto` is bf16 where the hardware supports it"""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is CUDA where there is a GPU"""
+    """the device to train on. `auto` is CUDA if there is a GPU"""
     threads: Annotated[Positive, Field(le=1024)] | Literal["auto"] = "auto"
-    """CPU threads a rank. Like `precision`, it is settled at the first start and kept"""
+    """CPU threads per rank. As with `precision`, `auto` is resolved at the first start and then kept"""
     exact: bool = True
-    """false lets the backend order the sums: see [What is exact](exactness.md)"""
+    """sum gradients in a fixed order. False lets the backend choose the order: see [What is exact](exactness.md)"""
     recompute: bool = False
-    """compute each layer's activations again in backward, to save memory"""
+    """activation checkpointing: recompute each layer's activations in backward, to save memory"""
     prefetch: bool = True
-    """gather the next layer while this one runs"""
+    """all-gather the next layer's weights while this one runs"""
     keep_gathered: bool | Literal["auto"] = "auto"
-    """gather each layer once a step instead of twice a round. It is faster, and every rank then holds all the weights
-    in `precision`. `auto` is on if they take at most a tenth of a rank's memory"""
+    """all-gather each layer once per step instead of twice per round. It is faster, but every rank then holds all the
+    weights in `precision`. `auto` is on if they take at most a tenth of a rank's memory"""
     freeze: tuple[Text, ...] = ()
-    """patterns of parameter names, such as `["*embed*"]`. Those are not trained, and are kept in `precision`"""
+    """patterns of the parameter names not to train, such as `["*embed*"]`. These parameters are kept in `precision`"""
     data: Data
     batch: Batch = Batch()
     optimizer: OptimizerSettings = OptimizerSettings()
     moe: Moe = Moe()
     indexer_loss: Amount = 0.0
-    """the factor of the loss that trains [DeepSeek-V4's attention indexers](mhc.md#deepseek-v4)"""
+    """the coefficient of the loss that trains [DeepSeek-V4's attention indexers](mhc.md#deepseek-v4)"""
     lora: LoraSettings | None = None
     """with this key, only adapters are trained: see [LoRA and 4-bit weights](adapters.md)"""
     quantize: Text | dict[Text, Text | None] | None = None
-    """`nf4`, or a map from targets to `nf4` or `none`. It needs `lora`"""
+    """how to quantise the frozen weights: `nf4`, or a map from targets to `nf4` or `none`. It needs `lora`"""
     layout: Layout = Layout()
     checkpoint: Checkpoints = Checkpoints()
     logging: Logging = Logging()
@@ -224,5 +224,5 @@ class Recipe(Section):
         return self
 
     def shown(self) -> Any:
-        """As JSON data that may be stored or shown: its URLs have no credentials."""
+        """Return the recipe as JSON data that is safe to store or print, with credentials removed from its URLs."""
         return redact_all(self.model_dump(mode="json"))

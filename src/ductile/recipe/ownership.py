@@ -1,4 +1,4 @@
-"""From a recipe's layout to the grid of ranks and each layer's owners."""
+"""Converting a recipe's `layout` into the grid of ranks and each layer's expert owners."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +18,7 @@ def grid_of(layout: Layout, ranks: int) -> Grid:
 def resolve_owners(
     layout: Layout, ranks: int, experts: Mapping[int, int], loads: Mapping[int, Sequence[int]]
 ) -> Ownership:
-    """`balanced` splits evenly until there are loads to go by."""
+    """Return each layer's expert owners. `balanced` splits the experts evenly until `loads` has token counts."""
     if not experts and (layout.expert != 1 or layout.owners is not None):
         raise InputError("layout.expert must be 1 and layout.owners null: this model has no experts to give to owners")
     shards = grid_of(layout, ranks).shard_ranks
@@ -29,7 +29,7 @@ def resolve_owners(
 
 
 def describe_ownership(ownership: Ownership, grid: Grid) -> list[str]:
-    """The lines to tell the user."""
+    """Return notices that list the expert owners, and warn if some ranks have no expert to run."""
     if ownership.degree == 1:
         return []
     lines = [f"Expert owners: {describe_owners(ownership.layers)}."]

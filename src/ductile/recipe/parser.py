@@ -1,4 +1,4 @@
-"""Reading a recipe and its overrides, with one plain message for whatever is wrong."""
+"""Reading a recipe and its command-line overrides. Every mistake gets a one-line error that names its cause."""
 
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _MAX_DEPTH = 16
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last, and what could take unbounded time."""
+    """A YAML loader that refuses repeated keys (PyYAML would keep the last), deep nesting and huge alias expansions."""
 
     depth = nodes = 0
 
@@ -46,13 +46,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# Numbers stay text until the recipe says what each key is. YAML would read 010 as 8, and 1.10 as 1.1.
+# Numbers stay strings until the schema gives each key its type. YAML would read 010 as 8, and 1.10 as 1.1.
 for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def _size(node: Any, limit: int) -> int:
-    """How many nodes this one expands to, counted no further than just past the limit."""
+    """Return how many nodes `node` has with its aliases expanded. Counting stops just past `limit`."""
     count, waiting = 0, [node]
     while waiting and count <= limit:
         count += 1
@@ -121,7 +121,7 @@ def _parse(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # from a tag's constructor
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # a bad !!tag value
         raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 
@@ -129,7 +129,7 @@ def validate(kind: type[Model], fields: object, origin: str) -> Model:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        # A mistyped key also makes the right one missing. The first is the cause.
+        # A misspelled key gives two errors, "unknown" and "missing". The unknown key is the one to report.
         problem = min(error.errors(), key=lambda problem: problem["type"] not in ("extra_forbidden", "invalid_key"))
         raise InputError(f"{origin}: {_explain(kind, problem, error.errors())}") from None
 
@@ -157,7 +157,7 @@ def _explain(kind: type[BaseModel], problem: Any, problems: Sequence[Any]) -> st
         return f"the key {'data.train' if key == 'data' else key} is required"
     if problem["type"] == "value_error" and isinstance(problem["input"], dict | None):
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-    given = reprlib.repr(redact_all(problem["input"]))  # before it is shortened, which may cut a URL in two
+    given = reprlib.repr(redact_all(problem["input"]))  # Redact first: a shortened URL might not be recognised.
     if problem["type"] == "model_type":
         return f"{key} must hold keys and values, not {given}"
     same = [other for other in problems if [str(part) for part in other["loc"][: len(location)]] == location]
@@ -167,7 +167,7 @@ def _explain(kind: type[BaseModel], problem: Any, problems: Sequence[Any]) -> st
     return f"{key} is {given}: {', or '.join(wanted)}"
 
 
-# What other trainers call a key, where no spelling would lead to ours.
+# Other trainers' names for our keys, where a spelling suggestion would not find ours.
 _SYNONYMS = {
     "learning_rate": "optimizer.lr",
     "batch_size": "batch.step_rows",

@@ -1,4 +1,4 @@
-"""Each parameter's role, from what its module is and from the recipe."""
+"""Choosing each parameter's role: whether AdamW or Muon updates it, and whether it has weight decay."""
 
 import fnmatch
 import re
@@ -16,7 +16,7 @@ from ductile.state.placement import Placement
 
 
 def choose_roles(module: Any, settings: OptimizerSettings, saved: Mapping[str, Role] | None = None) -> dict[str, Role]:
-    """A resumed run keeps its `saved` roles, whatever this release would choose."""
+    """Return each parameter's role. A resumed run keeps its `saved` optimizers, even if the defaults have changed."""
     parameters = dict(module.named_parameters())
     if saved is not None:
         roles = {name: replace(role, decay=True) for name, role in saved.items()}
@@ -38,7 +38,7 @@ def choose_roles(module: Any, settings: OptimizerSettings, saved: Mapping[str, R
 
 
 def matching(module: Any, pattern: str, key: str) -> list[str]:
-    """The parameters that a shell-style pattern matches, by any of their names."""
+    """Return the parameters that a shell-style pattern matches. A tied parameter matches by any of its names."""
     first = {parameter: name for name, parameter in module.named_parameters()}
     names = {name: first[parameter] for name, parameter in module.named_parameters(remove_duplicate=False)}
     if found := fnmatch.filter(names, pattern):
@@ -50,7 +50,7 @@ def matching(module: Any, pattern: str, key: str) -> list[str]:
 
 
 def describe_roles(module: Any, roles: Mapping[str, Role]) -> list[str]:
-    """One line for each kind."""
+    """Return one line for Muon and one for AdamW, listing the parameters that each updates."""
     by_kind = defaultdict(dict)  # type: ignore[var-annotated]
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:

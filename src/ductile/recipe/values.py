@@ -1,17 +1,17 @@
-"""The kinds of value that a recipe's keys take."""
+"""The validated types of recipe values, and the base class of a recipe's sections."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
-def _not_a_flag(value: object) -> object:
+def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-Number = BeforeValidator(_not_a_flag)
+Number = BeforeValidator(_reject_bool)
 Positive = Annotated[int, Number, Field(ge=1, lt=2**62)]
 Count = Annotated[int, Number, Field(ge=0, lt=2**62)]
 Amount = Annotated[float, Number, Field(ge=0)]

@@ -13,9 +13,11 @@ MAX_POINTS = 1000
 
 @dataclass(frozen=True)
 class Axis:
+    """A linear map from data values to SVG coordinates."""
+
     low: float
     high: float
-    start: float  # where `low` is drawn
+    start: float  # the coordinate at which `low` is drawn
     end: float
     whole: bool = False  # ticks only at whole numbers
 
@@ -55,7 +57,7 @@ def chart(title: str, lines: Sequence[Line], steps: tuple[float, float], *, from
 
 
 def thinned(points: Points) -> Points:
-    """The lowest and the highest of each stretch, so that a long run's page is small and no spike is lost."""
+    """Downsample to the lowest and highest point of each stretch, which keeps the page small and every spike."""
     if len(points) <= MAX_POINTS:
         return points
     size = -(-2 * len(points) // MAX_POINTS)

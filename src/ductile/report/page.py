@@ -1,4 +1,4 @@
-"""The page: inline SVG and no script, so it needs nothing but itself. Jinja escapes every value."""
+"""Rendering the report as a self-contained page with inline SVG and no script. Jinja escapes every value."""
 
 import datetime
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from ductile.report import chart as geometry
 from ductile.report.chart import Chart, Line, chart, number
 from ductile.report.run import Run
 
-# A title, whether the axis starts at zero, and each curve's label by its name.
+# For each chart: its title, whether its y axis starts at zero, and the label of each metric that it draws.
 _CHARTS = (
     ("Loss", False, {"loss": "training", "eval_loss": "evaluation"}),
     ("Gradient norm, before clipping", True, {"grad_norm": "norm"}),
@@ -59,6 +59,6 @@ def _charts(run: Run, steps: tuple[float, float]) -> Iterator[Chart]:
 
 
 def _cells(counts: Sequence[int]) -> list[tuple[int, float]]:
-    """Each expert's tokens, and how many times its layer's mean that is."""
+    """Return each expert's token count, and that count's ratio to the layer's mean."""
     total = sum(counts)
     return [(count, count * len(counts) / total) for count in counts]

@@ -1,4 +1,4 @@
-"""What a run folder says about its run."""
+"""Reading a run folder's metrics, restarts and recipe for the report."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ class Mark:
 
     @property
     def step(self) -> float:
-        """A restart inside a window is drawn between two steps."""
+        """The mark's position on the step axis. A restart inside a window is drawn halfway between two steps."""
         return self.start.step + (0.5 if self.start.microbatches else 0)
 
     @property

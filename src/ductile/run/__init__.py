@@ -1,1 +1,1 @@
-"""The run folder: its logs, and what a resume needs to know of the run so far."""
+"""The run folder: its lock and logs, and the rules for resuming a run."""

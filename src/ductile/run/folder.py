@@ -1,4 +1,7 @@
-"""A run folder, and which job may write to it. Only rank 0 does, unless survivors have a step to rescue."""
+"""A run's output folder, and the lock that lets one job at a time write to it.
+
+Only rank 0 uses it, except when the ranks that survive a failure write a rescue checkpoint.
+"""
 
 import fcntl
 import itertools
@@ -34,8 +37,11 @@ RECIPE = "recipe.resolved.yaml"
 
 
 class RunFolder:
-    """A local folder is locked. An object store has no locks, and a host that was cut off may have lost its own; so a
-    job also leaves its name in the folder, and one that finds another's there writes no more."""
+    """One job's access to a run folder.
+
+    A local folder is protected by a file lock. An object store has no locks, and a host that loses its network may
+    lose its lock. So each job also writes its id into the folder, and stops if it later finds another job's id there.
+    """
 
     def __init__(self, output: str, job: str = "") -> None:
         self.path = locate(output)
@@ -53,12 +59,15 @@ class RunFolder:
             self._lock.close()
 
     def claim(self) -> None:
-        """Refuse a folder that cannot be used, and lock it if it is a run's already. Writes nothing."""
+        """Raise if the folder cannot be used, and lock it if it already holds a run. Writes nothing."""
         if not self.try_to_claim():
             raise self.in_use()
 
     def try_to_claim(self, *, patient: bool = False) -> bool:
-        """As `claim`, but False if another job has it. `patient` sits out a short outage of the store."""
+        """Like `claim`, but return False if another job holds the lock.
+
+        With `patient`, first wait for an object store to come back from a short outage.
+        """
         if patient:
             exists(self.path / JOB)
         require_writable(self.path)
@@ -73,11 +82,12 @@ class RunFolder:
         return self._take_lock() if exists(self.path / LOCK) else True
 
     def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> Location | None:
-        """Start writing, after `step` finished steps. Damaged checkpoints are moved out of the way, and kept.
+        """Take the folder over for a job that starts after `step` finished steps.
 
-        So are the records of steps that have no checkpoint here. Returns where those went, if there were any.
+        Damaged checkpoints are renamed, not deleted. If the folder has logs but no checkpoint, the logs move to a
+        subfolder, whose path is returned.
         """
-        # A whole job may have come and gone while this one was loading.
+        # Another job may have started, saved and ended while this one was loading its model.
         if not self._lock and (not self._take_lock() or self.history.newest() != self._newest):
             raise self.in_use()
         replace_file(self.path / JOB, self._job)
@@ -91,7 +101,7 @@ class RunFolder:
         return earlier
 
     def _set_records_aside(self) -> Location | None:
-        """Into a folder that `ductile report` can draw."""
+        """Move the logs into a new `earlier-N` subfolder, which `ductile report` can read, and return its path."""
         if not any(read_lines(self.path / METRICS)):
             return None
         earlier = next(path for n in itertools.count(1) if not exists(path := self.path / f"earlier-{n}"))
@@ -105,7 +115,7 @@ class RunFolder:
     def log(self, metrics: Mapping[str, Any]) -> None:
         self.metrics.log(metrics)
         if self.metrics.upload_due():
-            with suppress(StorageError):  # This copy is only for watching. The one before a checkpoint must succeed.
+            with suppress(StorageError):  # This upload is for monitoring. Only the one before a save must succeed.
                 self.sync()
 
     def sync(self) -> None:
@@ -113,6 +123,7 @@ class RunFolder:
         self.metrics.sync()
 
     def require_current(self) -> None:
+        """Raise if a later job has taken the folder over."""
         if read_file(self.path / JOB) not in (self._job, None):
             raise DuctileError(f"another job has taken the run folder {self.path} over, so this one stops")
 
@@ -120,7 +131,7 @@ class RunFolder:
         return InputError(f"another job is using the run folder {self.path}")
 
     def _take_lock(self) -> bool:
-        """The system drops it when this process dies, so there is never a stale one to remove."""
+        """Return False if another job holds the lock. The OS releases it when a process dies, so it is never stale."""
         if not isinstance(self.path, Path):
             return True
         with writing(path := self.path / LOCK):

@@ -1,4 +1,4 @@
-"""A run's record of its starts, and reading a run folder's records back."""
+"""`events.jsonl`, the log of a run's starts and restarts, and a reader for a run folder's JSON Lines files."""
 
 import datetime
 import json
@@ -16,17 +16,17 @@ EVENTS = "events.jsonl"
 
 @dataclass(frozen=True)
 class Start:
-    """A job began to train."""
+    """The event of a job starting to train."""
 
     time: str
-    step: int  # finished before it
-    microbatches: int  # of the open window, likewise
+    step: int  # the steps that were finished before this start
+    microbatches: int  # the microbatches that the open window already had
     resumed: bool
     layout: dict[str, int | str]
 
 
 def note_start(output: str, step: int, microbatches: int, resumed: bool, layout: dict[str, int | str]) -> None:
-    """Call it on rank 0, with the run folder locked. A job that found no checkpoint starts the record afresh."""
+    """Log a start. Call it on rank 0, with the run folder locked. A job that does not resume clears the log first."""
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
     starts = [*(read_starts(output) if resumed else ()), Start(now, step, microbatches, resumed, layout)]
     lines = (json.dumps({"event": "start", **to_json(start)}) + "\n" for start in starts)
@@ -42,7 +42,7 @@ def read_starts(output: str) -> list[Start]:
 
 
 def read_objects(output: str, name: str) -> Iterator[dict[str, Any]]:
-    """A job may be writing the last line just now, so what is not a whole object is passed over."""
+    """Yield each line's JSON object. Other lines are skipped, because a running job may be writing the last one."""
     for line in read_lines(locate(output) / name):
         with suppress(ValueError, RecursionError):
             if isinstance(fields := json.loads(line), dict):

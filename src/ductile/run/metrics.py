@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line a step, once, whatever happens to the job."""
+"""`metrics.jsonl`, which has exactly one line for each step, however often the job is killed and resumed."""
 
 import itertools
 import json
@@ -19,9 +19,9 @@ _UPLOAD_SECONDS = 30
 
 
 class Metrics:
-    """The file may be larger than the memory, so it is only ever read a line at a time.
+    """A run's metrics file. It may be larger than memory, so it is always read one line at a time.
 
-    An object store cannot append. There the lines go to a temporary file, which is uploaded now and then.
+    An object store cannot append, so there the lines go to a temporary file that is uploaded at intervals.
     """
 
     def __init__(self, folder: Location) -> None:
@@ -35,20 +35,20 @@ class Metrics:
                 self._copy.close()
 
     def line_of(self, step: int) -> dict[str, Any] | None:
-        """That step's line, as it would stand after a resume there."""
-        start = b'{"step": %d' % step  # which saves parsing all the others
+        """Return the metrics of `step`, from the file or from the lines saved with that step's rescue checkpoint."""
+        start = b'{"step": %d' % step  # Matching this prefix avoids parsing every line.
         found = (json.loads(line) for line in self._lines(step) if line.startswith(start) and _step_of(line) == step)
         return next(found, None)
 
     def is_complete(self, step: int, *, evaluated: bool) -> bool:
-        """Of a run that ends there. Its last step may have been rescued, or its last evaluation cut short."""
+        """Whether a run that ends at `step` has no rescued lines to merge and no interrupted evaluation to redo."""
         if exists(self._rescued(step)):
             return False
         line = self.line_of(step) if evaluated else None
         return line is None or "eval_loss" in line
 
     def resume(self, step: int) -> None:
-        """Drop the lines after that step, and take in those that survivors left with its checkpoint."""
+        """Drop the lines after `step`, and merge in the lines that were saved with its rescue checkpoint."""
         self._replace(self._up_to(step))
         remove_file(self._rescued(step))
 
@@ -69,7 +69,7 @@ class Metrics:
         return self._copy is not None and time.monotonic() > self._next_upload
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no step that it covers can be missing from the metrics."""
+        """Make the lines durable. A save calls this first, so that every step in a checkpoint has its line."""
         if not isinstance(self._path, Remote):
             with writing(self._path), self._path.open("ab") as file:
                 os.fsync(file.fileno())
@@ -78,11 +78,14 @@ class Metrics:
             try:
                 with writing(self._path):
                     upload(self._copy, self._path)
-            finally:  # A long file, or a store that is down, gets no more than a hundredth of the time.
+            finally:  # Uploads take at most 1% of the time, even if the file is long or the store is down.
                 self._next_upload = started + max(_UPLOAD_SECONDS, 100 * (time.monotonic() - started))
 
     def rescue(self, lines: Iterable[Mapping[str, Any]], step: int) -> None:
-        """From any rank. The file itself may be in use, or may have lost its last lines with rank 0's host."""
+        """Write the lines that go with a rescue checkpoint. Any rank may call this.
+
+        They go to a separate file, because the main file may be in use, or its last lines lost with rank 0's host.
+        """
         replace_lines(self._rescued(step), map(_encode, lines))
 
     def _rescued(self, step: int) -> Location:
@@ -116,7 +119,7 @@ def _encode(metrics: Mapping[str, Any]) -> bytes:
 
 
 def _step_of(line: bytes) -> int:
-    """0 for a line that was cut off."""
+    """Return the line's step number, or 0 if the line is truncated or malformed."""
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         if line.endswith(b"\n") and type(step := json.loads(line)["step"]) is int:
             return step

@@ -15,12 +15,15 @@ from ductile.recipe.keys import Recipe
 class Choice:
     checkpoint: Checkpoint | None
     attachments: dict[str, bytes]
-    own: bool  # it is in the run's own folder
-    damaged: dict[str, str]  # what is wrong with each that was passed over, by its path
+    own: bool  # True if it is in the run's own folder, False if it comes from `checkpoint.resume_from`
+    damaged: dict[str, str]  # the error of each skipped checkpoint, by its path
 
 
 def choose_checkpoint(recipe: Recipe, damaged: Mapping[str, str]) -> Choice:
-    """Damage to values shows only when they are loaded, and is then passed back in `damaged`."""
+    """Return the newest checkpoint whose manifest and attachments can be read and that is not in `damaged`.
+
+    Damage to tensors is found only when they are loaded. The caller then adds it to `damaged` and calls again.
+    """
     damaged = dict(damaged)
     for path, own in _candidates(recipe):
         if str(path) not in damaged:
@@ -31,7 +34,7 @@ def choose_checkpoint(recipe: Recipe, damaged: Mapping[str, str]) -> Choice:
                 return Choice(checkpoint, checkpoint.attachments(), own, damaged)
             except DamagedError as error:
                 damaged[str(path)] = str(error)
-    if damaged:  # To start from nothing might throw a month away, where a copy can still be put back.
+    if damaged:  # Starting from scratch would discard progress that the user may be able to restore from a backup.
         raise DamagedError(f"no checkpoint is whole: {'; '.join(damaged.values())}")
     return Choice(None, {}, False, {})
 

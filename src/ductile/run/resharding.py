@@ -10,7 +10,8 @@ from ductile.state.placement import expert_counts
 
 
 def layout_for_reshard(layout: Layout, ranks: int, source: str) -> tuple[Ownership | None, int]:
-    """The owners and the replica count. What the command does not give stays as it was saved, as does None."""
+    """Return the expert owners and the replica count to write for. Layout keys that were not given keep their saved
+    values, and the owners are None if they do not change."""
     given = layout.model_fields_set
     if ranks < 1:
         raise InputError(f"the rank count must be 1 or more, not {ranks}")

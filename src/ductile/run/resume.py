@@ -1,4 +1,4 @@
-"""What a checkpoint remembers of its run, and which changes a resume allows."""
+"""What a checkpoint records about its run, and which changes to the recipe a resume allows."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from ductile.redaction import redact_all
 from ductile.run.stall import Stall
 from ductile.state.schema import from_json, to_json
 
-# The length and the data are compared by what they come to, not by how they are written.
+# Keys that may change at any resume. The run's length and data are compared by step count and fingerprint instead.
 _FREE = (
     "output",
     "layout",
@@ -36,6 +36,7 @@ _FREE = (
     "data.allow_dropped",
     "optimizer.non_finite",
 )
+# Keys that determine what the saved state holds, so not even --accept-changes allows them to change.
 _FIXED: tuple[str, ...] = (
     "model",
     "init",
@@ -48,34 +49,37 @@ _FIXED: tuple[str, ...] = (
     "optimizer.roles",
     "optimizer.muon.form",
 )
+# Keys whose change alters the result only by floating-point rounding.
 _ROUNDING = ("batch.micro_rows", "threads", "exact")
 
 
 @dataclass(frozen=True)
 class Position:
-    """With the window's own totals, all that says where a run is."""
+    """How far a run has come. Together with the open window's totals, it is all that the loop needs to resume."""
 
     step: int = 0  # finished steps
     row: int = 0  # rows used, over all epochs
     loss_scale: LossScale = field(default_factory=LossScale)
     spoiled: bool = False  # the open window met a non-finite gradient and will be skipped; its sums were dropped
-    complete: bool = False  # the open window takes no more microbatches, and has yet to be stepped
-    loads: dict[int, list[int]] = field(default_factory=dict)  # each expert's recent tokens, by layer
-    stall: Stall | None = None  # if the last step made no update
+    complete: bool = False  # the open window has all its microbatches, and waits for its optimizer step
+    loads: dict[int, list[int]] = field(default_factory=dict)  # a decaying token count per expert, by layer
+    stall: Stall | None = None  # set if the last step made no update
 
 
 @dataclass(frozen=True)
 class About:
-    recipe: Recipe  # with nothing left `auto` that the bits depend on
+    """The facts about a run that its checkpoints record, and that a resume compares with its own."""
+
+    recipe: Recipe  # with every `auto` that affects the bits resolved
     steps: int
     data: str  # the fingerprint of the training rows
     environment: dict[str, str]
     seconds: float = 0.0  # spent on the open window
-    answer_ends: list[str] | None = None  # the tokens that end the learned answers of chats, for an export to stop at
-    auto_length: bool = False  # the recipe's data.max_length was settled from `auto`
-    data_after: int = 0  # the steps that were trained on earlier data
+    answer_ends: list[str] | None = None  # the tokens that end trained chat answers; an export's stop tokens
+    auto_length: bool = False  # the recipe's data.max_length was resolved from `auto`
+    data_after: int = 0  # how many steps were trained before the data last changed
     weights: str | None = None  # a digest of samples of the weights that the run started from
-    kept: tuple[str, ...] = ()  # checkpoints that an earlier, larger `keep` had kept
+    kept: tuple[str, ...] = ()  # checkpoints retained under an earlier, larger `keep`, which are not pruned
     finals: tuple[str, ...] = ()  # checkpoints that ended the run before it was extended
 
 
@@ -91,9 +95,10 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
 
 
 def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, edit: str | None) -> list[str]:
-    """Refuse what would change the result, unless it is accepted. Returns the lines to tell the user.
+    """Raise if the recipe or data changed in a way that alters the result, unless `accept`. Return notices to print.
 
-    `same_model` and `edit` are what was found in the model's folder.
+    `same_model` says whether the recipe still names the run's model, perhaps at another path. `edit` describes a change
+    to the model's config or tokenizer files.
     """
     before, after = flat_keys(saved.recipe), flat_keys(now.recipe)
     if same_model:
@@ -107,7 +112,7 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
         if before[key] != after[key] and key not in _FREE and key.partition(".")[0] not in _FREE
     }
     fixed_keys = _FIXED
-    if saved.recipe.lora and now.recipe.lora:  # Its base is known by a hash, so it may move but not be cast.
+    if saved.recipe.lora and now.recipe.lora:  # A hash identifies the base model, so it may move but not change dtype.
         changes.pop("model", None)
         fixed_keys += ("precision",)
     if fixed := [changes[key] for key in fixed_keys if key in changes]:
@@ -128,7 +133,7 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
 
 
 def review_rounding(saved: About, now: About) -> list[str]:
-    """The line to tell the user, if anything has changed that keeps a run only to rounding."""
+    """Return a notice if a change means that the run matches an uninterrupted one only up to rounding."""
     keys = (*_ROUNDING, "layout.tensor", "layout.replicas")
     before = flat_keys(saved.recipe) | {"kernels": "torch"} | saved.environment
     after = {key: flat_keys(now.recipe)[key] for key in keys} | now.environment
@@ -138,6 +143,7 @@ def review_rounding(saved: About, now: About) -> list[str]:
 
 
 def flat_keys(recipe: Recipe) -> dict[str, Any]:
+    """Return the recipe's values by dotted key, with credentials redacted."""
     return dict(_flatten(recipe.shown()))
 
 
@@ -146,7 +152,7 @@ def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, dict) and key not in ("roles", "owners", "lora", "quantize", "template_variables"):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
-            # Later patterns win, so their order counts.
+            # Later patterns win, so these maps are compared as ordered lists.
             yield (
                 prefix + key,
                 list(value.items()) if key in ("roles", "quantize") and isinstance(value, dict) else value,

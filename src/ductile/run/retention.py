@@ -8,8 +8,10 @@ from ductile.run.resume import About, Position
 
 
 def spare_earlier(checkpoint: Location, position: Position, saved: About, now: About) -> tuple[About, list[str]]:
-    """At a resume from the run's own `checkpoint`. Later checkpoints record the choice. Also returns lines for the
-    user."""
+    """Return `now` with the checkpoints to protect from pruning, and notices to print.
+
+    Call it when a run resumes from its own `checkpoint`. Later checkpoints store the result, so the protection lasts.
+    """
     settings, before, notices = now.recipe.checkpoint, saved.recipe.checkpoint.keep, []
     finals, kept = saved.finals, () if settings.prune_earlier else saved.kept
     if saved.steps <= position.step < now.steps:

@@ -1,4 +1,4 @@
-"""Where a resumed run goes on, and for how long, if its data, its windows or its length have changed."""
+"""Where a resumed run continues, and for how many steps, if its data, its batch size or its length has changed."""
 
 from dataclasses import replace
 
@@ -10,7 +10,10 @@ from ductile.run.resume import About, Position
 def continue_run(
     position: Position, saved: About, now: About, order: Order, *, inside_window: bool
 ) -> tuple[Position, About, list[str]]:
-    """Other data starts at its first row, and `epochs` counts passes over it. Also returns lines for the user."""
+    """Return the position to resume at, `now` with its step count updated, and notices to print.
+
+    New data starts at its first row, and `epochs` then counts passes over the new data only.
+    """
     before, recipe, notices = saved.recipe, now.recipe, []
     new_data, new_windows = now.data != saved.data, recipe.batch.step_rows != before.batch.step_rows
     if inside_window and (new_data or new_windows) and not position.complete:
@@ -31,7 +34,7 @@ def continue_run(
 
 
 def require_steps_left(position: Position, saved: About, now: About, *, own: bool) -> None:
-    """New data, or a new run folder, that would be given no step at all."""
+    """Raise if new data, or a new run folder, would get no training step."""
     new_data = now.data != saved.data
     if (new_data or not own) and now.steps <= (done := now.data_after if new_data else position.step):
         advice = "Raise `epochs`" if now.recipe.epochs else f"Set `steps` above {done}, or set `epochs`"
@@ -42,7 +45,7 @@ def require_steps_left(position: Position, saved: About, now: About, *, own: boo
 
 
 def describe_extension(position: Position, saved: About, now: About) -> list[str]:
-    """A schedule is a function of the run's length, so the rate may jump."""
+    """Return a notice if the run's length changed. The schedule depends on it, so the learning rate may jump."""
     if now.steps == saved.steps or not (step := position.step) < now.steps:
         return []
 

@@ -1,4 +1,4 @@
-"""Noticing a run whose steps no longer update its weights."""
+"""Detecting a run whose steps have stopped updating its weights."""
 
 from dataclasses import dataclass
 
@@ -10,16 +10,16 @@ MOST_SKIPPED = 20
 
 @dataclass(frozen=True)
 class Stall:
-    """The steps since the last update."""
+    """A count of the consecutive steps that made no optimizer update."""
 
     steps: int = 0
-    skipped: int = 0  # those whose gradient was not finite. The others had no targets
+    skipped: int = 0  # how many of them had a non-finite gradient; the others had no targets
 
     def after(self, *, skipped: bool) -> "Stall":
         return Stall(self.steps + 1, self.skipped + skipped)
 
-    def require_hope(self, step: int, loss_scale: float | None) -> None:
-        """After a skipped step. `loss_scale` is the one that it had, in fp16."""
+    def raise_if_stuck(self, step: int, loss_scale: float | None) -> None:
+        """Call it after a skipped step. `loss_scale` is that step's fp16 loss scale, or None in other precisions."""
         if loss_scale is None and self.skipped >= MOST_SKIPPED:
             raise NonFiniteError(
                 f"step {step}: the last {self.skipped} gradients were not finite, so the run no longer learns. "
@@ -32,7 +32,7 @@ class Stall:
             )
 
     def nothing_learned(self) -> DuctileError:
-        """For a run that has come to its end."""
+        """Return the error for a run that reached its last step without any update."""
         if not self.skipped:
             return DuctileError(f"no step has updated the model: the rows of all {self.steps} had no targets")
         return NonFiniteError(

@@ -211,7 +211,7 @@ class Trainer:
             self.reporter.step(metrics, self.job.about.steps)
         self._last_step = self.position
         if stall and skipped:
-            stall.require_hope(step, scale if self._scaled else None)
+            stall.raise_if_stuck(step, scale if self._scaled else None)
         if stall and step == self.job.about.steps and not self._has_learned():
             raise stall.nothing_learned()
 
