@@ -47,13 +47,13 @@ def require_same(subject: str, what: str, first: object, second: object) -> None
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a mistyped word: a suggestion, or nothing."""
+    """Return " Did you mean ...?" for a mistyped word, or "" if nothing is close."""
     matches = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
-    """The first few names, for a message."""
+    """Join the first few names for a message, and count the rest."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest

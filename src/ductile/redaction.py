@@ -1,7 +1,7 @@
-"""Taking the credentials out of URLs, in whatever is stored or shown.
+"""Removes credentials from URLs in any text that is stored or shown.
 
-Nothing tells a token from a user's name, or a signature from another parameter. So all of a URL's user information
-goes, and all of its query.
+A token cannot be told from a user name, nor a signature from another parameter. So a URL's whole user information and
+whole query are hidden.
 """
 
 import re
@@ -10,14 +10,14 @@ from typing import Any
 
 HIDDEN = "***"
 
-# One slash is what a URL keeps as a `Path`. A password may hold slashes and spaces, and a port is not one.
+# A URL that went through `Path` has only one slash. A password may hold slashes and spaces; a port is not a password.
 _USER = re.compile(
     r"(?<=[A-Za-z0-9]{2}:/)(/?)"
     r"(?:[^\s/:?\[]{0,256}:(?![0-9]{2,5}(?:[/?#\s]|$)|[\s:])(?:(?!://)[^\n@]){0,2048}@(?:[^\s?]*@)?|[^\s/?]{1,2048}@)"
 )
 # Except over HTTP, a `?` with no `name=` after it is a wildcard.
 _QUERY = re.compile(r"((?i:https?:/)[^\s?#]{1,4096}[?#]|://[^\s?]{1,4096}\?(?=[\w.%-]+=))(\S+(?: \S*&\S+)*)")
-_CLOSING = ".,:;'\")]>"  # of the sentence that a URL is in
+_CLOSING = ".,:;'\")]>"  # punctuation of the surrounding sentence, which is kept
 
 
 def redact(text: str) -> str:
@@ -26,7 +26,7 @@ def redact(text: str) -> str:
 
 
 def redact_all(data: Any) -> Any:
-    """In every string of some JSON data."""
+    """Redact every string in JSON data."""
     return map_strings(data, redact)
 
 

@@ -13,7 +13,7 @@ from ductile.checkpoint.history import find_checkpoint
 from ductile.checkpoint.manifest import ATTACHMENTS, MANIFEST, read_manifest, seal_of, shard_name, window_key
 from ductile.errors import DamagedError, InputError, nearest
 from ductile.files.location import PathLike, is_remote
-from ductile.files.ranges import WINDOW_BYTES, read_up_to
+from ductile.files.ranges import READ_AHEAD_BYTES, read_up_to
 from ductile.files.reader import TensorFile
 from ductile.files.store import PARALLEL_REQUESTS
 from ductile.layout.copy import copy_overlap
@@ -165,11 +165,11 @@ class Checkpoint:
 
     def _file(self, rank: int) -> TensorFile:
         if rank not in self._files:
-            self._files[rank] = self._open(rank, WINDOW_BYTES // self.manifest.ranks)
+            self._files[rank] = self._open(rank, READ_AHEAD_BYTES // self.manifest.ranks)
         return self._files[rank]
 
-    def _open(self, rank: int, window_bytes: int = WINDOW_BYTES) -> TensorFile:
-        file = TensorFile(self.folder / shard_name(rank), window_bytes=window_bytes)
+    def _open(self, rank: int, read_ahead_bytes: int = READ_AHEAD_BYTES) -> TensorFile:
+        file = TensorFile(self.folder / shard_name(rank), read_ahead_bytes=read_ahead_bytes)
         if file.digest != self.manifest.shards[rank].digest:
             for other, seal in enumerate(self.manifest.shards):
                 if seal.digest == file.digest:

@@ -64,7 +64,7 @@ def names_a_shape(names: Sequence[str], source: Source) -> bool:
 
 
 def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[str, Any]]:
-    """Return the shapes that a row matches, the chosen one first, and its values by field. An empty row has no shape."""
+    """Return the shapes that a row matches, the chosen one first, and its values by field. An empty row has none."""
     # Concatenated files have each other's columns, left empty. So a column with a value is preferred.
     filled = columns_read(tuple(key for key, value in row.items() if is_filled(value)), source)
     columns = columns_read(tuple(row), source) | filled

@@ -1,1 +1,1 @@
-"""Checked tensor files, and durable folders to keep them in."""
+"""Checksummed safetensors files, and atomic, durable writes to disks and object stores."""

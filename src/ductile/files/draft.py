@@ -1,7 +1,7 @@
-"""A folder, local or remote, that counts only once it is whole.
+"""Writing a local or remote folder atomically.
 
-A local one is built under a hidden name and renamed. A store cannot rename, so there it is built in place, and made
-whole by the upload of one last file. Until then a marker says which of its files are Ductile's to delete.
+A local folder is built under a hidden name and then renamed. An object store cannot rename, so there the folder is
+built in place, and one last file marks it as complete. Until then a marker file lists what Ductile may delete.
 """
 
 import fnmatch
@@ -24,7 +24,7 @@ MARKER = ".ductile-unfinished"
 class Contents:
     """What Ductile writes into a folder."""
 
-    last: str  # the file that makes it whole
+    last: str  # the file that marks the folder as complete
     others: Sequence[str]  # shell patterns of relative paths
 
     def ours(self, names: Iterable[str]) -> set[str]:
@@ -41,7 +41,7 @@ def unmark(folder: Location) -> None:
 
 
 def unfinished(folder: Location) -> Contents | None:
-    """What the marker lists, if the folder has one and lacks its last file."""
+    """Return what the marker lists, if the folder has a marker and lacks its last file."""
     with suppress(json.JSONDecodeError, UnicodeError, RecursionError):
         match json.loads(durable.read_file(folder / MARKER) or b"null"):
             case {"last": str(last), "others": list(others)} if all(isinstance(other, str) for other in others):
@@ -50,7 +50,7 @@ def unfinished(folder: Location) -> Contents | None:
 
 
 def remove_own(folder: Location, contents: Contents) -> None:
-    """Delete a folder, but for what others put in it. A kill leaves it whole, or marked as unfinished."""
+    """Delete Ductile's files in a folder, and keep any others. A kill leaves it complete, or marked as unfinished."""
     names = durable.files_below(folder)
     ours = contents.ours(names)
     if isinstance(folder, Path) and len(ours) == len(names):
@@ -62,7 +62,7 @@ def remove_own(folder: Location, contents: Contents) -> None:
     for name in sorted(ours - {MARKER, contents.last}):
         durable.remove_file(folder / name)
     if isinstance(folder, Remote):
-        with suppress(DuctileError):  # these take a permission of their own, and no reader sees them
+        with suppress(DuctileError):  # aborting needs its own permission, and readers never see open uploads
             for name, upload in open_uploads(folder):
                 if contents.ours([name]):
                     abort_upload(folder / name, upload)
@@ -71,9 +71,10 @@ def remove_own(folder: Location, contents: Contents) -> None:
 
 
 class Draft:
-    """One process begins it, and commits or abandons it. Any may write into `folder`, the last file last.
+    """A folder that is being written.
 
-    As a context manager it does all three.
+    One process calls `begin`, and then `commit` or `abandon`; the context manager does this. In between, any process
+    may write into `folder`. `Contents.last` must be written last.
     """
 
     def __init__(self, destination: Location, contents: Contents) -> None:
@@ -97,19 +98,19 @@ class Draft:
             mark(destination, self._contents)
 
     def is_visible(self) -> bool:
-        """Whether this process sees what the one that began it made."""
+        """Whether this process can see the draft that another process began."""
         return durable.exists(self.folder if isinstance(self.folder, Path) else self.folder / MARKER)
 
     def commit(self) -> None:
         if isinstance(self._destination, Path):
             durable.commit_folder(self._destination)
         else:
-            with suppress(DuctileError):  # it is whole already, and a marker that stays does no harm
+            with suppress(DuctileError):  # the folder is already complete, so a leftover marker is harmless
                 unmark(self._destination)
         self._committed = True
 
     def abandon(self) -> None:
-        """Does nothing after a commit."""
+        """Delete what was written. Does nothing after a commit."""
         if isinstance(self._destination, Path):
             durable.abandon_folder(self._destination)
         elif not self._committed:

@@ -1,4 +1,4 @@
-"""The names that dtypes have in files, which are those of safetensors."""
+"""The names of dtypes in files, as safetensors spells them."""
 
 import torch
 

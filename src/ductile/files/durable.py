@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and survive a power cut once they have."""
+"""Atomic and durable file operations: a result appears whole or not at all, and then survives a power cut."""
 
 import glob
 import os
@@ -24,7 +24,7 @@ _ABANDONED_SECONDS = 3600
 
 @contextmanager
 def writing(path: Location) -> Iterator[None]:
-    """Turn the system's refusal to write into an error that says where and why."""
+    """Turn an OSError into a StorageError that names the path and the cause."""
     try:
         yield
     except OSError as error:
@@ -33,7 +33,7 @@ def writing(path: Location) -> Iterator[None]:
 
 @contextmanager
 def _if_present(path: Path) -> Iterator[None]:
-    """Ends the block if the path is absent. pathlib would take some other failures for absence too."""
+    """Leave the block silently if the path is absent. Unlike pathlib, report every other failure."""
     try:
         yield
     except ABSENT:
@@ -43,7 +43,7 @@ def _if_present(path: Path) -> Iterator[None]:
 
 
 def exists(location: Location) -> bool:
-    """A file or a folder. A remote folder exists while it holds a file."""
+    """Whether a file or a folder exists. A remote folder exists while it holds a file."""
     if isinstance(location, Remote):
         return store.details(location) is not None
     with _if_present(location):
@@ -53,7 +53,7 @@ def exists(location: Location) -> bool:
 
 
 def read_file(location: Location) -> bytes | None:
-    """None if there is no such file."""
+    """Return a file's content, or None if there is no such file."""
     if isinstance(location, Remote):
         return store.read_whole(location)
     with _if_present(location):
@@ -62,7 +62,7 @@ def read_file(location: Location) -> bytes | None:
 
 
 def names_in(folder: Location) -> list[str]:
-    """Of its files and folders. Empty if it is absent."""
+    """Return the sorted names of a folder's files and subfolders. An absent folder has none."""
     if isinstance(folder, Remote):
         return store.names(folder, deep=False)
     with _if_present(folder):
@@ -71,7 +71,7 @@ def names_in(folder: Location) -> list[str]:
 
 
 def files_below(folder: Location) -> list[str]:
-    """Relative paths. A link counts as a file, and is not followed."""
+    """Return the relative paths of all files below a folder. A link counts as a file, and is not followed."""
     if isinstance(folder, Remote):
         return store.names(folder, deep=True)
     found = []
@@ -82,7 +82,7 @@ def files_below(folder: Location) -> list[str]:
 
 
 def require_writable(folder: Location) -> None:
-    """Refuse a folder that is known to be of no use before anything is written to it. It need not exist."""
+    """Raise InputError early if a folder clearly cannot be written. It need not exist yet."""
     if isinstance(folder, Remote):
         store.require_reachable(folder)
         return
@@ -94,7 +94,7 @@ def require_writable(folder: Location) -> None:
 
 
 def write_synced(path: Location, data: bytes) -> None:
-    """A new file. A local one can be seen half written."""
+    """Write and sync a new file. This is not atomic on a local disk."""
     if isinstance(path, Path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with closing(open_sink(path, len(data))) as sink:
@@ -104,7 +104,7 @@ def write_synced(path: Location, data: bytes) -> None:
 
 @contextmanager
 def new_file(path: Location) -> Iterator[Location]:
-    """Yields a place to write and sync, which then replaces `path`. Of several writers at once, one wins whole."""
+    """Yield a temporary path to write and sync, which then replaces `path` atomically. Concurrent writers are safe."""
     with writing(path):
         if isinstance(path, Remote):
             yield path  # an upload is atomic
@@ -121,7 +121,7 @@ def new_file(path: Location) -> Iterator[Location]:
 
 
 def _remove_abandoned(partial: Path) -> None:
-    """What killed writers of the same file left. Only its age tells it from the work of a live one."""
+    """Delete temporary files that killed writers left. Only their age tells them from those of live writers."""
     stem = partial.name.removesuffix(PARTIAL).rpartition(".")[0]
     for other in partial.parent.glob(f"{glob.escape(stem)}.*{PARTIAL}"):
         with suppress(OSError):
@@ -135,7 +135,7 @@ def replace_file(path: Location, data: bytes) -> None:
 
 
 def remove_file(location: Location) -> None:
-    """It need not exist."""
+    """Delete a file if it exists."""
     if isinstance(location, Remote):
         store.remove(location)
         return
@@ -145,7 +145,7 @@ def remove_file(location: Location) -> None:
 
 
 def remove_emptied(folder: Location, files: Iterable[str]) -> None:
-    """Remove the folders that held these relative paths, and `folder` itself, where nothing is left in them."""
+    """Remove the parent folders of these relative paths, and `folder` itself, if they are empty."""
     inner = {parent.as_posix() for file in files for parent in PurePosixPath(file).parents[:-1]}
     for emptied in (*(folder / name for name in sorted(inner, reverse=True)), folder):
         if isinstance(emptied, Remote):
@@ -156,7 +156,7 @@ def remove_emptied(folder: Location, files: Iterable[str]) -> None:
 
 
 def move_folder(folder: Location, name: str, first: str) -> None:
-    """To an unused name beside it. A store moves one file at a time, starting with `first`."""
+    """Rename a folder to the unused sibling `name`. A store moves one file at a time, starting with `first`."""
     if isinstance(folder, Remote):
         for file in (files := sorted(files_below(folder), key=lambda file: file != first)):
             store.move(folder / file, folder.parent / name / file)
@@ -168,7 +168,7 @@ def move_folder(folder: Location, name: str, first: str) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """Where the folder `path` is built, and where it is taken apart."""
+    """Return the hidden name under which the folder `path` is built or deleted."""
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
@@ -208,7 +208,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that a kill cannot leave half a folder under the old name."""
+    """Delete a folder. It is renamed first, so that a kill cannot leave half of it under the old name."""
     with writing(path):
         abandon_folder(path)
         path.rename(partial_path(path))

@@ -17,7 +17,7 @@ from ductile.files.dtypes import DTYPE_NAMES, DTYPES
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the format
 MAX_DIMS = 64
-MAX_VALUES = 1 << 21  # in a header or a manifest. Parsed, each takes up to 30 times its bytes
+MAX_VALUES = 1 << 21  # in a header or a manifest; a parsed value takes up to 30 times its bytes
 CHUNK_BYTES = 1 << 16
 CHECKSUM_BYTES = 8
 DIGEST_BYTES = 16
@@ -81,10 +81,10 @@ def plan_header(specs: Iterable[Spec], metadata: Mapping[str, str] | None = None
     return parse_header(len(text).to_bytes(8, "little") + text)
 
 
-# The shard files of a checkpoint repeat one header, so a thousand of them cost one parse and one index.
+# The shard files of a checkpoint have identical headers, so the cache parses and stores just one.
 @functools.lru_cache(maxsize=8)
 def parse_header(raw: bytes) -> Header:
-    """Raises ValueError with the reason if `raw` is no valid header."""
+    """Parse a header with its length prefix. Raises ValueError with the reason if it is invalid."""
     require_few_values(raw)
     try:
         table = json.loads(raw[8:].decode())

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def read_lines(location: Location) -> Iterator[bytes]:
-    """Nothing, if there is no such file. A remote one is downloaded first, so that it comes as one version."""
+    """Yield a file's lines, or nothing if it is absent. A remote file is downloaded first, to get a single version."""
     if isinstance(location, Remote):
         with tempfile.TemporaryDirectory(prefix="ductile-") as folder:
             copy = Path(folder, "lines")
@@ -34,7 +34,7 @@ def read_lines(location: Location) -> Iterator[bytes]:
 
 
 def replace_lines(location: Location, lines: Iterable[bytes]) -> None:
-    """The lines may come from the file that they replace."""
+    """Replace a file atomically. `lines` may be streamed from the file that is being replaced."""
     with new_file(location) as partial:
         if isinstance(partial, Remote):
             with tempfile.TemporaryFile(prefix="ductile-") as file:
@@ -48,7 +48,7 @@ def replace_lines(location: Location, lines: Iterable[bytes]) -> None:
 
 
 def upload(file: IO[bytes], location: Remote) -> None:
-    """All of an open file."""
+    """Upload the whole of an open file."""
     with closing(open_sink(location, file.seek(0, os.SEEK_END))) as sink:
         file.seek(0)
         while block := file.read(_BLOCK_BYTES):

@@ -38,7 +38,7 @@ PathLike = str | os.PathLike[str] | Remote
 
 
 def locate(path: PathLike) -> Location:
-    """Touches neither the disk nor the network."""
+    """Parse a path or a URL, without touching the disk or the network."""
     if isinstance(path, Remote):
         return path
     if not (match := _URL.fullmatch(os.fspath(path))):
@@ -46,7 +46,7 @@ def locate(path: PathLike) -> Location:
     scheme, rest = match[1].lower(), match[2]
     if scheme in ("file", "local"):
         return Path(os.path.expanduser(rest))
-    # A run's URL is shown, and is kept in its checkpoints, so one with a secret is never let in.
+    # A run's URL is printed and stored in its checkpoints, so it must not hold a secret.
     if _SECRET.match(rest):
         raise InputError(
             f"the {scheme}:// URL holds a password or a query. Give credentials in the environment, as the store's "

@@ -20,29 +20,29 @@ from ductile.files.header import (
     parse_header,
 )
 from ductile.files.location import PathLike, locate
-from ductile.files.ranges import WINDOW_BYTES, open_ranges
+from ductile.files.ranges import READ_AHEAD_BYTES, open_ranges
 from ductile.files.writer import bytes_of
 
 _STAGING_BYTES = 1 << 22
 
 
 class TensorFile:
-    """An index of one file. It holds no descriptor, so a reader can have thousands."""
+    """A reader for one safetensors file. It keeps no file descriptor open, so thousands can exist at once."""
 
-    def __init__(self, path: PathLike, *, checked: bool = True, window_bytes: int = WINDOW_BYTES) -> None:
+    def __init__(self, path: PathLike, *, checked: bool = True, read_ahead_bytes: int = READ_AHEAD_BYTES) -> None:
         self.path = locate(path)
-        self._ranges = open_ranges(self.path, window_bytes)
+        self._ranges = open_ranges(self.path, read_ahead_bytes)
         self.header = self._read_header()
         self.digest = ""
         self._checksums: bytes | None = None
-        self._edge: tuple[int, bytearray] | None = None  # the chunk that was last read in part
+        self._edge: tuple[int, bytearray] | None = None  # the last partly read chunk: its index and its bytes
         if checked:
             self._read_checksums()
 
     def expecting(self, reads: Iterable[tuple[str, int, int]]) -> AbstractContextManager[None]:
-        """For a block that makes these reads, each a name, an offset and a count of elements, in the file's order.
+        """Announce the reads that a block will make in file order, each as (tensor name, element offset, count).
 
-        A remote file then joins them into large requests, and fetches nothing else.
+        A remote file merges them into large requests, and fetches nothing else.
         """
         return self._ranges.expecting(self._chunks_around(*read) for read in reads)
 
@@ -97,7 +97,7 @@ class TensorFile:
             to_the_end = start + len(out) == entry.spec.nbytes
             length = 0 if inside else len(out) if to_the_end else len(out) // CHUNK_BYTES * CHUNK_BYTES
             if length:
-                length = min(length, _STAGING_BYTES)  # so that it is hashed while it is in the cache
+                length = min(length, _STAGING_BYTES)  # so that it is hashed while still in the CPU cache
                 self._read_chunks(entry, chunk, out[:length])
             else:
                 if self._edge is None or self._edge[0] != entry.first_chunk + chunk:

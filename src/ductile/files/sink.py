@@ -1,7 +1,4 @@
-"""Writing one new file from its start to its end. It is durable once `finish` returns.
-
-A remote file does not exist before that.
-"""
+"""Writing one new file sequentially. It is durable once `finish` returns, and a remote file appears only then."""
 
 import os
 import secrets
@@ -21,7 +18,7 @@ PART_BYTES = 1 << 23
 
 _FLUSH_BYTES = 1 << 24
 _MAX_PARTS = 10_000  # S3's limit
-_IN_FLIGHT = threading.BoundedSemaphore(store.PARALLEL_REQUESTS)  # over all files, which bounds the memory
+_IN_FLIGHT = threading.BoundedSemaphore(store.PARALLEL_REQUESTS)  # shared by all files, to bound the memory
 
 
 class Sink(Protocol):
@@ -30,7 +27,7 @@ class Sink(Protocol):
     def finish(self) -> None: ...
 
     def close(self) -> None:
-        """Always called. Before `finish`, it gives the file up."""
+        """Release resources. It is always called, and abandons the file if `finish` was not."""
 
 
 def open_sink(location: Location, size: int) -> Sink:
@@ -40,12 +37,12 @@ def open_sink(location: Location, size: int) -> Sink:
 
 
 def part_bytes(size: int) -> int:
-    """The most that the sink of a remote file of this size keeps in memory."""
+    """Return the size of an upload part, which is the most that the sink of such a remote file buffers."""
     return min(size, max(PART_BYTES, -(-size // _MAX_PARTS)))
 
 
 def temporary_name(name: str) -> str:
-    """No other process has the same, on any host."""
+    """Return a hidden temporary name that is unique across processes and hosts."""
     return f".{name[:48]}.{secrets.token_hex(8)}{PARTIAL}"
 
 
@@ -57,8 +54,8 @@ class _LocalSink:
     def write(self, data: bytes | memoryview) -> None:
         before, self._written = self._written, self._written + self._file.write(data)
         if before // _FLUSH_BYTES != self._written // _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # Linux starts writing what is dirty and frees what is written. So the disk works while we do, the sync has
-            # little left, and the file does not push the training data out of the page cache.
+            # Linux starts writing back dirty pages and frees clean ones. So the disk writes overlap with our work, the
+            # final fsync is short, and the file does not evict the training data from the page cache.
             with suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -68,12 +65,12 @@ class _LocalSink:
         self._file.close()
 
     def close(self) -> None:
-        with suppress(OSError):  # a full disk refuses the buffer a second time
+        with suppress(OSError):  # on a full disk, flushing the buffer fails again
             self._file.close()
 
 
 class _SpooledSink:
-    """fsspec's open files cannot repeat a failed write, so the file waits on the local disk and is sent whole."""
+    """Spools to a local file and uploads it whole, because fsspec's open files cannot retry a failed write."""
 
     def __init__(self, location: Remote) -> None:
         self._location = location
@@ -101,7 +98,7 @@ class _SpooledSink:
 
 
 class _S3Sink:
-    """One request if the file is small, and otherwise parts that are sent side by side and repeated alone."""
+    """Uploads a small file in one request, and a large one in parallel parts that are retried individually."""
 
     def __init__(self, location: Remote, size: int) -> None:
         self._location, self._size, self._part_bytes = location, size, part_bytes(size)
@@ -126,7 +123,7 @@ class _S3Sink:
         self._start_part()
         parts = {"Parts": [part.result() for part in self._parts]}
         complete = _call("complete_multipart_upload", UploadId=self._upload, MultipartUpload=parts)
-        # If the answer to an earlier attempt was lost, the upload is gone because it has become the file.
+        # If the response to an earlier attempt was lost, the upload is gone because it has already become the file.
         if store.request("write", self._location, complete) is None and (
             (store.details(self._location) or {}).get("size") != self._size
         ):
@@ -144,7 +141,7 @@ class _S3Sink:
             self._upload = store.change(self._location, _call("create_multipart_upload"))["UploadId"]
         for part in self._parts[-2 * store.PARALLEL_REQUESTS :]:
             if part.done():
-                part.result()  # there is no use in going on after a failure
+                part.result()  # raises if the part failed, to stop early
         data, self._buffer = self._buffer, bytearray()
         _IN_FLIGHT.acquire()
         self._parts.append(self._threads.submit(self._send, len(self._parts) + 1, data))
@@ -158,7 +155,7 @@ class _S3Sink:
 
 
 def open_uploads(folder: Remote) -> list[tuple[str, str]]:
-    """The relative names and the ids of uploads that were never ended. S3 charges for them, and lists no file."""
+    """Return the relative names and ids of incomplete multipart uploads. S3 bills them, but lists no file."""
     if not store.is_s3(folder):
         return []
     bucket, _, key = folder.path.partition("/")
@@ -174,7 +171,7 @@ def abort_upload(location: Remote, upload: str) -> None:
 
 
 def _call(method: str, **arguments: object) -> Any:
-    """Through s3fs, which adds what the user configured for every request, such as encryption."""
+    """Build an S3 call that goes through s3fs, which adds the user's request settings, such as encryption."""
 
     def action(s3: Any, path: str) -> Any:
         bucket, _, key = path.partition("/")

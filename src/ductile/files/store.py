@@ -1,6 +1,6 @@
-"""Requests to an fsspec store. Each can be repeated safely, and is repeated a bounded number of times.
+"""Requests to an fsspec store. Each is idempotent, and is retried a bounded number of times.
 
-What is absent is an answer, given as None or as an empty list. A store that gives no answer is a `StorageError`.
+A missing file gives None or an empty list. A store that does not respond raises StorageError.
 """
 
 import functools
@@ -20,8 +20,8 @@ PAUSES: Sequence[float] = (0.1, 0.3, 1, 2, 4, 8)
 
 PARALLEL_REQUESTS = 4
 
-_HOPELESS = (PermissionError, NotImplementedError, ImportError, TypeError, ValueError)
-_HOPELESS_IN_BOTOCORE = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
+_PERMANENT = (PermissionError, NotImplementedError, ImportError, TypeError, ValueError)
+_BOTOCORE_PERMANENT = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
 
 
 def is_s3(location: Remote) -> bool:
@@ -31,7 +31,7 @@ def is_s3(location: Remote) -> bool:
 def request(
     verb: str, location: Remote, action: Callable[[Any, str], T], pauses: Sequence[float] | None = None
 ) -> T | None:
-    """`action(filesystem, path)`, or None if the store says that there is no such file."""
+    """Return `action(filesystem, path)`, with retries, or None if the store says that there is no such file."""
     pauses = PAUSES if pauses is None else pauses
     attempts = 0
     while True:
@@ -44,22 +44,22 @@ def request(
             if is_s3(location) and "(NoSuchBucket)" in str(failure):
                 kind = InputError if verb == "read" else StorageError
                 raise kind(f"could not {verb} {location}: its bucket does not exist") from None
-            # fsspec's HTTP store calls every failure a missing file.
+            # fsspec's HTTP store reports every failure as a missing file.
             if not location.scheme.startswith("http") or failure is error or getattr(failure, "status", 0) == 404:
                 return None
-        except Exception as error:  # each store has its own kinds
+        except Exception as error:  # each back end raises its own classes
             failure = error
         attempts += 1
-        if attempts > len(pauses) or isinstance(failure, _HOPELESS) or type(failure).__name__ in _HOPELESS_IN_BOTOCORE:
+        if attempts > len(pauses) or isinstance(failure, _PERMANENT) or type(failure).__name__ in _BOTOCORE_PERMANENT:
             reason = " ".join(str(getattr(failure, "strerror", None) or failure).split()) or type(failure).__name__
             tried = f" (tried {attempts} times)" if attempts > 1 else ""
             raise StorageError(f"could not {verb} {location}: {reason}{tried}") from failure
-        # Ranks that were refused together must not return together. The global generator belongs to the training.
+        # Jitter keeps ranks from retrying in step. SystemRandom leaves the training's random state alone.
         time.sleep(pauses[attempts - 1] * random.SystemRandom().uniform(0.75, 1.25))
 
 
 def change(location: Remote, action: Callable[[Any, str], T]) -> T:
-    """A request that writes, for which absence is a failure too."""
+    """Make a request that writes. Here a missing file is an error too."""
     if (answer := request("write", location, lambda filesystem, path: (action(filesystem, path),))) is None:
         raise StorageError(f"could not write {location}: the store no longer has something that it needs")
     return answer[0]
@@ -67,7 +67,7 @@ def change(location: Remote, action: Callable[[Any, str], T]) -> T:
 
 @functools.lru_cache(maxsize=16)
 def _filesystem(root: Remote, process: int, settings: object) -> Any:
-    """A client belongs to one process, and reads the environment once, so both are in the key."""
+    """Return a cached client. It is tied to one process and reads the environment once, so both are in the key."""
     import fsspec
 
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
@@ -86,7 +86,7 @@ def details(location: Remote) -> dict[str, Any] | None:
 
 
 def read_range(location: Remote, start: int, stop: int) -> bytes | None:
-    """The range must lie inside the file."""
+    """Return the bytes of a range inside the file, or None if the file is missing."""
 
     def read(filesystem: Any, path: str) -> bytes:
         if len(data := filesystem.cat_file(path, start=start, end=stop)) != stop - start:
@@ -97,12 +97,12 @@ def read_range(location: Remote, start: int, stop: int) -> bytes | None:
 
 
 def read_whole(location: Remote) -> bytes | None:
-    """In one request, so that a file which is being replaced comes as one version."""
+    """Read a file in one request, so that a concurrent replacement cannot mix two versions."""
     return request("read", location, lambda filesystem, path: filesystem.cat_file(path))
 
 
 def names(folder: Remote, *, deep: bool) -> list[str]:
-    """Its files and folders; or, if `deep`, the relative paths of all files below it."""
+    """Return the names of a folder's files and subfolders, or with `deep` the relative paths of all files below it."""
 
     def listed(filesystem: Any, path: str) -> list[str]:
         found = filesystem.find(path) if deep else filesystem.ls(path, detail=False)
@@ -124,7 +124,7 @@ def remove_if_empty(folder: Remote) -> None:
 
 
 def move(source: Remote, target: Remote) -> None:
-    """Within one store. The file is under at least one of the names at all times."""
+    """Move a file within one store. It exists under at least one of the two names at all times."""
 
     def copy(filesystem: Any, path: str) -> None:
         if not is_object_store(target):
@@ -136,7 +136,7 @@ def move(source: Remote, target: Remote) -> None:
 
 
 def is_object_store(location: Remote) -> bool:
-    """Whether it has no real folders, and shows a file only once all of it has arrived."""
+    """Whether the store has no real folders, and shows a file only once all of it has arrived."""
     return is_s3(location) or location.scheme in ("gs", "gcs", "az", "abfs", "abfss", "oss", "oci")
 
 

@@ -12,12 +12,12 @@ from ductile.files.header import CHECKSUMS, CHUNK_BYTES, Header, Spec, plan_head
 from ductile.files.location import Location, PathLike, locate
 from ductile.files.sink import open_sink
 
-_BLOCK_BYTES = 1 << 21  # still in the cache when it is hashed
+_BLOCK_BYTES = 1 << 21  # small enough to be still in the CPU cache when it is hashed
 
 
 @dataclass(frozen=True)
 class Seal:
-    """What identifies a file."""
+    """A file's size and digest, by which a manifest identifies it."""
 
     size: int
     digest: str
@@ -29,14 +29,14 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 class TensorWriter:
-    """Takes the tensors of a header in its order, each in as many parts as the caller likes."""
+    """Writes a header's tensors in file order. Each tensor may be passed in any number of parts."""
 
     def __init__(self, path: Location, header: Header) -> None:
         self._header = header
         self._checked = CHECKSUMS in header.entries
         self._sizes = (e.spec.nbytes for name, e in header.entries.items() if e.spec.nbytes and name != CHECKSUMS)
         self._left = 0  # bytes until the end of the tensor
-        self._filled = 0  # bytes of the open chunk
+        self._filled = 0  # bytes hashed so far in the current chunk
         self._hash = xxhash.xxh3_64()
         self._checksums = bytearray()
         self._file = open_sink(path, header.file_bytes)

@@ -1,4 +1,4 @@
-"""A rank's adapters without the weights that they adapt, and what identifies those weights."""
+"""A rank's LoRA adapters without the base weights, and the hash that identifies those weights."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -18,10 +18,10 @@ from ductile.state.storage_record import StorageHeader
 
 @dataclass(frozen=True)
 class Base:
-    """What adapters need in order to mean the same again."""
+    """What saved adapters depend on: the base model's weights, and the LoRA scales."""
 
     identity: str  # a hash of the frozen parameters and the buffers, the same on every layout
-    scales: dict[str, float]  # by the name of each A and each B
+    scales: dict[str, float]  # by the parameter name of each LoRA A and B
 
     def check(self, placements: Iterable[Placement]) -> None:
         if not self.scales:
@@ -48,7 +48,7 @@ class Base:
 
 
 def base_term(name: str, expert: int | None, parts: Iterable[Tensor]) -> int:
-    """One tensor's share of an identity, or one expert's. Shares are added, so any rank may find any of them."""
+    """Hash one tensor, or one expert of it. The identity is the sum of such terms, so any rank can compute any term."""
     digest = xxhash.xxh3_128(json.dumps([name, expert]).encode())
     for part in parts:
         digest.update(bytes_of(part.detach().cpu().contiguous()))

@@ -1,4 +1,4 @@
-"""Work on a copy of some state while training goes on."""
+"""Running a function on a snapshot of training state, while training continues."""
 
 import copy
 import dataclasses

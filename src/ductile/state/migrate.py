@@ -29,8 +29,8 @@ def move_window(
 ) -> WindowRecord:
     """The record that a rank of another layout would hold of the same window.
 
-    Give either `targets`, or `rank` and `world` to move every parameter of one whole set of ranks. Sums that are only
-    one replica's part are moved if `replica` names it, and stay marked as such.
+    Give either `targets`, or `rank` and `world` to move every parameter of one whole set of ranks. If the records hold
+    one replica's partial gradient sums, `replica` must name it, and the result is marked as partial too.
     """
     return _window(records, lambda held: to_targets(held, targets, rank, world), replica)
 
@@ -53,10 +53,11 @@ def move_storage(
     rank: int | None = None,
     world: int | None = None,
 ) -> Stored:
-    """The same for a model's pieces, or its adapters'. Ownership is kept.
+    """The record that a rank of another layout would hold of the same weights or adapters. Ownership is kept.
 
-    With several owners, `rank` and `world` count the ranks of all owners, and need the records of them all: what is no
-    owner's is spread over every rank. To move one owner's experts from its own ranks' records, name them in `targets`.
+    With several owners, `rank` and `world` count the ranks of all owners, and the records of all those ranks are
+    needed, because parameters without an owner are sharded over every rank. To move one owner's experts from the
+    records of its ranks alone, name them in `targets`.
     """
 
     def planner(held: Held) -> dict[str, Move]:
@@ -77,11 +78,10 @@ def move_storage(
 def change_owners(
     records: Sequence[Record], ownership: Ownership, *, rank: int, world: int, replica: int | None = None
 ) -> Record:
-    """The record that `rank` of `world` would hold under another ownership, from the records of all ranks of all
-    owners.
+    """The record that `rank` of `world` would hold under another ownership, given the records of all ranks.
 
-    The records are all of storage, all of adapters, all of an optimizer or all of a window. With replicas they are
-    those of one replica, which `replica` names for a window, and `rank` and `world` count within it.
+    The records must be of one kind: storage, adapter, optimizer or window. With replicas, pass the records of one
+    replica, and count `rank` and `world` within it. For a window, `replica` names that replica.
     """
 
     def planner(held: Any) -> dict[str, Move]:

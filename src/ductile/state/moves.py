@@ -15,7 +15,7 @@ from ductile.state.placement import Placement, by_name, expert_counts
 
 @dataclass(frozen=True)
 class Target:
-    """A wanted piece of one parameter. `sources` indexes the records that form one complete group, in any order."""
+    """A piece of one parameter to produce. `sources` are the indices of the records that hold all its pieces."""
 
     name: str
     shape: Shape
@@ -30,7 +30,7 @@ class Move:
     target: Placement
 
     def copy(self, tensors: Mapping[int, Tensor]) -> Tensor:
-        """The target piece, from the tensor of each source record."""
+        """Assemble the target piece from the source records' tensors."""
         out, span = next(iter(tensors.values())).new_zeros(self.target.piece.slots), self.target.piece.span
         for index, piece in self.sources.items():
             copy_overlap(piece.span, tensors[index].detach(), span, out)
@@ -48,7 +48,7 @@ def plan(placements: Sequence[Sequence[Placement]], planner: Planner, *, packed_
 
 
 def to_targets(held: Held, targets: Sequence[Target] | None, rank: int | None, world: int | None) -> dict[str, Move]:
-    """Each parameter within its own group of ranks. Without targets, every parameter, from all the records."""
+    """Plan to reshard each target within its own group of ranks, or without targets every parameter over all records."""
     if targets is None and rank is not None and world is not None:
         Piece((), rank, world)
         shapes = {name: p.piece.shape for named in held for name, p in named.items()}
@@ -70,7 +70,7 @@ def to_targets(held: Held, targets: Sequence[Target] | None, rank: int | None, w
 
 
 def to_owners(held: Held, ownership: Ownership, rank: int, ranks: int) -> dict[str, Move]:
-    """Every parameter, from the records of all owners' ranks."""
+    """Plan to move every parameter to a new ownership, from the records of all ranks."""
     Piece((), rank, ranks)
     placements = {name: placement for named in held for name, placement in named.items()}
     ownership.check(expert_counts(placements.values()), ranks)
@@ -83,7 +83,7 @@ def to_owners(held: Held, ownership: Ownership, rank: int, ranks: int) -> dict[s
             placement.require_same_parameter(named[name])
             owners[named[name].piece.boxes].append(index)
         sources: dict[int, Piece] = {}
-        for indices in owners.values():  # Empty owners look alike, and have nothing to give.
+        for indices in owners.values():  # Owners with no experts share one key, and have nothing to copy.
             piece = held[indices[0]][name].piece
             sources |= _complete_group(held, name, indices) if piece.numel else dict.fromkeys(indices, piece)
         shape = placement.piece.shape

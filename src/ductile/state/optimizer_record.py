@@ -15,7 +15,7 @@ from ductile.state.record_file import RECORD_VERSION, load_record, require_known
 
 @dataclass(frozen=True, eq=False)
 class ParameterState:
-    """How many updates a parameter has had, and the flat piece of each kind of its state."""
+    """One parameter's optimizer state: its step count, `clock`, and this rank's flat piece of each state tensor."""
 
     clock: int
     tensors: Mapping[str, Tensor]

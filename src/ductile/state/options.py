@@ -55,12 +55,12 @@ class Muon:
     momentum: float = 0.95
     nesterov: bool = True
     form: Literal["ema", "sgd"] = "ema"
-    dampening: float = 0.0  # of the sgd form
+    dampening: float = 0.0  # only for the sgd form
     scaling: Literal["adamw", "shape"] = "adamw"
     steps: int = 5
     coefficients: tuple[Coefficients, ...] = (JORDAN,)  # one for each step; the last serves the remaining steps
-    dtype: DType = torch.bfloat16  # of the iterations
-    gram: bool = False
+    dtype: DType = torch.bfloat16  # the dtype of the Newton-Schulz iterations
+    gram: bool = False  # iterate on the Gram matrix
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "coefficients", tuple(map(tuple, self.coefficients)))
@@ -95,7 +95,7 @@ class Role:
 
     kind: Literal["adamw", "muon"] = "adamw"
     decay: bool = True
-    stack: bool = False  # the leading dims count matrices, such as experts
+    stack: bool = False  # the leading dims index a stack of matrices, such as experts
     transposed: bool = False  # a matrix is [in, out] instead of [out, in]
     parts: int = 1  # equal matrices fused along the out dim, such as gate and up
     interleaved: bool = False  # the parts alternate, instead of following each other
@@ -130,13 +130,14 @@ class OptimizerOptions:
         return self.masters and placement.dtype != torch.float32
 
     def state_dtypes(self, placement: Placement, role: Role) -> dict[str, torch.dtype]:
-        """The kinds of state that a parameter has from its first update on."""
+        """Return the dtype of each state tensor that a parameter has from its first update on."""
         if role.kind == "adamw":
             kinds = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.adamw.amsgrad else [])]
         elif self.muon is None:
             raise StateError(f"{placement.name} has the role muon, and the optimizer has no Muon settings")
         else:
-            kinds = [f"{self.muon.form}_momentum"]  # named apart, because neither form can use the other's
+            # Named by form, because the two forms' buffers are not interchangeable.
+            kinds = [f"{self.muon.form}_momentum"]
         if self.has_master(placement):
             return dict.fromkeys([*kinds, "master"], torch.float32)
         return dict.fromkeys(kinds, placement.dtype)

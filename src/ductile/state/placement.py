@@ -24,7 +24,7 @@ class Placement:
     dtype: DType = torch.float32
     trainable: bool = True
     aliases: tuple[str, ...] = ()  # the other names of a tied parameter
-    layer: int | None = None  # set if its first dim counts that layer's experts
+    layer: int | None = None  # for expert weights, the layer whose experts the first dim indexes
 
     def is_owned(self, ownership: Ownership) -> bool:
         return ownership.layers.get(self.layer) is not None if self.layer is not None else False
@@ -33,7 +33,7 @@ class Placement:
         return replace(self, piece=replace(self.piece, rank=rank, world=world))
 
     def require_same_parameter(self, other: "Placement") -> None:
-        """Refuse any difference that no move between layouts explains."""
+        """Raise StateError if the two differ in anything but their layout."""
         require_same(self.name, "the logical shape", self.piece.shape, other.piece.shape)
         require_same(self.name, "the storage dtype", self.dtype, other.dtype)
         require_same(self.name, "trainability", self.trainable, other.trainable)
@@ -57,7 +57,7 @@ def expert_counts(placements: Iterable[Placement]) -> dict[int, int]:
 
 
 def by_name(placements: Iterable[Placement], *, packed_too: bool = False) -> dict[str, Placement]:
-    """Index the placements of a record. Only storage records hold packed words, which have no gradients or state."""
+    """Index a record's placements. `packed_too` allows frozen quantised weights, which only storage records hold."""
     named = {}
     for placement in placements:
         if placement.name in named:

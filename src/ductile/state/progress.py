@@ -1,4 +1,4 @@
-"""How far a reduction plan has come on one rank, as plain data."""
+"""One rank's progress through a reduction plan, as plain data."""
 
 import math
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ from ductile.state.record_file import RECORD_VERSION, load_record, require_known
 from ductile.state.schema import DType
 
 Schema = tuple[tuple[str, Shape, DType], ...]
-"""The name, shape and dtype of each parameter; of a sharded model, those of this rank's piece."""
+"""The name, shape and dtype of each trainable parameter, or of this rank's piece if the model is sharded."""
 
 Share = bool | int | float
-"""What a rank brings to a stage: whether it is active in a sum, or its weight in a mean."""
+"""A rank's contribution to a stage: whether it takes part in a sum, or its weight in a mean."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class StageContract:
 
 @dataclass(frozen=True)
 class Contract:
-    """What a plan is on one rank, without its connections. A plan resumes only progress with its own contract."""
+    """A plan as one rank sees it, without its process groups. A plan resumes only progress with an equal contract."""
 
     rank: int
     world: int
@@ -84,8 +84,9 @@ class ReductionProgress:
     shares: tuple[Share, ...]
     gradients: Mapping[str, Tensor]
     totals: tuple[int | float, ...] = ()
-    previous: Mapping[str, Tensor] | None = None  # the last stage's input, in case other ranks never saw it succeed
-    run: int = 0  # which of its plan's reductions this is
+    # The last stage's input, kept in case other ranks must repeat that stage.
+    previous: Mapping[str, Tensor] | None = None
+    run: int = 0  # the number of this reduction among those that its plan has run
     version: int = RECORD_VERSION
 
     @property
@@ -132,7 +133,7 @@ class ReductionProgress:
 
     @staticmethod
     def load(path: PathLike, model: Any) -> "ReductionProgress":
-        """For a module or a sharded model, with each gradient on its parameter's device."""
+        """Load progress for a module or a sharded model, with each gradient on its parameter's device."""
         saved, tensors = load_record(path, "reduction", _Description)
         gradients, previous = (
             {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}

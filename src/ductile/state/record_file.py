@@ -1,4 +1,4 @@
-"""One record in one checked file."""
+"""Saving and loading a record as one checksummed safetensors file."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Records' descriptions as JSON."""
+"""Converting dataclasses to and from JSON, with validation."""
 
 import functools
 from typing import Annotated, Any, TypeVar
@@ -29,13 +29,13 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 
 
 def to_json(value: object) -> Any:
-    """A dataclass as lists, dicts and scalars."""
+    """Convert a dataclass to lists, dicts and scalars."""
     kind: type = type(value)
     return _adapter(kind).dump_python(value, mode="json")
 
 
 def from_json(kind: type[T], data: object) -> T:
-    """Raises ValueError with one line on the first thing that is wrong."""
+    """Build a dataclass from JSON data. Raises ValueError with one line about the first invalid field."""
     key: type = kind
     try:
         return _adapter(key).validate_python(data)

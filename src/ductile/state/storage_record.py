@@ -15,9 +15,10 @@ from ductile.state.record_file import RECORD_VERSION, load_record, require_known
 
 @dataclass(frozen=True)
 class Inventory:
-    """A model's names, aliases included and sorted, by whether they belong to an owner's experts.
+    """A model's sorted parameter names, aliases included, split by whether they are experts with an owner.
 
-    Parameters are floating. State also has the packed words. Routers, shared experts and local layers are not owned.
+    The `parameters` fields list floating-point parameters, and the `state` fields add packed quantised weights.
+    Routers, shared experts and layers without expert parallelism have no owner.
     """
 
     layers: int
@@ -49,7 +50,7 @@ class StorageHeader:
     version: int = RECORD_VERSION
 
     def check(self) -> dict[str, Placement]:
-        """Returns the placements by name."""
+        """Validate the header, and return its placements by name."""
         require_known_version(self.version)
         if not self.architecture:
             raise StateError("a storage record needs an architecture id")
@@ -59,7 +60,7 @@ class StorageHeader:
         return placements
 
     def _check_ownership(self) -> None:
-        """A record that was moved with targets may lack some layers. Their boundaries must still be possible."""
+        """Check the ownership, also for layers that the record lacks because it was moved with targets."""
         ownership = self.ownership
         for layer in (layer for layer in ownership.layers if not 0 <= layer < self.layers):
             raise StateError(f"the ownership has a layer {layer}, and the model has {self.layers} layers")
@@ -72,12 +73,12 @@ class StorageHeader:
             raise StateError(str(error)) from None
 
     def _check_pieces(self) -> None:
-        """They must be those that the ownership gives to one of its owners."""
+        """Check that the expert pieces are those that the ownership assigns to one owner."""
         ownership, degree = self.ownership, self.ownership.degree
         owned = [p for p in self.placements if p.is_owned(ownership)]
         places = {(p.piece.rank, p.piece.world) for p in self.placements if not p.is_owned(ownership)}
         if len(places) == 1 and expert_counts(self.placements).keys() == ownership.layers.keys():
-            rank, world = places.pop()  # It is a rank's whole storage, so the other pieces say which rank's.
+            rank, world = places.pop()  # The record is a rank's whole storage, so its unowned pieces give the rank.
             if world % degree:
                 raise StateError(f"the record is of {world} ranks, which cannot have an expert degree of {degree}")
             for p in owned:

@@ -23,8 +23,8 @@ class Totals:
     weight: float = 0.0
     count: int = 0
     microbatches: int = 0
-    loss: AnyFloat = 0.0  # the sum of the loss sums, not scaled
-    auxiliary: AnyFloat = 0.0  # the same for the terms that are trained with the loss and logged apart from it
+    loss: AnyFloat = 0.0  # the summed loss, without the loss scale
+    auxiliary: AnyFloat = 0.0  # the summed auxiliary losses, which are trained on but logged separately
     tally: tuple[int, ...] = ()  # whatever the caller counts, such as each expert's tokens
     terms: tuple[AnyFloat, ...] = ()  # the parts of `auxiliary`, where it was given as a vector
 
@@ -48,18 +48,18 @@ def check_window(dtype: torch.dtype, scale: float, totals: Totals, has_gradients
 
 @dataclass(frozen=True)
 class WindowHeader:
-    """All of a window's record but its gradients."""
+    """A window's record without its gradients."""
 
     placements: tuple[Placement, ...]
     totals: Totals
     dtype: DType = torch.float32
     scale: float = 1.0
-    replica: int | None = None  # set if the sums are only this replica's part of the window's
+    replica: int | None = None  # set if the gradient sums are one replica's partial sums
     version: int = RECORD_VERSION
-    replicas: int | None = None  # and then how many parts there are
+    replicas: int | None = None  # the number of replicas, if `replica` is set
 
     def join(self, gradients: Mapping[str, Tensor]) -> "WindowRecord":
-        """The checked record of these totals and these scaled sums, which are not copied."""
+        """Return a validated record of this header and these scaled gradient sums, which are not copied."""
         record = WindowRecord(self, dict(gradients))
         record.check()
         return record
@@ -67,7 +67,7 @@ class WindowHeader:
 
 @dataclass(frozen=True, eq=False)
 class WindowRecord:
-    """One rank's window. `gradients` holds the flat piece of each scaled sum that is present."""
+    """One rank's window. `gradients` holds its flat piece of each accumulated gradient, with the loss scale applied."""
 
     header: WindowHeader
     gradients: Mapping[str, Tensor]

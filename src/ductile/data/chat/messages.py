@@ -125,7 +125,7 @@ def alpaca_messages(fields: Mapping[str, Any]) -> list[dict[str, str]]:
 
 
 def messages_in(value: Any) -> Any:
-    """Return `value` as a list of messages if it is one message, or messages as JSON text. Otherwise return it as is."""
+    """Return `value` as a list of messages if it is one message, or messages in JSON. Otherwise return it as is."""
     if isinstance(value, dict) and value.keys() & {"role", "from"}:
         return [value]
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):

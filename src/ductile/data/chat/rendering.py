@@ -158,7 +158,7 @@ class Rendering:
         return [part for part in parts if not (part.optional or all(mark in self._places for mark in part.marks))]
 
     def lost_from_context(self, index: int) -> list[ChatPart]:
-        """Like `lost`, for a message that is only context. A template may shorten an earlier answer, as at inference."""
+        """Like `lost`, for a message that is only context. A template may shorten earlier answers, as at inference."""
         if index == TOOLS or self.messages[index]["role"] != "assistant":
             return self.lost(index)
         last = None if "tool_calls" in self.messages[index] else self._marked.parts[index][-1]

@@ -21,7 +21,7 @@ codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\ud800", error.end))
 
 
 def encoding_of(first_bytes: bytes, otherwise: str = "utf-8") -> str:
-    """Detect UTF-8, UTF-16 or UTF-32 from a file's first 8 bytes or more. Without a sign of them, return `otherwise`."""
+    """Detect UTF-8, UTF-16 or UTF-32 from a file's first 8 bytes or more. Failing that, return `otherwise`."""
     found = json.detect_encoding(first_bytes)
     # With no byte-order mark, the call takes any early zero byte for a wide encoding. That is right for JSON, but other
     # text may begin with any character, or be damaged. So the guess must give two Latin-1 characters.
