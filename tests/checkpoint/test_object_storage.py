@@ -17,7 +17,6 @@ from ductile import Checkpoint, DamagedError, History, InputError, StorageError
 from ductile.checkpoint.history import mark_unfinished
 from ductile.files import sink, store
 from ductile.files.durable import exists, locate, read_file, remove_file, replace_file, require_writable
-from tests.checkpoint.conftest import originals, saved  # noqa: F401
 from tests.checkpoint.scenario import files_of, load_and_train, train_and_save
 from tests.support.paths import FORMAT_1
 from tests.support.proxy import FAULTS, proxy_for

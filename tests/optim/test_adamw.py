@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import ductile
 from ductile import AdamW, Clip, InputError, LossScale, NonFiniteError, Optimizer, Role, Schedule
 from ductile.optim.norm import tensor_norms
+from tests.optim.references import CLIPS, torch_adamw
 from tests.support.sharded import as_gradients, bag, piece_of, run_rounds, whole, whole_state
 from tests.support.toy import Toy, assert_close, assert_same_bits, microbatches
 
@@ -31,26 +32,12 @@ def train(group, steps, dtype=torch.float32, threads=1, **options):
     return whole(model), whole_state(model, optimizer), norms
 
 
-def reference(steps, start=None, clip=lambda parameters: None, **options):
-    parameters = {name: tensor.double().requires_grad_() for name, tensor in (start or drawn(0)).items()}
-    optimizer = torch.optim.AdamW(parameters.values(), **options)
-    for gradients in steps:
-        for name, parameter in parameters.items():
-            parameter.grad = gradients[name].double() if name in gradients else None
-        clip(list(parameters.values()))
-        optimizer.step()
-    state = {name: parameter.detach() for name, parameter in parameters.items()}
-    for name, parameter in parameters.items():
-        state |= {f"{kind.replace('step', 'clock')}/{name}": t for kind, t in optimizer.state[parameter].items()}
-    return state
-
-
 @pytest.mark.parametrize("amsgrad", [False, True])
 def test_adamw_equals_torchs_with_one_clock_a_parameter(ranks, amsgrad):
     settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "amsgrad": amsgrad}
     steps = steps_of(skip=[("matrix", 1), ("vector", 2), *(("scalar", step) for step in (1, 2, 3))])
     _, state, _ = ranks.run(3, train, steps, adamw=AdamW(**settings))[0]
-    assert_close(state, reference(steps, **settings), 1e-6)
+    assert_close(state, torch_adamw(steps, drawn(0), **settings), 1e-6)
     assert (state["clock/matrix"], state["scalar"]) == (2, drawn(0)["scalar"])
 
 
@@ -76,7 +63,7 @@ def test_an_update_has_the_same_bits_on_any_rank_count(ranks, options):
 
 def test_masters_keep_updates_that_bf16_would_lose(alone):
     weights, state, _ = train(alone, steps_of(), torch.bfloat16, adamw=AdamW(1e-4))
-    expected = reference(steps_of(), drawn(0, torch.bfloat16), lr=1e-4, weight_decay=0)
+    expected = torch_adamw(steps_of(), drawn(0, torch.bfloat16), lr=1e-4, weight_decay=0)
     masters = {name: state[f"master/{name}"] for name in SHAPES}
     assert_close(masters, {name: expected[name] for name in SHAPES}, 1e-6)
     assert_same_bits(weights, {name: master.bfloat16() for name, master in masters.items()})
@@ -91,22 +78,10 @@ def test_cautious_decay_acts_only_where_the_update_agrees_and_a_role_can_switch_
     assert_close(whole(model), {"a": torch.tensor([1.7, 2.1, -1.7]), "b": torch.tensor([1.9])}, 1e-6)
 
 
-CLIPS = {
-    Clip(norm=2.0): lambda ps: torch.nn.utils.clip_grad_norm_(ps, 2.0),
-    Clip(value=0.5): lambda ps: torch.nn.utils.clip_grad_value_(ps, 0.5),
-    Clip(tensor_norm=3.0): lambda ps: [torch.nn.utils.clip_grad_norm_(p, 3.0) for p in ps],
-    Clip(0.5, 30.0, 20.0): lambda ps: [
-        torch.nn.utils.clip_grad_value_(ps, 0.5),
-        *(torch.nn.utils.clip_grad_norm_(p, 30.0) for p in ps),
-        torch.nn.utils.clip_grad_norm_(ps, 20.0),
-    ],
-}
-
-
 @pytest.mark.parametrize("clip", CLIPS)
 def test_clipping_equals_torchs_and_the_norm_is_from_before_it(ranks, clip):
     _, state, norms = ranks.run(2, train, steps_of(), adamw=AdamW(0.1), clip=clip)[1]
-    assert_close(state, reference(steps_of(), clip=CLIPS[clip], lr=0.1, weight_decay=0), 1e-6)
+    assert_close(state, torch_adamw(steps_of(), drawn(0), clip=CLIPS[clip], lr=0.1, weight_decay=0), 1e-6)
     assert norms[0] == pytest.approx(torch.cat([g.double().flatten() for g in drawn(1).values()]).norm().item(), 1e-8)
 
 

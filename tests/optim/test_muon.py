@@ -11,6 +11,7 @@ from ductile import AdamW, InputError, Muon, Optimizer, Piece, Role, StateError
 from ductile.optim import muon_plan
 from ductile.optim.muon_plan import plan_exchanges
 from ductile.optim.newton_schulz import orthogonalise
+from tests.optim.references import STACK_ROLES, matrices_of, newton_schulz
 from tests.support.sharded import as_gradients, bag, whole, whole_state
 from tests.support.toy import assert_close, assert_same_bits
 
@@ -23,10 +24,7 @@ SHAPES = {
     "fused": (3, 38, 44),
     "none": (0, 4),
 }
-ROLES = {name: Role("muon") for name in SHAPES} | {
-    "experts": Role("muon", stack=True, parts=2),
-    "fused": Role("muon", stack=True, transposed=True, parts=2, interleaved=True),
-}
+ROLES = {name: STACK_ROLES.get(name, Role("muon")) for name in SHAPES}
 POLAR_EXPRESS = (
     (8.2051, -22.9019, 16.4607),
     (4.0669, -2.8612, 0.5184),
@@ -41,24 +39,6 @@ def drawn(seed):
 
 
 STEPS = [drawn(1), {name: g for name, g in drawn(2).items() if name != "wide"}, drawn(3)]
-
-
-def matrices_of(name, tensor):
-    if name == "experts":
-        return [half for expert in tensor for half in (expert[:11], expert[11:])]
-    if name == "fused":
-        return [half.T for expert in tensor for half in (expert[:, ::2], expert[:, 1::2])]
-    return [tensor] if tensor.numel() else []
-
-
-def newton_schulz(x, coefficients, steps=5):
-    if len(x) > x.shape[1]:
-        return newton_schulz(x.T, coefficients, steps).T
-    x = x / max(x.norm(), 1e-7)
-    for a, b, c in [*coefficients, *coefficients[-1:] * steps][:steps]:
-        gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x
 
 
 def reference_change(options, clip=None):
@@ -263,7 +243,7 @@ def test_impossible_settings_are_refused(make):
 
 
 @pytest.mark.parametrize("gram", [False, True])
-def test_a_matrix_large_enough_for_banded_products_equals_plain_iterations(gram):
+def test_a_matrix_large_enough_for_banded_matmuls_equals_plain_iterations(gram):
     matrix = torch.randn(700, 401, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     x = matrix.T / matrix.norm()
     for _ in range(5):

@@ -10,7 +10,7 @@ from ductile import AdamW, Clip, Muon, NonFiniteError, Optimizer, Role
 from ductile.kernels import choice
 from ductile.optim import muon_plan, newton_schulz
 from tests.gpu import simulated
-from tests.optim import test_adamw, test_muon
+from tests.optim import references
 from tests.support.sharded import as_gradients, bag, piece_of, whole_state
 from tests.support.toy import assert_close, assert_same_bits
 
@@ -49,10 +49,10 @@ def test_adamw_and_clipping_in_place_equal_torchs(gpu_ranks):
     gradients = {}
 
     def clipping(parameters):
-        test_adamw.CLIPS[clip](parameters)
+        references.CLIPS[clip](parameters)
         gradients.update({f"gradient/{name}": p.grad for name, p in zip(SHAPES, parameters, strict=True)})
 
-    assert_close(state, test_adamw.reference(STEPS, drawn(0), clipping, **settings) | gradients, 1e-6)
+    assert_close(state, references.torch_adamw(STEPS, drawn(0), clipping, **settings) | gradients, 1e-6)
     assert norms[0] == pytest.approx(STEPS[0]["matrix"].double().norm().item(), 1e-8)
 
 
@@ -92,7 +92,7 @@ def test_a_nan_on_one_rank_stops_all_with_nothing_changed(gpu_ranks):
 
 # On 3 ranks, "tiny" leaves the last with no slots, and experts straddle ranks.
 MATRICES = {"tall": (9, 8), "tiny": (1, 2), "experts": (2, 22, 38), "fused": (2, 38, 44)}
-ROLES = {name: test_muon.ROLES[name] for name in MATRICES}
+ROLES = {name: references.STACK_ROLES.get(name, Role("muon")) for name in MATRICES}
 
 
 def train_by_muon(ranks, world, muon, kernels=MUON_KERNELS, patches=()):
@@ -113,8 +113,8 @@ def test_muon_equals_the_fp64_whole_matrix_reference(gpu_ranks, settings, patche
     state = train_by_muon(gpu_ranks, 2, muon, patches=patches)
     for name, gradient in drawn(1, MATRICES).items():
         change = drawn(0, MATRICES)[name].double() * 0.9 - state[name]
-        for ours, g in zip(*(test_muon.matrices_of(name, t) for t in (change, gradient.double())), strict=True):
-            expected = 0.5 * math.sqrt(max(1, len(g) / g.shape[1])) * test_muon.newton_schulz(g, muon.coefficients, 3)
+        for ours, g in zip(*(references.matrices_of(name, t) for t in (change, gradient.double())), strict=True):
+            expected = 0.5 * math.sqrt(max(1, len(g) / g.shape[1])) * references.newton_schulz(g, muon.coefficients, 3)
             assert_close({name: ours}, {name: expected}, tolerance)
 
 
