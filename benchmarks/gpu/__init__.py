@@ -4,13 +4,9 @@ The command itself imports no torch and holds no GPU memory. All work is done by
 deadline, so that a crash or a hang costs only that child's result.
 """
 
-from pathlib import Path
-
-ROOT = Path(__file__).parents[2]
-
-# The most valuable comes first.
+# The parts run in this order, the most important first, because time may run out.
 PARTS = {
-    "kernels": "each kernel's start-up trial at real models' sizes, and the kernel tests",
+    "kernels": "each kernel's start-up check at real models' sizes, and the kernel tests",
     "ranks": "`ductile check`, and the training tests on several ranks",
     "dense": "the benchmark of a Llama",
     "moe": "the benchmark of a mixture of experts",

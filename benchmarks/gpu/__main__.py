@@ -1,6 +1,6 @@
 """Run the tests and benchmarks that need a GPU. Each part writes one JSON file, and all write to log.txt.
 
-The exit code is 0 if everything ran and was right, 1 if not, and 2 if nothing could be run. A missed speed target is
+The exit code is 0 if everything ran and was correct, 1 if not, and 2 if nothing could be run. A missed speed target is
 printed, and does not change it.
 """
 
@@ -16,11 +16,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import PART_SECONDS, PARTS, ROOT, checks, sides, summary, wheels
+from benchmarks import ROOT
+from benchmarks.gpu import PART_SECONDS, PARTS, checks, summary, timings, wheels
 from benchmarks.gpu.findings import reason
 from benchmarks.gpu.part import Part, Setting
 
-_WORK = {"kernels": checks.kernels, "ranks": checks.ranks, "profile": sides.profile}
+_WORK = {"kernels": checks.kernels, "ranks": checks.ranks, "profile": timings.profile}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -78,7 +79,7 @@ def _environment(scratch: Path, rehearsal: bool) -> dict[str, str]:
 
 
 def _describe_host(environment: dict[str, str]) -> dict[str, Any]:
-    command = sys.executable, "-m", "benchmarks.gpu.host"
+    command = sys.executable, "-m", "benchmarks.gpu.children.host"
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if done.returncode:
         return {"fault": done.stderr.strip().rpartition("\n")[2]}
@@ -102,12 +103,12 @@ def _refusal(host: dict[str, Any], asked: argparse.Namespace) -> str | None:
 def _run(name: str, setting: Setting, deadline: float) -> dict[str, Any]:
     part = Part(name, setting, min(PART_SECONDS * setting.patience, deadline - time.monotonic()))
     try:
-        _WORK.get(name, sides.benchmark)(part)
+        _WORK.get(name, timings.benchmark)(part)
     except Exception as error:  # The other parts still get their turn.
         part.faults.append(reason(error))
     return part.save(finished=True)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the child is ended too
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinding also ends the running child.
     sys.exit(main())

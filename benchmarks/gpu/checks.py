@@ -1,4 +1,4 @@
-"""The parts that check and do not time: kernels, and training on several ranks."""
+"""The parts that test correctness: the kernels, and training on several ranks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from benchmarks.gpu.part import Ended, Part
 _MOST_WORKERS, _MOST_REASONS = 8, 40
 _WORKER_BYTES = 10 * 10**9
 _KERNELS, _TRIALS = "tests/kernels", "tests/gpu/test_real_trials.py"
+_NOT_FOR_A_GPU = "tests/kernels/test_ahead.py", "tests/kernels/test_cpu.py"
 _TRIED_WITH_NCCL = (
     "tests/gpu/test_collectives.py",
     "tests/gpu/test_many_tiles.py::test_1_2_and_3_ranks_and_a_stop_give_the_same_bytes[mixture]",
@@ -20,7 +21,7 @@ def kernels(part: Part) -> None:
     rehearsal = part.setting.rehearsal
     trials = [_TRIALS, "-k", "qwen3_30b_nf4_lora or muon" if rehearsal else "", "-m", "gpu"]
     _test(part, "trials", trials, 220)
-    tests = [_KERNELS, f"--ignore={_KERNELS}/test_ahead.py", f"--ignore={_KERNELS}/test_cpu.py"]
+    tests = [_KERNELS, *(f"--ignore={path}" for path in _NOT_FOR_A_GPU)]
     _test(part, "tests", [*tests, "-m", "not slow" if rehearsal else "slow or not slow"], PART_SECONDS)
 
 
@@ -31,7 +32,7 @@ def ranks(part: Part) -> None:
     part.result["ductile check"] = ended.record() | {"output": ended.output[-6000:]}
     part.faults += [f"ductile check: {ended.fault}"] * bool(ended.fault)
     part.save()
-    if setting.host["gpus"] == 1:  # NCCL does not support this, so a failure is recorded and is no fault.
+    if setting.host["gpus"] == 1:  # NCCL does not support this, so a failure is only recorded.
         tests = [*_TRIED_WITH_NCCL, "-m", "gpu", "--nccl-on-one-gpu", "--exitfirst"]
         _test(part, "a try of NCCL on one GPU", tests, 100, counts=False)
     tests = ["tests", f"--ignore={_KERNELS}", f"--ignore={_TRIALS}"]
@@ -39,9 +40,15 @@ def ranks(part: Part) -> None:
 
 
 def _test(part: Part, label: str, arguments: Sequence[str], seconds: float, counts: bool = True) -> None:
-    """Most of the time goes to compiling kernels, so there are several workers. Each may have 3 ranks on one GPU."""
+    """Run pytest with several workers, since most time goes to compiling kernels. Each may put 3 ranks on one GPU."""
     host, command = part.setting.host, ["-m", "pytest", "-q", "--tb=short", *arguments]
-    command += ["-p", "benchmarks.gpu.pytest_findings", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    command += [
+        "-p",
+        "benchmarks.gpu.children.pytest_findings",
+        "-p",
+        "no:cacheprovider",
+        "--continue-on-collection-errors",
+    ]
     command += [f"--basetemp={part.setting.scratch / 'pytest'}"]
     if counts and "pytest-xdist" in host["versions"]:
         workers = min(_MOST_WORKERS, host["cores"] // 2, host.get("gpu_bytes", 0) // _WORKER_BYTES)

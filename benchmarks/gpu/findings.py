@@ -7,7 +7,7 @@ from typing import Any
 
 
 def note(**finding: Any) -> None:
-    """A module that is run by hand prints them."""
+    """Append a finding to the file that `make gpu` reads, or print it if the module was started by hand."""
     if path := os.environ.get("GPU_FINDINGS"):
         with open(path, "a") as file:
             file.write(json.dumps(finding) + "\n")
@@ -16,5 +16,5 @@ def note(**finding: Any) -> None:
 
 
 def reason(error: BaseException) -> str:
-    """The end of its traceback."""
+    """Return the end of an error's traceback."""
     return "".join(traceback.format_exception(error))[-1500:]

@@ -37,9 +37,9 @@ _TINY |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads
 _TINY |= {"num_experts": 4, "num_experts_per_tok": 2}
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
-ROWS_A_RANK = 8
+ROWS_PER_RANK = 8
 _QWEN3_LAYER, _QWEN3_ENDS = 623e6, 622e6  # parameters: of a layer, and of the embedding and the head
-_STATE_BYTES = 18  # of a parameter: its bf16 weight, and in fp32 its master, its gradient and two moments
+_STATE_BYTES = 18  # per parameter: a bf16 weight, and an fp32 master weight, gradient and two moments
 _STATE_SHARE = 0.7  # of the GPUs' memory
 _MOST_LAYERS, _LORA_LAYERS = 16, 8  # More would take too long to write and to load.
 
@@ -59,7 +59,7 @@ class Job:
 
     @property
     def model(self) -> Path:
-        """Jobs of one shape share it."""
+        """The model's folder, which jobs with the same shape share."""
         return Path(self.folder, "{model_type}-{num_hidden_layers}".format(**self.config))
 
     def file(self, ending: str) -> Path:
@@ -67,8 +67,8 @@ class Job:
 
 
 def job_of(name: str, folder: Path | str, ranks: int, gpu_bytes: int | None) -> Job:
-    """With no `gpu_bytes`, its tiny form for the CPU."""
-    job = Job(name, str(folder), LLAMA_1B, "cuda", ranks, ROWS_A_RANK * ranks, packed=name == "packed")
+    """Return the named job, sized for GPUs of `gpu_bytes` each. With None, return its tiny form for the CPU."""
+    job = Job(name, str(folder), LLAMA_1B, "cuda", ranks, ROWS_PER_RANK * ranks, packed=name == "packed")
     if name == "moe":
         job = replace(job, config=QWEN3_30B | {"num_hidden_layers": _layers_that_fit(ranks * (gpu_bytes or 0))})
     if name == "lora":
@@ -84,7 +84,7 @@ def _layers_that_fit(memory: int) -> int:
     return max(1, min(_MOST_LAYERS, int((parameters - _QWEN3_ENDS) / _QWEN3_LAYER)))
 
 
-# What each option of the peer is called in the results. `peer.py` carries them out.
+# What each option of the peer is called in the results. `peers/gpu_fsdp2.py` implements them.
 OPTIONS = {
     "compile": "compiled layers",
     "compiled_loss": "compiled loss",
@@ -98,7 +98,7 @@ OPTIONS = {
 }
 ON_A_CPU_TOO = {"compile", "compiled_loss", "unsharded"}
 
-# The likely fastest comes first, since time may run out. The last of each is the least likely to fail.
+# The peer's configurations. The likely fastest is first, since time may run out. The last is the least likely to fail.
 PEERS = {
     "dense": [("compile", "compiled_loss"), ("liger", "compiled_loss"), ("compile", "liger_loss"), ()],
     "packed": [

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import ROOT
+from benchmarks import ROOT
 
 _POLL_SECONDS = 0.2
 _LEAST_SECONDS = 10  # Importing torch and transformers takes about as long.
@@ -36,12 +36,14 @@ class Setting:
 
     @property
     def patience(self) -> float:
-        """The factor of every deadline. A rehearsal interprets kernels, perhaps on a busy host."""
+        """The factor that every deadline is multiplied by. A rehearsal interprets kernels, perhaps on a busy host."""
         return 6.0 if self.rehearsal else 1.0
 
 
 @dataclass(frozen=True)
 class Ended:
+    """How a child process ended. `fault` is None if it succeeded."""
+
     fault: str | None
     output: str
     seconds: float
@@ -60,7 +62,7 @@ class Part:
         self.save()
 
     def save(self, finished: bool = False) -> dict[str, Any]:
-        """After each child, so that whatever ends the command, the results so far are in the file."""
+        """Write the part's result file. This runs after each child, so an interrupted command keeps its results."""
         record = {"part": self.name, "rehearsal": self.setting.rehearsal, "finished": finished, "faults": self.faults}
         record |= {"seconds": round(time.monotonic() - self._started), "host": self.setting.host, "result": self.result}
         draft = self.setting.out / f"{self.name}.draft"
@@ -77,7 +79,7 @@ class Part:
         environment: dict[str, str] | None = None,
         enough: Callable[[], bool] = lambda: False,
     ) -> Ended:
-        """Run Python until it ends, `enough` holds, or its own time or the part's is up. Nothing of it is left."""
+        """Run Python until it exits, `enough` returns True, or time is up. Then kill whatever it left running."""
         started = time.monotonic()
         seconds = min(seconds * self.setting.patience, self._deadline - started)
         if seconds < _LEAST_SECONDS:
@@ -101,14 +103,14 @@ class Part:
         return ended
 
     def collect(self, label: str, arguments: Sequence[object], seconds: float) -> tuple[Ended, list[dict[str, Any]]]:
-        """Run a child that calls `findings.note`, and give all that it noted, however it ended."""
+        """Run a child that calls `findings.note`, and return all that it noted, however it ended."""
         (path := self.setting.scratch / "findings.jsonl").unlink(missing_ok=True)
         ended = self.run(label, arguments, seconds, environment={"GPU_FINDINGS": str(path)})
         return ended, read_lines(path)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a JSONL file that may be growing, or missing."""
+    """Read the complete lines of a JSONL file, which may be growing or missing."""
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
@@ -122,8 +124,8 @@ def _watch(process: subprocess.Popen, deadline: float, enough: Callable[[], bool
 
 
 def _end(process: subprocess.Popen) -> None:
-    """Launchers give their ranks process groups of their own. The next child needs the GPU memory of them all."""
-    import psutil  # only now, so that a Python with no packages gets as far as the message that says so
+    """Kill a child and its descendants, which have their own process groups, to free their GPU memory."""
+    import psutil  # This import is late, so that a Python with no packages reaches the message that says so.
 
     if process.poll() is not None:
         return

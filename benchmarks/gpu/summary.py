@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.compare import Ratio
 from benchmarks.gpu import verdict
-from benchmarks.markdown import pair
+from benchmarks.page.markdown import pair
 
 _MOST_FAULTS, _WIDTH = 6, 200
 
@@ -44,7 +43,7 @@ def _sides(result: dict[str, Any], host: dict[str, Any]) -> Iterator[str]:
             yield f"{'':>43}{side['name']}: {side['fault']}"
     for judged in verdict.judge(result):
         met = f"MISSED ({', '.join(judged.misses)})" if judged.misses else "met"
-        ratios = pair(Ratio({}, judged.speed, judged.memory))
+        ratios = pair(judged.speed, judged.memory).replace("**", "")
         yield f"target {judged.target:g}x {met}: speed and memory are {ratios} of {judged.other}"
 
 

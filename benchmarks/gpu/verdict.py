@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import compare
-from benchmarks.compare import Side
 from benchmarks.gpu.jobs import TIMED_STEPS, WARM_UP_STEPS
+from benchmarks.harness.compare import Side
 
 SPEED_TARGETS = {"dense": 1.1, "packed": 1.1, "moe": 1.5, "lora": 2.0}  # over the fastest peer, in no more memory
 EXACT_TARGET = 0.9  # of the speed with `exact: false`
@@ -15,7 +15,7 @@ EXACT_TARGET = 0.9  # of the speed with `exact: false`
 
 @dataclass(frozen=True)
 class Verdict:
-    """Ductile's speed and peak memory over those of one other side."""
+    """Ductile's speed and peak memory divided by those of one other side."""
 
     other: str
     role: str
@@ -25,7 +25,7 @@ class Verdict:
     misses: tuple[str, ...]
 
 
-def is_whole(side: Side) -> bool:
+def has_finished(side: Side) -> bool:
     return len(side["steps"]) == WARM_UP_STEPS + TIMED_STEPS
 
 
@@ -38,8 +38,8 @@ def memory(side: Side) -> float:
 
 
 def figures(side: Side, result: dict[str, Any], host: dict[str, Any]) -> dict[str, float | None] | None:
-    """A GPU's share of them. There is no MFU for a GPU whose peak is not known."""
-    if not is_whole(side):
+    """Return a finished side's figures per GPU. The MFU is None for a GPU whose peak FLOPs are not known."""
+    if not has_finished(side):
         return None
     job, times = result["job"], [step["seconds"] for step in side["steps"][WARM_UP_STEPS:]]
     gpu_seconds, peak = seconds(side) * job["ranks"], host.get("peak_flops")
@@ -54,10 +54,10 @@ def figures(side: Side, result: dict[str, Any], host: dict[str, Any]) -> dict[st
 
 
 def judge(result: dict[str, Any]) -> list[Verdict]:
-    """Against the fastest peer, and against `exact: false`, where those and Ductile ran to the end."""
+    """Compare Ductile with the fastest peer and with `exact: false`, where both sides finished."""
     verdicts = []
     for role, target in (("peer", SPEED_TARGETS[result["job"]["name"]]), ("inexact", EXACT_TARGET)):
-        if (mine := _whole(result, "ours")) and (others := _whole(result, role)):
+        if (mine := _finished(result, "ours")) and (others := _finished(result, role)):
             ours, other = mine[0], min(others, key=seconds)
             speed, share = seconds(other) / seconds(ours), memory(ours) / memory(other)
             holds = {"speed": speed >= target, "memory": role == "inexact" or share <= 1}
@@ -68,18 +68,18 @@ def judge(result: dict[str, Any]) -> list[Verdict]:
 
 
 def faults(result: dict[str, Any]) -> list[str]:
-    """Why the result cannot be trusted. A peer that fails is no fault, as long as another runs."""
+    """List the reasons why the result cannot be trusted. One peer may fail, as long as another finishes."""
     ours, peers = compare.with_role(result, "ours", "inexact"), compare.with_role(result, "peer")
-    found = [f"{side['name']} did not finish: {side['fault']}" for side in ours if not is_whole(side)]
-    if peers and not _whole(result, "peer"):
+    found = [f"{side['name']} did not finish: {side['fault']}" for side in ours if not has_finished(side)]
+    if peers and not _finished(result, "peer"):
         found.append("no peer finished")
-    for exact in _whole(result, "ours"):
-        found += [fault for other in _whole(result, "inexact", "peer") for fault in _different_work(exact, other)]
+    for exact in _finished(result, "ours"):
+        found += [fault for other in _finished(result, "inexact", "peer") for fault in _different_work(exact, other)]
     return found
 
 
-def _whole(result: dict[str, Any], *roles: str) -> list[Side]:
-    return [*filter(is_whole, compare.with_role(result, *roles))]
+def _finished(result: dict[str, Any], *roles: str) -> list[Side]:
+    return [*filter(has_finished, compare.with_role(result, *roles))]
 
 
 def _loss(step: dict[str, Any]) -> float:

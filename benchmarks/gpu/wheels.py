@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from benchmarks.gpu import ROOT
+from benchmarks import ROOT
 
 WHEELS = ROOT / ".wheels"
 LIMIT_MIB = 64
@@ -22,7 +22,7 @@ _GLIBC_MINORS = range(17, 29)
 
 
 def unpack(folder: Path, wheels: Path = WHEELS) -> list[str]:
-    """The wheels that were fetched for this Python. Native modules cannot be imported from inside one."""
+    """Unpack the wheels that were fetched for this Python, because native modules cannot be imported from a zip."""
     found = sorted((wheels / "{}.{}".format(*sys.version_info)).glob("*.whl"))
     for wheel in found:
         with zipfile.ZipFile(wheel) as archive:
@@ -59,7 +59,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _tree() -> list[Path]:
-    """The files that git does not ignore; or, outside a clone, none."""
+    """List the files that git does not ignore. Outside a clone the list is empty."""
     listing = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
     return [
         ROOT / name for name in subprocess.run(listing, cwd=ROOT, capture_output=True, text=True).stdout.split("\0")

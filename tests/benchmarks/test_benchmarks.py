@@ -2,7 +2,8 @@
 
 import json
 import math
-from types import SimpleNamespace
+from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -11,11 +12,14 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import __main__ as command
-from benchmarks import compare, dense, growth, limit, muon, page, profile, results, startup
-from benchmarks.common import Work
-from benchmarks.targets import TARGETS, judge
+from benchmarks import cases as package
+from benchmarks.cases import growth, profile, startup
+from benchmarks.harness import compare, limit, results
+from benchmarks.harness.case import find_cases
+from benchmarks.harness.work import Work
+from benchmarks.page import document
+from benchmarks.page.markdown import pair
 
-DENSE, MUON, *_, EXACT = TARGETS
 MACHINE = {"cpu": "a CPU", "cores": 2, "gpus": 0, "processor": "CPU AVX2", "versions": {"torch": "2"}}
 
 
@@ -46,28 +50,30 @@ def dense_job():
     )
 
 
-def test_a_target_is_judged_by_the_fastest_peer_with_that_peers_memory():
-    verdict = judge(DENSE, dense_job())
-    assert (verdict.fastest.other["name"], verdict.fastest.speed, verdict.fastest.memory) == ("fast", 2.0, 0.8)
-    assert (verdict.default.speed, verdict.default.memory) == (5.0, 1.6)
-    assert (verdict.share, verdict.other_share, verdict.misses) == (0.5, 0.25, ())
+def page_of(name, result, machine=MACHINE):
+    """Return the page and the plot for one stored result."""
+    stored = {name: {"machine": machine, "seconds": 60, "result": result}}
+    return document.render(find_cases(), stored, Path("page.md")).values()
 
 
-def test_exactness_is_judged_against_ductile_itself_and_by_speed_alone():
-    verdict = judge(EXACT, dense_job())
-    assert (verdict.fastest.speed, verdict.default, verdict.misses) == (0.9, None, ("speed",))
+def test_the_summary_compares_with_the_fastest_peer_and_that_peers_memory():
+    text, _ = page_of("dense", dense_job())
+    assert "(#dense) | fast | 2.00x, 0.80x | 5.00x, 1.60x (sharded) |" in text
+    assert document._shares(dense_job()) == (0.5, 0.25)
 
 
-@pytest.mark.parametrize(
-    ("peer", "misses"),
-    [
-        (side("peer", "kept", (9, 3.99, 5)), ("speed",)),
-        (side("peer", "default", (9, 4, 5), memory=99), ("memory",)),
-        (side("peer", "kept", (9, 4, 5), losses=(3.0, 3.0, 3.0)), ("loss",)),
-    ],
-)
-def test_a_miss_is_named(peer, misses):
-    assert judge(DENSE, job(side("Ductile", "ours", (9, 2, 2), memory=80), peer)).misses == misses
+def test_exactness_is_compared_with_ductile_itself():
+    assert "memory are 0.90x (**slower**), 0.80x" in " ".join(find_cases()["dense"].section(dense_job()).split())
+
+
+def test_a_case_where_ductile_is_slower_says_so_beside_a_link_to_the_profile():
+    text, _ = page_of("fp32", job(side("Ductile", "ours", (9, 2, 2)), side("peer", "kept", (9, 1.999, 5), memory=99)))
+    summary = text.partition("## Method")[0]
+    assert "| peer | 0.99x (**slower**), 1.02x | not measured |" in summary and "(#profile)" in summary
+
+
+def test_ratios_are_rounded_against_ductile():
+    assert [pair(1.999, 0.801), pair(1.0, 0.07), pair(1.13, 1.1)] == ["1.99x, 0.81x", "1.00x, 0.07x", "1.13x, 1.10x"]
 
 
 def test_a_ratio_leaves_out_the_warm_up_and_the_steps_that_only_one_side_ran():
@@ -77,10 +83,10 @@ def test_a_ratio_leaves_out_the_warm_up_and_the_steps_that_only_one_side_ran():
     assert (ratio.speed, ratio.memory) == (2, 1)
 
 
-def test_muon_is_judged_by_the_update_alone():
+def test_muon_is_compared_by_the_update_alone():
     ours, peer = side("Ductile", "ours", (9, 20)), side("peer", "default", (9, 20))
     peer["steps"][1]["update_seconds"] = 8
-    assert judge(MUON, job(ours, peer, clock="update_seconds")).fastest.speed == 4
+    assert compare.against_fastest(job(ours, peer, clock="update_seconds"), *compare.PEERS).speed == 4
 
 
 @pytest.mark.parametrize(
@@ -122,8 +128,8 @@ def test_the_limit_counts_the_operations_that_torch_counts(model_type, lora_rank
     attention, experts = 8 * (32 + 24 + 24 + 32), 0 if model_type == "llama" else 8 * 2 * (64 + 40)
     adapters = 2 * 3 * 2 * lora_rank * (attention + experts)  # tokens x (inputs + outputs) of each projection
 
-    products = limit.step_products(Work("", step_rows=3, length=8, lora_rank=lora_rank), config)
-    operations = sum(product.operations * times for product, times in products.items())
+    matmuls = limit.step_matmuls(Work("", step_rows=3, length=8, lora_rank=lora_rank), config)
+    operations = sum(matmul.flops * times for matmul, times in matmuls.items())
     assert operations == 3 * (sum(counts.values()) - masked - rotary + adapters)
 
 
@@ -135,8 +141,8 @@ def test_muons_limit_counts_the_operations_of_torchs_muon():
         matrix.grad = torch.ones_like(matrix)
     with FlopCounterMode(display=False) as counter:
         torch.optim.Muon(matrices).step()
-    products = limit.muon_products(config)
-    assert sum(product.operations * times for product, times in products.items()) == counter.get_total_flops()
+    matmuls = limit.muon_matmuls(Work(""), config)
+    assert sum(matmul.flops * times for matmul, times in matmuls.items()) == counter.get_total_flops()
 
 
 def test_a_profile_gives_each_moment_to_one_kind():
@@ -172,27 +178,52 @@ def places(tmp_path, monkeypatch):
     return found
 
 
-def test_a_failing_benchmark_does_not_lose_the_others(places, monkeypatch, capsys):
-    monkeypatch.setattr(dense, "measure", lambda: 1 / 0)
+@pytest.fixture
+def measuring(monkeypatch):
+    """Replaces the `measure` of the named cases."""
+
+    def use(**measures):
+        cases = find_cases()
+        cases |= {name: replace(cases[name], measure=measure) for name, measure in measures.items()}
+        monkeypatch.setattr(command, "find_cases", lambda: cases)
+
+    return use
+
+
+def test_one_new_file_is_a_new_case_with_a_section_and_a_row_in_the_summary(places, tmp_path, monkeypatch):
+    found = job(side("Ductile", "ours", (9, 2)), side("TRL", "default", (9, 8)))
+    (tmp_path / "novel.py").write_text(
+        "from benchmarks.harness.case import Case\n"
+        "from benchmarks.page.tables import sides_table\n"
+        f"CASE = Case('A novel case', 55, 1.0, lambda: {found}, sides_table, summary='new work')\n"
+    )
+    monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
+    assert command.main(["novel"]) == 0
+    text = places.page.read_text()
+    assert "| [new work](#a-novel-case) | TRL | 4.00x, 1.00x | the same |" in text
+    assert text.index("## LoRA") < text.index("## A novel case") < text.index("## Profile")
+
+
+def test_a_failing_benchmark_does_not_lose_the_others(places, measuring, capsys):
     found = job(side("Ductile", "ours", (9, 2)), side("peer", "default", (9, 8)), clock="update_seconds")
-    monkeypatch.setattr(muon, "measure", lambda: found)
+    measuring(dense=lambda: 1 / 0, muon=lambda: found)
     assert command.main(["dense", "muon"]) == 1
     assert "ZeroDivisionError" in capsys.readouterr().err
     assert json.loads((places.results / "muon.json").read_text())["result"] == found
     text = places.page.read_text()
-    assert "| its Muon update | 4x, 1x | yes | peer | 4.00x, 1.00x | the same |" in text
-    assert "| SmolLM2-135M, full training | 2x, 0.8x | not measured |" in text
+    assert "(#muon) | peer | 4.00x, 1.00x | the same |" in text
+    assert "(#dense) | not measured |" in text
     assert "## `ductile plan`\n\nNot measured" in text
 
     places.page.unlink()
     assert (command.main(["--page"]), places.page.read_text()) == (0, text)
 
 
-def test_unequal_losses_fail_the_command_and_are_shown(places, monkeypatch):
+def test_unequal_losses_fail_the_command_and_are_shown(places, measuring):
     found = job(side("Ductile", "ours", (9, 2)), side("peer", "default", (9, 8), losses=(3.0, 3.0)))
-    monkeypatch.setattr(muon, "measure", lambda: found)
+    measuring(muon=lambda: found)
     assert command.main(["muon"]) == 1
-    assert all(words in places.page.read_text() for words in ("**no**: loss", "no fair comparison"))
+    assert all(words in places.page.read_text() for words in ("(**not a fair comparison**)", "This is not a fair"))
 
 
 def test_without_results_the_page_is_left_alone(places):
@@ -200,8 +231,8 @@ def test_without_results_the_page_is_left_alone(places):
     assert (command.main(["--page"]), places.page.read_text()) == (1, "figures")
 
 
-def test_a_quick_run_leaves_out_what_has_no_quick_form(places, monkeypatch):
-    monkeypatch.setattr(command, "import_module", lambda name: SimpleNamespace(measure=lambda: {"ran": True}))
+def test_a_quick_run_leaves_out_what_has_no_quick_form(places, measuring):
+    measuring(dense=lambda: {"ran": True})
     command.main(["--quick", "dense"])
     assert results.load(places.results) == {}
 
@@ -224,10 +255,11 @@ def test_an_unknown_name_is_refused(places):
 
 
 @pytest.mark.parametrize("gpus", [0, 2])
-def test_the_page_follows_the_machine(gpus, tmp_path):
-    stored = {"dense": {"machine": MACHINE | {"gpus": gpus}, "seconds": 60, "result": dense_job()}}
-    text, picture = page.render(stored, tmp_path / "page.md").values()
+def test_the_page_follows_the_machine(gpus):
+    text, picture = page_of("dense", dense_job(), MACHINE | {"gpus": gpus})
     words = " ".join(text.partition("## GPUs")[0].split())  # That section is about `make gpu`, on any machine.
     assert {phrase in words for phrase in ("on a GPU, or", "resident size", "gloo")} == {not gpus}
     assert {phrase in words for phrase in ("2 GPUs", "allocated GPU memory", "NCCL")} == {bool(gpus)}
-    assert [*ElementTree.fromstring(picture).itertext()].count("not measured") == 3
+    assert [*ElementTree.fromstring(picture).itertext()].count("not measured") == sum(
+        bool(case.summary) for case in find_cases().values()
+    ) - 1

@@ -13,11 +13,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from benchmarks.gpu import PART_SECONDS, PARTS, ROOT, checks, inputs, page, peer_attention, summary, verdict, wheels
+from benchmarks import ROOT
+from benchmarks.gpu import PART_SECONDS, PARTS, checks, summary, verdict, wheels
 from benchmarks.gpu import __main__ as command
+from benchmarks.gpu.children import inputs
+from benchmarks.gpu.children.profile import covered
 from benchmarks.gpu.jobs import PEERS, TIMED_STEPS, WARM_UP_STEPS, job_of
 from benchmarks.gpu.part import Part, Setting
-from benchmarks.gpu.profile import covered
+from benchmarks.page import gpu as page
+from benchmarks.peers import packed_attention
 from ductile.data.packing import best_fit
 
 H100_BYTES = 81559 * 2**20
@@ -87,7 +91,9 @@ def test_the_page_shows_stored_figures_and_never_a_rehearsals(tmp_path):
     page.store(tmp_path, tmp_path / "stored")
     text = page.section(page.load(tmp_path / "stored"))
     assert "Nothing has been measured" not in text
-    assert all(part in text for part in ("1.50x, 1.00x; met", "| Ductile | 32,768 |", "no result: it crashed"))
+    assert all(
+        part in text for part in ("| 1.50x, 1.00x | not measured |", "| Ductile | 32,768 |", "no result: it crashed")
+    )
 
 
 @pytest.mark.parametrize(("name", "billions"), [("dense", 1.236), ("moe", 3.115), ("lora", 5.607)])
@@ -127,12 +133,12 @@ def documents_alone(query, key, value, edges, _, longest, __, *, window_size, **
 @pytest.mark.parametrize("option", ["varlen", pytest.param("flex", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_the_peers_attention_keeps_documents_apart(option, monkeypatch):
-    monkeypatch.setattr(peer_attention.varlen, "varlen_attn", documents_alone)
+    monkeypatch.setattr(packed_attention.varlen, "varlen_attn", documents_alone)
     config = transformers.AutoConfig.for_model(**job_of("packed", "", 1, None).config)
     model, ids = transformers.AutoModelForCausalLM.from_config(config), torch.randint(256, (1, 20))
     expected = torch.cat([model(document).logits for document in ids.split([7, 13], dim=1)], dim=1)
-    model.set_attn_implementation(peer_attention.implementation([option]))
-    row, _ = peer_attention.arguments([[7, 13], [5, 5, 10]], [option], torch.device("cpu"))
+    model.set_attn_implementation(packed_attention.implementation([option]))
+    row, _ = packed_attention.arguments([[7, 13], [5, 5, 10]], [option], torch.device("cpu"))
     torch.testing.assert_close(model(ids, use_cache=False, **row).logits, expected)
 
 
@@ -191,6 +197,13 @@ def test_without_a_gpu_it_says_so_and_writes_nothing(monkeypatch, tmp_path, caps
     assert command.main(["--out", str(tmp_path / "out")]) == 2
     assert "There is no GPU here" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("module", ["benchmarks.gpu", "benchmarks.gpu.wheels"])
+def test_the_commands_start_on_a_python_with_no_packages(module):
+    assert (
+        subprocess.run([sys.executable, "-ES", "-m", module, "--help"], cwd=ROOT, capture_output=True).returncode == 0
+    )
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The cases that run one training job with Ductile and with its peers."""

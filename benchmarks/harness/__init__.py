@@ -1,0 +1,1 @@
+"""What the cases share: jobs, processes, the comparison of sides, and stored results."""

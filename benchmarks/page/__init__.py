@@ -1,0 +1,1 @@
+"""The code that writes docs/performance.md and its plot from the stored results."""
