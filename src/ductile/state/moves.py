@@ -48,7 +48,7 @@ def plan(placements: Sequence[Sequence[Placement]], planner: Planner, *, packed_
 
 
 def to_targets(held: Held, targets: Sequence[Target] | None, rank: int | None, world: int | None) -> dict[str, Move]:
-    """Plan to reshard each target within its own group of ranks, or without targets every parameter over all records."""
+    """Plan to reshard each target within its own group of ranks. The default targets are all parameters."""
     if targets is None and rank is not None and world is not None:
         Piece((), rank, world)
         shapes = {name: p.piece.shape for named in held for name, p in named.items()}
