@@ -9,7 +9,7 @@ import transformers
 
 
 def answers(folder: str, questions: list[str]) -> list[str]:
-    """With their special tokens, which show whether the model stopped by itself."""
+    """The model's answers, with their special tokens, which show whether the model stopped by itself."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     found = []

@@ -1,4 +1,4 @@
-# The last four layers of a mixture of 32 experts, on any number of ranks. Run it from the repository's root.
+# Fine-tunes the last four layers of a mixture of 32 experts. Run it from the repository's root.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 output: runs/granite
 steps: 10

@@ -30,7 +30,7 @@ class Regression(nn.Module):
 
 
 def microbatch(number: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The data follows from the microbatch's number, never from the rank."""
+    """Inputs and targets that depend on the microbatch's number, never on the rank."""
     x = torch.randn(32, 8, generator=torch.Generator().manual_seed(number))
     return x, x.sin().sum(dim=1)
 
