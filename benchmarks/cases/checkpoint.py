@@ -52,7 +52,7 @@ class Rank:
         self.peer = dcp.ShardedState(opened.module.config, group.device)
 
     def ours(self) -> list[torch.Tensor]:
-        states = self.optimizer._view().states
+        states = self.optimizer.view().states
         tensors = [*self.model.pieces.items(), *((n, t) for n, state in states.items() for t in state.tensors.values())]
         return [tensor[: len(self.model.placements[name].piece.span)] for name, tensor in tensors]
 

@@ -61,7 +61,7 @@ def kept_after_a_round(group, module, memories):
     with mock.patch.object(keeping, "rank_memory", lambda *_: memories[group.rank]):
         model = ductile.shard(module, group, keep_gathered="auto")
     run_rounds(model, ductile.Window(model), BATCHES[:2])
-    return all(bucket.kept for bucket in model._buckets)
+    return all(bucket.kept for bucket in model.state.buckets)
 
 
 @pytest.mark.parametrize(("memories", "kept"), [((1e9, 2e9), True), ((1e9, 1e3), False)])
@@ -72,7 +72,7 @@ def test_weights_are_kept_only_if_they_are_small_for_every_rank(ranks, memories,
 def frozen_over_windows(group, module):
     next(p for name, p in module.named_parameters() if p.ndim == 2).requires_grad_(False)
     models = [ductile.shard(copy.deepcopy(module), group, keep_gathered=keep) for keep in (True, False)]
-    frozen = [bucket for bucket in models[0]._buckets if not bucket.trainable]
+    frozen = [bucket for bucket in models[0].state.buckets if not bucket.trainable]
     windows, seen = [*map(ductile.Window, models)], []
     for change in (False, False, True):
         for model in models if change and group.rank == 1 else ():

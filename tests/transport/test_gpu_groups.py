@@ -92,7 +92,7 @@ def test_an_exact_model_on_the_users_own_process_group_is_deterministic(gpu_rank
 def _save_after_a_failure(group, path):
     model, part = _shard(group), group.split([range(group.world)], label="part")
     assert not group.has_failed()
-    failing = mock.patch.object(nccl, "has_failed", lambda made: group.rank == 1 and made is part._group)
+    failing = mock.patch.object(nccl, "has_failed", lambda made: group.rank == 1 and made is part.process_group)
     with failing, pytest.raises(ductile.DuctileError) as caught:
         ductile.save(path, model)
     return str(caught.value)

@@ -42,7 +42,7 @@ def load(
         vote.value = manifest.shards[0].digest
     vote.agreed("which checkpoint to load")
 
-    base = model._base() if manifest.base else None
+    base = model.state.hash_base() if manifest.base else None
     with model.group.together():
         if manifest.base and base:
             manifest.base.require_same_adapters(base)
@@ -52,7 +52,9 @@ def load(
         if manifest.base and base:
             manifest.base.require_identity(base.identity)
         else:
-            model._check_buffers(str(checkpoint.folder), {name: b.shape for name, b in manifest.buffers.items()})
+            model.state.require_buffer_shapes(
+                str(checkpoint.folder), {name: b.shape for name, b in manifest.buffers.items()}
+            )
         if optimizer is not None and window is None and manifest.window and manifest.window.totals.microbatches:
             raise StateError(f"{checkpoint.folder} was saved inside a window. Pass a Window, or its gradients are lost")
 
@@ -69,15 +71,15 @@ def load(
         checkpoint.read_all(reads)
         del reads  # so that each piece can be freed once it is adopted
         if window is not None:
-            window._check(window_record)
+            window.check_record(window_record)
         if optimizer is not None:
-            optimizer._check_record(optimizer_record, accept_options)
+            optimizer.check_record(optimizer_record, accept_options)
 
-    model._adopt(weights, None if base else buffers)
+    model.adopt(weights, None if base else buffers)
     if optimizer is not None:
-        optimizer._adopt(optimizer_record)
+        optimizer.adopt(optimizer_record)
     if window is not None:
-        window._adopt(window_record)
+        window.adopt(window_record)
     return manifest.extra
 
 
@@ -118,4 +120,4 @@ def _plan_optimizer(checkpoint: Checkpoint, model: ShardedModel, reads: list[Rea
         kinds = entry.options.state_dtypes(placement, entry.roles[name])
         tensors = {kind: _plan(checkpoint, f"optimizer/{kind}/{name}", placement.piece, reads) for kind in kinds}
         states[name] = ParameterState(clock, tensors)
-    return OptimizerRecord(entry.options, model._floating, entry.roles, states)
+    return OptimizerRecord(entry.options, model.state.floating, entry.roles, states)

@@ -99,8 +99,8 @@ class Manifest:
     replicas: int = 1
 
     @property
-    def replica_ranks(self) -> int:
-        return self.ranks // self.replicas
+    def grid(self) -> Grid:
+        return Grid(self.ranks, self.replicas)
 
     def placements(self) -> dict[str, Placement]:
         """Of the whole tensors, as a single rank would hold them."""
@@ -139,18 +139,19 @@ class Manifest:
         return tensors
 
     def piece(self, stored: Stored, rank: int) -> Piece:
-        return self.ownership.piece(stored.shape, stored.layer, rank % self.replica_ranks, self.replica_ranks)
+        grid = self.grid
+        return self.ownership.piece(stored.shape, stored.layer, grid.rank_in_replica(rank), grid.replica_ranks)
 
     def owner_of(self, rank: int) -> range:
         """The ranks of this rank's owner, whose files all have one header."""
-        size = self.replica_ranks // self.ownership.degree
-        return range(rank - rank % size, rank - rank % size + size)
+        return self.grid.owner_ranks(rank, self.ownership.degree)
 
     def shard_header(self, rank: int = 0) -> Header:
         return plan_header(Spec(key, s.dtype, (self.piece(s, rank).slots,)) for key, s in self.held_by(rank).items())
 
     def held_by(self, rank: int) -> dict[str, Stored]:
-        return {key: stored for key, stored in self.tensors().items() if stored.replica == rank // self.replica_ranks}
+        replica = self.grid.replica_of(rank)
+        return {key: stored for key, stored in self.tensors().items() if stored.replica == replica}
 
     def check(self) -> None:
         if len(self.shards) != self.ranks or not self.shards:
@@ -165,7 +166,7 @@ class Manifest:
         if self.base and self.buffers:
             raise StateError("it holds only adapters, and yet lists buffers")
         placements = self.placements()
-        self.ownership.check(expert_counts(placements.values()), Grid(self.ranks, self.replicas).replica_ranks)
+        self.ownership.check(expert_counts(placements.values()), self.grid.replica_ranks)
         if self.base:
             self.base.check(placements.values())
         if optimizer := self.optimizer:

@@ -19,6 +19,7 @@ from ductile.files.store import PARALLEL_REQUESTS
 from ductile.layout.copy import copy_overlap
 from ductile.layout.overlap import overlaps, source_ranks
 from ductile.layout.piece import Span
+from ductile.parallel.sums import Sums
 
 Progress = Callable[[int, int], None]
 """`progress(bytes done, bytes in all)`."""
@@ -44,6 +45,7 @@ class Checkpoint:
         self.folder = find_checkpoint(source)
         self.manifest = read_manifest(self.folder)
         self.stored = self.manifest.tensors()
+        self._grid = self.manifest.grid
         self._files: dict[int, TensorFile] = {}
         self._header = functools.cache(self.manifest.shard_header)
         self._groups = functools.cache(self.manifest.ownership.groups)
@@ -90,10 +92,11 @@ class Checkpoint:
 
     def _holders(self, key: str, span: Span) -> Iterator[tuple[int, Span]]:
         """The ranks whose files hold some of the span, each with all that it holds of the tensor."""
-        stored, size = self.stored[key], self.manifest.replica_ranks
-        for first, piece in self._groups(stored.shape, stored.layer, size):
+        stored = self.stored[key]
+        replica = self._grid.ranks_of_replica(stored.replica)
+        for first, piece in self._groups(stored.shape, stored.layer, len(replica)):
             for rank in source_ranks(piece, span):
-                yield stored.replica * size + first + rank, piece.span_of(rank)
+                yield replica[first + rank], piece.span_of(rank)
 
     def read_window(self, name: str, replica: int, replicas: int, span: Span, out: Tensor) -> None:
         """One replica's part of a pending sum. For another replica count, the first gets all parts, added in order."""
@@ -104,7 +107,7 @@ class Checkpoint:
         self.read(window_key(name, replica), span, out)
         for other in () if same else range(1, self.manifest.replicas):
             self.read(window_key(name, other), span, part := torch.empty_like(out[: len(span)]))
-            out[: len(span)] += part
+            Sums.fold(out[: len(span)], part)
 
     def stream(self, key: str, span: Span | None = None, length: int | None = None) -> Iterator[Tensor]:
         """A span (by default all) of a logical tensor, in small flat parts. Each part is valid until the next."""

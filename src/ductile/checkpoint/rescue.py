@@ -42,16 +42,16 @@ class Rescue:
         self._optimizer, self._window, self._attachments = optimizer, window, attachments
         self._adapters_only = adapters_only
         if adapters_only:
-            optimizer.model._base()
+            optimizer.model.state.hash_base()
 
     def mark(self) -> int:
         """It changes just before the weights or the optimizer's state do."""
-        return self._optimizer._updates
+        return self._optimizer.updates_begun
 
     def write(self, folder: Location, mark: int, extra: Mapping[str, Any], before_commit: Callable[[], None]) -> bool:
         """This rank's part of the state at `mark`, with no open window. True if that made the folder whole."""
         model = self._optimizer.model
-        replica, rank = divmod(model.group.rank, model.grid.replica_ranks)
+        replica, rank = model.grid.replica_of(model.group.rank), model.grid.rank_in_replica(model.group.rank)
         time.sleep(min(replica, _MOST_STAGGERED) * _STAGGER_SECONDS)
         claims = [folder / f".{shard_name(rank)}.claim-{n}{PARTIAL}" for n in range(_WRITERS)]
         if exists(folder / MANIFEST) or not (claim := next((path for path in claims if not exists(path)), None)):

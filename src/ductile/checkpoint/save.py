@@ -37,7 +37,6 @@ from ductile.optim.norm import largest_magnitudes
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.window import Window
-from ductile.state.adapter_record import Base, identity_of
 from ductile.state.background import background
 from ductile.state.window_record import Totals
 from ductile.transport.device import synchronize
@@ -104,9 +103,9 @@ def _collect(
     with group.together() as vote:
         folder = locate(path)
         require_same_model(model, optimizer, window)
-        model._require_weights()
+        model.state.require_weights()
         if window is not None:
-            window._require_whole()
+            window.require_intact()
         for name in files:
             check_attachment_name(name)
         _as_json(extra)
@@ -114,7 +113,7 @@ def _collect(
     vote.agreed("what to save, or where")
 
     if adapters_only:
-        model._base()
+        model.state.hash_base()
     # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
     buffers = {
         name: group.broadcast(buffer.clone(memory_format=torch.contiguous_format))
@@ -150,27 +149,26 @@ def describe(
     """The manifest, still without its files, and the live tensors of this rank's shard file. It does not communicate.
 
     With `one_replica`, the checkpoint is that of this rank's replica alone, with an empty window; the live one may be
-    half way through a backward pass. `adapters_only` needs an earlier call of `model._base()`. `buffers` are saved in
+    half way through a backward pass. `adapters_only` needs an earlier call of `model.state.hash_base()`. `buffers` are saved in
     place of this rank's own.
     """
     grid, base = model.grid, None
     ranks, replicas = (grid.replica_ranks, 1) if one_replica else (grid.ranks, grid.replicas)
-    rank = model.group.rank % ranks
+    rank = grid.rank_in_replica(model.group.rank) if one_replica else model.group.rank
     if adapters_only:
-        assert model._frozen_terms is not None, "the frozen weights have not been hashed"
-        base, buffers = Base(identity_of([model._frozen_terms, *model._buffer_terms.values()]), dict(model._scales)), {}
+        base, buffers = model.state.hashed_base(), {}
     elif buffers is None:
         buffers = model.saved_buffers()
 
     tensors = {f"weights/{name}": piece for name, piece in model.pieces.items()}
     tensors |= _trained(model, optimizer, None if one_replica else window)
     for name, buffer in buffers.items():
-        piece = Piece(tuple(buffer.shape), rank % grid.replica_ranks, grid.replica_ranks)
+        piece = Piece(tuple(buffer.shape), grid.rank_in_replica(rank), grid.replica_ranks)
         tensors[f"buffers/{name}"] = buffer.new_zeros(piece.slots)
         copy_from_whole(buffer, piece.span, tensors[f"buffers/{name}"])
     optimizer_entry = window_entry = None
     if optimizer is not None:
-        states = optimizer._view().states
+        states = optimizer.view().states
         # In the model's order, so that a checkpoint does not show which parameter was reached first.
         clocks = {name: states[name].clock for name in model.placements if name in states}
         optimizer_entry = OptimizerEntry(optimizer.options, dict(optimizer.roles), clocks)
@@ -192,18 +190,18 @@ def describe(
         base=base,
         replicas=replicas,
     )
-    mine = {window_key(name, rank // grid.replica_ranks): f"window/{name}" for name in model.placements}
+    mine = {window_key(name, grid.replica_of(rank)): f"window/{name}" for name in model.placements}
     return manifest, {key: tensors[mine.get(key, key)] for key in manifest.held_by(rank)}
 
 
 def _trained(model: ShardedModel, optimizer: Optimizer | None, window: Window | None) -> dict[str, Tensor]:
     """The pieces that training changes, in the same order on every rank."""
     pieces = {f"weights/{name}": model.pieces[name] for name, p in model.placements.items() if p.trainable}
-    states = optimizer._view().states if optimizer is not None else {}
+    states = optimizer.view().states if optimizer is not None else {}
     for name in (name for name in model.placements if name in states):
         pieces |= {f"optimizer/{kind}/{name}": tensor for kind, tensor in states[name].tensors.items()}
     if window is not None:
-        pieces |= {f"window/{name}": piece for name, piece in window._view().gradients.items()}
+        pieces |= {f"window/{name}": piece for name, piece in window.view().gradients.items()}
     return pieces
 
 

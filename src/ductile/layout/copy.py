@@ -26,7 +26,7 @@ def copy_overlap(source: Span, values: Tensor | Read, target: Span, out: Tensor)
         else:
             part = out.new_empty(there.extent)
             values(there.offset, part)
-        out[here.offset :].as_strided(here.size, here.strides).copy_(part.as_strided(there.size, there.strides))
+        here.of(out).copy_(part.as_strided(there.size, there.strides))
 
 
 def copy_from_whole(whole: Tensor, target: Span, out: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The ranks as replicas x shard ranks x tensor ranks, with the tensor ranks next to each other."""
+"""The arithmetic of ranks. They form a grid of replicas x shard ranks x tensor ranks, with tensor ranks adjacent."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from ductile.errors import InputError
 
 @dataclass(frozen=True)
 class Grid:
-    """A replica is consecutive ranks that hold one copy of the state. Tensor ranks share a microbatch."""
+    """A replica is a range of consecutive ranks that holds one copy of the state. Tensor ranks share a microbatch."""
 
     ranks: int
     replicas: int = 1
@@ -23,29 +23,67 @@ class Grid:
 
     @property
     def replica_ranks(self) -> int:
+        """The number of ranks in one replica."""
         return self.ranks // self.replicas
 
     @property
     def shard_ranks(self) -> int:
+        """The number of tensor-parallel groups in one replica."""
         return self.replica_ranks // self.tensor
 
     @property
     def data_ranks(self) -> int:
-        """The most microbatches that a round can have."""
+        """The number of tensor-parallel groups in all, which is the most microbatches that a round can have."""
         return self.ranks // self.tensor
 
-    def turn(self, rank: int, done: int = 0) -> int:
-        """Which of a round's microbatches a rank runs, after `done` of its window's.
+    def replica_of(self, rank: int) -> int:
+        return rank // self.replica_ranks
 
-        Keeps the bits: microbatch m goes to replica m mod `replicas`, whose ranks take theirs in order.
+    def rank_in_replica(self, rank: int) -> int:
+        return rank % self.replica_ranks
+
+    def ranks_of_replica(self, replica: int) -> range:
+        return range(replica * self.replica_ranks, (replica + 1) * self.replica_ranks)
+
+    def tensor_rank(self, rank: int) -> int:
+        """The rank's position in its tensor-parallel group."""
+        return rank % self.tensor
+
+    def data_rank(self, rank: int) -> int:
+        """The index of the rank's tensor-parallel group."""
+        return rank // self.tensor
+
+    def owner_ranks(self, rank: int, owners: int) -> range:
+        """The ranks of this rank's owner, when each replica has that many owners."""
+        size = self.replica_ranks // owners
+        return range(rank - rank % size, rank - rank % size + size)
+
+    def turn(self, rank: int, done: int = 0) -> int:
+        """The index, in the next round, of the rank's microbatch, when the window already holds `done` microbatches.
+
+        Keeps the bits: microbatch m goes to replica m mod `replicas`, whose ranks take their microbatches in order.
         """
-        replica, inside = divmod(rank, self.replica_ranks)
-        return inside // self.tensor * self.replicas + (replica - done) % self.replicas
+        shard_rank = self.data_rank(self.rank_in_replica(rank))
+        return shard_rank * self.replicas + (self.replica_of(rank) - done) % self.replicas
 
     def runs(self, size: int) -> list[range]:
-        """Groups of that many consecutive ranks."""
+        """Groups of `size` consecutive ranks."""
         return [range(first, first + size) for first in range(0, self.ranks, size)]
 
-    def strides(self, step: int, size: int) -> list[range]:
-        """Within each `size` consecutive ranks, groups of every `step`-th."""
-        return [run[first::step] for run in self.runs(size) for first in range(step)]
+    def replica_groups(self) -> list[range]:
+        return self.runs(self.replica_ranks)
+
+    def tensor_groups(self) -> list[range]:
+        return self.runs(self.tensor)
+
+    def owner_groups(self, owners: int) -> list[range]:
+        """The ranks of every owner, when each replica has that many owners."""
+        return self.runs(self.replica_ranks // owners)
+
+    def shard_groups(self) -> list[range]:
+        """Groups of the ranks that have the same replica and the same tensor rank."""
+        return [replica[first :: self.tensor] for replica in self.replica_groups() for first in range(self.tensor)]
+
+    def cross_replica_groups(self) -> list[range]:
+        """Groups of the ranks that hold the same pieces, with one rank from each replica."""
+        return [range(first, self.ranks, self.replica_ranks) for first in range(self.replica_ranks)]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ductile.layout.piece import Box, Piece, Shape, Span
 
 
@@ -23,6 +25,10 @@ class Strided:
     @property
     def dense(self) -> bool:
         return self.extent == math.prod(self.size)
+
+    def of(self, flat: Tensor) -> Tensor:
+        """This view of a contiguous flat tensor."""
+        return flat[self.offset :].as_strided(self.size, self.strides)
 
 
 def overlaps(source: Span, target: Span) -> Iterator[tuple[Strided, Strided]]:

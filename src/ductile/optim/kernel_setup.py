@@ -11,7 +11,7 @@ from ductile.state.options import OptimizerOptions, Role
 def set_up_step_kernels(model: ShardedModel, options: OptimizerOptions, roles: Mapping[str, Role]) -> None:
     """Collective."""
     trials, adamw, muon = state.norm_trials(clamps=options.clip.value is not None), options.adamw, options.muon
-    for placement in (placement for placement in model._floating if placement.trainable):
+    for placement in (placement for placement in model.state.floating if placement.trainable):
         role = roles[placement.name]
         dtypes = placement.dtype, next(iter(options.state_dtypes(placement, role).values()))
         if muon and role.kind == "muon":

@@ -51,7 +51,8 @@ class Optimizer:
     ) -> None:
         self.model = model
         self._states: dict[str, ParameterState] = {}
-        self._updates = 0  # begun. By this another thread can tell whether the state that it reads is at rest.
+        self.updates_begun = 0
+        """By this count, another thread can tell whether the state changed while it was reading it."""
         self._lengths = {name: len(placement.piece.span) for name, placement in model.placements.items()}
         self._plan = functools.lru_cache(maxsize=4)(self._make_plan)
         with model.group.together() as vote:
@@ -59,8 +60,8 @@ class Optimizer:
             for name in roles or {}:
                 if name not in model.placements:
                     raise InputError(f"a role names {name}, which is no parameter.{nearest(name, model.placements)}")
-            self.roles: Mapping[str, Role] = {p.name: (roles or {}).get(p.name, Role()) for p in model._floating}
-            self._view().check()
+            self.roles: Mapping[str, Role] = {p.name: (roles or {}).get(p.name, Role()) for p in model.state.floating}
+            self.view().check()
             if muon is not None and not any(role.kind == "muon" for role in self.roles.values()):
                 raise InputError("Muon has settings but no parameters: give some the role Role('muon')")
             vote.value = _digest(self.options, self.roles)
@@ -79,22 +80,24 @@ class Optimizer:
             self._check(gradients, lr_factor)
             vote.value = [lr_factor, _digest(sorted(gradients.pieces))]
         vote.agreed("the learning rate or which gradients are present")
-        model._drop_kept()
-        pieces = {name: self._held(name, gradients.pieces[name]) for name in self._lengths if name in gradients.pieces}
-        norm, factors = start_clipping(pieces, options.clip, model._replica)
+        model.rounds.drop_kept_weights()
+        pieces = {
+            name: self._unpadded(name, gradients.pieces[name]) for name in self._lengths if name in gradients.pieces
+        }
+        norm, factors = start_clipping(pieces, options.clip, model.state.groups.replica)
 
-        self._updates += 1
-        self._tick(pieces)
+        self.updates_begun += 1
+        self._advance_clocks(pieces)
         for_adamw = []
         for_muon: dict[Group, dict[str, MuonParameter]] = defaultdict(dict)
         for (name, gradient), factor in zip(pieces.items(), factors, strict=True):
-            state, role, stored = self._states[name], self.roles[name], self._held(name, model.pieces[name])
-            tensors = {kind: self._held(name, tensor) for kind, tensor in state.tensors.items()}
+            state, role, stored = self._states[name], self.roles[name], self._unpadded(name, model.pieces[name])
+            tensors = {kind: self._unpadded(name, tensor) for kind, tensor in state.tensors.items()}
             weight, copy = (tensors["master"], stored) if "master" in tensors else (stored, None)
             if options.muon and role.kind == "muon":
                 momentum, shape = tensors[f"{options.muon.form}_momentum"], model.placements[name].piece.shape
                 parameter = MuonParameter(weight, gradient, momentum, copy, factor, state.clock == 1, shape, role)
-                for_muon[model._groups[name]][name] = parameter
+                for_muon[model.state.sharded_over[name]][name] = parameter
             else:
                 moments = tensors["exp_avg"], tensors["exp_avg_sq"], tensors.get("max_exp_avg_sq")
                 decay = options.adamw.weight_decay if role.decay else 0.0
@@ -109,7 +112,7 @@ class Optimizer:
 
     def record(self, device: torch.device | str | None = None) -> OptimizerRecord:
         """A copy of this rank's state, by default on its own device."""
-        return self._view().to(device or self.model.group.device)
+        return self.view().to(device or self.model.group.device)
 
     def load(self, record: OptimizerRecord, *, accept_options: bool = False) -> None:
         """Collective. Replace the state with a copy of a record of the same placements, roles and settings.
@@ -117,17 +120,18 @@ class Optimizer:
         With `accept_options`, this optimizer's settings replace the record's, if its state means the same under both.
         """
         with self.model.group.together() as vote:
-            self._check_record(record, accept_options)
+            self.check_record(record, accept_options)
             vote.value = _digest(sorted((name, state.clock) for name, state in record.states.items()))
         vote.agreed("the optimizer's clocks")
-        self._adopt(record.to(self.model.group.device))
+        self.adopt(record.to(self.model.group.device))
 
-    def _view(self) -> OptimizerRecord:
-        return OptimizerRecord(self.options, self.model._floating, self.roles, self._states)
+    def view(self) -> OptimizerRecord:
+        """Like `record`, but its tensors are the live state."""
+        return OptimizerRecord(self.options, self.model.state.floating, self.roles, self._states)
 
-    def _check_record(self, record: OptimizerRecord, accept_options: bool) -> None:
+    def check_record(self, record: OptimizerRecord, accept_options: bool) -> None:
         record.check()
-        require_same_placements(record.placements, self.model._floating)
+        require_same_placements(record.placements, self.model.state.floating)
         for name, role in self.roles.items():
             saved = replace(record.roles[name], decay=role.decay) if accept_options else record.roles[name]
             require_same(name, "the saved role and the present one", saved, role)
@@ -136,7 +140,7 @@ class Optimizer:
         else:
             require_same_options(record.options, self.options)
 
-    def _adopt(self, record: OptimizerRecord) -> None:
+    def adopt(self, record: OptimizerRecord) -> None:
         """Take a checked record's own tensors, where they are on the right device."""
         self._states = {}
         for name, state in record.states.items():
@@ -161,11 +165,11 @@ class Optimizer:
                 name, "the device of its gradient and its own", gradient.device, self.model.pieces[name].device
             )
 
-    def _held(self, name: str, piece: Tensor) -> Tensor:
+    def _unpadded(self, name: str, piece: Tensor) -> Tensor:
         """Without the padding."""
         return piece if piece.numel() == self._lengths[name] else piece[: self._lengths[name]]
 
-    def _tick(self, names: Iterable[str]) -> None:
+    def _advance_clocks(self, names: Iterable[str]) -> None:
         """Advance these parameters' clocks, and make the state of those that have none, in a few launches."""
         ticked = {}
         zeros: dict[torch.dtype, list[Tensor]] = defaultdict(list)

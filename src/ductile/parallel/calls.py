@@ -8,7 +8,7 @@ therefore compare each call before they make it. With one model, nothing is sent
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Protocol
 
 from ductile.errors import InputError
 from ductile.transport.group import Group
@@ -20,33 +20,38 @@ _ADVICE = (
 )
 
 
+class _Runner(Protocol):
+    def end(self) -> None:
+        """Close the open round, if there is one."""
+
+
 class Calls:
     """What the models on one process group share."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[_Runner, str] = weakref.WeakKeyDictionary()
         self._count = 0  # Of all that there have been, since ranks do not free a model at the same moment.
         self._running: str | None = None  # the model whose forward pass this rank is inside
 
     @staticmethod
-    def join(model: Any, group: Group) -> "Calls":
+    def join(runner: _Runner, module_class: str, group: Group) -> "Calls":
         """Collective."""
         if group.world == 1:
             calls = Calls(group)
         else:
-            found = _LATEST.get(id(group._group))
-            alive = group.gather(found is not None and found._group._group is group._group)
-            calls = _LATEST[id(group._group)] = found if found and all(alive) else Calls(group)
+            found = _LATEST.get(id(group.process_group))
+            alive = group.gather(found is not None and found._group.process_group is group.process_group)
+            calls = _LATEST[id(group.process_group)] = found if found and all(alive) else Calls(group)
         calls._count += 1
-        calls._names[model] = f"model {calls._count} ({type(model.module).__name__})"
+        calls._names[runner] = f"model {calls._count} ({module_class})"
         return calls
 
-    def agree(self, model: Any, call: str) -> None:
+    def agree(self, runner: _Runner, call: str) -> None:
         """Collective. Refuse unless all ranks are about to make this call of this model."""
         if self._count == 1:
             return
-        name = self._names[model]
+        name = self._names[runner]
         if self._running not in (None, name):
             self.refuse(f"the sharded {name} was called inside the forward pass of {self._running}. {_ADVICE}")
         with self._ending_rounds():
@@ -63,8 +68,8 @@ class Calls:
             raise InputError(message)
 
     @contextmanager
-    def inside(self, model: Any) -> Iterator[None]:
-        self._running = self._names[model]
+    def inside(self, runner: _Runner) -> Iterator[None]:
+        self._running = self._names[runner]
         try:
             yield
         finally:
@@ -82,8 +87,8 @@ class Calls:
         try:
             yield
         except BaseException:
-            for model in self._names:
-                model._end()
+            for runner in self._names:
+                runner.end()
             raise
 
 

@@ -3,37 +3,53 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ductile.errors import InputError
-from ductile.state.window_record import WORK_DTYPES
+from ductile.state.window_record import WORK_DTYPES, Totals
 from ductile.transport.device import download_together
+
+
+class MicrobatchSummary(NamedTuple):
+    """The numbers that a rank tells the others about its microbatch. It travels as a JSON list."""
+
+    weight: float
+    targets: int
+    loss: float
+    auxiliary: float
+    terms: list[float]  # the elements of the auxiliary loss, if it is a vector
+    tally_length: int
+
+    def totals(self) -> Totals:
+        return Totals(self.weight, self.targets, 1, self.loss, self.auxiliary, terms=tuple(self.terms))
 
 
 @dataclass(frozen=True, eq=False)
 class Contribution:
+    """The arguments of `Window.backward`."""
+
     loss: Tensor
     count: int | Tensor
     weight: float | Tensor | None
     auxiliary: Tensor | None
     tally: Tensor | None
 
-    def ballot(self, ran: bool) -> tuple[list[Any], Tensor | None]:
-        """The scalars of its `Totals`, their terms and the length of its tally; and the tally, on the host.
+    def summarise(self, ran: bool) -> tuple[MicrobatchSummary, Tensor | None]:
+        """Check the arguments, and return their summary and the tally on the host. This is a round's one host sync.
 
-        `ran` says whether the model was called. This is a round's one host sync.
+        `ran` says whether the model was called in this round.
         """
         _require_scalar(self.loss, "loss")
         if not self.loss.requires_grad:
             raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
         if not ran:
             raise InputError("the loss does not come from a call of the model in this round")
-        several = isinstance(self.auxiliary, Tensor) and self.auxiliary.ndim == 1
+        is_vector = isinstance(self.auxiliary, Tensor) and self.auxiliary.ndim == 1
         if self.auxiliary is not None:
-            _require_scalar(self.auxiliary.sum() if several else self.auxiliary, "auxiliary loss")
+            _require_scalar(self.auxiliary.sum() if is_vector else self.auxiliary, "auxiliary loss")
         loss, count, weight, auxiliary, tally = download_together(
             self.loss, self.count, self.weight, self.auxiliary, self.tally
         )
@@ -44,7 +60,7 @@ class Contribution:
             raise InputError("the tally must be a vector of integers")
         terms = [] if auxiliary is None else auxiliary.reshape(-1).tolist()
         length = 0 if tally is None else len(tally)
-        return [weight, count, 1, loss.item(), sum(terms, 0.0), terms if several else [], length], tally
+        return MicrobatchSummary(weight, count, loss.item(), sum(terms, 0.0), terms if is_vector else [], length), tally
 
     def objective(self) -> Tensor:
         return self.loss if self.auxiliary is None else self.loss + self.auxiliary.sum()

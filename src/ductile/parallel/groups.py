@@ -1,4 +1,4 @@
-"""The process groups that a rank belongs to: which ranks talk to each other."""
+"""The process groups that a rank belongs to."""
 
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
@@ -6,29 +6,28 @@ from ductile.transport.group import Group
 
 
 class RankGroups:
-    """This rank's groups. Making them is collective.
+    """This rank's groups. Creating them is collective.
 
-    A replica is owners x data ranks for its experts, and shard ranks x tensor ranks for everything else.
+    For its experts, a replica is divided into owners. For all other parameters, it is shard ranks x tensor ranks.
     """
 
     def __init__(self, group: Group, grid: Grid, ownership: Ownership) -> None:
-        size, self._ownership = grid.replica_ranks, ownership
-        self.all, self.grid = group, grid
-        self.replica = group.split(grid.runs(size))
-        self.tensor = group.split(grid.runs(grid.tensor))
-        self.lane = group.split(grid.strides(grid.tensor, size))  # the replica's ranks with this tensor rank
+        self.all, self.grid, self._ownership = group, grid, ownership
+        self.replica = group.split(grid.replica_groups())
+        self.tensor = group.split(grid.tensor_groups())
+        self.shard = group.split(grid.shard_groups())  # the replica's ranks that have this rank's tensor rank
         self._alone = group.split(grid.runs(1))
-        self._data_ranks = group.split(grid.runs(size // ownership.degree))
+        self._owner = group.split(grid.owner_groups(ownership.degree))
 
-    def data_ranks(self, layer: int | None) -> Group:
-        """The ranks that this rank's part of that layer's experts is sharded over; with None, any other parameter."""
-        return self.replica if self._ownership.boundaries(layer) is None else self._data_ranks
+    def sharded_over(self, layer: int | None) -> Group:
+        """The ranks over which this rank's experts of that layer are sharded. None stands for any other parameter."""
+        return self.replica if self._ownership.boundaries(layer) is None else self._owner
 
     def peers(self, layer: int) -> Group:
-        """The ranks between which that layer's tokens travel."""
+        """The ranks that exchange that layer's tokens."""
         return self.replica if self.runs_by_expert(layer) else self._alone
 
     def runs_by_expert(self, layer: int | None) -> bool:
-        """Whether each expert of that layer runs on one rank only. If not, every rank gathers them all."""
+        """Whether each expert of that layer runs on one rank only. If not, every rank all-gathers all of them."""
         owned = self._ownership.degree > 1 and self._ownership.boundaries(layer) is not None
         return owned or (layer is not None and self.replica.world == 1)

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
-from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.sums import Accumulator
 from ductile.parallel.unit import Unit
 from ductile.transport.group import Group, Pending
 
@@ -75,7 +75,7 @@ class Round:
                 self.token, *weights = _Enter.apply(self.token, self, index)
             tracked = dict(zip(unit.trainable, weights, strict=True))
             for bucket in (bucket for bucket in unit.buckets if bucket.trainable and not bucket.of_experts):
-                bucket.offer_room([tracked[placement.name] for placement in bucket.placements])
+                bucket.transport.offer_gradient_buffers([tracked[placement.name] for placement in bucket.placements])
         self._tracked[index] = tracked
         unit.install(tracked)
 
@@ -167,5 +167,5 @@ class Round:
                 if self._keep:
                     bucket.keep()
             else:
-                bucket.skip(gathered)
+                bucket.discard(gathered)
         self._start_gather(index - 1 if backward else index + 1, backward=backward)

@@ -20,9 +20,7 @@ from ductile.layout.work import rank_boundaries
 from ductile.nn.experts import Routing
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.buckets.bucket import Bucket
-from ductile.parallel.buckets.host_bucket import HostBucket
 from ductile.parallel.buckets.keeping import agree_on_keeping
-from ductile.parallel.buckets.lone_bucket import LoneBucket
 from ductile.parallel.buckets.owner_bucket import OwnerBucket
 from ductile.parallel.buckets.tensor_buckets import SlicedBucket, WholeBucket
 from ductile.parallel.experts.discovery import count_experts, find_experts
@@ -102,7 +100,7 @@ def shard(
             owners if isinstance(owners, Ownership) else choose_owners(counts, grid.shard_ranks, expert_degree, owners)
         )
         ownership.check(counts, grid.shard_ranks)
-        place = group.rank % grid.replica_ranks, grid.replica_ranks
+        place = grid.rank_in_replica(group.rank), grid.replica_ranks
         parameters = _find_parameters(module, list(members), routings, ownership, place, compute_dtype, storage_dtype)
         for p in parameters:
             if (p.value in split.dims or p.value in split.partial) and len(p.holders) > 1:
@@ -199,24 +197,20 @@ def shard(
     for buffer in model.saved_buffers().values():
         buffer.copy_(group.broadcast(buffer.contiguous()))
     if weights is not None or not any(p.value.is_meta for p in parameters):
-        model._note_weights()
+        model.state.mark_loaded()
     return model
 
 
 def _bucket(same: Sequence[_Parameter], groups: RankGroups, split: TensorSplit, exact: bool) -> Bucket:
     placements, first = [p.placement for p in same], same[0]
-    if groups.tensor.world == 1 or first.placement.layer is not None:
-        parts = placements, first.compute_dtype, groups.data_ranks(first.placement.layer)
-        if groups.runs_by_expert(first.placement.layer):
-            return OwnerBucket(*parts)
-        if groups.all.device.type == "cpu":
-            return HostBucket(*parts, exact)
-        return LoneBucket(*parts) if parts[2].world == 1 else Bucket(*parts)
+    dtype, layer = first.compute_dtype, first.placement.layer
+    if groups.runs_by_expert(layer):
+        return OwnerBucket(placements, dtype, groups.sharded_over(layer), exact)
+    if groups.tensor.world == 1 or layer is not None:
+        return Bucket.plain(placements, dtype, groups.sharded_over(layer), exact)
     if first.value in split.dims:
-        dims = [split.dims[p.value] for p in same]
-        return SlicedBucket(placements, first.compute_dtype, groups.replica, groups.tensor.world, dims)
-    partial = first.value in split.partial
-    return WholeBucket(placements, first.compute_dtype, groups.replica, groups.tensor, groups.lane, partial)
+        return SlicedBucket(placements, dtype, groups, exact, [split.dims[p.value] for p in same])
+    return WholeBucket(placements, dtype, groups, exact, partial=first.value in split.partial)
 
 
 def _own_dtype(experts: nn.Module) -> torch.dtype:

@@ -4,20 +4,16 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ductile.errors import InputError, StateError, nearest, require_same
-from ductile.internals import zero_all
-from ductile.kernels.state import divide
-from ductile.parallel.accumulator import Accumulator
-from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.buckets.tensor_buckets import require_equal_gradients
-from ductile.parallel.contribution import Contribution, count_and_weight
+from ductile.parallel.contribution import Contribution, MicrobatchSummary, count_and_weight
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.sums import Accumulator, Sums
 from ductile.state.placement import require_same_placements
 from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_window
 
@@ -43,9 +39,9 @@ class Window:
         if model.grid.replicas > 1 and dtype != torch.float32:
             raise InputError(f"replicas are added in fp32, so their window cannot be {dtype}")
         self.model = model
-        self._replica = model.group.rank // model.grid.replica_ranks if model.grid.replicas > 1 else None
-        self._dtype, self._scale = dtype, float(scale)
-        self._trainable = [name for name, placement in model.placements.items() if placement.trainable]
+        self._replica = model.grid.replica_of(model.group.rank) if model.grid.replicas > 1 else None
+        self._scale = float(scale)
+        self._sums = Sums(model.state.buckets, [name for name, p in model.placements.items() if p.trainable], dtype)
         self.clear()
 
     @property
@@ -62,7 +58,7 @@ class Window:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._dtype
+        return self._sums.dtype
 
     @property
     def scale(self) -> float:
@@ -71,7 +67,7 @@ class Window:
 
     @scale.setter
     def scale(self, scale: float) -> None:
-        check_window(self._dtype, scale, Totals())
+        check_window(self.dtype, scale, Totals())
         if self._totals.microbatches and scale != self._scale:
             raise StateError(f"the loss scale is fixed for a window: it is {self._scale}, and cannot become {scale}")
         self._scale = float(scale)
@@ -102,61 +98,64 @@ class Window:
     def clear(self) -> None:
         """Drop everything in the window. Do it on all ranks."""
         self._totals = Totals()
-        self._present: set[str] = set()
-        self._sums: dict[Bucket, Tensor] = {}
+        self._sums.clear()
         self._interrupted = False
-        self.model._drop_kept()
+        self.model.rounds.drop_kept_weights()
 
     def _run_round(self, microbatch: Contribution | None) -> None:
-        model = self.model
-        ran = model._round is not None
-        round_ = model._round or model._begin(training=True)
+        model, rounds, grid, rank = self.model, self.model.rounds, self.model.grid, self.model.group.rank
+        ran = rounds.current is not None
+        round_ = rounds.current or rounds.begin(training=True)
         try:
             round_.finish_forward()
-            model._calls.agree(model, "the backward pass")
+            rounds.agree("the backward pass")
             with model.group.together() as vote:
-                self._require_whole()
-                model._require_unchanged()
+                self.require_intact()
+                model.state.require_same_parameters()
                 if microbatch:
-                    model._require_same_buffers()
-                mine, own_tally = microbatch.ballot(ran) if microbatch else (None, None)
-                if mine and math.isnan(mine[3]):
+                    rounds.require_same_buffers()
+                mine, own_tally = microbatch.summarise(ran) if microbatch else (None, None)
+                if mine and math.isnan(mine.loss):
                     round_.require_valid_choices()
                 vote.value = [self._scale, mine]
-            for rank, (scale, _) in enumerate(vote.values):
-                require_same(f"ranks 0 and {rank}", "the loss scale", vote.values[0][0], scale)
-            ballots, grid, rank = [ballot for _, ballot in vote.values], model.grid, model.group.rank
-            counted = self._counted(ballots)
-            totals = self._totals_with(replace(Totals(*ballot[:-2]), terms=tuple(ballot[-2])) for ballot in counted)
-            tally = self._tally_with(own_tally if rank % grid.tensor == 0 else None, {ballot[-1] for ballot in counted})
+            for other, (scale, _) in enumerate(vote.values):
+                require_same(f"ranks 0 and {other}", "the loss scale", vote.values[0][0], scale)
+            by_rank = [MicrobatchSummary(*fields) if fields else None for _, fields in vote.values]
+            summaries = self._in_microbatch_order(by_rank)
+            totals = self._totals_with(summary.totals() for summary in summaries)
+            lengths = {summary.tally_length for summary in summaries}
+            tally = self._tally_with(own_tally if grid.tensor_rank(rank) == 0 else None, lengths)
 
-            first = rank - rank % grid.replica_ranks
-            active = {inside for inside in range(grid.replica_ranks) if ballots[first + inside]}
-            accumulator = Accumulator(self._sum_of, active, model.exact)
-            self._interrupted = True  # until the last unit's gradients are in
+            replica = grid.ranks_of_replica(grid.replica_of(rank))
+            accumulator = Accumulator(self._sums, {grid.rank_in_replica(peer) for peer in replica if by_rank[peer]})
+            self._interrupted = True  # until the last unit's gradients have been added
             round_.backward(microbatch.objective() if microbatch else None, self._scale, accumulator)
             if grid.tensor > 1:
-                require_equal_gradients(model._buckets, model.group)
+                require_equal_gradients(model.state.buckets, model.group)
             self._mark_present(accumulator.reached)
             self._totals, self._interrupted = replace(totals, tally=tally), False
         finally:
-            model._end()
+            rounds.end()
 
-    def _counted(self, ballots: Sequence[Any]) -> list[Any]:
-        """One for each microbatch, in their order."""
-        grid = self.model.grid
-        for rank, ballot in enumerate(ballots):
-            leader = rank - rank % grid.tensor
-            if repr(ballot) != repr(ballots[leader]):
-                mine, theirs = (
-                    "nothing" if b is None else f"{b[1]} targets with the loss {b[3]}"
-                    for b in (ballot, ballots[leader])
-                )
-                raise InputError(f"tensor ranks {leader} and {rank} share a microbatch, but ran {theirs} and {mine}")
-        leaders = sorted(range(0, grid.ranks, grid.tensor), key=lambda rank: grid.turn(rank, self._totals.microbatches))
-        return [ballots[rank] for rank in leaders if ballots[rank]]
+    def _in_microbatch_order(self, by_rank: Sequence[MicrobatchSummary | None]) -> list[MicrobatchSummary]:
+        """One summary for each microbatch of the round. Tensor ranks must have reported the same one."""
+        grid, leaders = self.model.grid, []
+        for leader, *others in grid.tensor_groups():
+            leaders.append(leader)
+            for rank in others:
+                if repr(by_rank[rank]) != repr(by_rank[leader]):  # As text, a NaN equals itself.
+                    first, second = (
+                        f"{summary.targets} targets with the loss {summary.loss}" if summary else "nothing"
+                        for summary in (by_rank[leader], by_rank[rank])
+                    )
+                    raise InputError(
+                        f"tensor ranks {leader} and {rank} share a microbatch, but ran {first} and {second}"
+                    )
+        leaders.sort(key=lambda rank: grid.turn(rank, self._totals.microbatches))
+        return [summary for rank in leaders if (summary := by_rank[rank])]
 
-    def _require_whole(self) -> None:
+    def require_intact(self) -> None:
+        """Refuse a window that holds only a part of a round's gradients."""
         if self._interrupted:
             raise StateError(
                 "a backward pass failed half way, so the window's sums are wrong. Load or clear the window"
@@ -187,8 +186,8 @@ class Window:
         """
         placements = self.model.placements
         with self.model.group.together() as vote:
-            self._require_whole()
-            self.model._require_unchanged()
+            self.require_intact()
+            self.model.state.require_same_parameters()
             count, weight = count_and_weight(count, weight)
             if type(microbatches) is not int or microbatches < 1:
                 raise InputError(f"microbatches must be a positive integer, not {microbatches}")
@@ -204,101 +203,77 @@ class Window:
         vote.agreed("the weight, count, microbatches and loss")
         self._totals = self._totals_with([Totals(weight, count, microbatches, float(loss))])
         self._mark_present(gradients)
-        sums = self._pieces()
-        for name, gradient in () if self._replica else gradients.items():  # The first replica holds them.
-            length = len(placements[name].piece.span)
-            sums[name][:length].add_(gradient.detach()[:length].to(sums[name].device))
+        if not self._replica:  # Only the first replica adds them, or the reduction would count them several times.
+            self._sums.add_pieces(self.model.state.without_padding(gradients))
 
     def finish_sums(self) -> Gradients:
         """Empty the window, and return its sums, still scaled and not divided by the weight.
 
         With replicas it is collective. If they cannot be added, it raises `ReductionFailure` and the window is kept.
         """
-        sums = self._pieces()
-        if self.model._replicas and sums:
-            reduced = self.model._replicas.reduce(sums)
-            sums = {name: reduced[name] for name in sums}
-        finished = Gradients(sums, self._totals, self._scale)
+        self.require_intact()
+        finished = Gradients(self._sums.read_out(self.model.replicas), self._totals, self._scale)
         self.clear()
         return finished
 
     def finish(self) -> Gradients:
         """Empty the window, and return the gradient of the weighted mean loss. A weight of 0 gives zeros."""
-        self._require_whole()
+        self.require_intact()
         if not self._totals.microbatches:
             raise InputError("a window of no microbatches has no mean")
         sums = self.finish_sums()
-        weight, limits = sums.totals.weight, torch.finfo(self._dtype)
-        pieces, divisor = [*sums.pieces.values()], self._scale * weight
-        if limits.tiny <= divisor <= limits.max:
-            divide(pieces, divisor)
-        elif weight:
-            for flat in pieces:
-                flat.copy_(flat.double() / self._scale / weight)
-        elif pieces:
-            zero_all(pieces)
+        self._sums.normalise([*sums.pieces.values()], self._scale, sums.totals.weight)
         return Gradients(sums.pieces, sums.totals)
 
     def header(self) -> WindowHeader:
         """The totals and placements alone. `header.join(gradients)` makes a record of them."""
         replicas = None if self._replica is None else self.model.grid.replicas
         return WindowHeader(
-            self.model._floating, self._totals, self._dtype, self._scale, self._replica, replicas=replicas
+            self.model.state.floating, self._totals, self.dtype, self._scale, self._replica, replicas=replicas
         )
 
     def record(self, device: torch.device | str | None = None) -> WindowRecord:
         """A copy of this rank's window, by default on its own device."""
-        return self._view().to(device or self.model.group.device)
+        return self.view().to(device or self.model.group.device)
 
     def load(self, record: WindowRecord) -> None:
         """Collective. Replace the window with a record of the same placements, work dtype and scale."""
         with self.model.group.together() as vote:
-            self._check(record)
+            self.check_record(record)
             require_same("the record and the window", "the scale", record.header.scale, self._scale)
-            present = sum(1 << index for index, name in enumerate(self._trainable) if name in record.gradients)
+            present = sum(1 << index for index, name in enumerate(self._sums.names) if name in record.gradients)
             vote.value = f"{record.header.totals}, present {present:x}"
         vote.agreed("the window to load")
-        self._adopt(record)
+        self.adopt(record)
 
-    def _view(self) -> WindowRecord:
-        return WindowRecord(self.header(), self._pieces())
+    def view(self) -> WindowRecord:
+        """Like `record`, but its tensors are the live sums."""
+        self.require_intact()
+        return WindowRecord(self.header(), self._sums.pieces())
 
-    def _check(self, record: WindowRecord) -> None:
+    def check_record(self, record: WindowRecord) -> None:
+        """Refuse a record that does not fit this rank's window. It does not communicate."""
         record.check()
         if record.header.replica is not None and self._replica is None:
             raise StateError(f"the record holds only replica {record.header.replica}'s part of the window")
         saved, live = ((header.replica, header.replicas) for header in (record.header, self.header()))
         require_same("the record and the window", "the replica and the number of replicas", saved, live)
-        require_same("the record and the window", "the work dtype", record.header.dtype, self._dtype)
-        require_same_placements(record.header.placements, self.model._floating)
+        require_same("the record and the window", "the work dtype", record.header.dtype, self.dtype)
+        require_same_placements(record.header.placements, self.model.state.floating)
 
-    def _adopt(self, record: WindowRecord) -> None:
+    def adopt(self, record: WindowRecord) -> None:
+        """The last step of `load`, for a record that all ranks have already checked. It takes the record's scale."""
         self.clear()
-        self._totals, self._scale, self._present = record.header.totals, record.header.scale, set(record.gradients)
-        for name, piece in self._pieces().items():
-            length = len(self.model.placements[name].piece.span)
-            piece[:length].copy_(record.gradients[name].detach()[:length])
-
-    def _sum_of(self, bucket: Bucket) -> Tensor:
-        if bucket not in self._sums:
-            self._sums[bucket] = torch.zeros_like(bucket.flat, dtype=self._dtype)
-        return self._sums[bucket]
-
-    def _pieces(self) -> dict[str, Tensor]:
-        self._require_whole()
-        pieces = {}
-        for bucket in self.model._buckets:
-            if any(placement.name in self._present for placement in bucket.placements):
-                pieces.update(bucket.pieces(self._sum_of(bucket)))
-        return {name: pieces[name] for name in self._trainable if name in self._present}
+        self._totals, self._scale = record.header.totals, record.header.scale
+        self._sums.load(self.model.state.without_padding(record.gradients))
 
     def _mark_present(self, names: Iterable[str]) -> None:
         """A gradient that any rank has is present on all."""
-        if absent := [name for name in self._trainable if name not in self._present]:
+        if absent := [name for name in self._sums.names if name not in self._sums.present]:
             reached = set(names)
             flags = torch.tensor([name in reached for name in absent], dtype=torch.uint8, device="cpu")
             found = self.model.group.all_reduce(flags, dist.ReduceOp.MAX).tolist()
-            self._present.update(name for name, flag in zip(absent, found, strict=True) if flag)
+            self._sums.present.update(name for name, flag in zip(absent, found, strict=True) if flag)
 
     def _totals_with(self, additions: Iterable[Totals]) -> Totals:
         totals = self._totals
@@ -307,5 +282,5 @@ class Window:
             totals = replace(totals, **{key: getattr(totals, key) + getattr(new, key) for key in added})
             pairs = itertools.zip_longest(totals.terms, new.terms, fillvalue=0.0)
             totals = replace(totals, terms=tuple(a + b for a, b in pairs))
-        check_window(self._dtype, self._scale, totals)
+        check_window(self.dtype, self._scale, totals)
         return totals

@@ -66,17 +66,17 @@ class Group:
         process_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
         *,
+        timeout: timedelta | None = None,
         _host: dist.ProcessGroup | None = None,
-        _timeout: timedelta | None = None,
-    ):
+    ) -> None:
         if process_group is None and dist.is_initialized():
             process_group = dist.group.WORLD
-        self._group = process_group
+        self.process_group = process_group
         self.rank = dist.get_rank(process_group) if process_group is not None else 0
         self.world = dist.get_world_size(process_group) if process_group is not None else 1
         backend = str(dist.get_backend(process_group)) if process_group is not None else "gloo"
         self.device = with_index(torch.device(device) if device else device_of_backend(backend))
-        self._backend, self._timeout = backend, _timeout
+        self._backend, self._timeout = backend, timeout
         self._splits: dict[object, Group] = {}
         self._connected: set[str] = set()
         # Messages stay on the host, so that agreeing on something never waits for a device.
@@ -88,8 +88,8 @@ class Group:
         self, parts: Sequence[Sequence[int]], backend: str, timeout: timedelta | None = None
     ) -> dist.ProcessGroup:
         """Collective. The process group of this rank's part."""
-        assert self._group is not None
-        ranks = dist.get_process_group_ranks(self._group)
+        assert self.process_group is not None
+        ranks = dist.get_process_group_ranks(self.process_group)
         # Groups that only their members make get names that depend on what else each member has made, so that is the
         # last resort, for when the other processes are not here to take part.
         local = len(ranks) < dist.get_world_size()
@@ -134,11 +134,11 @@ class Group:
             if len(parts) == self.world:
                 part = self._splits[key] = copy.copy(self)
                 vars(part).pop("background", None)
-                part._group, part._host, part._splits, part.rank, part.world = None, None, {}, 0, 1
+                part.process_group, part._host, part._splits, part.rank, part.world = None, None, {}, 0, 1
             else:
                 host = None if self._backend == "gloo" else self._new_group(parts, "gloo", timeout)
                 made = self._new_group(parts, self._backend, timeout)
-                self._splits[key] = Group(made, self.device, _host=host, _timeout=timeout or self._timeout)
+                self._splits[key] = Group(made, self.device, timeout=timeout or self._timeout, _host=host)
         return self._splits[key]
 
     def _connect(self, how: str) -> None:
@@ -160,7 +160,7 @@ class Group:
 
     def has_failed(self) -> bool:
         """Whether NCCL has reported a failure in this group or in a part of it. Another thread may ask."""
-        mine = self._group is not None and nccl.has_failed(self._group)
+        mine = self.process_group is not None and nccl.has_failed(self.process_group)
         return mine or any(part.has_failed() for part in self._splits.copy().values())
 
     def require_no_failure(self) -> None:
@@ -174,7 +174,7 @@ class Group:
         A gloo thread that is still freeing a tensor when Python exits aborts the process.
         """
         parts, self._splits = [*self._splits.values(), vars(self).pop("background", self)], {}
-        self._group = self._host = None
+        self.process_group = self._host = None
         for part in parts:
             if part is not self:
                 part.forget()
@@ -188,7 +188,7 @@ class Group:
             return Pending(out, [_Upload(self.all_gather(download(shard)), out)])
         if shard.device.type != "cpu":
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
-            return Pending(out, [gather(out.view(-1), shard, self._group, async_op=True)], shard)
+            return Pending(out, [gather(out.view(-1), shard, self.process_group, async_op=True)], shard)
         # gloo's own all-gather stages everything through a second buffer, and takes three times as long.
         peers = [(self.rank + step) % self.world for step in range(1, self.world)]
         works = [dist.irecv(out[peer], group=self._host, group_src=peer) for peer in peers]
@@ -203,7 +203,9 @@ class Group:
         out = torch.empty_like(data) if received is None else data.new_empty(sum(received), *data.shape[1:])
         if self._through_host(data):
             return Pending(out, [_Upload(self.all_to_all(download(data), sent, received), out)])
-        return Pending(out, [dist.all_to_all_single(out, data, received, sent, self._group, async_op=True)], data)
+        return Pending(
+            out, [dist.all_to_all_single(out, data, received, sent, self.process_group, async_op=True)], data
+        )
 
     def reduce_scatter(self, data: Tensor) -> Pending:
         """Gives [1, n] from [world, n]: the sum of this rank's rows, in whatever order the backend likes."""
@@ -213,7 +215,7 @@ class Group:
         if self._through_host(data):
             return Pending(out, [_Upload(self.reduce_scatter(download(data)), out)])
         reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return Pending(out, [reduce(out.view(-1), data.view(-1), group=self._group, async_op=True)], data)
+        return Pending(out, [reduce(out.view(-1), data.view(-1), group=self.process_group, async_op=True)], data)
 
     def all_reduce(self, data: Tensor, op: Any) -> Tensor:
         """In place. Only for results that no order changes: maxima, and sums of integers."""
@@ -221,7 +223,7 @@ class Group:
             data.detach().copy_(self.all_reduce(download(data), op))
         elif self.world > 1:
             with waiting(), stream_waiting(data.device):
-                dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self._group)
+                dist.all_reduce(data, op, self._host if data.device.type == "cpu" else self.process_group)
         return data
 
     def sum_in_order(self, flat: Tensor, ranks: Sequence[int] | None = None) -> Tensor:
@@ -240,7 +242,7 @@ class Group:
             data.detach().copy_(self.broadcast(download(data), root))
         elif self.world > 1:
             with waiting(), stream_waiting(data.device):
-                dist.broadcast(data, group=self._group, group_src=root)
+                dist.broadcast(data, group=self.process_group, group_src=root)
         return data
 
     def _through_host(self, data: Tensor) -> bool:

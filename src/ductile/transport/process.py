@@ -60,7 +60,7 @@ def join(
             dist.init_process_group(
                 backend, store=meeting.store, rank=meeting.rank, world_size=meeting.world, timeout=timeout
             )
-    group = Group(device=chosen, _timeout=meeting.timeout if meeting else None)
+    group = Group(device=chosen, timeout=meeting.timeout if meeting else None)
     try:
         yield group
     finally:

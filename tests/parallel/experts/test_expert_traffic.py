@@ -51,7 +51,7 @@ def bytes_sent(group, count, inner, degree):
         return isend(data, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ductile.parallel.buckets.host_bucket.shared_memory", lambda group: None)
+        patch.setattr("ductile.parallel.buckets.transports.shared_memory", lambda group: None)
         model = ductile.shard(Mixture(count, inner), group, compute_dtype=torch.bfloat16, expert_degree=degree)
         patch.setattr(dist, "all_to_all_single", counting_all_to_all)
         patch.setattr(dist, "isend", counting_isend)

@@ -42,10 +42,12 @@ class _Parts:
 class OwnerBucket(Bucket):
     """`weights` are the stacks of the experts that this rank runs. `group` is the owner's ranks."""
 
-    def __init__(self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group) -> None:
+    def __init__(self, placements: Sequence[Placement], compute_dtype: torch.dtype, group: Group, exact: bool) -> None:
         pieces, rank, ranks = [placement.piece for placement in placements], group.rank, range(group.world)
         self._even = pieces[0].boxes[0].size[0] % group.world == 0
-        super().__init__(placements, compute_dtype, group, [*map(work_shape, pieces)], complete=self._even)
+        super().__init__(
+            placements, compute_dtype, group, exact, shapes=[*map(work_shape, pieces)], complete=self._even
+        )
         self._in_pieces = _Parts.of([[shared_part(p, rank, runner)[0] for p in pieces] for runner in ranks], rank)
         self._in_stacks = _Parts.of([[shared_part(p, holder, rank)[1] for p in pieces] for holder in ranks], rank)
 
@@ -54,14 +56,13 @@ class OwnerBucket(Bucket):
             return Pending(self.flat)
         return self._send(self._in_pieces.views(self._split(self.flat)), self.compute_dtype, back=False)
 
-    def fill(self, gathered: Tensor) -> None:
+    def _unpack(self, gathered: Tensor) -> None:
         if self._even:
-            return super().fill(gathered)
-        self._storage.resize_(self._nbytes)
+            return super()._unpack(gathered)
         # Through other tensors than `weights`, so that refilling does not look like a change in place.
         self._fill_stacks([weight.data for weight in self.weights], self._split(self.flat), gathered)
 
-    def borrow_sums(self, sums: Tensor) -> list[Tensor]:
+    def fetch_stacks(self, sums: Tensor) -> list[Tensor]:
         """Collective. The sums of this rank's experts, shaped like `weights`. Add to them, then call `return_sums`."""
         pieces = self._split(sums)
         if self._even:
@@ -72,12 +73,12 @@ class OwnerBucket(Bucket):
         self._fill_stacks(stacks, pieces, pending.wait())
         return stacks
 
-    def return_sums(self, sums: Tensor, stacks: Sequence[Tensor]) -> None:
+    def store_stacks(self, sums: Tensor, stacks: Sequence[Tensor]) -> None:
         """Collective. Write what `borrow_sums` gave back to the pieces that it came from."""
         if not self._even:
             pieces, pending = self._split(sums), self._send(self._in_stacks.views(stacks), sums.dtype, back=True)
             _copy(self._in_pieces.own_views(pieces), self._in_stacks.own_views(stacks))
-            _unpack(pending.wait(), self._in_pieces.views(pieces))
+            _copy_rows(pending.wait(), self._in_pieces.views(pieces))
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return [*self.pieces(flat).values()]
@@ -91,7 +92,7 @@ class OwnerBucket(Bucket):
 
     def _fill_stacks(self, stacks: Sequence[Tensor], pieces: Sequence[Tensor], arrived: Tensor) -> None:
         _copy(self._in_stacks.own_views(stacks), self._in_pieces.own_views(pieces))
-        _unpack(arrived, self._in_stacks.views(stacks))
+        _copy_rows(arrived, self._in_stacks.views(stacks))
 
 
 def _cut(rows: Tensor, dtype: torch.dtype, like: Iterable[Tensor]) -> Sequence[Tensor]:
@@ -99,7 +100,7 @@ def _cut(rows: Tensor, dtype: torch.dtype, like: Iterable[Tensor]) -> Sequence[T
     return rows.view(dtype).view(-1).split([len(part) for part in like])
 
 
-def _unpack(rows: Tensor, parts: Sequence[Tensor]) -> None:
+def _copy_rows(rows: Tensor, parts: Sequence[Tensor]) -> None:
     if parts:
         _copy(parts, _cut(rows, parts[0].dtype, parts))
 

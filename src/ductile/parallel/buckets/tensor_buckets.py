@@ -6,15 +6,19 @@ see the tensor degree. It decides only what a rank gathers, and whose gradients 
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ductile.errors import InputError
+from ductile.layout.grid import Grid
 from ductile.layout.overlap import Strided, overlaps
 from ductile.layout.piece import Box, Piece, Span
 from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.buckets.transports import Addend
+from ductile.parallel.groups import RankGroups
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
 
@@ -26,30 +30,23 @@ class WholeBucket(Bucket):
     ranks with its tensor rank. Those that are `partial` are first summed over the tensor ranks."""
 
     def __init__(
-        self,
-        placements: Sequence[Placement],
-        dtype: torch.dtype,
-        group: Group,
-        tensor: Group,
-        lane: Group,
-        partial: bool,
+        self, placements: Sequence[Placement], dtype: torch.dtype, groups: RankGroups, exact: bool, partial: bool
     ) -> None:
-        super().__init__(placements, dtype, group)
-        self._tensor, self._lane, self._partial = tensor, lane, partial
+        super().__init__(placements, dtype, groups.replica, exact)
+        self._tensor, self._shard, self._partial = groups.tensor, groups.shard, partial
         self._compared = partial
         self.unequal: list[str] = []  # whose gradients the tensor ranks differ on
 
-    def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
-        outgoing, tensor = self._outgoing(gradients, exact), self._tensor
+    def start_exchange(self, gradients: Sequence[Tensor | None]) -> Pending:
+        outgoing, tensor = self.transport.pack(gradients), self._tensor
         if not self._compared and any(gradient is not None for gradient in gradients):
             self._compare(gradients)
         if self._partial:
             outgoing = tensor.sum_in_order(outgoing.view(-1)).view(outgoing.shape)
-        mine = outgoing[tensor.rank :: tensor.world].contiguous()
-        return self._lane.all_to_all(mine) if exact else self._lane.reduce_scatter(mine)
+        return self.transport.send(outgoing[tensor.rank :: tensor.world].contiguous(), self._shard)
 
-    def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
-        super().add(sums, arrived, active[self._tensor.rank :: self._tensor.world], exact)
+    def addends(self, received: Tensor, active: Sequence[bool]) -> list[Addend]:
+        return super().addends(received, active[self._tensor.rank :: self._tensor.world])
 
     def _compare(self, gradients: Sequence[Tensor | None]) -> None:
         """Once. A plan that overlooks a parameter between a column and a row layer would train it wrongly."""
@@ -77,30 +74,28 @@ class SlicedBucket(Bucket):
     and gradients go back the same way."""
 
     def __init__(
-        self, placements: Sequence[Placement], dtype: torch.dtype, group: Group, degree: int, dims: Sequence[int]
+        self, placements: Sequence[Placement], dtype: torch.dtype, groups: RankGroups, exact: bool, dims: Sequence[int]
     ) -> None:
-        pieces = tuple(placement.piece for placement in placements)
-        mine = group.rank % degree
-        super().__init__(
-            placements, dtype, group, [_slice(p, d, mine, degree).size for p, d in zip(pieces, dims, strict=True)]
-        )
-        self._held, self._needed = _routes(pieces, tuple(dims), degree)
-        self._given = [_size(self._held[rank % degree]) for rank in range(group.world)]
+        pieces, grid = tuple(placement.piece for placement in placements), groups.grid
+        shapes = [_slice(p, dim, groups.tensor.rank, grid.tensor).size for p, dim in zip(pieces, dims, strict=True)]
+        super().__init__(placements, dtype, groups.replica, exact, shapes=shapes)
+        self._grid = grid
+        self._held, self._needed = _routes(pieces, tuple(dims), grid)
+        self._given = [_size(self._held[grid.tensor_rank(rank)]) for rank in range(grid.replica_ranks)]
         self._taken = [_size(views) for views in self._needed]
 
     def start_gather(self) -> Pending:
         parts = _parts([*self.pieces(self.flat).values()], [view for views in self._held for view in views])
         outgoing = _packed(parts, self.flat.new_empty(0, dtype=self.compute_dtype))
-        return self.group.all_to_all(outgoing.repeat(self.group.world // len(self._held)), self._given, self._taken)
+        return self.group.all_to_all(outgoing.repeat(self._grid.shard_ranks), self._given, self._taken)
 
-    def fill(self, gathered: Tensor) -> None:
-        self._storage.resize_(self._nbytes)
+    def _unpack(self, gathered: Tensor) -> None:
         # Through `data`, so that refilling does not look like a change in place.
         parts = _parts([weight.data.view(-1) for weight in self.weights], [v for views in self._needed for v in views])
         for part, values in zip(parts, gathered.split([part.numel() for part in parts]), strict=True):
             part.copy_(values.view(part.shape))
 
-    def start_exchange(self, gradients: Sequence[Tensor | None], exact: bool) -> Pending:
+    def start_exchange(self, gradients: Sequence[Tensor | None]) -> Pending:
         nothing = self.flat.new_empty(0, dtype=self.compute_dtype)
         flats = [
             nothing.new_zeros(weight.numel()) if gradient is None else gradient.contiguous().view(-1)
@@ -109,13 +104,17 @@ class SlicedBucket(Bucket):
         outgoing = _packed(_parts(flats, [view for views in self._needed for view in views]), nothing)
         return self.group.all_to_all(outgoing, self._taken, self._given)
 
-    def add(self, sums: Callable[[], Tensor], arrived: Tensor, active: Sequence[bool], exact: bool) -> None:
+    def addends(self, received: Tensor, active: Sequence[bool]) -> list[Addend]:
         # Keeps the bits: an element lies in one slice, so it gets one addition for each microbatch, in order.
-        for rank, values in enumerate(arrived.split(self._given)):
+        addends = []
+        for rank, values in enumerate(received.split(self._given)):
             if active[rank]:
-                parts = _parts([*self.pieces(sums()).values()], self._held[rank % len(self._held)])
-                for part, addition in zip(parts, values.split([part.numel() for part in parts]), strict=True):
-                    part.add_(addition.view(part.shape))
+                views = self._held[self._grid.tensor_rank(rank)]
+                parts = values.split([math.prod(view.size) for _, view in views])
+                for (index, view), part in zip(views, parts, strict=True):
+                    region = replace(view, offset=self.columns[index].start + view.offset)
+                    addends.append(Addend(region, [part.view(view.size)]))
+        return addends
 
 
 def _slice(piece: Piece, dim: int, rank: int, degree: int) -> Box:
@@ -126,18 +125,19 @@ def _slice(piece: Piece, dim: int, rank: int, degree: int) -> Box:
 
 
 @functools.lru_cache(maxsize=64)  # layers are alike
-def _routes(pieces: tuple[Piece, ...], dims: tuple[int, ...], degree: int) -> tuple[list[_Views], list[_Views]]:
+def _routes(pieces: tuple[Piece, ...], dims: tuple[int, ...], grid: Grid) -> tuple[list[_Views], list[_Views]]:
     """What this rank's pieces hold of each slice, and what its own slices need from each rank's pieces."""
 
     def shared(holder: int, tensor_rank: int, side: int) -> _Views:
         return [
             (index, views[side])
             for index, (piece, dim) in enumerate(zip(pieces, dims, strict=True))
-            for views in overlaps(piece.span_of(holder), Span.of(_slice(piece, dim, tensor_rank, degree)))
+            for views in overlaps(piece.span_of(holder), Span.of(_slice(piece, dim, tensor_rank, grid.tensor)))
         ]
 
     rank, world = pieces[0].rank, pieces[0].world
-    return [shared(rank, t, 0) for t in range(degree)], [shared(holder, rank % degree, 1) for holder in range(world)]
+    held = [shared(rank, tensor_rank, 0) for tensor_rank in range(grid.tensor)]
+    return held, [shared(holder, grid.tensor_rank(rank), 1) for holder in range(world)]
 
 
 def _size(views: _Views) -> int:
@@ -145,7 +145,7 @@ def _size(views: _Views) -> int:
 
 
 def _parts(flats: Sequence[Tensor], views: _Views) -> list[Tensor]:
-    return [flats[index][view.offset :].as_strided(view.size, view.strides) for index, view in views]
+    return [view.of(flats[index]) for index, view in views]
 
 
 def _packed(parts: Sequence[Tensor], like: Tensor) -> Tensor:

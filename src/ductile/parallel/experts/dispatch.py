@@ -25,12 +25,12 @@ from ductile.errors import InputError
 from ductile.kernels.layers import sum_of_choices
 from ductile.layout.owners import Boundaries
 from ductile.nn.experts import Routing
-from ductile.parallel.accumulator import Accumulator
 from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.buckets.owner_bucket import OwnerBucket
 from ductile.parallel.experts.graph_runner import GraphRunner
 from ductile.parallel.experts.kernel_runner import KernelRunner
 from ductile.parallel.experts.route import Route
+from ductile.parallel.sums import Accumulator
 from ductile.transport.device import download, without_autocast
 from ductile.transport.group import Group
 
@@ -145,7 +145,7 @@ class Dispatch:
             accumulator.finish()
         for bucket in trained:
             if isinstance(bucket, OwnerBucket):
-                bucket.return_sums(accumulator.sum_of(bucket), gradients[bucket])
+                accumulator.sums.give_back(bucket, gradients[bucket])
             else:
                 accumulator.exchange(bucket, gradients[bucket])
         return route.send_home(results)
@@ -154,5 +154,5 @@ class Dispatch:
 def _gradient_stacks(bucket: Bucket, accumulator: Accumulator) -> list[Tensor]:
     """Collective. The sums to add to, or room for gradients that are going to be exchanged."""
     if isinstance(bucket, OwnerBucket):
-        return bucket.borrow_sums(accumulator.sum_of(bucket))
-    return [bucket.new_gradient(index) for index in range(len(bucket.weights))]
+        return accumulator.sums.borrow(bucket)
+    return [bucket.transport.gradient_buffer(index) for index in range(len(bucket.weights))]

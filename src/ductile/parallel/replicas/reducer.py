@@ -53,7 +53,7 @@ class Replicas:
         for owned in (False, True):
             names = [n for n, p in model.placements.items() if p.trainable and p.is_owned(model.ownership) == owned]
             label = f"replicas {owned} {self._failures}"
-            group = self._group.split(grid.strides(grid.replica_ranks, grid.ranks), label=label, timeout=TIMEOUT)
+            group = self._group.split(grid.cross_replica_groups(), label=label, timeout=TIMEOUT)
             stages.append(Stage(group, names, fp32=True, missing="zero"))
         # It must outwait a stage, so that a rank which is stuck in one can still report.
         label = f"coordinator {self._failures}"

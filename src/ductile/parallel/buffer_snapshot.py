@@ -8,7 +8,7 @@ from torch import Tensor
 from ductile.transport.device import download
 
 
-class BufferMarks:
+class BufferSnapshot:
     """A copy of the bytes of some buffers."""
 
     def __init__(self, buffers: Mapping[str, Tensor]) -> None:

@@ -1,0 +1,98 @@
+"""Opening and closing a model's rounds, and what carries over from one round to the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ductile.errors import InputError
+from ductile.parallel.buffer_snapshot import BufferSnapshot
+from ductile.parallel.calls import Calls
+from ductile.parallel.round import Round
+from ductile.parallel.sharded_state import ShardedState
+
+
+class RoundRunner:
+    """Runs the rounds of one `ShardedModel`, one at a time. Creating it is collective. It is not public API.
+
+    `forward_pass` opens a round. A round without gradients ends with it; the `Window` ends a round that is trained.
+    """
+
+    def __init__(self, state: ShardedState, *, prefetch: bool, keep_gathered: bool, exact: bool) -> None:
+        self._state, self._prefetch, self._keep, self._exact = state, prefetch, keep_gathered, exact
+        self.current: Round | None = None
+        """The open round."""
+        self._calls = Calls.join(self, type(state.module).__name__, state.groups.all)
+        self._between_windows = True
+        self._buffers_before: BufferSnapshot | None = None
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Collective. Open a round, and all-gather the root unit for the body of the `with` statement."""
+        round_ = self.begin(training=torch.is_grad_enabled())
+        self._buffers_before = BufferSnapshot(self._state.saved_buffers()) if self._exact else None
+        try:
+            refusal = None
+            try:
+                with self._calls.inside(self):
+                    round_.enter(0)
+                    yield
+            except InputError as error:
+                refusal = error
+            round_.finish_forward()
+            if refusal or not round_.training:
+                with self._calls.together():  # In a trained round, the other ranks meet this vote in their next call.
+                    if refusal:
+                        raise refusal
+        except BaseException:
+            self.end()
+            raise
+        if not round_.training:
+            self.end()
+
+    def begin(self, *, training: bool) -> Round:
+        """Collective. Open a round."""
+        self._state.require_weights()
+        if self.current is not None:
+            self._calls.refuse(
+                "the model was called twice in one round. Give each call's loss to Window.backward before the next, "
+                "and run calls that are not trained first, under torch.no_grad()"
+            )
+        self.agree("a forward pass that is trained" if training else "a forward pass without gradients")
+        self._buffers_before, replica = None, self._state.groups.replica
+        if self._keep and (lasting := [bucket for bucket in self._state.buckets if bucket.outlasts_window]):
+            # If one rank wrote to a piece between windows, or its round failed, all ranks must all-gather again.
+            stale = self._between_windows and any(bucket.is_stale() for bucket in lasting)
+            states = replica.gather([sum(bucket.kept for bucket in lasting), stale])
+            if any(state != [states[0][0], False] for state in states):
+                self.drop_kept_weights(frozen_too=True)
+            self._between_windows &= not training
+        self.current = Round(self._state.units, replica, training=training, prefetch=self._prefetch, keep=self._keep)
+        return self.current
+
+    def end(self) -> None:
+        """Close the open round, if there is one."""
+        if self.current is not None:
+            self.current.close()
+        self.current = None
+
+    def agree(self, call: str) -> None:
+        """Collective. Refuse unless all ranks are about to make this call on this model, and not on another."""
+        self._calls.agree(self, call)
+
+    def drop_kept_weights(self, *, frozen_too: bool = False) -> None:
+        """Forget the weights that `keep_gathered` kept. Every rank must call this before the pieces change."""
+        self._between_windows = True
+        for bucket in self._state.buckets:
+            if bucket.kept and (frozen_too or not bucket.outlasts_window):
+                bucket.kept = False
+                if self.current is None:  # An open round still needs the weights, and frees them itself.
+                    bucket.release()
+
+    def require_same_buffers(self) -> None:
+        """Refuse a forward pass that changed a buffer of an exact model."""
+        if self._buffers_before and (name := self._buffers_before.first_changed(self._state.saved_buffers)):
+            raise InputError(
+                f"the forward pass changed the buffer {name}, which would then depend on the microbatches that "
+                "each rank ran. Put its module in eval mode, or shard with exact=False"
+            )

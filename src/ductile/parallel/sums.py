@@ -1,0 +1,126 @@
+"""Gradient accumulation: a window's running sums, and the exchanges that feed them in one round."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ductile.internals import zero_all
+from ductile.kernels.state import add_in_order, divide
+from ductile.layout.overlap import Strided
+from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.buckets.owner_bucket import OwnerBucket
+from ductile.parallel.buckets.transports import Addend
+from ductile.parallel.replicas.reducer import Replicas
+from ductile.transport.group import Pending
+
+
+class Sums:
+    """This rank's pieces of the gradient sums, in fp32 or fp64. This class alone decides how they are represented.
+
+    Each bucket has one flat tensor of sums, laid out like its pieces and allocated at its first use. Buckets only
+    describe what is to be added. The experts' fused kernels are the exception: they add to what `borrow` returns.
+    """
+
+    def __init__(self, buckets: Sequence[Bucket], names: Sequence[str], dtype: torch.dtype) -> None:
+        """`names` are the trainable parameters, in the model's order."""
+        self._buckets, self.names, self.dtype = buckets, names, dtype
+        self.clear()
+
+    def clear(self) -> None:
+        """Start again from zero. Tensors that `pieces` or `read_out` returned keep their values."""
+        self._flats: dict[Bucket, Tensor] = {}
+        self.present: set[str] = set()
+        """The parameters that have had a gradient on any rank."""
+
+    def add(self, bucket: Bucket, addends: Sequence[Addend]) -> None:
+        """Add the result of a gradient exchange. Strided regions may overlap, and are added in order; others not."""
+        contiguous = []
+        for region, gradients in addends:
+            flat = self._flat(bucket)
+            if isinstance(region, Strided):
+                for gradient in gradients:
+                    region.of(flat).add_(gradient)
+            else:
+                contiguous.append((flat if region is None else flat[region], gradients))
+        if contiguous:
+            add_in_order(contiguous)
+
+    def add_pieces(self, gradients: Mapping[str, Tensor]) -> None:
+        """Add flat pieces, without padding, to the sums of parameters that are present."""
+        pieces = self.pieces()
+        for name, gradient in gradients.items():
+            pieces[name][: len(gradient)].add_(gradient.to(pieces[name].device))
+
+    def borrow(self, bucket: OwnerBucket) -> list[Tensor]:
+        """Collective. The sums of the experts that this rank runs, for kernels to add to. Then call `give_back`."""
+        return bucket.fetch_stacks(self._flat(bucket))
+
+    def give_back(self, bucket: OwnerBucket, stacks: Sequence[Tensor]) -> None:
+        """Collective. Store the sums that `borrow` returned."""
+        bucket.store_stacks(self._flat(bucket), stacks)
+
+    def pieces(self) -> dict[str, Tensor]:
+        """The live sums of the parameters that are present, as records and checkpoints store them."""
+        pieces = {}
+        for bucket in self._buckets:
+            if any(placement.name in self.present for placement in bucket.placements):
+                pieces.update(bucket.pieces(self._flat(bucket)))
+        return {name: pieces[name] for name in self.names if name in self.present}
+
+    def load(self, saved: Mapping[str, Tensor]) -> None:
+        """Replace the sums with a copy of saved `pieces`, given without padding."""
+        self.clear()
+        self.present = set(saved)
+        for name, piece in self.pieces().items():
+            piece[: len(saved[name])].copy_(saved[name])
+
+    @staticmethod
+    def fold(total: Tensor, other: Tensor) -> None:
+        """Add one replica's saved sums to another's, in place, for a change of the replica count."""
+        total.add_(other)
+
+    def read_out(self, replicas: Replicas | None) -> dict[str, Tensor]:
+        """The sums as floating gradients. With replicas this is collective, and adds up those of all replicas."""
+        pieces = self.pieces()
+        if replicas and pieces:
+            reduced = replicas.reduce(pieces)
+            return {name: reduced[name] for name in pieces}
+        return pieces
+
+    def normalise(self, gradients: Sequence[Tensor], scale: float, weight: float) -> None:
+        """Divide what `read_out` returned by the loss scale and the weight, in place. A weight of 0 gives zeros."""
+        limits = torch.finfo(self.dtype)
+        if limits.tiny <= scale * weight <= limits.max:
+            divide(gradients, scale * weight)
+        elif weight:
+            for gradient in gradients:
+                gradient.copy_(gradient.double() / scale / weight)
+        elif gradients:
+            zero_all([*gradients])
+
+    def _flat(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._flats:
+            self._flats[bucket] = torch.zeros_like(bucket.flat, dtype=self.dtype)
+        return self._flats[bucket]
+
+
+class Accumulator:
+    """Runs the gradient exchanges of one round, and adds their results to the sums."""
+
+    def __init__(self, sums: Sums, active: Collection[int]) -> None:
+        self.sums = sums
+        self.active = active  # the ranks of this replica that have a microbatch
+        self.reached: set[str] = set()  # the parameters to which this rank's microbatch gave a gradient
+        self._exchanges: list[tuple[Bucket, Pending]] = []
+
+    def exchange(self, bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
+        """Collective in the bucket's group, which is the replica. Start the exchange of the bucket's gradients."""
+        self._exchanges.append((bucket, bucket.start_exchange(gradients)))
+
+    def finish(self) -> None:
+        """Wait for the exchanges that were started, and add their results."""
+        for bucket, pending in self._exchanges:
+            active = [rank in self.active for rank in range(bucket.group.world)]
+            self.sums.add(bucket, bucket.addends(pending.wait(), active))
+        self._exchanges.clear()
