@@ -1,10 +1,12 @@
 """Gradients through shared memory, and the other choices that follow from a rank's host."""
 
 import copy
+import sys
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import ductile
 from ductile.kernels import linears
@@ -13,6 +15,25 @@ from ductile.transport import shared
 from tests.parallel.batches import BATCHES, sums_of
 from tests.support.sharded import run_rounds
 from tests.support.toy import Toy, assert_same_bits, gradient_sums
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory is shared only on Linux")
+
+
+def buffers_in_use(group):
+    memory = shared.shared_memory(group)
+    assert memory, "the ranks of one host do not share memory"
+    return len(memory._buffers)
+
+
+def sums_without_all_to_all(group, module):
+    with mock.patch.object(dist, "all_to_all_single", side_effect=AssertionError("gradients went through gloo")):
+        return sums_of(group, module, BATCHES)[0]
+
+
+@needs_linux
+def test_ranks_of_one_host_exchange_gradients_through_shared_memory(ranks):
+    module = Toy(dropout=0.2)
+    assert_same_bits(ranks.run(2, sums_without_all_to_all, module)[1], gradient_sums(module, BATCHES)[0])
 
 
 def sums_with_a_rank_apart(group, module, how):
@@ -37,8 +58,7 @@ def test_a_path_that_leads_to_another_file_is_not_opened(tmp_path):
 def exchange_many(group):
     """Two in flight at a time, of changing sizes. They are read out of order, and one rank leaves some unread."""
     memory, waiting = shared.shared_memory(group), []
-    if memory is None:
-        return 0
+    assert memory, "the ranks of one host do not share memory"
     for number in range(90):
         length = 1 + number % 3 * 3000
         buffer = memory.reserve(4 * length)
@@ -50,11 +70,12 @@ def exchange_many(group):
             if group.rank or sent % 2:
                 arrived = [row[:length].unique().tolist() for row in memory.arrived(notes, torch.int32)]
                 assert arrived == [[rank + 10 * sent] for rank in range(group.world)]
-    return len(memory._buffers)
+    return buffers_in_use(group)
 
 
+@needs_linux
 def test_buffers_are_used_again_but_never_while_a_rank_reads_them(ranks):
-    assert max(ranks.run(3, exchange_many)) <= 9
+    assert all(2 <= count <= 9 for count in ranks.run(3, exchange_many))
 
 
 def kept_after_a_round(group, module, memories):
@@ -94,11 +115,12 @@ def buffers_after_idling(group):
     with torch.no_grad():
         for _ in range(3):
             model.idle() if group.rank else model(torch.ones(3))
-    return len(memory._buffers) if (memory := shared.shared_memory(group)) else 0
+    return buffers_in_use(group)
 
 
+@needs_linux
 def test_an_idle_rank_uses_its_buffers_again(ranks):
-    assert max(ranks.run(2, buffers_after_idling)) <= 4
+    assert all(1 <= count <= 4 for count in ranks.run(2, buffers_after_idling))
 
 
 def gradients_that_a_hook_kept(group):
@@ -112,9 +134,11 @@ def gradients_that_a_hook_kept(group):
     window = ductile.Window(model := ductile.shard(module, group))
     for number in range(6):
         window.backward(model(torch.full((2, 8), number, dtype=torch.bfloat16)).sum(), count=1)
+    assert buffers_in_use(group)
     return [torch.equal(*pair) for pair in kept]
 
 
+@needs_linux
 def test_a_gradient_that_a_hook_keeps_is_not_overwritten(ranks):
     assert ranks.run(2, gradients_that_a_hook_kept) == [[True] * 6] * 2
 

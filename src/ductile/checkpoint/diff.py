@@ -22,7 +22,7 @@ _PART_ELEMENTS = 1 << 18
 class Difference:
     key: str
     description: str
-    largest: float | None = None  # of the absolute differences, if the tensors have one shape
+    largest: float | None = None  # the largest absolute difference, if the tensors have the same shape
 
 
 def diff(first: PathLike, second: PathLike, progress: Progress = no_progress) -> list[Difference]:
@@ -39,7 +39,7 @@ def diff(first: PathLike, second: PathLike, progress: Progress = no_progress) ->
 
 
 def differing_facts(left: Checkpoint, right: Checkpoint) -> list[Difference]:
-    """In all but the tensors."""
+    """The differences in everything but the tensors."""
     facts, other = (dict(_flatten("", _facts(checkpoint.manifest))) for checkpoint in (left, right))
     return [
         Difference(key, f"{facts.get(key, 'absent')} and {other.get(key, 'absent')}")
@@ -85,7 +85,7 @@ def _compare(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None
 def _facts(manifest: Manifest) -> dict[str, Any]:
     data = to_json(manifest)
     if data["window"]:
-        del data["window"]["present"]  # its tensors show that
+        del data["window"]["present"]  # Comparing the tensors covers it.
     return {
         **{key: value for key, value in manifest.extra.items() if key != ABOUT},
         "base": data["base"],

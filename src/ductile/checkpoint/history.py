@@ -25,18 +25,18 @@ class History:
         return self.folder / f"step-{step:08d}-microbatch-{microbatches:04d}"
 
     def rescue_path(self, step: int) -> Location:
-        """Where survivors write. A save of the same step may be dying in the other folder."""
+        """Where surviving ranks write. An interrupted save of the same step may still be using `path`."""
         return self.folder / f"{self.path(step).name}-rescued"
 
     def all(self) -> list[Location]:
-        """Oldest first. A folder without its manifest is no checkpoint."""
+        """The checkpoints, oldest first. A folder without its manifest is not a checkpoint."""
         return [path for path in self._named() if exists(path / MANIFEST)]
 
     def newest(self) -> Location | None:
         return next((path for path in reversed(self._named()) if exists(path / MANIFEST)), None)
 
     def ever_whole(self) -> list[Location]:
-        """As `all`, but with those that were whole once and have lost their manifest."""
+        """Like `all`, but including folders that were complete once and have lost their manifest."""
         return [
             path
             for path in self._named()
@@ -57,9 +57,9 @@ class History:
                 continue
             try:
                 attachments = read_manifest(path).attachments
-            except DamagedError:  # so nothing says which files are ours
+            except DamagedError:  # Without a manifest, nothing says which files are ours.
                 self.set_aside(path, "damaged")
-            except InputError:  # of a later release
+            except InputError:  # A later release wrote it.
                 continue
             else:
                 draft.remove_own(path, contents_of(attachments))
@@ -82,7 +82,7 @@ class History:
         taken = set(names_in(folder.parent))
         name = next(name for n in itertools.count(1) if (name := f"{folder.name}.{label}-{n}") not in taken)
         if not isinstance(folder, Path):
-            mark_finished(folder)  # or what a kill leaves half moved would be tidied away
+            mark_finished(folder)  # Otherwise `tidy` would delete what a kill leaves half moved.
         move_folder(folder, name, first=MANIFEST)
         return folder.parent / name
 
@@ -118,5 +118,5 @@ def find_checkpoint(source: PathLike) -> Location:
 
 
 def _is_link(path: Location) -> bool:
-    """Ductile makes none, and what one points to belongs to someone else."""
+    """Ductile creates no symbolic links, so whatever one points to belongs to someone else."""
     return isinstance(path, Path) and path.is_symlink()

@@ -69,7 +69,7 @@ def load(
         for name, buffer in buffers.items():
             reads.append((f"buffers/{name}", checkpoint.stored[f"buffers/{name}"].whole, buffer.view(-1)))
         checkpoint.read_all(reads)
-        del reads  # so that each piece can be freed once it is adopted
+        del reads  # Without these references, each piece is freed once it is adopted.
         if window is not None:
             window.check_record(window_record)
         if optimizer is not None:
@@ -84,7 +84,7 @@ def load(
 
 
 def _plan(checkpoint: Checkpoint, key: str, piece: Piece, reads: list[Read]) -> Tensor:
-    """A tensor that holds the piece once `reads` are done."""
+    """Append the read of a piece to `reads`, and return the tensor that it will fill."""
     out = torch.empty(piece.slots, dtype=checkpoint.stored[key].dtype, device="cpu")
     out[len(piece.span) :] = 0
     reads.append((key, piece.span, out))

@@ -33,9 +33,12 @@ VERSION = 1
 MANIFEST = "manifest.json"
 ATTACHMENTS = "attachments"
 MAX_MANIFEST_BYTES = 64 << 20
-MAX_PENDING_SUMS = 1 << 20  # over all replicas. A small manifest can claim billions
+# This bounds the tensors of all replicas' windows, since a small manifest could claim billions.
+MAX_PENDING_SUMS = 1 << 20
 
-_ONE_BIT_FROM_VERSION = (3, 5, 9)  # as digits. No checksum covers the version, so these are damage, and never used
+# One flipped bit turns the digit 1 into these. No checksum covers the version, so they count as damage, and no release
+# uses them.
+_ONE_BIT_FROM_VERSION = (3, 5, 9)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class TensorEntry:
 class OptimizerEntry:
     options: OptimizerOptions
     roles: dict[str, Role]
-    clocks: dict[str, int]  # of the parameters that have state
+    clocks: dict[str, int]  # the step count of each parameter that has state
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Stored:
     shape: Shape
     dtype: torch.dtype
     layer: int | None = None
-    replica: int = 0  # whose files hold it
+    replica: int = 0  # the replica whose files hold it
 
     @property
     def numel(self) -> int:
@@ -103,7 +106,7 @@ class Manifest:
         return Grid(self.ranks, self.replicas)
 
     def placements(self) -> dict[str, Placement]:
-        """Of the whole tensors, as a single rank would hold them."""
+        """The placements of the whole tensors, as a single rank would hold them."""
         return {
             name: Placement(name, Piece(entry.shape), entry.dtype, entry.trainable, entry.aliases, entry.layer)
             for name, entry in self.parameters.items()
@@ -125,7 +128,7 @@ class Manifest:
             for name in optimizer.clocks:
                 for kind, dtype in optimizer.options.state_dtypes(placements[name], optimizer.roles[name]).items():
                     tensors[f"optimizer/{kind}/{name}"] = like(name, dtype)
-        if self.replicas > 1:  # Each is written once, by the replica that has the fewest bytes so far.
+        if self.replicas > 1:  # Each tensor is written once, by the replica that has the fewest bytes so far.
             loads = [(0, replica) for replica in range(self.replicas)]
             for key, stored in tensors.items():
                 load, replica = loads[0]
@@ -150,6 +153,7 @@ class Manifest:
         return plan_header(Spec(key, s.dtype, (self.piece(s, rank).slots,)) for key, s in self.held_by(rank).items())
 
     def held_by(self, rank: int) -> dict[str, Stored]:
+        """The tensors of which this rank's file holds a piece."""
         replica = self.grid.replica_of(rank)
         return {key: stored for key, stored in self.tensors().items() if stored.replica == replica}
 
@@ -191,7 +195,7 @@ class Manifest:
 
 
 def window_key(name: str, replica: int) -> str:
-    """Of one replica's part of a pending sum."""
+    """The key of one replica's part of a pending sum."""
     return f"window-{replica}/{name}" if replica else f"window/{name}"
 
 
@@ -213,7 +217,7 @@ def check_attachment_name(name: str) -> None:
 
 
 def contents_of(attachments: Iterable[str] | None) -> Contents:
-    """The files of a checkpoint with these attachments; with None, with any."""
+    """The files of a checkpoint with these attachments. None stands for any attachments."""
     names = ("*",) if attachments is None else attachments
     return Contents(MANIFEST, (f"shard-{'[0-9]' * 5}.safetensors", *(f"{ATTACHMENTS}/{name}" for name in names)))
 
@@ -239,7 +243,7 @@ def decode_manifest(data: bytes, path: Location) -> Manifest:
                 raise ValueError("it fails its checksum")
             manifest = from_json(Manifest, envelope["contents"])
             manifest.check()
-            to_json(manifest)  # JSON can hold more than we can write or show, such as half a character
+            to_json(manifest)  # JSON can hold text that cannot be written or shown, such as a lone surrogate.
             return manifest
     except (ValueError, KeyError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {error!s:.500}") from None

@@ -35,10 +35,9 @@ def no_progress(done: int, total: int) -> None:
 
 
 class Checkpoint:
-    """A checkpoint folder, or the newest checkpoint of a run folder, opened for reading. It needs no ranks and no
-    model.
+    """A checkpoint folder, or the newest checkpoint of a run folder, opened for reading.
 
-    Every byte that is read is checked.
+    It needs no ranks and no model. Every byte that is read is verified against its checksum.
     """
 
     def __init__(self, source: PathLike) -> None:
@@ -52,12 +51,15 @@ class Checkpoint:
 
     @property
     def extra(self) -> Mapping[str, Any]:
-        """What was given to `save`."""
+        """The `extra` that was given to `save`."""
         return self.manifest.extra
 
     def keys(self) -> list[str]:
-        """`weights/NAME`, `buffers/NAME`, `optimizer/KIND/NAME` and `window/NAME`; for later replicas, `window-1/NAME`
-        on."""
+        """The keys of the logical tensors.
+
+        They are `weights/NAME`, `buffers/NAME`, `optimizer/KIND/NAME` and `window/NAME`. The pending sums of later
+        replicas are `window-1/NAME`, `window-2/NAME` and so on.
+        """
         return list(self.stored)
 
     def tensor(self, key: str) -> Tensor:
@@ -65,7 +67,8 @@ class Checkpoint:
         if key not in self.stored:
             raise InputError(f"{self.folder} holds no {key}.{nearest(key, self.stored)}")
         stored = self.stored[key]
-        self._open_all(rank for rank, _ in self._holders(key, stored.whole))  # before its size is believed
+        # The files must confirm the manifest's size before that much memory is allocated.
+        self._open_all(rank for rank, _ in self._holders(key, stored.whole))
         out = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.read(key, stored.whole, out.view(-1))
         return out
@@ -76,7 +79,7 @@ class Checkpoint:
             copy_overlap(held, functools.partial(self._file(rank).read, key), span, out)
 
     def read_all(self, reads: Iterable[Read]) -> None:
-        """Many reads, one file at a time and in that file's order, which a store serves in a few large requests."""
+        """Do many reads, file by file and in file order, which an object store serves in a few large requests."""
         by_rank = defaultdict(list)
         for key, span, out in reads:
             for rank, held in self._holders(key, span):
@@ -91,7 +94,7 @@ class Checkpoint:
                     copy_overlap(held, functools.partial(file.read, key), span, out)
 
     def _holders(self, key: str, span: Span) -> Iterator[tuple[int, Span]]:
-        """The ranks whose files hold some of the span, each with all that it holds of the tensor."""
+        """The ranks whose files hold some of the span, each with the whole span of the tensor that it holds."""
         stored = self.stored[key]
         replica = self._grid.ranks_of_replica(stored.replica)
         for first, piece in self._groups(stored.shape, stored.layer, len(replica)):
@@ -99,7 +102,7 @@ class Checkpoint:
                 yield replica[first + rank], piece.span_of(rank)
 
     def read_window(self, name: str, replica: int, replicas: int, span: Span, out: Tensor) -> None:
-        """One replica's part of a pending sum. For another replica count, the first gets all parts, added in order."""
+        """Read one replica's part of a pending sum. If the replica count changes, replica 0 gets all parts, added."""
         same = replicas == self.manifest.replicas
         if replica and not same:
             out[: len(span)] = 0

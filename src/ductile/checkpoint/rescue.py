@@ -1,8 +1,9 @@
-"""A checkpoint that ranks write with no communication, after others have died.
+"""A checkpoint that the surviving ranks write without communicating, after other ranks have died.
 
-Every replica holds the same bytes. So each survivor puts its shard file straight under its final name, and whoever then
-finds all of them there writes the manifest. It runs on a thread of its own, and takes no lock that the training thread
-might hold for good: it looks afterwards whether an update has begun meanwhile, and if so drops what it wrote.
+Every replica holds the same bytes. So each survivor writes its shard file straight to its final name, and whichever
+then finds all the files writes the manifest. The rescue runs on its own thread, and takes no lock, because the training
+thread might never release it. Instead it checks afterwards whether an optimizer step began in the meantime, and if so
+drops what it wrote.
 """
 
 import time
@@ -26,30 +27,30 @@ from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
 from ductile.transport.device import side_stream
 
-_WRITERS = 2  # of each file. A hundred replicas would swamp the storage, and one might die too.
+_WRITERS = 2  # Each file has this many writers. A hundred would swamp the storage, and a single one might die too.
 _STAGGER_SECONDS, _MOST_STAGGERED = 0.1, 20
 
 
 class _Overtaken(Exception):
-    """An update began while the state was being read."""
+    """An optimizer step began while the state was being read."""
 
 
 class Rescue:
     def __init__(
         self, optimizer: Optimizer, window: Window, attachments: Mapping[str, bytes], *, adapters_only: bool
     ) -> None:
-        """Collective."""
+        """Collective, so create it while all ranks are alive."""
         self._optimizer, self._window, self._attachments = optimizer, window, attachments
         self._adapters_only = adapters_only
         if adapters_only:
             optimizer.model.state.hash_base()
 
     def mark(self) -> int:
-        """It changes just before the weights or the optimizer's state do."""
+        """A number that changes just before the weights or the optimizer's state do."""
         return self._optimizer.updates_begun
 
     def write(self, folder: Location, mark: int, extra: Mapping[str, Any], before_commit: Callable[[], None]) -> bool:
-        """This rank's part of the state at `mark`, with no open window. True if that made the folder whole."""
+        """Write this rank's state at `mark`, with an empty window. Returns whether that completed the checkpoint."""
         model = self._optimizer.model
         replica, rank = model.grid.replica_of(model.group.rank), model.grid.rank_in_replica(model.group.rank)
         time.sleep(min(replica, _MOST_STAGGERED) * _STAGGER_SECONDS)

@@ -27,7 +27,7 @@ from ductile.state.placement import expert_counts
 
 MAX_RANKS = 100_000
 _FOLDED_ELEMENTS = 1 << 19
-_OPEN_FILES = 128  # written side by side, so that a source chunk is read once for all the small pieces in it
+_OPEN_FILES = 128  # These are written side by side, so that a source chunk is read once for all the small pieces in it.
 _UPLOAD_BYTES = 1 << 26  # what the open files of a remote destination may keep in memory together
 
 
@@ -76,7 +76,7 @@ def reshard(
 def _write_files(
     checkpoint: Checkpoint, manifest: Manifest, ranks: range, folder: Location, seals: list[Seal]
 ) -> Iterator[int]:
-    """For some ranks of one owner. Yields the bytes of values copied for each tensor, and appends the files' seals."""
+    """Write the files of some ranks of one owner, and append their seals. Yields the bytes copied for each tensor."""
     header, tensors = manifest.shard_header(ranks.start), manifest.tensors()
     with ExitStack() as stack:
         writers = [stack.enter_context(TensorWriter(folder / shard_name(rank), header)) for rank in ranks]
@@ -106,7 +106,7 @@ def _parts(checkpoint: Checkpoint, manifest: Manifest, key: str, stored: Stored,
 
 
 def check_destination(destination: Location, checkpoint: Checkpoint) -> None:
-    """It must lie outside the source, and a remote one in a store that answers."""
+    """Refuse a destination inside the source, or in an object store that cannot be written to."""
     source = checkpoint.folder
     if isinstance(source, Path) and isinstance(destination, Path):
         inside = source.resolve() in destination.resolve().parents

@@ -61,7 +61,7 @@ def save(
     `extra` is any JSON data, such as your data position, and `attachments` are small files; rank 0's are kept. State
     that holds an infinity or a NaN raises `NonFiniteError`, and nothing is written. With `adapters_only`, a hash stands
     for the frozen weights, and `load` needs a model that already has them. Rank 0 calls `before_commit` once all
-    shards are written, and by raising it calls the save off.
+    shards are written, and an exception from it cancels the save.
     """
     collected = _collect(path, model, optimizer, window, extra, attachments, adapters_only)
     return _write(model.group, *collected, before_commit)
@@ -78,13 +78,13 @@ def save_in_background(
     adapters_only: bool = False,
     before_commit: Callable[[], None] = lambda: None,
 ) -> Future[Location]:
-    """As `save`, but returns once the state is checked and copied. Each rank must wait for the result before exiting.
+    """Like `save`, but returns once the state is checked and copied. Each rank must wait for the result before exiting.
 
     The copy goes to host buffers that live as long as the model. If an earlier save still needs them, this waits.
     """
     staging = _STAGING.setdefault(model, Staging())
     collected = _collect(path, model, optimizer, window, extra, attachments, adapters_only, staging)
-    # As arguments of `background`, the copies would be copied again.
+    # `background` copies its tensor arguments, so the partial hides these from it.
     staging.user = future = background(functools.partial(_write, model.group.background, *collected, before_commit))
     return future
 
@@ -99,6 +99,7 @@ def _collect(
     adapters_only: bool,
     staging: Staging | None = None,
 ) -> tuple[Location, Manifest, dict[str, Tensor], dict[str, bytes]]:
+    """Collective. Check the state, and return the folder, the manifest, this rank's tensors and the attachments."""
     group, files = model.group, dict(attachments or {})
     with group.together() as vote:
         folder = locate(path)
@@ -114,7 +115,7 @@ def _collect(
 
     if adapters_only:
         model.state.hash_base()
-    # Without `exact` the ranks' buffers may differ, and slices of several would be nobody's.
+    # Without `exact` the ranks' buffers may differ. Save rank 0's, not a mixture of slices from several ranks.
     buffers = {
         name: group.broadcast(buffer.clone(memory_format=torch.contiguous_format))
         for name, buffer in ({} if adapters_only else model.saved_buffers()).items()
@@ -149,8 +150,8 @@ def describe(
     """The manifest, still without its files, and the live tensors of this rank's shard file. It does not communicate.
 
     With `one_replica`, the checkpoint is that of this rank's replica alone, with an empty window; the live one may be
-    half way through a backward pass. `adapters_only` needs an earlier call of `model.state.hash_base()`. `buffers` are saved in
-    place of this rank's own.
+    half way through a backward pass. `adapters_only` needs an earlier call of `model.state.hash_base()`. `buffers` are
+    saved in place of this rank's own.
     """
     grid, base = model.grid, None
     ranks, replicas = (grid.replica_ranks, 1) if one_replica else (grid.ranks, grid.replicas)
@@ -169,7 +170,7 @@ def describe(
     optimizer_entry = window_entry = None
     if optimizer is not None:
         states = optimizer.view().states
-        # In the model's order, so that a checkpoint does not show which parameter was reached first.
+        # The clocks are in the model's order, so that a checkpoint does not show which parameter was reached first.
         clocks = {name: states[name].clock for name in model.placements if name in states}
         optimizer_entry = OptimizerEntry(optimizer.options, dict(optimizer.roles), clocks)
     if window is not None:
@@ -250,7 +251,7 @@ def _write(
 
 
 def write_manifest(folder: Location, manifest: Manifest, files: Mapping[str, bytes]) -> None:
-    """The attachments, and then the manifest. Each appears whole."""
+    """Write the attachments, and then the manifest. Each file appears atomically."""
     for name, data in files.items():
         replace_file(folder / ATTACHMENTS / name, data)
     replace_file(folder / MANIFEST, replace(manifest, attachments={n: seal_of(d) for n, d in files.items()}).encode())

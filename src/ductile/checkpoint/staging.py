@@ -1,4 +1,4 @@
-"""The copy of a rank's state that a background save writes from. Training stalls for it, so it is one pass."""
+"""The copy of a rank's state that a background save writes from. Training waits for it, so it takes one pass."""
 
 import concurrent.futures
 from collections.abc import Collection, Iterable, Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ductile.transport.device import host_buffer, synchronize
 
-_BLOCK_BYTES = 1 << 21  # still in the cache when it is added up
+_BLOCK_BYTES = 1 << 21  # A block of this size is still in the cache when it is summed.
 
 
 class Staging:
@@ -21,7 +21,7 @@ class Staging:
 
     @torch.no_grad()
     def copy(self, tensors: Mapping[str, Tensor], watched: Collection[str]) -> tuple[dict[str, Tensor], bool]:
-        """Copies of flat tensors, once the last save is done with its own, and `surely_finite` of the watched ones."""
+        """Copy flat tensors once the last save is done. Also returns `surely_finite` of the `watched` ones."""
         if self.user is not None:
             concurrent.futures.wait([self.user])
         copies = {key: self._buffer_for(key, tensor) for key, tensor in tensors.items()}
@@ -46,7 +46,11 @@ class Staging:
 
 @torch.no_grad()
 def surely_finite(tensors: Iterable[Tensor]) -> bool:
-    """A sum keeps any infinity or NaN, and is the cheapest pass there is. It may also overflow, so False is a doubt."""
+    """True only if every element is finite.
+
+    A sum keeps any infinity or NaN, and is the cheapest pass over a tensor. It can also overflow, so False only means
+    that a closer look is needed.
+    """
     return _all_finite([tensor.sum() for tensor in tensors])
 
 

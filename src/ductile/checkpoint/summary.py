@@ -11,7 +11,7 @@ from ductile.state.schema import to_json
 
 
 def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
-    """JSON data. `step` and `row` are null for a checkpoint that `ductile train` did not write."""
+    """A summary as JSON data. `step` and `row` are null for a checkpoint that `ductile train` did not write."""
     manifest = checkpoint.manifest
     optimizer, window = manifest.optimizer, manifest.window
     position = manifest.extra.get("position")

@@ -1,1 +1,1 @@
-"""The arithmetic of pieces."""
+"""Which rank holds which elements of a tensor. This package is pure arithmetic, and never communicates."""

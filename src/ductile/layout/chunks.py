@@ -1,4 +1,4 @@
-"""Walking flat tensors in parts, so that temporaries stay small, and on a CPU stay in the cache."""
+"""Iterating over flat tensors in chunks, so that temporaries stay small, and on a CPU stay in the cache."""
 
 from collections.abc import Iterator
 

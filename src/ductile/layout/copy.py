@@ -1,4 +1,4 @@
-"""The one copy between pieces. Loading, resuming, resharding, import and export all go through it."""
+"""Copying between the pieces of two layouts. Loading, resuming, resharding, import and export all use this."""
 
 from collections.abc import Callable
 
@@ -30,5 +30,6 @@ def copy_overlap(source: Span, values: Tensor | Read, target: Span, out: Tensor)
 
 
 def copy_from_whole(whole: Tensor, target: Span, out: Tensor) -> None:
+    """Copy a span of a whole tensor to the first slots of the flat `out`."""
     with torch.no_grad():
         copy_overlap(Span.of(Box.whole(tuple(whole.shape))), whole.reshape(-1), target, out)

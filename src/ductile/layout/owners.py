@@ -1,7 +1,7 @@
 """Which ranks own which experts.
 
 With P owners on W ranks, owner o is ranks [oD, (o + 1)D), where D = W / P. Its experts are sliced out first, and then
-flat-sharded over those D data ranks.
+flat-sharded over those D ranks.
 """
 
 import bisect
@@ -19,7 +19,11 @@ Owners = Sequence[int] | Mapping[int, Sequence[int] | Literal["local"]] | None
 
 @dataclass(frozen=True)
 class Ownership:
-    """For each layer with experts, `degree` + 1 boundaries; or None if it is local: sharded like any other layer."""
+    """Which experts each of `degree` owners has.
+
+    `layers` maps each layer with experts to `degree` + 1 boundaries, or to None if the layer is local, which means that
+    it is sharded like any other layer.
+    """
 
     degree: int = 1
     layers: dict[int, Boundaries | None] = field(default_factory=dict)
@@ -28,13 +32,13 @@ class Ownership:
         return None if layer is None else self.layers[layer]
 
     def piece(self, shape: Shape, layer: int | None, rank: int, ranks: int) -> Piece:
-        """A rank's piece of a tensor of that layer's experts, or with None of any other tensor."""
+        """A rank's piece of a tensor of that layer's experts. A `layer` of None stands for any other tensor."""
         if (boundaries := self.boundaries(layer)) is None:
             return Piece(shape, rank, ranks)
-        owner, data_rank = divmod(rank, ranks // self.degree)
+        owner, rank_in_owner = divmod(rank, ranks // self.degree)
         first, last = boundaries[owner : owner + 2]
         box = Box((first, *(0 for _ in shape[1:])), (last - first, *shape[1:]))
-        return Piece(shape, data_rank, ranks // self.degree, (box,))
+        return Piece(shape, rank_in_owner, ranks // self.degree, (box,))
 
     def groups(self, shape: Shape, layer: int | None, ranks: int) -> list[tuple[int, Piece]]:
         """Each group of ranks that shares a part of the tensor, as its first rank and that rank's piece."""
@@ -42,7 +46,7 @@ class Ownership:
         return [(first, self.piece(shape, layer, first, ranks)) for first in range(0, ranks, size)]
 
     def check(self, experts: Mapping[int, int], ranks: int) -> None:
-        """Against each layer's number of experts."""
+        """Refuse boundaries that do not fit each layer's number of experts, or a degree that does not fit `ranks`."""
         check_degree(self.degree, ranks)
         for layer in sorted(self.layers.keys() ^ experts.keys()):
             if layer in experts:
@@ -74,13 +78,13 @@ def check_degree(degree: int, ranks: int) -> None:
 
 
 def even(experts: int, degree: int) -> Boundaries:
-    """As evenly as it can; the first owners take the remainder."""
+    """The boundaries that split the experts most evenly. The first owners take the remainder."""
     each, remainder = divmod(experts, degree)
     return tuple(owner * each + min(owner, remainder) for owner in range(degree + 1))
 
 
 def balanced(loads: Sequence[int], degree: int) -> Boundaries:
-    """The boundaries whose busiest owner has the least load, and of those the ones nearest to even."""
+    """The boundaries that minimise the load of the busiest owner. Ties go to those nearest to an even split."""
     totals = [0, *itertools.accumulate(loads)]
 
     def earliest(limit: int) -> list[int]:
@@ -99,7 +103,7 @@ def balanced(loads: Sequence[int], degree: int) -> Boundaries:
 
 
 def choose_owners(experts: Mapping[int, int], ranks: int, degree: int, owners: Owners = None) -> Ownership:
-    """From one list of boundaries for all layers, or a map by layer. What is not given is split evenly."""
+    """An ownership from one list of boundaries for all layers, or from a map by layer. Other layers split evenly."""
     if not experts and (degree != 1 or owners is not None):
         raise InputError("the model has no experts that can be given owners, so its expert degree must be 1")
     check_degree(degree, ranks)
@@ -113,6 +117,7 @@ def choose_owners(experts: Mapping[int, int], ranks: int, degree: int, owners: O
 
 
 def describe_owners(layers: Mapping[Any, Sequence[int] | None]) -> str:
+    """The layers' boundaries as text for a message, with equal layers listed together."""
     alike: dict[str, list[str]] = {}
     for layer, edges in layers.items():
         alike.setdefault("local" if edges is None else str(list(edges)), []).append(str(layer))

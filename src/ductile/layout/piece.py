@@ -34,7 +34,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Span:
-    """Elements [start, stop) of some boxes, each flattened row-major, one after another."""
+    """Elements [start, stop) of the concatenation of some boxes, each flattened in row-major order."""
 
     boxes: tuple[Box, ...]
     start: int
@@ -85,7 +85,7 @@ class Piece:
 
     @property
     def numel(self) -> int:
-        """Elements in the boxes, over all ranks."""
+        """The number of elements in the boxes, over all ranks."""
         return sum(box.numel for box in self.boxes)
 
     @property

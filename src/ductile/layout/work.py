@@ -1,7 +1,7 @@
 """Which rank of an owner runs which experts.
 
-An owner's stacks are flat-sharded, so a piece may end inside an expert. The work is divided by whole experts instead:
-each rank runs the range whose ends are nearest to those of its piece.
+An owner's stacks of experts are flat-sharded, so a piece may end inside an expert. The work is divided by whole experts
+instead: each rank runs the range whose ends are nearest to the ends of its piece.
 """
 
 import itertools
@@ -17,7 +17,7 @@ def first_expert(experts: int, rank: int, ranks: int) -> int:
 
 
 def rank_boundaries(owners: Boundaries, ranks: int) -> Boundaries:
-    """From the owners' boundaries, those between the experts that a replica's `ranks` run."""
+    """The boundaries between the experts that a replica's `ranks` run, given the boundaries between its owners."""
     size = ranks // (len(owners) - 1)
     starts = (a + first_expert(b - a, rank, size) for a, b in itertools.pairwise(owners) for rank in range(size))
     return (*starts, owners[-1])
@@ -31,7 +31,7 @@ def work_shape(piece: Piece) -> tuple[int, ...]:
 
 
 def shared_part(piece: Piece, holder: int, runner: int) -> tuple[slice, slice]:
-    """What one rank's piece holds of the experts that another runs: a slice of that piece, and of their flat stack."""
+    """Where the piece of `holder` overlaps the experts of `runner`, as a slice of the piece and of the flat stack."""
     experts = piece.boxes[0].size[0]
     each = piece.numel // max(experts, 1)
     work = Span(piece.boxes, *(each * first_expert(experts, rank, piece.world) for rank in (runner, runner + 1)))

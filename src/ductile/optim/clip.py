@@ -1,4 +1,4 @@
-"""Clipping gradients."""
+"""Gradient clipping."""
 
 import math
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ _EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 def start_clipping(gradients: Mapping[str, Tensor], clip: Clip, group: Group) -> tuple[float, list[float]]:
-    """Collective. Refuse non-finite gradients before any changes, and clip them by value, in place.
+    """Collective. Refuse non-finite gradients before anything changes, then clip them by value, in place.
 
-    Returns the global norm from before, and each gradient's factor for the limits on norms. The update multiplies by
-    those as it reads the gradients, which saves a pass over memory.
+    Returns the global norm from before clipping, and the factor by which the limits on norms scale each gradient. The
+    update applies those factors as it reads the gradients, which saves a pass over memory.
     """
     pieces = list(gradients.values())
     norms = tensor_norms(pieces, group)

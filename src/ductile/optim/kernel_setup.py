@@ -1,4 +1,4 @@
-"""Trying the kernels that an optimizer is going to run."""
+"""Testing, at start-up, the GPU kernels that an optimizer will run."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from ductile.state.options import OptimizerOptions, Role
 
 
 def set_up_step_kernels(model: ShardedModel, options: OptimizerOptions, roles: Mapping[str, Role]) -> None:
-    """Collective."""
+    """Collective. Run the trials of the kernels that these options and roles need."""
     trials, adamw, muon = state.norm_trials(clamps=options.clip.value is not None), options.adamw, options.muon
     for placement in (placement for placement in model.state.floating if placement.trainable):
         role = roles[placement.name]
@@ -19,5 +19,5 @@ def set_up_step_kernels(model: ShardedModel, options: OptimizerOptions, roles: M
         else:
             trials += updates.adamw_trials(*dtypes, adamw.amsgrad, adamw.cautious)
     prove(trials, model.group)
-    if muon:  # Only these round otherwise than their plain forms, so only these are recorded.
+    if muon:  # Only the matmul kernels round differently from their torch versions, so only they are recorded.
         model.kernels = {**model.kernels, **prove(matmul.trials(muon.dtype), model.group)}

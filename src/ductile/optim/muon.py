@@ -2,12 +2,12 @@
 
 Each exchange of the plan has four phases:
 
-1. Every rank moves the momentum of its own slots, and forms their update direction.
-2. An all-to-all brings each matrix's direction, whole, to its one worker.
+1. Every rank updates the momentum of its own elements, and computes their update direction.
+2. An all-to-all brings each matrix's direction, whole, to the one rank that is its worker.
 3. Each worker orthogonalises its matrices.
-4. An all-to-all takes the results back, and every rank updates its own slots.
+4. An all-to-all takes the results back, and every rank updates its own elements.
 
-Every rank makes both all-to-alls, even if it has no slots or no matrices in the exchange.
+Every rank makes both all-to-alls, even if it has no elements or no matrices in the exchange.
 """
 
 import math
@@ -30,9 +30,9 @@ class MuonParameter:
     weight: Tensor
     gradient: Tensor
     momentum: Tensor
-    copy: Tensor | None  # in 16 bits, if the weight is its master
-    factor: float  # that clips the gradient
-    first: bool  # this is its first update
+    copy: Tensor | None  # the stored 16-bit piece, if `weight` is its fp32 master
+    factor: float  # multiplies the gradient, to clip it
+    first: bool  # whether this is the parameter's first update
     shape: Shape
     role: Role
 
@@ -40,17 +40,17 @@ class MuonParameter:
 def muon_update(
     parameters: Mapping[str, MuonParameter], plan: Sequence[Exchange], options: Muon, lr: float, group: Group
 ) -> None:
-    """Collective."""
-    ahead = None if not options.nesterov else 1 - options.momentum if options.form == "ema" else 1.0
+    """Collective. Apply one Muon step to the parameters, in place."""
+    lookahead = None if not options.nesterov else 1 - options.momentum if options.form == "ema" else 1.0
     for exchange in plan:
         held = [(parameters[name], slots) for name, slots in exchange.slots]
         lengths = [slots.stop - slots.start for _, slots in held]
         outgoing = torch.empty(sum(lengths), dtype=options.dtype, device=group.device)
         moving = [
-            MomentumPiece(p.momentum[slots], p.gradient[slots], direction, p.factor, _kept(p, options))
+            MomentumPiece(p.momentum[slots], p.gradient[slots], direction, p.factor, _gradient_weight(p, options))
             for (p, slots), direction in zip(held, outgoing.split_with_sizes(lengths), strict=True)
         ]
-        move_momentum(moving, options.momentum, ahead)
+        move_momentum(moving, options.momentum, lookahead)
 
         incoming = group.all_to_all(outgoing, exchange.sent, exchange.received).wait()
         for batch in exchange.batches:
@@ -66,7 +66,7 @@ def muon_update(
         apply_updates(changing, options.cautious)
 
 
-def _kept(parameter: MuonParameter, options: Muon) -> float:
+def _gradient_weight(parameter: MuonParameter, options: Muon) -> float:
     """The gradient's weight in the momentum."""
     if options.form == "ema":
         return 1 - options.momentum
@@ -74,7 +74,7 @@ def _kept(parameter: MuonParameter, options: Muon) -> float:
 
 
 def _orthogonalise(incoming: Tensor, batch: MatrixBatch, options: Muon) -> None:
-    """In place."""
+    """Orthogonalise a batch's matrices where they lie in `incoming`."""
     fragments = [incoming[fragment] for fragment in batch.fragments]
     whole = torch.cat(fragments) if len(fragments) > 1 else fragments[0]
     orthogonalise_all(_parts(whole.view(-1, *batch.shape), batch.role), options)
@@ -91,6 +91,7 @@ def _parts(stored: Tensor, role: Role) -> Tensor:
 
 
 def _scaling(shape: Shape, role: Role, options: Muon) -> float:
+    """The factor on the learning rate for a matrix of this shape."""
     rows, columns = shape[-2:][:: -1 if role.transposed else 1]
     rows //= role.parts
     return 0.2 * math.sqrt(max(rows, columns)) if options.scaling == "adamw" else math.sqrt(max(1, rows / columns))

@@ -1,6 +1,6 @@
 """One rank's part in an exchange of Muon's plan: what it sends, and how what it receives forms whole matrices.
 
-This is worked out once. Neighbours are joined, so that a step does no work on the host for each expert of a stack.
+This is computed once. Adjacent slices are merged, so that a step does no host work for each expert of a stack.
 """
 
 import itertools
@@ -25,8 +25,8 @@ class MatrixBatch:
 @dataclass(frozen=True)
 class Exchange:
     slots: list[tuple[str, slice]]  # of this rank's pieces, in the order that they are sent
-    sent: list[int]  # to each rank
-    received: list[int]  # from each rank
+    sent: list[int]  # the number of elements for each rank
+    received: list[int]  # the number of elements from each rank
     batches: list[MatrixBatch]
 
 
@@ -56,7 +56,7 @@ def exchange_of(matrices: Sequence[MatrixTask], roles: Mapping[str, Role], rank:
 
 
 def _joined(slices: Sequence[slice]) -> list[slice]:
-    """Without the empty ones, and with each that starts where the last one stops made part of that."""
+    """Drop the empty slices, and merge those that are adjacent."""
     joined: list[slice] = []
     for part in slices:
         if joined and joined[-1].stop == part.start:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ductile.layout.piece import Piece
 
 EXCHANGE_ELEMENTS = 1 << 24
-GPU_EXCHANGE_ELEMENTS = 1 << 26  # A smaller batch would leave a GPU waiting for launches.
+GPU_EXCHANGE_ELEMENTS = 1 << 26  # With smaller batches, a GPU would wait for kernel launches.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def plan_exchanges(
 
     loads = [0] * world
     workers = {}
-    for cost, name, piece, start, stop in found:  # a matrix of a stack that one rank holds whole stays there
+    for cost, name, piece, start, stop in found:  # In a stack, a matrix that one rank holds whole stays there.
         holders = piece.holders(start, stop)
         if len(holders) == 1 and stop - start < piece.numel:
             workers[name, start] = holders[0]
@@ -60,7 +60,7 @@ def plan_exchanges(
             load, workers[name, start] = lightest[0]
             heapq.heapreplace(lightest, (load + cost, workers[name, start]))
 
-    # Deal them out in turns, so that every rank has work in every exchange.
+    # Interleave the workers' matrices, so that every rank has work in every exchange.
     done = [0] * world
     queue = []
     for cost, name, piece, start, stop in found:

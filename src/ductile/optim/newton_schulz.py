@@ -1,4 +1,4 @@
-"""Orthogonalising whole matrices."""
+"""Orthogonalising whole matrices with Newton-Schulz iterations."""
 
 import itertools
 
@@ -15,9 +15,9 @@ _LARGE_SIDE = 2048  # If both sides are this long, one matrix's matmuls fill a G
 
 
 def orthogonalise_all(matrices: Tensor, options: Muon) -> None:
-    """In place, each matrix in the last two dims. A GPU takes small ones as one batch.
+    """Orthogonalise each matrix in the last two dims, in place. A GPU takes small matrices as one batch.
 
-    Keeps the bits: the choice follows from a matrix's shape, and not from how many there are.
+    Keeps the bits: whether to batch depends on a matrix's shape, and not on how many matrices there are.
     """
     if matrices.is_cpu or min(matrices.shape[-2:]) >= _LARGE_SIDE:
         for index in itertools.product(*map(range, matrices.shape[:-2])):
@@ -40,7 +40,7 @@ def orthogonalise(matrix: Tensor, options: Muon) -> Tensor:
 
 
 def _iterate(x: Tensor, options: Muon) -> Tensor:
-    """On a wide matrix of norm 1, or a batch of them."""
+    """Run the iterations on a wide matrix of norm 1, or on a batch of them."""
     schedule = [options.coefficients[min(step, len(options.coefficients) - 1)] for step in range(options.steps)]
     if options.gram and x.shape[-1] > 1.5 * x.shape[-2]:
         first, later = _GRAM_STEPS
@@ -54,11 +54,11 @@ def _iterate(x: Tensor, options: Muon) -> Tensor:
 
 
 def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
-    """Each step is X = (a + Z)X with Z = bA + cAA and A = XX'. Several share one product with the wide X."""
+    """Each step is X = (a + Z)X with Z = bA + cAA and A = XX'. The steps share one matmul with the wide X."""
     gram = _symmetric(x, x.mT)
     a, b, c = schedule[0]
     z = _symmetric(gram, gram, gram, b, c)
-    lead, rest = a, z  # the steps so far are lead + rest, kept apart so that the identity costs no precision
+    lead, rest = a, z  # The steps so far multiply X by (lead x I + rest). Keeping the identity apart saves precision.
     for next_a, b, c in schedule[1:]:
         half = _symmetric(gram, z, gram, a)
         gram = _symmetric(z, half, half, a)
@@ -69,7 +69,7 @@ def _gram_steps(x: Tensor, schedule: list[Coefficients]) -> Tensor:
 
 
 def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
-    """beta x added + alpha x left right, where that is symmetric, as all polynomials in one Gram matrix are."""
+    """beta x added + alpha x (left @ right), for a symmetric result such as any polynomial in one Gram matrix."""
     if left.ndim == 2:
         return symmetric_matmul(left, right, added, beta=beta, alpha=alpha)
     return batched_matmul(left, right, added, beta=beta, alpha=alpha, symmetric=True)
@@ -78,5 +78,5 @@ def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: f
 def _add(total: Tensor, term: Tensor, factor: float) -> Tensor:
     if total.ndim == 2:
         return total.add_(term, alpha=factor)
-    # Keeps the bits: `alpha=` may round otherwise in a kernel's tail, and a batch's size decides what lies there.
+    # Keeps the bits: `alpha=` may round differently in a kernel's tail, whose elements depend on the batch size.
     return total.add_(term.to(torch.promote_types(term.dtype, torch.float32)) * factor)

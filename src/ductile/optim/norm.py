@@ -1,7 +1,7 @@
-"""Gradient norms that cannot depend on where the pieces are cut.
+"""Gradient norms that do not depend on where the pieces are cut.
 
-A floating sum changes with its order. So each square is turned into an integer, against the largest magnitude in its
-whole tensor, and the integers are added exactly. An element loses less than 2**-54 of the largest square.
+A floating sum changes with its order. So each square is scaled by the largest magnitude in its whole tensor and
+truncated to an integer, and the integers are added exactly. An element loses less than 2**-54 of the largest square.
 """
 
 import math
@@ -17,7 +17,7 @@ from ductile.transport.group import Group
 
 
 def largest_magnitudes(pieces: Sequence[Tensor], group: Group) -> list[float]:
-    """Collective. For each logical tensor; infinite if it holds a NaN."""
+    """Collective. The largest absolute value in each logical tensor; infinite if it holds a NaN."""
     return download(_largest(pieces, group)).tolist() if pieces else []
 
 

@@ -29,11 +29,11 @@ _DEFAULT_ADAMW = AdamW()
 
 
 class Optimizer:
-    """Updates this rank's pieces. Making one is collective.
+    """Updates this rank's pieces. Creating it is collective.
 
     Args:
         adamw: The settings of every parameter that `roles` does not give to Muon.
-        muon: The settings of those that it does.
+        muon: The settings of the parameters whose role is Muon.
         roles: A `Role` by parameter name. Nothing is guessed from a name or a shape.
         clip: A limit on the global norm, or a `Clip`.
         masters: Update an fp32 copy of each parameter that is stored in 16 bits, and keep its state in fp32.
@@ -72,8 +72,8 @@ class Optimizer:
     def step(self, gradients: Gradients, *, lr_factor: float = 1.0) -> float:
         """Collective. Clip the gradients in place, update, and return the global norm from before clipping.
 
-        A parameter with no gradient is left alone: no decay, and no tick of its clock. A gradient that is not finite
-        raises `NonFiniteError` on every rank, with nothing changed; catch it to skip the window.
+        A parameter with no gradient is left alone: it is not decayed, and its step count (`clock`) stays. A gradient
+        that is not finite raises `NonFiniteError` on every rank, with nothing changed; catch it to skip the window.
         """
         model, options = self.model, self.options
         with model.group.together() as vote:
@@ -130,6 +130,7 @@ class Optimizer:
         return OptimizerRecord(self.options, self.model.state.floating, self.roles, self._states)
 
     def check_record(self, record: OptimizerRecord, accept_options: bool) -> None:
+        """Refuse a record that does not fit this rank's optimizer. It does not communicate."""
         record.check()
         require_same_placements(record.placements, self.model.state.floating)
         for name, role in self.roles.items():
@@ -141,7 +142,7 @@ class Optimizer:
             require_same_options(record.options, self.options)
 
     def adopt(self, record: OptimizerRecord) -> None:
-        """Take a checked record's own tensors, where they are on the right device."""
+        """The last step of `load`, for a checked record. Tensors that are on the right device are not copied."""
         self._states = {}
         for name, state in record.states.items():
             tensors = {kind: t.detach().to(self.model.group.device) for kind, t in state.tensors.items()}
@@ -166,11 +167,10 @@ class Optimizer:
             )
 
     def _unpadded(self, name: str, piece: Tensor) -> Tensor:
-        """Without the padding."""
         return piece if piece.numel() == self._lengths[name] else piece[: self._lengths[name]]
 
     def _advance_clocks(self, names: Iterable[str]) -> None:
-        """Advance these parameters' clocks, and make the state of those that have none, in a few launches."""
+        """Advance these parameters' step counts, and create any missing state, in a few kernel launches."""
         ticked = {}
         zeros: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         masters: dict[torch.dtype, dict[Tensor, Tensor]] = defaultdict(dict)

@@ -12,10 +12,10 @@ SMALLEST_LOSS_SCALE = 2.0**-16
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up, and then a factor that is constant, or falls from 1 towards `final` at the end of the last
-    step.
+    """A linear warm-up, and then a learning-rate factor that is constant or falls from 1 towards `final`.
 
-    `wsd` (warm-up, stable, decay) falls linearly over only the last `decay_steps`, by default a tenth of the steps.
+    The factor would reach `final` at the end of the last step. `wsd` (warm-up, stable, decay) falls linearly over only
+    the last `decay_steps`, by default a tenth of the steps.
     """
 
     kind: ScheduleKind
@@ -31,7 +31,7 @@ class Schedule:
             raise InputError(f"a schedule needs a step, no negative lengths, and a final factor from 0 to 1: {self}")
 
     def __call__(self, step: int) -> float:
-        """What step `step`, counted from 1, multiplies the learning rate by."""
+        """The factor on the learning rate in this step, counted from 1."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
         if self.kind == "constant":
@@ -39,7 +39,7 @@ class Schedule:
         start = self.warmup_steps
         if self.kind == "wsd":
             start = max(start, self.steps - (-(-self.steps // 10) if self.decay_steps is None else self.decay_steps))
-        # Measured at the step's start, so that the last step still moves the weights.
+        # Progress is measured at the step's start, so that the last step still moves the weights.
         done = min(max(step - 1 - start, 0) / max(self.steps - start, 1), 1.0)
         left = (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done
         return self.final + (1 - self.final) * left

@@ -1,1 +1,1 @@
-"""Sharded units and the accumulation window."""
+"""Sharding a module over the ranks, and accumulating its gradients in a window."""

@@ -1,4 +1,4 @@
-"""Noticing that a forward pass has changed a buffer, with a few launches however many buffers there are."""
+"""Detecting that a forward pass has changed a buffer, in a few kernel launches however many buffers there are."""
 
 from collections.abc import Callable, Mapping
 
@@ -16,7 +16,7 @@ class BufferSnapshot:
         self._bytes = self._joined(buffers) if buffers else None
 
     def first_changed(self, buffers: Callable[[], Mapping[str, Tensor]]) -> str | None:
-        """`buffers` gives them as they are now. It is not called if there were none."""
+        """The name of the first buffer that differs now. `buffers` is called only if the snapshot is not empty."""
         if self._bytes is None:
             return None
         now = buffers()

@@ -1,8 +1,8 @@
 """Keeping the ranks in step when they share several sharded models.
 
-A round's collectives do not say which model they are for. An idle rank runs a trained round in one call, and the others
-in two, so another model's round between those two would be mistaken for a part of it. Ranks that have several models
-therefore compare each call before they make it. With one model, nothing is sent.
+A round's collectives do not say which model they are for. An idle rank runs a trained round in one call, while the
+others make two calls: forward and backward. Another model's round between those two would be mistaken for a part of the
+first. Ranks that have several models therefore compare each call before they make it. With one model, nothing is sent.
 """
 
 import weakref
@@ -26,17 +26,17 @@ class _Runner(Protocol):
 
 
 class Calls:
-    """What the models on one process group share."""
+    """The state that all sharded models on one process group share."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._names: weakref.WeakKeyDictionary[_Runner, str] = weakref.WeakKeyDictionary()
-        self._count = 0  # Of all that there have been, since ranks do not free a model at the same moment.
+        self._count = 0  # It counts freed models too, because ranks do not free a model at the same moment.
         self._running: str | None = None  # the model whose forward pass this rank is inside
 
     @staticmethod
     def join(runner: _Runner, module_class: str, group: Group) -> "Calls":
-        """Collective."""
+        """Collective. Register a model, and return the `Calls` of its process group."""
         if group.world == 1:
             calls = Calls(group)
         else:
@@ -62,13 +62,14 @@ class Calls:
                     raise InputError(f"rank 0 is at {vote.values[0]}, and rank {rank} at {theirs}. {_ADVICE}")
 
     def refuse(self, message: str) -> None:
-        """Raise on all ranks, also on those that never made the call. It ends every open round."""
-        # Inside a forward pass the ranks are at different steps, so it is that pass that tells them, at its end.
+        """Raise an `InputError` on all ranks, including those that never made the call, and end every open round."""
+        # Inside a forward pass the ranks are at different collectives, so the pass tells the others when it ends.
         with nullcontext() if self._running else self.together():
             raise InputError(message)
 
     @contextmanager
     def inside(self, runner: _Runner) -> Iterator[None]:
+        """Mark this rank as being inside that model's forward pass."""
         self._running = self._names[runner]
         try:
             yield
@@ -77,13 +78,13 @@ class Calls:
 
     @contextmanager
     def together(self) -> Iterator[Vote]:
-        """Collective. A refusal here also reaches the ranks that are in `agree`, or with one model in its window."""
+        """Collective. Like `Group.together`. The other ranks may meet it in `agree`, or in their window's vote."""
         with self._ending_rounds(), self._group.together() as vote:
             yield vote
 
     @contextmanager
     def _ending_rounds(self) -> Iterator[None]:
-        """After a refusal no round is open on any rank, so that all can start again."""
+        """End every model's open round after an error, so that all ranks can start again."""
         try:
             yield
         except BaseException:

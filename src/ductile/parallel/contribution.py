@@ -1,4 +1,4 @@
-"""What one microbatch brings to a window, checked before backward."""
+"""What one microbatch adds to a window. It is checked before backward."""
 
 import math
 import numbers
@@ -67,6 +67,7 @@ class Contribution:
 
 
 def count_and_weight(count: object, weight: object) -> tuple[int, float]:
+    """The checked count and weight as Python numbers. The weight defaults to the count."""
     if isinstance(count, Tensor) and count.numel() == 1:
         count = count.item()
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:

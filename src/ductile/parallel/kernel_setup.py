@@ -1,4 +1,4 @@
-"""Settling, as a module is sharded, which kernels all ranks are going to run."""
+"""Choosing, while a module is sharded, the kernels that all ranks will run."""
 
 import torch
 from torch import nn
@@ -12,11 +12,11 @@ from ductile.transport.device import describe, make_current, make_deterministic
 from ductile.transport.group import Group
 
 KERNEL_HOOK = "_ductile_kernel_hook"
-"""A module may have this function: `hook(module, device, dtype, exact)` installs kernels, and gives their trials."""
+"""A module's optional `hook(module, device, dtype, exact)`, which installs kernels and returns their trials."""
 
 
 def facts_to_share(device: torch.device) -> dict[str, str]:
-    """What all ranks must have in common for the bits to be the same on any of them."""
+    """The facts on which all ranks must agree, so that a microbatch gives the same bits on any of them."""
     if device.type == "cpu":
         return {"whose CPU kernels to use (with CC=false, all use torch's)": identify(device, {})}
     facts = {f"{name}, which the bits depend on": value for name, value in describe(device).items()}
@@ -26,7 +26,7 @@ def facts_to_share(device: torch.device) -> dict[str, str]:
 def set_up_kernels(
     module: nn.Module, group: Group, compute_dtype: torch.dtype | None, exact: bool
 ) -> dict[str, str | None]:
-    """Collective. Only the kernels that this module can use are tried. Gives what `prove` found."""
+    """Collective. Test the kernels that this module can use. Returns each one's reason for not being used, or None."""
     make_current(group.device)
     if exact:
         make_deterministic(group.device)
@@ -45,6 +45,6 @@ def set_up_kernels(
 
 
 def _usual_dtype(module: nn.Module) -> torch.dtype:
-    """That of its largest floating parameter. Some models keep a few small ones in fp32."""
+    """The dtype of the module's largest floating parameter. Some models keep a few small ones in fp32."""
     floating = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
     return max(floating, key=torch.Tensor.numel).dtype if floating else torch.float32

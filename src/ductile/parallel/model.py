@@ -1,4 +1,4 @@
-"""A module whose parameters are spread over the ranks."""
+"""A module whose parameters are sharded over the ranks."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -27,8 +27,10 @@ from ductile.state.storage_record import Inventory, StorageRecord
 class ShardedModel:
     """What `ductile.shard` returns. Call it as you called the module.
 
-    Each call is one round, and is collective: a rank with nothing to run calls `Window.idle()` in its place, or
-    `idle()` when the others run under `torch.no_grad()`.
+    Each call is one round, and is collective. A rank with nothing to run calls `Window.idle()` instead, or `idle()`
+    when the others run under `torch.no_grad()`.
+
+    `state`, `rounds`, `replicas` and `adopt` are for the window, the optimizer and checkpoints, and may change.
     """
 
     def __init__(
@@ -85,7 +87,7 @@ class ShardedModel:
             pass
 
     def inventory(self) -> Inventory:
-        """Which names belong to owners' experts, and which do not. It gathers nothing."""
+        """Which tensors are owners' experts, and which are not. It does not communicate."""
         return Inventory.of(len(self.state.units) - 1, self.ownership, self.placements.values())
 
     def record(self, device: torch.device | str | None = None) -> StorageRecord:
@@ -100,7 +102,7 @@ class ShardedModel:
         return record.to(device or self.group.device)
 
     def load(self, record: StorageRecord | AdapterRecord) -> None:
-        """Collective. Restore a record of the same model and layout. All is checked before anything is written."""
+        """Collective. Restore a record of the same model and layout. Nothing changes unless every check passes."""
         with self.group.together(type(record).__name__) as vote:
             record.check()
         vote.agreed("the kind of record to load")
@@ -124,7 +126,7 @@ class ShardedModel:
         self.state.overwrite(pieces, buffers)
 
     def full_tensor(self, name: str, piece: Tensor | None = None) -> Tensor:
-        """Collective. The whole of a parameter, or of a piece that is laid out like it, such as its gradient."""
+        """Collective. All-gather a parameter, or a `piece` that is laid out like it, such as its gradient."""
         with self.group.together(name) as vote:
             if name not in self.placements:
                 raise InputError(f"the model has no parameter {name}.{nearest(name, self.placements)}")
@@ -154,11 +156,13 @@ class ShardedModel:
             self.rounds.current.enter(index)
 
     def _recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a unit's `forward` in activation checkpointing."""
+
         @functools.wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
-            # The anchor tells `checkpoint` whose random state to keep, even if every input is a keyword.
+            # The anchor tells `checkpoint` which device's random state to keep, even if every input is a keyword.
             anchor = torch.empty(0, device=self.group.device)
             return checkpoint(lambda _: forward(*args, **kwargs), anchor, use_reentrant=False, early_stop=False)
 

@@ -2,12 +2,13 @@
 
 With the root as unit 0 and the other units numbered in the order that they run, the schedule is
 
-    forward     gather 0, gather 1, ... gather n
-    backward    exchange n, gather n - 1, exchange n - 1, ... gather 1, exchange 1, exchange 0
+    forward     all-gather 0, all-gather 1, ... all-gather n
+    backward    exchange n, all-gather n - 1, exchange n - 1, ... all-gather 1, exchange 1, exchange 0
 
-with each gather started one step early, and each exchange finished one step late. A rank steps through it as far as its
-own computation needs. It takes part in the steps of the units that it skips, and an idle rank does nothing else. So
-ranks may use different parameters, or none, and still never mistake one collective for another.
+where an exchange sends a unit's gradients to the ranks that hold their sums. Each all-gather starts one step early, and
+each exchange finishes one step late. A rank advances through the schedule as far as its own computation needs. It also
+takes part in the steps of the units that it skips, and an idle rank does nothing else. Ranks may therefore use
+different parameters, or none, and still never mistake one collective for another.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,8 @@ class _Enter(torch.autograd.Function):
     """Hands a unit its weights, and in backward receives all their gradients at once.
 
     Autograd runs a thread's nodes in the reverse of their creation. So this node runs after all of its unit's nodes and
-    before any of the unit before. A token chains these nodes, so that each runs even if its unit got no gradient.
+    before any of the unit before. A dummy tensor, the token, chains these nodes, so that each runs even if its
+    unit got no gradient.
     """
 
     @staticmethod
@@ -45,13 +47,15 @@ class _Enter(torch.autograd.Function):
 
 
 class Round:
+    """One rank's position in the schedule."""
+
     def __init__(self, units: Sequence[Unit], group: Group, *, training: bool, prefetch: bool, keep: bool) -> None:
         self.units = units
         self.training = training
         self.token = torch.zeros((), device=group.device, requires_grad=training)
         self._prefetch, self._keep = prefetch, keep and training
-        self._at = -1  # the unit whose step was the last
-        self._tracked: dict[int, dict[str, Tensor]] = {}  # for each unit that this rank ran
+        self._at = -1  # the unit that the schedule has reached
+        self._tracked: dict[int, dict[str, Tensor]] = {}  # the weights that autograd tracks, by unit that ran here
         self._gathers: dict[int, dict[Bucket, Pending]] = {}
         self._accumulator: Accumulator | None = None
         self._dispatches = [unit.dispatch for unit in units if unit.dispatch]
@@ -59,10 +63,10 @@ class Round:
             dispatch.reset(training=training)
 
     def enter(self, index: int) -> None:
-        """This rank is about to run a unit."""
+        """Advance the schedule to a unit that this rank is about to run, and install its weights."""
         unit = self.units[index]
         if index == self._at and index in self._tracked:
-            return  # called again at once, or recomputed during its own backward
+            return  # The unit was called twice in a row, or is being recomputed during its own backward.
         if index <= self._at or self._accumulator:
             raise InputError(
                 f"the unit {unit.name} ran after {self.units[self._at].name}. Units must run in the order that they "
@@ -80,16 +84,17 @@ class Round:
         unit.install(tracked)
 
     def finish_forward(self) -> None:
+        """Take part in the rest of the forward schedule."""
         self._forward_to(len(self.units) - 1, wanted=False)
         self._serve_experts()
 
     def require_valid_choices(self) -> None:
-        """It may wait for the device once a layer, so it is for explaining a loss that is NaN."""
+        """Refuse a router that chose no valid expert. It may sync once a layer, so call it only for a NaN loss."""
         for dispatch in self._dispatches:
             dispatch.require_valid_choices()
 
     def backward(self, loss: Tensor | None, scale: float, accumulator: Accumulator) -> None:
-        """Run the second half of the schedule."""
+        """Run the backward half of the schedule. An idle rank has no `loss`."""
         self._accumulator = accumulator
         for dispatch in self._dispatches:
             dispatch.begin_backward(accumulator)
@@ -104,19 +109,20 @@ class Round:
         accumulator.finish()
 
     def leave(self, index: int, gradients: Sequence[Tensor | None]) -> None:
-        """This rank's backward has finished a unit."""
+        """Exchange the gradients of a unit whose backward has finished on this rank."""
         assert index == self._at
         named = dict(zip(self.units[index].trainable, gradients, strict=True))
         self._step_back({name: gradient for name, gradient in named.items() if gradient is not None})
         self._skip_back()
 
     def close(self) -> None:
+        """Free the gathered weights and the autograd graph."""
         for unit in self.units:
             unit.release()
         for dispatch in self._dispatches:
             dispatch.reset(training=False)
         self._tracked.clear()
-        self.token = self.token.detach()  # the graph points back at this round
+        self.token = self.token.detach()  # The graph refers to this round, which would make a cycle.
 
     def _forward_to(self, index: int, *, wanted: bool) -> None:
         while self._at < index:
@@ -131,10 +137,12 @@ class Round:
             dispatch.finish_forward()
 
     def _skip_back(self) -> None:
+        """Take part in the backward steps of units that this rank did not run."""
         while self._at >= 0 and self._at not in self._tracked:
             self._step_back({})
 
     def _step_back(self, gradients: dict[str, Tensor]) -> None:
+        """Start the current unit's gradient exchange, and all-gather the unit before it."""
         unit, accumulator = self.units[self._at], self._accumulator
         assert accumulator
         if unit.dispatch:
@@ -152,7 +160,7 @@ class Round:
                 self.units[self._at].install(self._tracked[self._at])
 
     def _start_gather(self, index: int, *, backward: bool) -> None:
-        """Prefetch. The root stays gathered from forward to backward."""
+        """Prefetch a unit's weights. Backward never needs the root's, which stay gathered."""
         if self._prefetch and (1 if backward else 0) <= index < len(self.units):
             self._gathers[index] = self._start(index)
 
@@ -162,7 +170,7 @@ class Round:
     def _gather(self, index: int, *, wanted: bool, backward: bool) -> None:
         for bucket, pending in (self._gathers.pop(index, None) or self._start(index)).items():
             gathered = pending.wait()
-            if wanted or self._keep or bucket.of_experts:  # a later round, or another rank's tokens, may need them
+            if wanted or self._keep or bucket.of_experts:  # Later rounds or other ranks' tokens may need them.
                 bucket.fill(gathered)
                 if self._keep:
                     bucket.keep()

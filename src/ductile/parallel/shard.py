@@ -1,4 +1,4 @@
-"""Turning a module into a sharded model."""
+"""Turning a module into a `ShardedModel`."""
 
 import functools
 from collections import defaultdict
@@ -62,32 +62,33 @@ def shard(
     tensor_degree: int = 1,
     tensor_plan: Mapping[str, str] | None = None,
 ) -> ShardedModel:
-    """Collective. Spread a module's parameters over the ranks, and take them out of the module.
+    """Collective. Shard a module's parameters over the ranks, and take them out of the module.
 
     Args:
-        module: Its values are rank 0's. If it is on the meta device, they come from `weights` or from a later `load`.
-        group: By default, all ranks.
-        units: The submodules to gather one at a time, in the order that they run; by default the largest stack of
+        module: Rank 0's values are used. On the meta device, the values come from `weights` or from a later `load`.
+        group: The ranks to shard over. By default, all of them.
+        units: The submodules to all-gather one at a time, in the order that they run; by default the largest stack of
             layers. Ranks may skip any. Other parameters, and any that units share, are gathered for the whole round.
-        compute_dtype: What floating parameters and inputs are cast to when used. By default, a parameter's own dtype,
-            which is also kept inside any module whose `keeps_dtype` is true.
-        storage_dtype: What trainable parameters are kept in. By default, their own dtype.
+        compute_dtype: The dtype that floating parameters and inputs are cast to when used. By default a parameter
+            keeps its own dtype, as it always does inside a module whose `keeps_dtype` is true.
+        storage_dtype: The dtype that trainable parameters are stored in. By default, their own dtype.
         weights: `weights(name, span, out)` fills this rank's part of each parameter. See `random_weights`.
-        recompute: Drop each unit's activations, and compute them again in backward.
-        prefetch: Gather the next unit while this one runs.
-        keep_gathered: Gather each unit once a window instead of twice a round. Every rank then holds all the weights,
-            in the compute dtype, until the window ends. On a CPU, frozen ones stay for as long as they are unchanged.
-            With "auto" it is on if they take at most a tenth of each rank's memory.
+        recompute: Use activation checkpointing: drop each unit's activations, and compute them again in backward.
+        prefetch: All-gather the next unit while this one runs.
+        keep_gathered: All-gather each unit once a window instead of twice a round. Every rank then holds all the
+            weights, in the compute dtype, until the window ends. On a CPU, frozen weights stay for as long as they are
+            unchanged. With "auto" it is on if the weights take at most a tenth of each rank's memory.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
         expert_degree: How many owners share each layer's `Experts`. It must divide the shard ranks, which are
             ranks / (`replicas` x `tensor_degree`).
         owners: `expert_degree` + 1 boundaries, such as [0, 5, 5, 8]; a map from a unit's number to such a list or to
             "local"; or a whole `Ownership`. By default experts are split evenly.
         architecture: The id that storage records carry. By default, the name of the module's class.
-        replicas: How many copies of the state there are, each on consecutive ranks. They are reduced once a window.
+        replicas: How many copies of the state there are, each on consecutive ranks. Their gradients are
+            all-reduced once a window.
         tensor_degree: How many consecutive ranks share a microbatch, and split its wide layers.
-        tensor_plan: From patterns of module names to transformers' styles, such as colwise and rowwise. By default,
-            the model's own.
+        tensor_plan: A map from patterns of module names to transformers' styles, such as colwise and rowwise. By
+            default, the model's own plan.
     """
     group = group or Group()
     with group.together() as vote:
@@ -131,11 +132,11 @@ def shard(
 
     groups = RankGroups(group, grid, ownership)
     built = {}
-    sharing: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
+    by_kind: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
     for p in parameters:
         kind = p.placement.dtype, p.compute_dtype, p.placement.trainable, p.placement.layer
-        sharing[p.unit][kind, p.value in split.dims, p.value in split.partial].append(p)
-    for layer, ((member, name), kinds) in enumerate(zip(members.items(), sharing, strict=True), -1):
+        by_kind[p.unit][kind, p.value in split.dims, p.value in split.partial].append(p)
+    for layer, ((member, name), kinds) in enumerate(zip(members.items(), by_kind, strict=True), -1):
         buckets = [_bucket(same, groups, split, exact) for same in kinds.values()]
         held = [p for same in kinds.values() for p in same]
         dispatch = None
@@ -168,7 +169,7 @@ def shard(
     if keep_gathered == "auto":
         keep_gathered = agree_on_keeping((bucket for unit in built.values() for bucket in unit.buckets), group)
 
-    # Nothing can be refused any more, so the module may change.
+    # Every check has passed, so the module may be changed from here on.
     kernels = set_up_kernels(module, group, compute_dtype, exact)
     for site in (site for unit in built.values() for site in unit.sites):
         own_parameters(site.module)[site.attribute] = site.placeholder
@@ -202,6 +203,7 @@ def shard(
 
 
 def _bucket(same: Sequence[_Parameter], groups: RankGroups, split: TensorSplit, exact: bool) -> Bucket:
+    """Collective. The bucket for parameters of one unit that are alike."""
     placements, first = [p.placement for p in same], same[0]
     dtype, layer = first.compute_dtype, first.placement.layer
     if groups.runs_by_expert(layer):
@@ -214,12 +216,14 @@ def _bucket(same: Sequence[_Parameter], groups: RankGroups, split: TensorSplit, 
 
 
 def _own_dtype(experts: nn.Module) -> torch.dtype:
+    """The dtype in which these experts compute if no compute dtype is given."""
     adapters = dict(adapters_of(experts))
     floating = [p.dtype for name, p in experts.named_parameters() if p.is_floating_point() and name not in adapters]
     return [*floating, *(projection.dtype for projection in projections_of(experts).values()), torch.float32][0]
 
 
 def _name_units(module: nn.Module, units: Sequence[nn.Module]) -> dict[nn.Module, str]:
+    """The root and the checked units, in order, with their names."""
     names = {member: name for name, member in module.named_modules()}
     members = {module: "the root"}
     for unit in units:

@@ -1,7 +1,7 @@
 """Tensor parallelism: the ranks that share a microbatch each compute a slice of its wide layers.
 
-Outside those layers they hold equal activations, and so get equal gradients. Sums between them are made in rank order,
-so that those stay equal in every bit.
+Outside those layers they hold equal activations, and so get equal gradients. Their all-reduces add in rank order,
+so that the activations stay equal in every bit.
 """
 
 import fnmatch
@@ -22,27 +22,29 @@ from ductile.nn.experts import routing_of
 from ductile.nn.projection import Projection, projections_of
 from ductile.transport.group import Group
 
-# The styles of transformers' plans.
+# These are the styles in transformers' tensor-parallel plans.
 _COLUMNS, _ROWS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
 _ON_SLICES, _ROTARY_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
 _LEFT_WHOLE = ("replicate", "embedding_rowwise", "embedding_colwise")
-# Some models' own plans leave out a module that works on slices, or split what needs the whole.
+# Some models' own plans omit a module that works on slices, or split an input that a module needs whole.
 _ALWAYS_ON_SLICES = ("act_fn", "q_norm", "k_norm", "q_layernorm", "k_layernorm", "query_layernorm", "key_layernorm")
 _NEEDS_THE_WHOLE = ("activation_sparsity", "dt_proj")
 
 
 @dataclass(frozen=True, eq=False)
 class TensorSplit:
+    """How tensor parallelism divides a model."""
+
     styles: dict[nn.Module, str]
-    dims: dict[Tensor, int]  # the parameters of which a rank gathers only a slice
-    partial: set[Tensor]  # the whole ones whose gradient is a sum over the tensor ranks
+    dims: dict[Tensor, int]  # for each sliced parameter, the dim along which it is sliced
+    partial: set[Tensor]  # the unsliced parameters whose gradient is a sum over the tensor ranks
     rotary_width: int
 
 
 def plan_split(
     root: Any, units: Sequence[nn.Module], degree: int, plan: Mapping[str, str] | None = None
 ) -> TensorSplit:
-    """By default from the model's own plan, inside its units. A degree that it cannot take is refused."""
+    """Apply `plan`, or by default the model's own plan inside its units. A degree that does not fit is refused."""
     if degree == 1:
         return TensorSplit({}, {}, set(), 0)
     styles = _styles(root, units, plan)
@@ -66,6 +68,7 @@ def plan_split(
 
 
 def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:
+    """The tensor degrees that the model's own plan allows."""
     try:
         return _degrees(root, _styles(root, units, None))
     except InputError:
@@ -127,13 +130,14 @@ def _projection(linear: Any) -> Projection:
 
 
 class TensorRanks:
-    """The differentiable collectives between the ranks of one microbatch."""
+    """The differentiable collectives between the ranks that share a microbatch."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self._last: tuple[Tensor, Tensor] | None = None
 
     def install(self, split: TensorSplit) -> None:
+        """Make each split module compute only this rank's slice."""
         for module, style in split.styles.items():
             if style == _ROTARY_KEY:
                 module.register_forward_hook(functools.partial(self._share_rotary_key, split.rotary_width))
@@ -146,34 +150,34 @@ class TensorRanks:
                 module.forward = functools.partial(forward, module, plain, style)
 
     def visit(self, visit: Callable[[Tensor, Tensor, int], Tensor], tokens: Tensor, chosen: Tensor) -> Tensor:
-        """Experts are not sliced. Each rank sends its share of the tokens to their owners instead."""
+        """Call the experts' `visit`. Experts are not sliced, so each tensor rank sends them a share of the tokens."""
         count, group = len(tokens), self.group
         mine = self._slice(chosen, 0)
         results = visit(
-            _Between.apply(tokens, lambda t: self._slice(t, 0), lambda d: self._join(d, 0, count)), mine, group.rank
+            _WithAdjoint.apply(tokens, lambda t: self._slice(t, 0), lambda d: self._join(d, 0, count)), mine, group.rank
         )
-        return _Between.apply(results, lambda r: self._join(r, 0, count), lambda d: self._slice(d, 0))
+        return _WithAdjoint.apply(results, lambda r: self._join(r, 0, count), lambda d: self._slice(d, 0))
 
     def _columns(self, module: Any, projection: Projection, style: str, x: Tensor) -> Tensor:
-        # Queries, keys and values have one input, whose gradient is then summed once.
+        # The query, key and value projections share one input, so its gradient is all-reduced only once.
         if self._last is None or self._last[0] is not x or not self._last[1].requires_grad:
-            self._last = x, _Between.apply(x, Tensor.detach, self._sum)
+            self._last = x, _WithAdjoint.apply(x, Tensor.detach, self._sum)
         out = _apply(module, projection, self._last[1])
         if style == "colwise":
             return out
-        return _Between.apply(out, lambda t: self._join(t, -1, projection.outputs), lambda d: self._slice(d, -1))
+        return _WithAdjoint.apply(out, lambda t: self._join(t, -1, projection.outputs), lambda d: self._slice(d, -1))
 
     def _rows(self, module: Any, projection: Projection, style: str, x: Tensor) -> Tensor:
         self._last = None
         if style != "rowwise":
-            x = _Between.apply(x, lambda t: self._slice(t, -1), lambda d: self._join(d, -1, projection.inputs))
-        out = _Between.apply(_apply(module, projection, x), self._sum, Tensor.detach)
+            x = _WithAdjoint.apply(x, lambda t: self._slice(t, -1), lambda d: self._join(d, -1, projection.inputs))
+        out = _WithAdjoint.apply(_apply(module, projection, x), self._sum, Tensor.detach)
         return out if module.bias is None else out + module.bias
 
     def _share_rotary_key(self, width: int, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         """Latent attention gives this part of the key to every head, without a sliced layer in between."""
         latent, rotary = output.split([output.shape[-1] - width, width], dim=-1)
-        return torch.cat([latent, _Between.apply(rotary, Tensor.detach, self._sum)], dim=-1)
+        return torch.cat([latent, _WithAdjoint.apply(rotary, Tensor.detach, self._sum)], dim=-1)
 
     def _sum(self, tensor: Tensor) -> Tensor:
         return self.group.sum_in_order(tensor.reshape(-1)).view(tensor.shape).detach()
@@ -197,14 +201,16 @@ def _apply(module: Any, projection: Projection, x: Tensor) -> Tensor:
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
-class _Between(torch.autograd.Function):
-    """One function in forward, and its adjoint in backward."""
+class _WithAdjoint(torch.autograd.Function):
+    """Applies one function in forward, and its adjoint to the gradient in backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.back = back
-        return there(x)
+    def forward(
+        ctx: Any, x: Tensor, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.adjoint = adjoint
+        return forward(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+        return ctx.adjoint(gradient), None, None

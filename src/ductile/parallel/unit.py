@@ -1,4 +1,4 @@
-"""A unit: a module whose parameters are gathered and freed together."""
+"""A unit: a module whose parameters are all-gathered and freed together."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ COPY_REFUSAL = (
 
 
 class Placeholder(nn.Parameter):
-    """Stands in a module for a parameter that is not gathered. It knows its shape and dtype, and refuses all else."""
+    """Replaces a parameter in its module while it is not gathered. Any use but of its metadata raises an error."""
 
     label: str
 
@@ -57,16 +57,16 @@ class Placeholder(nn.Parameter):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Where a parameter is registered. A tied parameter has several."""
+    """A module attribute that holds a parameter. A tied parameter has several sites."""
 
     module: nn.Module
     attribute: str
-    name: str  # of the logical parameter
+    name: str  # the parameter's first name in the model
     placeholder: Placeholder
 
 
 class Unit:
-    """Its experts, if it has any, are its `dispatch`'s business: they never enter their module."""
+    """A module whose parameters are all-gathered and freed together. Expert weights go to `dispatch` instead."""
 
     def __init__(self, name: str, buckets: Sequence[Bucket], sites: Sequence[Site], dispatch: Dispatch | None) -> None:
         self.name, self.buckets, self.sites, self.dispatch = name, buckets, sites, dispatch
@@ -76,13 +76,14 @@ class Unit:
         self._installed: dict[str, Tensor] = {}
 
     def install(self, tracked: Mapping[str, Tensor]) -> None:
-        """Put the gathered weights in their modules. `tracked` has those that autograd follows."""
+        """Put the gathered weights in their modules. `tracked` replaces those whose gradients autograd tracks."""
         self._installed = {**self._weights, **tracked}
         for site in self.sites:
             if own_parameters(site.module).get(site.attribute) is site.placeholder:
                 own_parameters(site.module)[site.attribute] = self.expected(site)
 
     def release(self) -> None:
+        """Put the placeholders back, and free the gathered weights."""
         for site in self.sites:
             if own_parameters(site.module).get(site.attribute) is self.expected(site):
                 own_parameters(site.module)[site.attribute] = site.placeholder
@@ -91,6 +92,7 @@ class Unit:
             bucket.release()
 
     def expected(self, site: Site) -> Tensor:
+        """The tensor that this site should hold at the moment."""
         return self._installed.get(site.name, site.placeholder)
 
 

@@ -1,4 +1,4 @@
-"""The weighted window: the unnormalised gradient sums of one optimizer step."""
+"""The window: gradient accumulation for one optimizer step, with the weight that the sums are divided by."""
 
 import itertools
 import math
@@ -24,14 +24,14 @@ class Gradients:
 
     pieces: Mapping[str, Tensor]
     totals: Totals
-    scale: float = 1.0  # what the pieces are still multiplied by
+    scale: float = 1.0  # the loss scale that has not been divided out yet
 
 
 class Window:
-    """Adds up microbatches' gradients in the order of the microbatches, whichever ranks ran them.
+    """Accumulates gradients in the order of the microbatches, whichever ranks ran them.
 
-    In each round, this rank runs the round's `turn`-th microbatch. The window is whole after every round, and can be
-    saved there. `dtype` is that of the sums, fp32 or fp64. Each loss is multiplied by `scale`, for fp16.
+    In each round, this rank runs the round's `turn`-th microbatch. The window can be saved after any round.
+    `dtype` is the dtype of the sums, fp32 or fp64. Each loss is multiplied by `scale`, for fp16.
     """
 
     def __init__(self, model: ShardedModel, *, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> None:
@@ -84,10 +84,11 @@ class Window:
         """Collective. Add this rank's microbatch, and end the round.
 
         `loss` is the unnormalised, weighted sum over its `count` targets. `weight` is the sum of their weights, by
-        default `count`; it never multiplies the loss. `auxiliary` is a further loss on the same scale, totalled apart;
-        or a vector of them, each of which also gets a total in `terms`.
-        `tally` is a vector of integers to add up, such as router counts. After a refusal the window is unchanged, and
-        the round starts again from its forward pass.
+        default `count`; it never multiplies the loss. `auxiliary` is a further loss on the same scale, which has its
+        own total. It may be a vector of losses, each of which also gets a total in `terms`. `tally` is a vector of
+        integers to add up, such as router counts.
+
+        After an `InputError` the window is unchanged, and the round starts again from its forward pass.
         """
         self._run_round(Contribution(loss, count, weight, auxiliary, tally))
 
@@ -96,7 +97,7 @@ class Window:
         self._run_round(None)
 
     def clear(self) -> None:
-        """Drop everything in the window. Do it on all ranks."""
+        """Drop everything in the window. Call it on all ranks."""
         self._totals = Totals()
         self._sums.clear()
         self._interrupted = False
@@ -162,7 +163,7 @@ class Window:
             )
 
     def _tally_with(self, mine: Tensor | None, lengths: set[int]) -> tuple[int, ...]:
-        """Collective, if any rank has a tally."""
+        """Collective, if any rank has a tally. The window's tally plus this round's, which have these lengths."""
         if not lengths - {0}:
             return self._totals.tally
         if len(lengths := (lengths | {len(self._totals.tally)}) - {0}) > 1:
@@ -226,7 +227,7 @@ class Window:
         return Gradients(sums.pieces, sums.totals)
 
     def header(self) -> WindowHeader:
-        """The totals and placements alone. `header.join(gradients)` makes a record of them."""
+        """A record's totals and placements, without its gradients. `header.join(gradients)` makes a record."""
         replicas = None if self._replica is None else self.model.grid.replicas
         return WindowHeader(
             self.model.state.floating, self._totals, self.dtype, self._scale, self._replica, replicas=replicas
@@ -268,7 +269,7 @@ class Window:
         self._sums.load(self.model.state.without_padding(record.gradients))
 
     def _mark_present(self, names: Iterable[str]) -> None:
-        """A gradient that any rank has is present on all."""
+        """Collective, until every gradient is present. A gradient that any rank has had is present on all ranks."""
         if absent := [name for name in self._sums.names if name not in self._sums.present]:
             reached = set(names)
             flags = torch.tensor([name in reached for name in absent], dtype=torch.uint8, device="cpu")
@@ -277,7 +278,7 @@ class Window:
 
     def _totals_with(self, additions: Iterable[Totals]) -> Totals:
         totals = self._totals
-        for new in additions:  # Keeps the bits: one at a time, in order.
+        for new in additions:  # Keeps the bits: the totals grow by one microbatch at a time, in order.
             added = ("weight", "count", "microbatches", "loss", "auxiliary")
             totals = replace(totals, **{key: getattr(totals, key) + getattr(new, key) for key in added})
             pairs = itertools.zip_longest(totals.terms, new.terms, fillvalue=0.0)

@@ -1,4 +1,4 @@
-"""All that differs between a CPU and a GPU, apart from kernels. No other module names a type of GPU.
+"""Everything that differs between a CPU and a GPU, apart from kernels. No other module names a type of GPU.
 
 Any device but the CPU is a GPU, and is reached through its module in torch, such as `torch.cuda`.
 """
@@ -20,7 +20,7 @@ from ductile.internals import cpu_has_amx, cpu_has_avx512_bf16
 from ductile.transport.waits import waiting
 
 GPU_TYPE = "cuda"
-"""What the settings `auto` and `cuda` choose. The tests put a simulated type here."""
+"""The device type that the settings `auto` and `cuda` choose. The tests put a simulated type here."""
 
 _CUBLAS_VARIABLES = "CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "NVIDIA_TF32_OVERRIDE"
 _HOST_REGISTER_PORTABLE, _NOT_READY = 1, 600  # from CUDA's headers
@@ -39,26 +39,26 @@ def gpu_count() -> int:
 
 
 def device_type(setting: str) -> str:
-    """What a setting of auto, cpu or cuda comes to on this host."""
+    """The device type that a setting of auto, cpu or cuda selects on this host."""
     if setting not in ("auto", "cpu", "cuda"):
         raise InputError(f"the device must be auto, cpu or cuda, not {setting}")
     return "cpu" if setting == "cpu" or (setting == "auto" and not gpu_count()) else GPU_TYPE
 
 
 def device_of_backend(backend: str) -> torch.device:
-    """Where a process group of this backend expects its tensors."""
+    """The device on which a process group of this backend expects its tensors."""
     return torch.device(GPU_TYPE if "nccl" in backend else "cpu")
 
 
 def with_index(device: torch.device) -> torch.device:
-    """A GPU that is given without an index is the current one."""
+    """The device with an index. A GPU that is given without one is the current GPU."""
     if not _is_gpu(device) or device.index is not None:
         return device
     return torch.device(device.type, _module(device).current_device())
 
 
 def make_current(device: torch.device) -> None:
-    """For this thread. Triton launches on the current GPU, wherever its arguments are."""
+    """Make a GPU this thread's current one. Triton launches on the current GPU, wherever its arguments are."""
     if _is_gpu(device):
         _module(device).set_device(device)
 
@@ -66,7 +66,7 @@ def make_current(device: torch.device) -> None:
 def make_deterministic(device: torch.device) -> None:
     """Keeps the bits: from now on this process uses only kernels that give the same result every time.
 
-    cuBLAS's workspace and precision are left alone, and `describe` reports them. Each choice of them repeats itself,
+    cuBLAS's workspace and precision are left alone, and `describe` reports them. Any setting of them is deterministic,
     since torch gives every stream a workspace of its own. And torch reads the workspace's size only at its first
     matmul, so a setting made here would hold in some processes and not in others.
     """
@@ -90,7 +90,8 @@ def describe(device: torch.device) -> dict[str, str]:
     properties = _module(device).get_device_properties(device)
     facts = {
         "processor": properties.name,
-        "multiprocessors": str(properties.multi_processor_count),  # which cuBLAS and attention divide their sums by
+        # cuBLAS and attention kernels split their reductions by this count.
+        "multiprocessors": str(properties.multi_processor_count),
         "torch": str(torch.__version__),
         "Triton": _version_of("triton", "pytorch-triton"),
         "FlashAttention-3": _version_of("flash_attn_3"),
@@ -101,7 +102,7 @@ def describe(device: torch.device) -> dict[str, str]:
 def _cuda_libraries() -> dict[str, str]:
     try:
         cudnn = str(torch.backends.cudnn.version())
-    except RuntimeError:  # It does not suit this torch, which matters only to a model that calls it.
+    except RuntimeError:  # cuDNN does not match this torch, which matters only to a model that calls it.
         cudnn = "unusable"
     return {
         "CUDA": str(torch.version.cuda),
@@ -117,7 +118,7 @@ def _loaded(library: str) -> ctypes.CDLL:
 
 
 def _cublas_version() -> str:
-    """The library is asked, since LD_LIBRARY_PATH may have given torch another than the one installed with it."""
+    """Ask the loaded library, because LD_LIBRARY_PATH may have replaced the one that was installed with torch."""
     with suppress(OSError, AttributeError):
         library = _loaded("cublas")
         parts = [ctypes.c_int() for _ in ("major", "minor", "patch")]
@@ -127,14 +128,14 @@ def _cublas_version() -> str:
 
 
 def _version_of(*distributions: str) -> str:
-    for distribution in distributions:  # Importing one would take a second.
+    for distribution in distributions:  # Importing the package would take a second.
         with suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(distribution)
     return "none"
 
 
 def _matmul_settings() -> str:
-    """Those that are not torch's defaults."""
+    """The matmul settings that differ from torch's defaults."""
     matmul = torch.backends.cuda.matmul
     changed = {
         "TF32": matmul.fp32_precision == "tf32",
@@ -147,7 +148,7 @@ def _matmul_settings() -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether it has instructions for bf16 matmuls."""
+    """Whether the device has instructions for bf16 matmuls."""
     if device.type == "cpu":
         return cpu_has_avx512_bf16()
     return _module(device).get_device_properties(device).major >= 8
@@ -167,35 +168,39 @@ def peak_memory(gpu: torch.device) -> int:
 
 
 def generator_of(device: torch.device) -> torch.Generator:
-    """The one that torch's random operations draw from."""
+    """The generator that torch's random operations on this device draw from."""
     if device.type == "cpu":
         return torch.default_generator
     return _module(device).default_generators[with_index(device).index]
 
 
 def seed_generators(seed: int) -> None:
-    """The CPU's, and the current GPU's if this process uses one."""
+    """Seed the CPU's generator, and the current GPU's if this process uses one."""
     torch.default_generator.manual_seed(seed)
     if _module(GPU_TYPE).is_initialized():
         _module(GPU_TYPE).manual_seed(seed)
 
 
 def synchronize(device: torch.device) -> None:
-    """A host sync with the current stream, which may be queued behind a collective."""
+    """Make the host wait for the current stream, which may be queued behind a collective."""
     if _is_gpu(device):
         with waiting(for_gpu=True):
             _module(device).current_stream(device).synchronize()
 
 
 def record_event(gpu: torch.device, event: Any = None) -> Any:
-    """At the end of the current stream's queue. An old event may be given, to be used again."""
+    """Record an event on the current stream. Pass an old event to reuse it."""
     event = _module(gpu).Event() if event is None else event
     event.record(_module(gpu).current_stream(gpu))
     return event
 
 
 def has_happened(event: Any) -> bool:
-    """The driver can block while another thread's call is stuck, and torch's own query would then hold the GIL."""
+    """Whether the stream has passed this event.
+
+    The driver can block while another thread's call is stuck. torch's own query would then hold the GIL, so this calls
+    the driver directly.
+    """
     if isinstance(event, torch.cuda.Event) and torch.version.cuda:
         return _driver().cuEventQuery(ctypes.c_void_p(event.cuda_event)) != _NOT_READY
     return event.query()
@@ -207,15 +212,16 @@ def _driver() -> ctypes.CDLL:
 
 
 def side_stream(device: torch.device) -> AbstractContextManager[Any]:
-    """Work that is queued inside does not wait for what the current stream holds."""
-    make_current(device)  # A new thread's is GPU 0, on which leaving the stream would create a context.
+    """A context with a new stream, whose work does not wait for what is queued on the current stream."""
+    make_current(device)  # A new thread starts on GPU 0, where leaving the stream would create a context.
     return nullcontext() if device.type == "cpu" else _module(device).stream(_module(device).Stream(device))
 
 
 def host_buffer(like: Tensor) -> Tensor:
-    """Host memory for copies of a flat tensor. For a GPU's it is pinned until the result is freed, so keep no view.
+    """Host memory for copies of a flat tensor.
 
-    torch's own pinned memory would round each size up to a power of two, and never give it back.
+    For a GPU tensor, the memory is pinned until the result is freed, so do not keep a view of it. torch's own pinned
+    memory would round each size up to a power of two, and never give it back.
     """
     if like.is_cpu or not like.nbytes:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
@@ -227,7 +233,7 @@ def host_buffer(like: Tensor) -> Tensor:
 
 
 def _pin(buffer: Tensor, pages: mmap.mmap) -> None:
-    """Where the system refuses, copies are only slower."""
+    """Pin the buffer's pages. If the system refuses, copies still work, but more slowly."""
     runtime, address = torch.cuda.cudart(), buffer.data_ptr()
     if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
         _loaded("cudart").cudaGetLastError()  # clears the error, which the next kernel launch would raise
@@ -236,24 +242,24 @@ def _pin(buffer: Tensor, pages: mmap.mmap) -> None:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host does not wait for this copy. A copy from pageable memory would first wait for all queued kernels."""
+    """Copy to a device without blocking the host. A copy from pageable memory would wait for all queued kernels."""
     if tensor.is_cpu and device.type == "cuda":
         tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A host sync. The device may be queued behind a collective, so the watchdog times it."""
+    """Copy to the host. This sync may be queued behind a collective, so the watchdog times it."""
     with waiting(for_gpu=True):
         return tensor.detach().cpu()
 
 
 def download_together(*values: Any) -> list[Any]:
-    """The values, with each tensor on the host, for one host sync in all."""
-    far = {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_cpu}
-    if far:
-        parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in far.values()]
+    """The same values with every tensor copied to the host, in a single host sync."""
+    on_device = {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_cpu}
+    if on_device:
+        parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in on_device.values()]
         arrived = download(torch.cat(parts) if parts[1:] else parts[0]).split([len(part) for part in parts])
-        for (key, like), part in zip(far.items(), arrived, strict=True):
-            far[key] = part.clone().view(like.dtype).view(like.shape)
-    return [far.get(id(value), value) for value in values]
+        for (key, like), part in zip(on_device.items(), arrived, strict=True):
+            on_device[key] = part.clone().view(like.dtype).view(like.shape)
+    return [on_device.get(id(value), value) for value in values]

@@ -23,7 +23,7 @@ from ductile.transport.threads import starting_patient_threads
 from ductile.transport.vote import Vote
 from ductile.transport.waits import waiting
 
-_FRAME_BYTES = 256  # most messages fit, and then cost one collective
+_FRAME_BYTES = 256  # Most messages fit in this, and then cost one collective.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Pending:
     source: Tensor | None = None
 
     def wait(self) -> Tensor:
-        """With NCCL this makes the current stream wait, not the host."""
+        """Return the result. With NCCL this makes the current stream wait, not the host."""
         if self.works:
             with waiting(), stream_waiting(self.result.device):
                 for work in self.works:
@@ -44,7 +44,7 @@ class Pending:
 
 
 class _Upload:
-    """The last part of a GPU's collective that goes through the host."""
+    """The copy back to the GPU that ends a collective which went through the host."""
 
     def __init__(self, on_host: Pending, result: Tensor) -> None:
         self._left, self._result = [on_host], result
@@ -58,7 +58,7 @@ class Group:
     """The ranks that share a model. `ductile.start()` makes one; `Group(process_group)` wraps your own.
 
     With a gloo process group and a GPU as `device`, tensors travel through the host. That is slow, but it lets several
-    ranks share one GPU, which NCCL refuses.
+    ranks share one GPU, which NCCL refuses. `timeout` applies to the process groups that this one creates.
     """
 
     def __init__(
@@ -87,11 +87,11 @@ class Group:
     def _new_group(
         self, parts: Sequence[Sequence[int]], backend: str, timeout: timedelta | None = None
     ) -> dist.ProcessGroup:
-        """Collective. The process group of this rank's part."""
+        """Collective. Create a process group for each part, and return the one that this rank is in."""
         assert self.process_group is not None
         ranks = dist.get_process_group_ranks(self.process_group)
-        # Groups that only their members make get names that depend on what else each member has made, so that is the
-        # last resort, for when the other processes are not here to take part.
+        # With local synchronisation, torch names a group by what else each member has created, and members may differ
+        # in that. So it is used only when this group lacks some processes, which then cannot take part.
         local = len(ranks) < dist.get_world_size()
         for part in parts:
             if self.rank in part or not local:
@@ -115,10 +115,10 @@ class Group:
     def split(
         self, parts: Sequence[Sequence[int]], *, label: str = "", timeout: timedelta | None = None, connect: bool = True
     ) -> "Group":
-        """Collective. Divide the ranks into these ascending parts, and give the group of this rank's.
+        """Collective. Divide the ranks into these ascending parts, and return the group of this rank's part.
 
         The same parts give the same group again, unless `label` or `timeout` asks for other connections. With
-        `connect`, NCCL takes its memory now. Turn that off for a group that only exchanges messages.
+        `connect`, NCCL allocates its buffers now. Turn that off for a group that only exchanges messages.
         """
         part = self._part(parts, label, timeout)
         if connect:
@@ -142,9 +142,9 @@ class Group:
         return self._splits[key]
 
     def _connect(self, how: str) -> None:
-        """Collective. NCCL allocates each connection's buffers at its first use, which would be near peak memory.
+        """Collective. Make NCCL allocate its buffers now. It would do so at their first use, near peak memory.
 
-        All-to-all needs buffers for every pair of ranks, so a group that is only divided further goes without.
+        All-to-all needs buffers for every pair of ranks, so only the parts of a split get those.
         """
         if self.world == 1 or self.device.type == "cpu" or self._backend == "gloo" or how in self._connected:
             return
@@ -164,12 +164,12 @@ class Group:
         return mine or any(part.has_failed() for part in self._splits.copy().values())
 
     def require_no_failure(self) -> None:
-        """After a host sync, and before results are kept. A collective that was aborted leaves garbage."""
+        """Raise if NCCL has failed, since an aborted collective leaves garbage. Call it after a host sync."""
         if self.has_failed():
             raise errors.RankError("an NCCL collective has failed or timed out, so its results cannot be used")
 
     def forget(self) -> None:
-        """Let go of the process groups, so that destroying them ends their threads.
+        """Drop the references to the process groups, so that destroying them ends their threads.
 
         A gloo thread that is still freeing a tensor when Python exits aborts the process.
         """
@@ -180,14 +180,14 @@ class Group:
                 part.forget()
 
     def all_gather(self, shard: Tensor) -> Pending:
-        """Gives [world, len(shard)]."""
+        """Start an all-gather, whose result is [world, len(shard)]."""
         if self.world == 1:
             return Pending(shard.unsqueeze(0))
         out = shard.new_empty(self.world, shard.numel())
         if self._through_host(shard):
             return Pending(out, [_Upload(self.all_gather(download(shard)), out)])
         if shard.device.type != "cpu":
-            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # torch 2.13 renamed it.
             return Pending(out, [gather(out.view(-1), shard, self.process_group, async_op=True)], shard)
         # gloo's own all-gather stages everything through a second buffer, and takes three times as long.
         peers = [(self.rank + step) % self.world for step in range(1, self.world)]
@@ -197,7 +197,7 @@ class Group:
         return Pending(out, works, shard)
 
     def all_to_all(self, data: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Pending:
-        """Row r of `data` goes to rank r; or, with sizes, that many rows to and from each rank."""
+        """Start an all-to-all. Row r goes to rank r, unless `sent` and `received` give each rank's number of rows."""
         if self.world == 1:
             return Pending(data)
         out = torch.empty_like(data) if received is None else data.new_empty(sum(received), *data.shape[1:])
@@ -208,7 +208,7 @@ class Group:
         )
 
     def reduce_scatter(self, data: Tensor) -> Pending:
-        """Gives [1, n] from [world, n]: the sum of this rank's rows, in whatever order the backend likes."""
+        """Start a reduce-scatter from [world, n] to [1, n]. The backend chooses the order of the additions."""
         if self.world == 1:
             return Pending(data)
         out = data.new_empty(1, data.shape[1])
@@ -218,7 +218,7 @@ class Group:
         return Pending(out, [reduce(out.view(-1), data.view(-1), group=self.process_group, async_op=True)], data)
 
     def all_reduce(self, data: Tensor, op: Any) -> Tensor:
-        """In place. Only for results that no order changes: maxima, and sums of integers."""
+        """All-reduce in place. Use it only where the order cannot matter: for maxima, and for sums of integers."""
         if self._through_host(data):
             data.detach().copy_(self.all_reduce(download(data), op))
         elif self.world > 1:
@@ -227,7 +227,7 @@ class Group:
         return data
 
     def sum_in_order(self, flat: Tensor, ranks: Sequence[int] | None = None) -> Tensor:
-        """A new tensor: the sum over `ranks`, by default all. It is added in rank order, in fp32, and rounded once."""
+        """A reproducible all-reduce into a new tensor. It adds `ranks` (all by default) in order, in fp32 or wider."""
         size = -(-len(flat) // self.world)
         rows = self.all_to_all(F.pad(flat, (0, size * self.world - len(flat))).view(self.world, size)).wait()
         first, *others = range(self.world) if ranks is None else ranks
@@ -237,7 +237,7 @@ class Group:
         return self.all_gather(total.to(flat.dtype)).wait().view(-1)[: len(flat)]
 
     def broadcast(self, data: Tensor, root: int = 0) -> Tensor:
-        """In place."""
+        """Broadcast in place."""
         if self._through_host(data):
             data.detach().copy_(self.broadcast(download(data), root))
         elif self.world > 1:
@@ -246,7 +246,7 @@ class Group:
         return data
 
     def _through_host(self, data: Tensor) -> bool:
-        """gloo sends no GPU tensor from rank to rank, and its collectives would pin a copy of each for good."""
+        """Whether to copy via the host. gloo cannot send a GPU tensor, and its collectives never free pinned copies."""
         return self._backend == "gloo" and self.world > 1 and not data.is_cpu
 
     def gather(self, value: Any) -> list[Any]:
@@ -281,16 +281,16 @@ class Group:
             yield vote
         except Exception as error:
             mine = error
-        ballots = self.gather([_describe(mine), None] if mine else [None, vote.value])
+        replies = self.gather([_describe(mine), None] if mine else [None, vote.value])
         if mine is not None and not isinstance(mine, errors.DuctileError):
-            raise mine  # a bug keeps its traceback
-        for rank, (objection, _) in enumerate(ballots):
+            raise mine  # A bug keeps its own type and traceback.
+        for rank, (objection, _) in enumerate(replies):
             if objection:
                 kind, message = objection
-                unanimous = all(other == objection for other, _ in ballots)
+                unanimous = all(other == objection for other, _ in replies)
                 where = "" if unanimous else f"on rank {rank}: "
                 raise getattr(errors, kind, errors.DuctileError)(where + message) from mine
-        vote.values = [value for _, value in ballots]
+        vote.values = [value for _, value in replies]
 
 
 def _describe(error: Exception) -> tuple[str, str]:

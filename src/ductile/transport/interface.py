@@ -1,6 +1,6 @@
 """The network interface that gloo listens on. GPU ranks need it too, since their messages go through gloo.
 
-By itself gloo takes the address of the host's name. On many hosts that is a loopback address, which no other can reach.
+By default gloo uses the address of the hostname. That is often a loopback address, which other hosts cannot reach.
 """
 
 import fcntl
@@ -22,14 +22,14 @@ class NoConnection(RankError):
 
 
 def choose_interface(meeting: Meeting) -> None:
-    """On all ranks. Where gloo would listen on loopback, take the interface that leads to the other hosts."""
+    """If gloo would listen on loopback, choose the interface that leads to the other hosts. All ranks must call it."""
     if sys.platform != "linux" or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) >= meeting.world:
         return
     mine = _own_address_towards(os.environ.get("MASTER_ADDR", "localhost"))
     meeting.store.set(f"address/{meeting.rank}", mine or "")
     if VARIABLE in os.environ or _name_is_reachable():
         return
-    # The store's own host reaches it by loopback, so it looks for the way to another rank instead.
+    # The store's own host reaches the store by loopback, so it looks up the route to another rank instead.
     for rank in range(meeting.world):
         if not mine and (theirs := meeting.store.get(f"address/{rank}").decode()):
             mine = _own_address_towards(theirs)
@@ -39,7 +39,7 @@ def choose_interface(meeting: Meeting) -> None:
 
 @contextmanager
 def explaining_gloo() -> Iterator[None]:
-    """Around making a gloo process group."""
+    """Turn a failure to create a gloo process group into a `NoConnection` that says what to set."""
     try:
         yield
     except RuntimeError as error:
@@ -52,7 +52,7 @@ def explaining_gloo() -> Iterator[None]:
 
 
 def _name_is_reachable() -> bool:
-    """gloo takes the first of the name's addresses that it can bind, and loopback if there is none."""
+    """Whether gloo would listen on an outside address. It takes the hostname's first address that it can bind."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -62,7 +62,7 @@ def _name_is_reachable() -> bool:
 
 
 def _own_address_towards(host: str) -> str | None:
-    """In IPv4, and None for loopback. Connecting a datagram socket only looks the route up, and sends nothing."""
+    """This host's IPv4 address on the route to `host`, or None for loopback. Connecting by UDP sends nothing."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
         return None if _is_loopback(address := probe.getsockname()[0]) else address
@@ -74,11 +74,11 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interfaces() -> dict[str, str]:
-    """Their names, by IPv4 address."""
+    """The names of the network interfaces, by IPv4 address."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
-            with suppress(OSError):  # It has no such address.
+            with suppress(OSError):  # The interface has no IPv4 address.
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
                 found[socket.inet_ntoa(reply[20:24])] = name
     return found

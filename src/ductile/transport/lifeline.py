@@ -19,7 +19,7 @@ _FOR_EVER = timedelta(days=3650)
 
 class Lifeline:
     def __init__(self, group: Group) -> None:
-        """Collective. It needs two ranks or more, and must be closed."""
+        """Collective. The group needs at least two ranks. Call `close` at the end."""
         self._connections = group.new_host_group()
         self._neighbour = (group.rank - 1) % group.world
         self.lost_at: float | None = None

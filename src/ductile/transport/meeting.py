@@ -1,4 +1,4 @@
-"""Finding the other ranks that a launcher started, before there is a process group."""
+"""The rendezvous: finding the other ranks that a launcher started, before there is a process group."""
 
 import os
 import time
@@ -15,20 +15,20 @@ _POLL_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Meeting:
-    store: dist.Store  # with no key of any earlier attempt
+    store: dist.Store  # has no keys from earlier attempts
     rank: int
     world: int
-    timeout: timedelta | None = None  # of collectives, if not the backend's own
+    timeout: timedelta | None = None  # for collectives; None means the backend's default
 
 
 def meet(timeout: timedelta | None = None) -> Meeting | None:
-    """None if no launcher started this process, or if it has joined its ranks already."""
+    """Meet the other ranks. Returns None if no launcher started this process, or if it has a process group already."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ or dist.is_initialized():
         return None
     patience = timeout or dist.default_pg_timeout
     try:
         store, rank, world = next(dist.rendezvous("env://", timeout=patience))
-        attempt = _welcome(store, world, patience) if rank == 0 else _be_welcomed(store, rank)
+        attempt = _announce_attempt(store, world, patience) if rank == 0 else _learn_attempt(store, rank)
     except dist.DistError as error:
         where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise RankError(f"the ranks did not meet at {where}: {str(error).splitlines()[0]}") from None
@@ -36,11 +36,11 @@ def meet(timeout: timedelta | None = None) -> Meeting | None:
 
 
 # After a restart, the launcher's store still holds the addresses of dead ranks, so each attempt needs its own name.
-# The launcher's restart count will not do: hosts that joined at different times disagree on it. So rank 0 draws a name,
-# and sends it to a key that each rank has drawn for itself.
+# The launcher's restart count will not do: hosts that joined at different times disagree on it. So rank 0 picks a
+# random name, and writes it to a random key that each other rank has picked for itself.
 
 
-def _welcome(store: dist.Store, world: int, patience: timedelta) -> str:
+def _announce_attempt(store: dist.Store, world: int, patience: timedelta) -> str:
     attempt, deadline = uuid.uuid4().hex, time.monotonic() + patience.total_seconds()
     absent = list(range(1, world))
     while absent := [rank for rank in absent if not store.check([f"{attempt}/here/{rank}"])]:
@@ -53,7 +53,7 @@ def _welcome(store: dist.Store, world: int, patience: timedelta) -> str:
     return attempt
 
 
-def _be_welcomed(store: dist.Store, rank: int) -> str:
+def _learn_attempt(store: dist.Store, rank: int) -> str:
     store.set(f"ductile/reply-to/{rank}", key := uuid.uuid4().hex)
     attempt = store.get(key).decode()
     store.set(f"{attempt}/here/{rank}", "")

@@ -1,4 +1,4 @@
-"""Setting a process up as a rank."""
+"""Setting up a process as a rank."""
 
 import ctypes
 import os
@@ -32,7 +32,7 @@ def choose_device(kind: str, local_ranks: int, local_rank: int = 0) -> torch.dev
 def start(device: str = "auto", *, threads: int = 1) -> Iterator[Group]:
     """Join the ranks that torchrun started, or run as the only one, and make this process's kernels deterministic.
 
-    `device` is auto, cpu or cuda. `threads` is part of the result on a CPU, so it never follows the rank count.
+    `device` is auto, cpu or cuda. On a CPU the bits depend on `threads`, so it never follows the rank count.
     """
     chosen = own_device(device)
     with join(meet(), chosen, threads) as group:
@@ -40,6 +40,7 @@ def start(device: str = "auto", *, threads: int = 1) -> Iterator[Group]:
 
 
 def own_device(kind: str) -> torch.device:
+    """The device for this process's local rank."""
     return choose_device(kind, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0)))
 
 
@@ -71,7 +72,7 @@ def join(
 
 
 def _keep_freed_memory() -> None:
-    """Each round frees and allocates the same buffers. By default glibc would fault every page in again."""
+    """Make glibc keep freed memory. Each round reallocates the same buffers, and would fault every page in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

@@ -1,4 +1,4 @@
-"""Finding out which ranks hold a job up. It goes through the launcher's store, since collectives no longer work."""
+"""Finding out which ranks are blocking a job. It uses the launcher's store, since collectives no longer work."""
 
 import json
 import time
@@ -25,6 +25,8 @@ class RollEntry:
 
 @dataclass(frozen=True)
 class Blame:
+    """The outcome of a roll call. `silent` lists the ranks that did not answer."""
+
     whom: str  # the end of a sentence such as "waited 60 s for"
     silent: tuple[int, ...] = ()
     speaker: int | None = None  # the rank that is to tell the user, if the ranks could agree on one
@@ -34,17 +36,19 @@ NO_STORE = Blame("the host of rank 0, which does not answer")
 
 
 class RollCall:
-    """Its methods raise, or block, if the store is gone."""
+    """Asks every rank what it is doing. Its methods raise, or block, if the store is gone."""
 
     def __init__(self, meeting: Meeting) -> None:
-        # A connection of its own, since the main thread may be blocked in the other.
+        # The main thread may be blocked in the store's connection, so this opens another.
         self._store = meeting.store.clone()  # type: ignore[attr-defined]
         self._world = meeting.world
 
     def called(self) -> bool:
+        """Whether any rank has started a roll call."""
         return self._store.check([_CALLED])
 
     def hold(self, mine: RollEntry) -> Blame:
+        """Start or join the roll call with this rank's answer, and wait for the other answers."""
         self._store.set(_CALLED, "")
         self._store.append(_ANSWERS, json.dumps([mine.rank, mine.state, mine.detail]) + "\n")
         deadline = time.monotonic() + SECONDS
@@ -56,7 +60,7 @@ class RollCall:
 
 
 def judge(answers: list[RollEntry], world: int) -> Blame:
-    """A rank that is busy is blamed only if none is dead, since any rank may be computing when another dies."""
+    """Whom to blame. A busy rank is blamed only if none is dead, since any rank may be computing when another dies."""
     answers = sorted(answers, key=lambda answer: answer.rank)
     silent = tuple(sorted(set(range(world)) - {answer.rank for answer in answers}))
     speaker = answers[0].rank

@@ -1,10 +1,11 @@
-"""Gathers and exchanges through shared memory, for CPU ranks on one Linux host.
+"""Collectives through shared memory, for CPU ranks on one Linux host.
 
-Each rank fills a buffer in a file in memory, which the others have mapped, and they read it in place. Only a note goes
-through gloo: where the buffer is, and how many exchanges the sender has finished reading. So every wait is still
-gloo's, and raises if a rank dies. The files have no name, and so go with their processes.
+Each rank fills a buffer in an in-memory file, and the other ranks map the file and read the buffer in place. Only a
+short message goes through gloo: where the buffer is, and how many exchanges the sender has finished reading. Every wait
+is therefore still a gloo wait, which raises if a rank dies. The files are anonymous, so they vanish with their
+processes.
 
-A buffer is written again only after every rank's note has said that it has finished with it.
+A buffer is written again only after every rank's message has said that the rank has finished reading it.
 """
 
 import math
@@ -23,17 +24,19 @@ from torch import Tensor
 
 from ductile.transport.group import Group, Pending
 
-_MAX_RANKS = 32  # each mapping holds a file descriptor
+_MAX_RANKS = 32  # Each mapping holds a file descriptor.
 
 
 @dataclass(eq=False)
 class Buffer:
     offset: int
     bytes: Tensor
-    exchange: float = math.inf  # the last to use it, counted from 1. Infinite while it is being filled
+    exchange: float = math.inf  # the last exchange to use it, counted from 1; infinite while it is being filled
 
 
 class SharedMemory:
+    """One rank's send buffers, and its mappings of the other ranks' buffers."""
+
     def __init__(self, files: list[BinaryIO], rank: int) -> None:
         self._files, self._rank = files, rank
         self._buffers: list[Buffer] = []
@@ -44,9 +47,9 @@ class SharedMemory:
             weakref.finalize(self, file.close)
 
     def reserve(self, size: int) -> Buffer:
-        """Of at least that many bytes. Fill it, and call `start`."""
+        """A free buffer of at least `size` bytes. Fill it, and call `start`."""
         free = [b for b in self._buffers if len(b.bytes) >= size and b.exchange <= self._read_by_all]
-        if not free:  # In powers of two, so that there are few. A page takes memory only once it is written.
+        if not free:  # Sizes are powers of two, so that buffers get reused. Untouched pages take no memory.
             end, size = (
                 sum(len(b.bytes) for b in self._buffers),
                 max(1 << size.bit_length(), mmap.ALLOCATIONGRANULARITY),
@@ -59,16 +62,16 @@ class SharedMemory:
         return buffer
 
     def start(self, buffer: Buffer, group: Group) -> Pending:
-        """Collective. Its result is for `arrived`. To drop it is to say that this rank will not read the buffers."""
+        """Collective. Publish a buffer. Pass the result to `arrived`, or drop it to skip reading the buffers."""
         read = min(self._unread.keys(), default=self._started + 1) - 1
         self._started = buffer.exchange = self._started + 1
-        note = torch.tensor([buffer.offset, len(buffer.bytes), self._started, read], device="cpu")
-        pending = self._unread[self._started] = group.all_gather(note)
+        message = torch.tensor([buffer.offset, len(buffer.bytes), self._started, read], device="cpu")
+        pending = self._unread[self._started] = group.all_gather(message)
         return pending
 
-    def arrived(self, notes: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    def arrived(self, messages: Tensor, dtype: torch.dtype) -> list[Tensor]:
         """Every rank's buffer. They are valid until this rank's next `start`."""
-        offsets, sizes, exchanges, read = zip(*notes.tolist(), strict=True)
+        offsets, sizes, exchanges, read = zip(*messages.tolist(), strict=True)
         assert len(set(exchanges)) == 1
         del self._unread[exchanges[0]]
         self._read_by_all = max(self._read_by_all, min(read))
@@ -77,7 +80,7 @@ class SharedMemory:
     def _bytes(self, rank: int, offset: int, size: int) -> Tensor:
         if (rank, offset) not in self._mapped:
             mapping = mmap.mmap(self._files[rank].fileno(), size, offset=offset)
-            with torch.inference_mode(False):  # It outlives any mode.
+            with torch.inference_mode(False):  # The tensor is used again outside inference mode.
                 self._mapped[rank, offset] = torch.frombuffer(mapping, dtype=torch.uint8)
         return self._mapped[rank, offset]
 
@@ -86,7 +89,10 @@ _of_group: weakref.WeakKeyDictionary[Group, SharedMemory | None] = weakref.WeakK
 
 
 def shared_memory(group: Group) -> SharedMemory | None:
-    """Collective, the first time. None on every rank, unless each can open the file of each other."""
+    """The group's shared memory, or None on every rank unless all can open each other's files.
+
+    The first call for a group is collective.
+    """
     if not 1 < group.world <= _MAX_RANKS:
         return None
     if group not in _of_group:
@@ -102,15 +108,15 @@ def shared_memory(group: Group) -> SharedMemory | None:
 
 
 def _create(name: str) -> BinaryIO | None:
-    # A limit on the size of files holds for those in memory too.
+    # A limit on file sizes applies to in-memory files too.
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY:
-        with suppress(OSError, AttributeError):  # Python may have been built without the call
+        with suppress(OSError, AttributeError):  # Python may have been built without `memfd_create`.
             return open(os.memfd_create(name), "r+b", buffering=0)
     return None
 
 
 def _open(address: list[str] | None) -> BinaryIO | None:
-    """On another host, or in another container, the path is missing or leads to a file of another name."""
+    """Open another rank's file. On another host or in another container, the path is missing or is another file."""
     with suppress(OSError):
         if address and os.readlink(address[0]).startswith(f"/memfd:{address[1]}"):
             return open(address[0], "r+b", buffering=0)

@@ -1,8 +1,9 @@
 """Whether a rank's GPU is waiting for other ranks.
 
 NCCL blocks a stream, not the host. The host runs on, and stops wherever it next needs the GPU: in a model's own
-`.item()`, in an allocation, or at a full queue of kernel launches. So where the host is says nothing about who is late.
-Instead, the stream passes an event before and after each wait for a collective. Between the two, it is waiting.
+`.item()`, in an allocation, or at a full queue of kernel launches. So the host's position does not show which
+rank is late. Instead, an event is recorded before and after each wait for a collective, and a stream that is between
+the two is waiting.
 """
 
 from collections import deque
@@ -21,7 +22,7 @@ _events: dict[torch.device, deque[tuple[Any, Any]]] = {}
 
 @contextmanager
 def following_stream(gpu: torch.device) -> Iterator[None]:
-    """Events are recorded only inside this."""
+    """Make `stream_waiting` record events for this GPU, inside the context only."""
     _events[gpu] = deque()
     try:
         yield
@@ -31,7 +32,7 @@ def following_stream(gpu: torch.device) -> Iterator[None]:
 
 @contextmanager
 def stream_waiting(device: torch.device) -> Iterator[None]:
-    """Around each call that makes the current stream wait for a collective."""
+    """Wrap each call that makes the current stream wait for a collective in this."""
     if (pairs := _events.get(device)) is None:
         yield
         return
@@ -42,6 +43,6 @@ def stream_waiting(device: torch.device) -> Iterator[None]:
 
 
 def a_stream_is_waiting() -> bool:
-    """For another thread to ask. It blocks if the GPU's driver does."""
+    """Whether a followed stream is waiting for a collective. Any thread may ask. It blocks if the GPU's driver does."""
     pairs = [pair for queue in _events.copy().values() for pair in queue.copy()]
     return any(not has_happened(after) and has_happened(before) for before, after in pairs)

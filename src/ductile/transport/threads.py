@@ -10,9 +10,9 @@ import torch
 
 @contextmanager
 def starting_patient_threads(device: torch.device) -> Iterator[None]:
-    """On a CPU, threads that are started inside do not take the core from another as they wake.
+    """On a CPU, give threads that start inside the context SCHED_BATCH, so that waking up preempts no other thread.
 
-    With every core busy, gloo's thread would often displace the one that holds its lock, and then spin on that lock.
+    With every core busy, gloo's thread would often preempt the thread that holds its lock, and then spin on that lock.
     """
     changed = sys.platform == "linux" and device.type == "cpu" and _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)
     try:
@@ -23,7 +23,7 @@ def starting_patient_threads(device: torch.device) -> Iterator[None]:
 
 
 def _change_policy(old: int, new: int) -> bool:
-    """Of this thread, and so of those that it starts."""
+    """Change this thread's scheduling policy, if it is `old`. Threads that it starts inherit the policy."""
     with suppress(OSError):  # A sandbox may forbid it.
         if os.sched_getscheduler(0) == old:
             os.sched_setscheduler(0, new, os.sched_param(0))

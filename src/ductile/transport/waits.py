@@ -1,4 +1,4 @@
-"""Which threads are waiting, and since when, so that a watchdog can tell who holds up whom."""
+"""Which threads are waiting, and since when, so that a watchdog can tell which rank is blocking the others."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ _waits: dict[int, tuple[float, bool]] = {}
 
 @contextmanager
 def waiting(*, for_gpu: bool = False) -> Iterator[None]:
-    """Around each call that blocks until other ranks have done their part, or until this rank's GPU has."""
+    """Wrap each call that blocks on other ranks, or on this rank's GPU, in this."""
     thread = threading.get_ident()
     outermost = thread not in _waits
     _waits.setdefault(thread, (time.monotonic(), for_gpu))
@@ -22,10 +22,10 @@ def waiting(*, for_gpu: bool = False) -> Iterator[None]:
 
 
 def waits() -> dict[int, float]:
-    """Seconds so far, by thread."""
+    """How many seconds each waiting thread has waited, by thread id."""
     return {thread: time.monotonic() - since for thread, (since, _) in _waits.copy().items()}
 
 
 def waits_for_ranks() -> bool:
-    """Whether a thread does. One that waits for its GPU may or may not: see `stream_waits`."""
+    """Whether a thread is waiting for other ranks. For threads that wait for their GPU, see `stream_waits`."""
     return any(not for_gpu for _, for_gpu in _waits.copy().values())

@@ -1,4 +1,4 @@
-"""Identifying the frozen part of a sharded model, whatever its layout."""
+"""Hashing the frozen part of a sharded model, with the same result on any layout."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,15 +10,17 @@ from ductile.transport.group import Group
 
 
 def buffer_terms(buffers: Mapping[str, Tensor]) -> dict[str, int]:
+    """Each buffer's term of the hash."""
     return {name: base_term(name, None, [buffer]) for name, buffer in buffers.items()}
 
 
 def frozen_terms(buckets: Iterable[Bucket], group: Group) -> int:
-    """Collective. It gathers one bucket at a time, and the ranks share the hashing."""
+    """Collective. The sum of the frozen parameters' terms. The ranks all-gather one bucket at a time to hash it."""
     return sum(group.gather(sum(term for bucket in buckets if not bucket.trainable for term in _terms(bucket))))
 
 
 def _terms(bucket: Bucket) -> Iterator[int]:
+    """The terms of this rank's share of a bucket's parameters: one for each tensor, or for each expert in a stack."""
     group = bucket.group
     pieces = [bucket.pieces(row) for row in group.all_gather(bucket.flat).wait()]
     for placement in bucket.placements[group.rank :: group.world]:

@@ -1,4 +1,4 @@
-"""Whether gathered weights are small enough to keep through a window."""
+"""Deciding whether the gathered weights are small enough to keep for a whole window."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,10 @@ def worth_keeping(gathered_bytes: float, memory: float) -> bool:
 
 
 def rank_memory(device: torch.device, host_ranks: int) -> float:
-    """In bytes: a GPU's, or an equal share of the host's. It is the total, so that the answer is the same each time."""
+    """A rank's bytes of memory: its GPU's, or an equal share of its host's.
+
+    This is the total and not the free memory, so that the answer is the same each time.
+    """
     if device.type != "cpu":
         return total_memory(device)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -31,7 +34,7 @@ def rank_memory(device: torch.device, host_ranks: int) -> float:
 
 
 def _limit_files() -> Iterator[str]:
-    """Of this process's control group and those above it, where a container or Slurm sets its limit."""
+    """The memory limit files of this process's cgroup and its ancestors, which a container or Slurm may set."""
     with suppress(OSError, ValueError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, group = line.split(":", 2)

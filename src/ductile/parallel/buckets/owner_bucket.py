@@ -1,8 +1,8 @@
-"""An owner's experts, of which each of its ranks gathers only those that it runs.
+"""The bucket of an owner's experts. Each of the owner's ranks gathers only the experts that it runs.
 
 Such a rank gets its experts' tokens from all ranks of the replica, and adds their gradients straight to the sums. If
-the experts divide evenly over the owner's ranks, its pieces are those experts, and nothing is sent. Otherwise it
-fetches the parts of their weights that it lacks, and borrows the same parts of the sums for backward.
+the experts divide evenly over the owner's ranks, a rank's pieces are exactly its experts, and nothing is sent.
+Otherwise it fetches the parts of their weights that it lacks, and borrows the same parts of the sums for backward.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,11 +20,11 @@ from ductile.transport.group import Group, Pending
 
 @dataclass(frozen=True)
 class _Parts:
-    """Where some tensors, one for each parameter, have elements in common with each rank."""
+    """The slices that a list of tensors, one for each parameter, has in common with each rank."""
 
-    own: Sequence[slice]  # with this rank
-    others: Sequence[tuple[int, slice]]  # by rank, each with the number of its parameter
-    sizes: list[int]  # of `others`, for each rank
+    own: Sequence[slice]  # each parameter's slice that stays on this rank
+    others: Sequence[tuple[int, slice]]  # (parameter index, slice) pairs, ordered by rank
+    sizes: list[int]  # the number of elements in `others`, for each rank
 
     @staticmethod
     def of(by_rank: Sequence[Sequence[slice]], rank: int) -> "_Parts":
@@ -59,22 +59,22 @@ class OwnerBucket(Bucket):
     def _unpack(self, gathered: Tensor) -> None:
         if self._even:
             return super()._unpack(gathered)
-        # Through other tensors than `weights`, so that refilling does not look like a change in place.
+        # Writing through `data` keeps autograd from taking the refill for an in-place change.
         self._fill_stacks([weight.data for weight in self.weights], self._split(self.flat), gathered)
 
     def fetch_stacks(self, sums: Tensor) -> list[Tensor]:
-        """Collective. The sums of this rank's experts, shaped like `weights`. Add to them, then call `return_sums`."""
+        """Collective. From sums that are laid out like `flat`, those of this rank's experts, shaped like `weights`."""
         pieces = self._split(sums)
         if self._even:
             return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
-        # Keeps the bits: the sums travel, and not a sum of gradients, so each still grows by one microbatch at a time.
+        # Keeps the bits: the running sums travel, not partial sums, so each still grows by one microbatch at a time.
         pending = self._send(self._in_pieces.views(pieces), sums.dtype, back=False)
         stacks = [sums.new_empty(weight.shape) for weight in self.weights]
         self._fill_stacks(stacks, pieces, pending.wait())
         return stacks
 
     def store_stacks(self, sums: Tensor, stacks: Sequence[Tensor]) -> None:
-        """Collective. Write what `borrow_sums` gave back to the pieces that it came from."""
+        """Collective. Write the stacks from `fetch_stacks` back to the pieces that they came from."""
         if not self._even:
             pieces, pending = self._split(sums), self._send(self._in_stacks.views(stacks), sums.dtype, back=True)
             _copy(self._in_pieces.own_views(pieces), self._in_stacks.own_views(stacks))
@@ -84,7 +84,7 @@ class OwnerBucket(Bucket):
         return [*self.pieces(flat).values()]
 
     def _send(self, parts: Sequence[Tensor], dtype: torch.dtype, *, back: bool) -> Pending:
-        """From the pieces to the stacks, or `back`. An element travels as a row of bytes, so any dtype will do."""
+        """Send parts from the pieces to the stacks, or `back`. Elements travel as bytes, so any dtype works."""
         sent, received = (self._in_stacks, self._in_pieces) if back else (self._in_pieces, self._in_stacks)
         outgoing = self.flat.new_empty(sum(sent.sizes), dtype.itemsize, dtype=torch.uint8)
         _copy(_cut(outgoing, dtype, parts), parts)
@@ -96,7 +96,7 @@ class OwnerBucket(Bucket):
 
 
 def _cut(rows: Tensor, dtype: torch.dtype, like: Iterable[Tensor]) -> Sequence[Tensor]:
-    """Rows of bytes as flat tensors of these lengths."""
+    """View rows of bytes as flat tensors that have the lengths of `like`."""
     return rows.view(dtype).view(-1).split([len(part) for part in like])
 
 
@@ -106,6 +106,6 @@ def _copy_rows(rows: Tensor, parts: Sequence[Tensor]) -> None:
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """On a GPU, one kernel serves many tensors, and casts them too."""
+    """Copy and cast many tensors, in one kernel launch on a GPU."""
     if targets:
         copy_all([*targets], [*sources])

@@ -1,7 +1,7 @@
 """Buckets under tensor parallelism.
 
 Every parameter is still flat-sharded over all the ranks of its replica, so the optimizer, Muon and checkpoints never
-see the tensor degree. It decides only what a rank gathers, and whose gradients a piece is given.
+see the tensor degree. The degree decides only what a rank gathers, and which ranks send gradients to a piece.
 """
 
 import functools
@@ -22,12 +22,15 @@ from ductile.parallel.groups import RankGroups
 from ductile.state.placement import Placement
 from ductile.transport.group import Group, Pending
 
-_Views = list[tuple[int, Strided]]  # each with the number of its parameter
+_Views = list[tuple[int, Strided]]  # (parameter index, view) pairs
 
 
 class WholeBucket(Bucket):
-    """Parameters that tensor ranks use whole. Their gradients are equal, so a piece takes those of its own lane: the
-    ranks with its tensor rank. Those that are `partial` are first summed over the tensor ranks."""
+    """Parameters that every tensor rank uses whole.
+
+    Tensor ranks get equal gradients, so a piece receives only those of the ranks that have its own tensor rank. If the
+    gradients are `partial`, they are first summed over the tensor ranks.
+    """
 
     def __init__(
         self, placements: Sequence[Placement], dtype: torch.dtype, groups: RankGroups, exact: bool, partial: bool
@@ -35,7 +38,7 @@ class WholeBucket(Bucket):
         super().__init__(placements, dtype, groups.replica, exact)
         self._tensor, self._shard, self._partial = groups.tensor, groups.shard, partial
         self._compared = partial
-        self.unequal: list[str] = []  # whose gradients the tensor ranks differ on
+        self.unequal: list[str] = []  # the parameters whose gradients differ between the tensor ranks
 
     def start_exchange(self, gradients: Sequence[Tensor | None]) -> Pending:
         outgoing, tensor = self.transport.pack(gradients), self._tensor
@@ -49,7 +52,10 @@ class WholeBucket(Bucket):
         return super().addends(received, active[self._tensor.rank :: self._tensor.world])
 
     def _compare(self, gradients: Sequence[Tensor | None]) -> None:
-        """Once. A plan that overlooks a parameter between a column and a row layer would train it wrongly."""
+        """Compare the tensor ranks' gradient norms, once.
+
+        A plan that overlooks a parameter between a column-wise and a row-wise layer would train it wrongly.
+        """
         mine = [
             0.0 if g is None else torch.linalg.vector_norm(g.to_dense(), dtype=torch.float32).item() for g in gradients
         ]
@@ -60,7 +66,7 @@ class WholeBucket(Bucket):
 
 
 def require_equal_gradients(buckets: Iterable[Bucket], group: Group) -> None:
-    """Collective."""
+    """Collective. Refuse a plan under which the tensor ranks got different gradients for an unsliced parameter."""
     with group.together():
         for name in (name for bucket in buckets if isinstance(bucket, WholeBucket) for name in bucket.unequal):
             raise InputError(
@@ -70,8 +76,10 @@ def require_equal_gradients(buckets: Iterable[Bucket], group: Group) -> None:
 
 
 class SlicedBucket(Bucket):
-    """Parameters of which a rank gathers one slice, along `dims`. Each piece sends each rank what they have in common,
-    and gradients go back the same way."""
+    """Parameters of which each tensor rank gathers one slice, along `dims`.
+
+    Each rank sends every other the part of its pieces that lies in that rank's slices. Gradients go back the same way.
+    """
 
     def __init__(
         self, placements: Sequence[Placement], dtype: torch.dtype, groups: RankGroups, exact: bool, dims: Sequence[int]
@@ -90,7 +98,7 @@ class SlicedBucket(Bucket):
         return self.group.all_to_all(outgoing.repeat(self._grid.shard_ranks), self._given, self._taken)
 
     def _unpack(self, gathered: Tensor) -> None:
-        # Through `data`, so that refilling does not look like a change in place.
+        # Writing through `data` keeps autograd from taking the refill for an in-place change.
         parts = _parts([weight.data.view(-1) for weight in self.weights], [v for views in self._needed for v in views])
         for part, values in zip(parts, gathered.split([part.numel() for part in parts]), strict=True):
             part.copy_(values.view(part.shape))
@@ -124,9 +132,9 @@ def _slice(piece: Piece, dim: int, rank: int, degree: int) -> Box:
     return Box(tuple(start), tuple(size))
 
 
-@functools.lru_cache(maxsize=64)  # layers are alike
+@functools.lru_cache(maxsize=64)  # A model's layers usually have the same shapes.
 def _routes(pieces: tuple[Piece, ...], dims: tuple[int, ...], grid: Grid) -> tuple[list[_Views], list[_Views]]:
-    """What this rank's pieces hold of each slice, and what its own slices need from each rank's pieces."""
+    """Views of this rank's pieces, by the tensor rank that needs them; and views of its slices, by their holder."""
 
     def shared(holder: int, tensor_rank: int, side: int) -> _Views:
         return [

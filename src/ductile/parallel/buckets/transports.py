@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ductile.kernels.linears import lend_room
+from ductile.kernels.linears import set_gradient_buffer
 from ductile.kernels.slices import pack_slices, unpack_slices
 from ductile.layout.overlap import Strided
 from ductile.transport.group import Group, Pending
@@ -191,7 +191,7 @@ class SharedMemoryTransport(GlooTransport):
 
     def offer_gradient_buffers(self, weights: Sequence[Tensor]) -> None:
         for index, weight in enumerate(weights) if self._exact else ():
-            lend_room(weight, functools.partial(self.gradient_buffer, index))
+            set_gradient_buffer(weight, functools.partial(self.gradient_buffer, index))
 
     def gradient_buffer(self, index: int) -> Tensor:
         if not self._exact or index in self._taken:

@@ -9,7 +9,7 @@ from ductile.nn.experts import Routing, routing_of
 
 
 def find_experts(members: Sequence[nn.Module]) -> dict[int, Routing]:
-    """By layer number, from the root and then its units."""
+    """Each layer's experts, by layer number. `members` is the root module followed by its units."""
     root, *units = members
     found = {}
     for layer, unit in enumerate(units):

@@ -1,4 +1,4 @@
-"""Running an owner's groups of rows through any expert's own code, with one small graph of autograd a group."""
+"""Running any expert's own Python code, with one small autograd graph for each group of rows."""
 
 import itertools
 from collections.abc import Collection, Mapping
@@ -18,14 +18,14 @@ _ALIGNMENT_BYTES = 256
 
 @dataclass(frozen=True, eq=False)
 class _Graph:
-    """What backward needs of one group. `inputs` has no memory until then, when it is filled from the tokens again."""
+    """What backward needs for one group. `inputs` has no memory until backward fills it from the tokens again."""
 
     inputs: Tensor
     output: GradientEdge
 
 
 class GraphRunner:
-    """For one forward and its backward. `first` is the number of the owner's first expert."""
+    """Runs this rank's experts for one forward and its backward. `first` is the index of its first expert."""
 
     def __init__(
         self, expert: Expert, stacks: Mapping[str, Tensor], trained: Collection[str], layer: int, first: int
@@ -56,7 +56,7 @@ class GraphRunner:
         adding: bool,
         idle: Collection[int],
     ) -> Tensor:
-        """Gives the rows' gradients, and writes or adds to the stacks of `gradients`, but for `idle` sources."""
+        """Return the rows' gradients, and write or add the weights' to `gradients`, leaving out `idle` sources."""
         d_rows = torch.empty_like(d_results)  # An idle rank's rows stay unset, and it drops them.
         groups = [group for group in route.groups if group.source not in idle or not route.exact]
         for stack in () if adding else gradients.values():
@@ -72,14 +72,15 @@ class GraphRunner:
                 )
                 group.put(torch.zeros_like(graph.inputs) if d_inputs is None else d_inputs, d_rows)
                 for name, gradient in zip(weights, d_weights, strict=True):
-                    if gradient is not None:  # or it is unused, or its product has added it already
+                    # None means that the weight is unused, or that its matmul has already added it.
+                    if gradient is not None:
                         sums[name].add_(gradient)
             sums.clear()
             self._weights[expert].decoded.clear()
         return d_rows
 
     def _run(self, group: ExpertRows, inputs: Tensor, weights: SharedWeights, keep: bool) -> Tensor:
-        # The graph is for `backward` alone. The hooks hide it from a checkpoint around the unit.
+        # Only `backward` uses this graph. The hooks hide it from activation checkpointing around the unit.
         with (
             torch.set_grad_enabled(keep),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
@@ -91,7 +92,7 @@ class GraphRunner:
         return output.detach()
 
     def _graph_of(self, group: ExpertRows, route: Route, idle: Collection[int]) -> _Graph:
-        """With the values of its inputs. It is then forgotten."""
+        """Take a group's graph out of the runner, and refill its inputs."""
         inputs, dropped = route.inputs(group), [source in idle for source in group.slices]
         if any(dropped):  # A merged group holds an idle rank's rows. Drop them: zero times their NaN would be NaN.
             lengths = [part.stop - part.start for part in group.slices.values()]
@@ -107,6 +108,7 @@ class GraphRunner:
         for name, stack in self._stacks.items():
             weight = stack[expert]
             if weight.nbytes % _ALIGNMENT_BYTES:
-                weight = weight.clone()  # Keeps the bits: or its address would depend on its owner's first expert.
+                # Keeps the bits: otherwise the weight's alignment would depend on which expert is this rank's first.
+                weight = weight.clone()
             weights[name] = weight.detach().requires_grad_(tracked and name in self._trained)
         return weights

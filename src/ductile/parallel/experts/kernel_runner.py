@@ -1,4 +1,4 @@
-"""Running all of an owner's groups of rows at once, where its device has a kernel for experts of that form."""
+"""Running all of a rank's experts at once, if its device has a fused kernel for experts of that form."""
 
 from collections.abc import Collection, Mapping
 
@@ -16,13 +16,14 @@ from ductile.parallel.experts.route import Route
 
 
 class KernelRunner:
-    """For one forward and its backward. It has the methods of `GraphRunner`."""
+    """Runs this rank's experts for one forward and its backward. It has the same methods as `GraphRunner`."""
 
     def __init__(self, kernel: ExpertsKernel, stacks: Mapping[str, Tensor]) -> None:
         self._kernel, self._stacks = kernel, stacks
 
     @classmethod
     def of(cls, routing: Routing, stacks: Mapping[str, Tensor], dtype: torch.dtype) -> "KernelRunner | None":
+        """A runner for these experts, or None if there is no kernel for them."""
         experts = routing.stack(stacks, dtype)
         kernel = experts_kernel(experts) if experts else None
         return cls(kernel, stacks) if kernel else None
@@ -38,7 +39,7 @@ class KernelRunner:
 
 
 def expert_trials(routing: Routing, dtype: torch.dtype) -> list[Trial]:
-    """Of the GPU kernels that these experts would use."""
+    """The start-up trials of the GPU kernels that these experts would use."""
     if routing.gate is None:
         return routing_trials.trials()
     parameters = dict(routing.module.named_parameters())

@@ -1,4 +1,7 @@
-"""How one round's tokens travel to their experts' owners, and the results back. A row is one token's one choice."""
+"""The all-to-alls that take one round's tokens to their experts, and bring the results back.
+
+Here, a row is one token's choice of one expert, and a source is the rank that the token comes from.
+"""
 
 import functools
 import itertools
@@ -25,12 +28,15 @@ class ExpertRows:
     """The rows that one source has for one expert; or, if the run is not exact, that all sources have."""
 
     source: int
-    expert: int  # counted from this owner's first
+    expert: int  # counted from this rank's first expert
     seed: int
     slices: dict[int, slice]  # of the received rows, by source
 
     def take(self, rows: Tensor, index: Tensor | None = None) -> Tensor:
-        """Keeps the bits: a fresh copy has the same alignment wherever the group lay among the received rows."""
+        """Copy this group out of `rows`, through `index` if it is given, and pad it with zeros.
+
+        Keeps the bits: a fresh copy has the same alignment wherever the group lay among the received rows.
+        """
         count = sum(part.stop - part.start for part in self.slices.values())
         step = row_multiple(rows)
         out = rows.new_empty(count + -count % step, rows.shape[1])
@@ -44,6 +50,7 @@ class ExpertRows:
         return out
 
     def put(self, values: Tensor, rows: Tensor) -> None:
+        """The reverse of `take`."""
         offset = 0
         for part in self.slices.values():
             length = part.stop - part.start
@@ -57,11 +64,11 @@ def by_expert(groups: Iterable[ExpertRows]) -> Iterator[tuple[int, Iterable[Expe
 
 
 class Route:
-    """Making one is collective, and brings this owner its tokens.
+    """Creating a route is collective, and brings this rank the tokens for its experts.
 
-    Choices are sorted on their device. With several owners the host waits once, for the sizes of the all-to-alls. An
-    only owner whose kernel reads the groups on a GPU never waits, and a choice of no expert gives NaN there. Otherwise
-    such a choice sets `refused`, and this rank takes part as if it had no tokens.
+    The choices are sorted on their device. With several peers, the host waits once, for the sizes of the all-to-alls. A
+    single rank whose GPU kernel reads the groups never waits, and a choice of an expert that does not exist gives NaN.
+    In all other cases such a choice sets `refused`, and this rank takes part as if it had no tokens.
     """
 
     def __init__(
@@ -73,9 +80,9 @@ class Route:
         seed: int,
         *,
         exact: bool,
-        by_places: bool,  # results are read and written only through `grouped`, so an only owner need not sort them
+        indexed: bool,  # The runner indexes its results through `grouped`, so a single rank need not sort them.
     ) -> None:
-        self._peers, self.exact, self._unsorted = peers, exact, by_places and peers.world == 1
+        self._peers, self.exact, self._unsorted = peers, exact, indexed and peers.world == 1
         self._own = slice(*boundaries[peers.rank : peers.rank + 2])
         self._sorted = sort_choices(chosen, boundaries[-1])
         self.valid_choices, self.refused = self._sorted.starts[-1], False
@@ -83,7 +90,7 @@ class Route:
             self._exchange(boundaries, tokens, chosen, seed)
             return
         self.tokens, self._index, self._seeds = tokens, self._sorted.tokens, [seed]
-        if not by_places or chosen.is_cpu:
+        if not indexed or chosen.is_cpu:
             self._starts = download(self._sorted.starts).numpy()[None]
             if self._starts[0, -1] != chosen.numel():
                 self._refuse(boundaries)
@@ -91,7 +98,7 @@ class Route:
         self._sent = self._received = [len(self._index)]
 
     def _exchange(self, boundaries: Boundaries, tokens: Tensor, chosen: Tensor, seed: int) -> None:
-        """Sends each token once to each owner that it has rows for, and with each row the number of its token there."""
+        """Send each token once to every peer that it has rows for, and with each row its token's index there."""
         peers, me, device, count = self._peers, self._peers.rank, tokens.device, len(tokens)
         edges, numbers = _owners_on(tuple(boundaries), device)
         owners = torch.bucketize(chosen.contiguous(), edges, right=True)
@@ -116,7 +123,7 @@ class Route:
         arriving = peers.all_to_all(outgoing, distinct[me].tolist(), distinct[:, me].tolist())
         shifts = upload(torch.from_numpy(distinct[:me].sum(axis=0) - (ends[me] - distinct[me]) - 1), device)
         index = (slots.T + shifts).gather(1, owners).flatten().index_select(0, self._sorted.order)
-        self._index = peers.all_to_all(index, self._sent, self._received).wait()  # of each received row's token
+        self._index = peers.all_to_all(index, self._sent, self._received).wait()  # each received row's token
         self.tokens = arriving.wait()
 
     def _refuse(self, boundaries: Boundaries) -> None:
@@ -125,13 +132,13 @@ class Route:
 
     @functools.cached_property
     def groups(self) -> list[ExpertRows]:
-        """On the host."""
+        """The groups of received rows, computed on the host."""
         groups: dict[tuple[int, int], ExpertRows] = {}
         offset = 0
         for source, counts in enumerate(np.diff(self._starts)[:, self._own].tolist()):
             for expert, count in enumerate(counts):
                 if count:
-                    # Keeps the bits: products and activations change when rows are regrouped, so each group runs alone.
+                    # Keeps the bits: matmuls and activations change when rows are regrouped, so each group runs alone.
                     key = source if self.exact else 0, expert
                     group = groups.setdefault(key, ExpertRows(*key, self._seeds[source], {}))
                     group.slices[source] = slice(offset, offset + count)
@@ -139,7 +146,10 @@ class Route:
         return [*groups.values()]
 
     def grouped(self) -> ExpertGroups:
-        """The same on the device. Keeps the bits: a row's seed is its source's plus its number among those rows."""
+        """The groups of received rows, as tensors on the device.
+
+        Keeps the bits: a row's dropout seed is its source's seed plus its index among that source's rows.
+        """
         device, sources, merged = self._index.device, self._peers.world, not self.exact
         seeds = np.array([derive_seed(seed) >> 2 for seed in self._seeds])
         if sources == 1:
@@ -161,16 +171,16 @@ class Route:
     def new_rows(self) -> Tensor:
         return self.tokens.new_empty(len(self._index), self.tokens.shape[1])
 
-    def send_out(self, rows: Tensor | None) -> Tensor:
-        """Collective. One row for each of this rank's choices, or zeros, to the owners."""
+    def send_to_experts(self, rows: Tensor | None) -> Tensor:
+        """Collective. Send the experts one row for each of this rank's choices, or zeros if `rows` is None."""
         if rows is None:
             outgoing = self.tokens.new_zeros(len(self._sorted.order), self.tokens.shape[1])
         else:
             outgoing = rows.contiguous() if self._unsorted else rows.index_select(0, self._sorted.order)
         return self._peers.all_to_all(outgoing, self._sent, self._received).wait()
 
-    def send_home(self, results: Tensor) -> Tensor:
-        """Collective. Each rank gets the rows of its own choices back, in their order."""
+    def send_back(self, results: Tensor) -> Tensor:
+        """Collective. Send the results back. Each rank gets the rows of its own choices, in their original order."""
         rows = self._peers.all_to_all(results, self._received, self._sent).wait()
         return rows if self._unsorted else rows.index_select(0, self._sorted.rows)
 
@@ -183,7 +193,7 @@ def _owners_on(boundaries: tuple[int, ...], device: torch.device) -> tuple[Tenso
 
 
 def _runs(firsts: Integers, lengths: Integers, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Runs of consecutive integers, one after another: where each starts and the last ends, and the integers."""
+    """Concatenate ranges of integers. Returns each range's offset followed by the total length, and the integers."""
     starts, count = np.append(0, lengths.cumsum()), len(lengths)
     table = upload(torch.from_numpy(np.concatenate([starts, firsts - starts[:-1], lengths])), device)
     on_device, shifts, repeats = table.split([count + 1, count, count])

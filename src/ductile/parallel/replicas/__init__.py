@@ -1,1 +1,1 @@
-"""Adding up the replicas' gradients at the end of a window."""
+"""All-reducing the replicas' gradients at the end of a window."""

@@ -1,4 +1,4 @@
-"""Adding up the replicas' sums at the end of a window."""
+"""All-reducing the replicas' sums at the end of a window, with retries."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ TIMEOUT = timedelta(minutes=10)
 
 
 class Replicas:
-    """A plan of two stages, each on connections of its own: all but the owners' experts, and then those."""
+    """A reduction plan of two stages, each on its own connections: first the other parameters, then owned experts."""
 
     def __init__(self, model: Any, group: Group, grid: Grid) -> None:
         self._model, self._group, self._grid = model, group, grid
@@ -33,7 +33,7 @@ class Replicas:
                 progress = self._plan.resume(progress) if progress else self._plan.run([True, True], sums)
             except ReductionFailure as error:
                 progress, failure = error.progress, error
-            # A rank may have finished although another did not see that.
+            # A rank may have finished while another failed, so all ranks compare their outcomes.
             reasons = [reason for reason in self._group.gather(failure and str(failure)) if reason]
             if not reasons:
                 return progress.gradients
@@ -55,7 +55,7 @@ class Replicas:
             label = f"replicas {owned} {self._failures}"
             group = self._group.split(grid.cross_replica_groups(), label=label, timeout=TIMEOUT)
             stages.append(Stage(group, names, fp32=True, missing="zero"))
-        # It must outwait a stage, so that a rank which is stuck in one can still report.
+        # The coordinator's timeout is longer than a stage's, so that a rank that is stuck in one can still report.
         label = f"coordinator {self._failures}"
         coordinator = self._group.split([range(grid.ranks)], label=label, timeout=2 * TIMEOUT, connect=False)
         return ReductionPlan(model, stages, coordinator)

@@ -2,12 +2,12 @@
 
 The protocol, over the coordinator:
 
-1. Before each stage, and on entry, ranks exchange their position and any objection. Those that are one ahead step back.
-2. Each runs its stage into new tensors.
+1. Before each stage, and on entry, ranks exchange their position and any objection. Ranks one stage ahead step back.
+2. Each rank runs the stage, and writes its results to new tensors.
 3. They exchange the outcome. Only if all succeeded do the results replace the inputs.
 
-An exchange can fail on some ranks only. Those stay before the stage while the others pass it, which is why progress
-keeps the last stage's input. Nobody gets further without an exchange that all are in.
+An exchange can fail on some ranks only. Those ranks stay before the stage while the others pass it, which is why
+the progress keeps the last stage's input. No rank gets further ahead, since the next exchange needs all of them.
 """
 
 import math
@@ -47,7 +47,7 @@ class StageFailure(ReductionFailure):
 
 
 class PeerFailure(ReductionFailure):
-    """A rank objected before a stage, or the stage failed on another rank. `rank` is the lowest such."""
+    """A rank objected before a stage, or the stage failed on another rank. `rank` is the lowest such rank."""
 
     def __init__(self, rank: int, message: str, progress: ReductionProgress) -> None:
         super().__init__(f"on rank {rank}: {message}", progress)
@@ -61,8 +61,8 @@ class CoordinatorFailure(ReductionFailure):
 class ReductionPlan:
     """Stages in order, for a module or a sharded model, and a coordinator group that covers all their ranks.
 
-    Ranks have the same number of stages, and in each a group and parameters of their own. A plan never retries, clips,
-    steps or runs backward. After a broken connection, make the plan again on new groups, and resume.
+    All ranks have the same number of stages, but each rank chooses its own group and parameters for each. A plan never
+    retries, clips, steps or runs backward. After a broken connection, make the plan again on new groups, and resume.
     """
 
     def __init__(self, model: Any, stages: Sequence[Stage], coordinator: Group) -> None:
@@ -85,7 +85,7 @@ class ReductionPlan:
         return self.resume(ReductionProgress(self.contract, self._schema, plain, dict(gradients), run=self._run + 1))
 
     def resume(self, progress: ReductionProgress) -> ReductionProgress:
-        """Collective. Go on from a failure's progress; a rank that had finished gives its result."""
+        """Collective. Continue from a failure's progress. A rank that had finished passes its result instead."""
         objection, self._run = self._objection(progress), progress.run
         while True:
             progress = self._agree(progress, objection)
@@ -126,7 +126,7 @@ class ReductionPlan:
             after = replace(progress, gradients=gradients, totals=(*progress.totals, total), previous=inputs)
             after.check()
             for device in {result.device for result in results.values()}:
-                synchronize(device)  # or success would be reported before the collectives have run
+                synchronize(device)  # Otherwise success would be reported before the collectives have run.
         except Exception as error:
             failure = error
         message = None if failure is None else f"stage {index} failed: {failure or type(failure).__name__}"
@@ -175,7 +175,7 @@ class ReductionPlan:
 
 
 def _plain(share: Any) -> Any:
-    """Numbers of other types, as Python's own."""
+    """Convert a one-element tensor or a NumPy number to a Python number."""
     if (
         isinstance(share, Tensor | numbers.Number)
         and hasattr(share, "item")

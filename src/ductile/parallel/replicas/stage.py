@@ -16,14 +16,14 @@ _BATCH_ELEMENTS = 1 << 24
 
 
 class Stage:
-    """To write your own, override `reduce`.
+    """Reduces some parameters' gradients over one group. To write your own stage, override `reduce`.
 
     Args:
         group: This rank's group for the stage. Any backend will do.
-        parameters: Names. Those of one tied parameter count once.
+        parameters: The parameters' names. Several names of one tied parameter count once.
         mode: `sum` adds the gradients of the active ranks. `weighted_mean` adds those of the ranks with a positive
             weight, which are already unnormalised sums, and divides by the total weight.
-        fp32: Take fp32 gradients too, and give fp32 instead of the parameter's dtype.
+        fp32: Accept fp32 gradients too, and return fp32 instead of the parameter's dtype.
         missing: If a contributing rank lacks a gradient, that is an `error`, or it adds a `zero`.
     """
 
@@ -44,9 +44,9 @@ class Stage:
 
     @torch.no_grad()
     def copy_from(self, root: int, module: nn.Module) -> None:
-        """Collective in its group, at set-up. Give its parameters, and all buffers, the values that `root` has.
+        """Collective in the stage's group. Broadcast the stage's parameters, and all buffers, from `root`.
 
-        Without this, a stage binds to the weights that are already loaded.
+        Call it at set-up, unless every rank has already loaded the same weights.
         """
         with self.group.together() as vote:
             if not 0 <= root < self.group.world:
@@ -63,9 +63,10 @@ class Stage:
     def reduce(
         self, gradients: Mapping[str, Tensor], share: Share, schema: Schema
     ) -> tuple[dict[str, Tensor], int | float]:
-        """Collective in its group. New tensors for those of the schema that are present, and the stage's total.
+        """Collective in the stage's group. Returns the reduced gradients as new tensors, and the sum of the shares.
 
-        It must not change `gradients`, which holds what this rank has of the schema.
+        `gradients` holds this rank's gradients for the parameters in `schema`, and must not be changed. A parameter for
+        which no contributing rank has a gradient is left out of the result.
         """
         with self.group.together() as vote:
             for name, _, dtype in schema if share else ():
@@ -99,7 +100,7 @@ class Stage:
                 if name in flats:
                     place.copy_(flats[name][part])
             values = self.group.sum_in_order(values, [rank for rank, theirs in enumerate(shares) if theirs])
-            if self.mode == "weighted_mean":  # In fp64, which holds a large count exactly.
+            if self.mode == "weighted_mean":  # The division is in fp64, which holds a large count exactly.
                 values = values.double().div_(values.new_tensor(float(total), dtype=torch.float64)).float()
             for (name, part), summed in zip(batch, values.split(sizes), strict=True):
                 results[name].view(-1)[part] = summed
@@ -107,7 +108,7 @@ class Stage:
 
 
 def _batches(tensors: Mapping[str, Tensor]) -> Iterator[list[tuple[str, slice]]]:
-    """Many small tensors to a collective, and a large one over several."""
+    """Cut the tensors into one batch for each collective. Small tensors share a batch, and large ones span several."""
     batch, room = [], _BATCH_ELEMENTS
     for name, tensor in tensors.items():
         start = 0
