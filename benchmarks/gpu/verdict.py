@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import compare
+from benchmarks.harness import compare
 from benchmarks.gpu.jobs import TIMED_STEPS, WARM_UP_STEPS
 from benchmarks.harness.compare import Side
 
