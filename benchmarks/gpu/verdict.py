@@ -5,8 +5,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.harness import compare
 from benchmarks.gpu.jobs import TIMED_STEPS, WARM_UP_STEPS
+from benchmarks.harness import compare
 from benchmarks.harness.compare import Side
 
 SPEED_TARGETS = {"dense": 1.1, "packed": 1.1, "moe": 1.5, "lora": 2.0}  # over the fastest peer, in no more memory
