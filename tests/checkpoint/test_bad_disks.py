@@ -37,7 +37,7 @@ before = ductile.History(f"{sys.argv[1]}/before")
 for step in (0, 1):
     ductile.save(before.path(step), model, extra={"step": step}, attachments={"a": b"a"})
 (before.path(0) / "mine").write_text("mine")  # so this one is taken apart in place, and the other is renamed
-for count in itertools.count():
+for count in itertools.count(0, int(sys.argv[2])):
     history = ductile.History(shutil.copytree(before.folder.parent, f"{sys.argv[1]}/killed/{count}"))
     if not (child := os.fork()):
         kill_at(count)
@@ -50,10 +50,15 @@ for count in itertools.count():
 """
 
 
-def test_a_kill_at_any_file_operation_of_a_save_and_a_prune_leaves_a_checkpoint_that_loads(alone, tmp_path):
-    command, environment = [sys.executable, "-c", KILLED_AT_EACH_OPERATION, tmp_path], {"OMP_NUM_THREADS": "1"}
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_kill_at_any_file_operation_of_a_save_and_a_prune_leaves_a_checkpoint_that_loads(alone, tmp_path, stride):
+    command, environment = (
+        [sys.executable, "-c", KILLED_AT_EACH_OPERATION, tmp_path, str(stride)],
+        {"OMP_NUM_THREADS": "1"},
+    )
     said = subprocess.check_output(command, timeout=240, env=os.environ | environment, text=True)
-    assert set(said.split()) >= {"open", "mkdir", "write", "flush", "fsync", "replace", "rename", "unlink", "rmdir"}
+    operations = {"open", "mkdir", "write", "flush", "fsync", "replace", "rename", "unlink", "rmdir"}
+    assert set(said.split()) >= operations or stride > 1
     model, steps = ductile.shard(torch.nn.Linear(3, 3), alone), []
     for run in sorted((tmp_path / "killed").iterdir(), key=lambda path: int(path.name)):
         history = History(run)
@@ -64,7 +69,7 @@ def test_a_kill_at_any_file_operation_of_a_save_and_a_prune_leaves_a_checkpoint_
         left = [name.partition("/")[2] for name in files_of(history.folder)]
         assert sorted(left) == ["attachments/a", "manifest.json", "mine", "shard-00000.safetensors"]
     assert steps == sorted(steps)
-    assert steps.count(1) > 20 and steps.count(2) > 20
+    assert steps.count(1) > 20 // stride and steps.count(2) > 20 // stride
 
 
 def fail_to_save(model, run, cause, **options):

@@ -89,10 +89,11 @@ def small(alone, tmp_path):
     return folder, json.loads((folder / "manifest.json").read_text())["contents"], (model, optimizer, window)
 
 
-def test_a_manifest_with_anything_changed_is_used_or_refused(small):
+@pytest.mark.parametrize("trials", [300, pytest.param(1500, marks=pytest.mark.slow)])
+def test_a_manifest_with_anything_changed_is_used_or_refused(small, trials):
     folder, contents, state = small
     rng, outcomes = random.Random(0), Counter()
-    for _ in range(1500):
+    for _ in range(trials):
         mutate(changed := copy.deepcopy(contents), rng)
         (folder / "manifest.json").write_bytes(sealed(changed))
         try:
@@ -108,7 +109,7 @@ def test_a_manifest_with_anything_changed_is_used_or_refused(small):
             assert len(str(error)) < 10_000
             outcomes["refused"] += 1
             outcomes["at the checksum"] += "manifest.json is damaged: it fails its checksum" in str(error)
-    assert outcomes["used"] > 50 and outcomes["refused"] > 500 and not outcomes["at the checksum"]
+    assert outcomes["used"] > trials / 30 and outcomes["refused"] > trials / 3 and not outcomes["at the checksum"]
 
 
 def many_replicas(contents):
@@ -172,14 +173,15 @@ def with_header(text, body, checksums):
     return raw + body + checksums + xxhash.xxh3_128_digest(raw + checksums)
 
 
-def test_a_header_with_anything_changed_is_read_or_refused(tmp_path):
+@pytest.mark.parametrize("trials", [300, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_header_with_anything_changed_is_read_or_refused(tmp_path, trials):
     tensors = {"a": torch.ones(2, 3), "none": torch.ones(0, 3), "b": torch.ones(2, dtype=torch.bfloat16)}
     write_tensors(path := tmp_path / "file", tensors, {"note": "x"})
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     table, rng, outcomes = json.loads(data[8:end]), random.Random(0), Counter()
     with at_most(32):
-        for _ in range(1000):
+        for _ in range(trials):
             mutate(changed := copy.deepcopy(table), rng)
             path.write_bytes(with_header(json.dumps(changed).encode(), data[end:-32], data[-32:-16]))
             try:
@@ -191,7 +193,7 @@ def test_a_header_with_anything_changed_is_read_or_refused(tmp_path):
             except DamagedError as error:
                 outcomes["refused"] += 1
                 outcomes["at the digest"] += "were altered" in str(error)
-    assert outcomes["read"] > 30 and outcomes["refused"] > 500 and not outcomes["at the digest"]
+    assert outcomes["read"] > 0.03 * trials and outcomes["refused"] > trials / 2 and not outcomes["at the digest"]
 
 
 @pytest.mark.parametrize("text", [b"[" * 1_000_000, b'{"a":' * 200_000, b"[" + b"{}," * 2_000_000 + b"0]"], ids=len)

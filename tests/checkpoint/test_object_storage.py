@@ -219,7 +219,9 @@ def test_a_save_and_a_load_outlast_a_fault_in_every_kind_of_request(alone, s3, p
     assert any("partNumber=2" in path for _, path in seen)
 
 
-@pytest.mark.parametrize("fault", ["503", "dropped", "answer cut"])
+@pytest.mark.parametrize(
+    "fault", ["503", *(pytest.param(f, marks=pytest.mark.slow) for f in ("dropped", "answer cut"))]
+)
 def test_a_store_that_stays_down_is_a_storage_error_and_never_damage(s3, proxy, saved, fault):
     s3.upload(saved, "run/checkpoints/step-00000001-microbatch-0000")
     for failing in ("prefix=run%2Fcheckpoints", "manifest.json", "shard-00001"):
@@ -255,14 +257,15 @@ def cut_off_at(proxy, count):
     return lambda: changes > count
 
 
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_crash_at_any_request_of_a_save_and_a_prune_leaves_a_checkpoint_that_loads(
-    alone, s3, proxy, tmp_path, monkeypatch
+    alone, s3, proxy, tmp_path, monkeypatch, stride
 ):
     monkeypatch.setattr(store, "PAUSES", ())
     monkeypatch.setattr(sink, "PART_BYTES", 4096)
     model, steps = ductile.shard(torch.nn.Linear(40, 40), alone), []
     ductile.save(tmp_path / "old", model, extra={"step": 1}, attachments={"a": b"a"})
-    for count in itertools.count():
+    for count in itertools.count(stride - 1, stride):
         history = History(run := f"{s3.url}/{count}")
         s3.upload(tmp_path / "old", f"{count}/checkpoints/{history.path(1).name}")
         crashed = cut_off_at(proxy, count)
@@ -282,7 +285,7 @@ def test_a_crash_at_any_request_of_a_save_and_a_prune_leaves_a_checkpoint_that_l
         if not crashed():
             break
     assert steps == sorted(steps)
-    assert steps.count(1) >= 7 and steps.count(2) >= 6
+    assert steps.count(1) >= 7 // stride and steps.count(2) >= 6 // stride
 
 
 def test_an_export_is_no_model_until_it_is_whole_and_can_be_run_again(s3, proxy, tmp_path, monkeypatch):

@@ -22,8 +22,9 @@ def test_resharding_writes_the_very_files_that_those_ranks_saved(originals, tmp_
     assert seen == sorted(seen) and seen[-1] == 1
 
 
-def test_a_checkpoint_resharded_to_1024_ranks_and_back_is_unchanged(saved, tmp_path):
-    ductile.reshard(saved, tmp_path / "many", 1024)
+@pytest.mark.parametrize("many", [128, pytest.param(1024, marks=pytest.mark.slow)])
+def test_a_checkpoint_resharded_to_many_ranks_and_back_is_unchanged(saved, tmp_path, many):
+    ductile.reshard(saved, tmp_path / "many", many)
     ductile.reshard(tmp_path / "many", tmp_path / "back", 2)
     assert files_of(tmp_path / "back") == files_of(saved)
     assert (tmp_path / "many/manifest.json").stat().st_size < 120_000

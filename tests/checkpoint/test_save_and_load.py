@@ -24,7 +24,10 @@ def unbroken(alone):
     return train_to_the_end(*train_to_the_middle(alone))
 
 
-@pytest.mark.parametrize(("saved_on", "loaded_on"), [(1, 4), (2, 3), (3, 2), (4, 1), (3, 3)])
+@pytest.mark.parametrize(
+    ("saved_on", "loaded_on"),
+    [(2, 3), (3, 2), (4, 1), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(1, 4), (3, 3)])],
+)
 def test_a_window_saved_on_any_rank_count_ends_on_the_unbroken_bits(ranks, originals, unbroken, saved_on, loaded_on):
     assert_same_bits(ranks.run(loaded_on, load_and_train, originals / str(saved_on))[-1], unbroken)
 

@@ -1,4 +1,4 @@
-"""Long rows are tokenised in stretches, to the same tokens; and evaluation reads each row once."""
+"""Long rows are tokenised in chunks, to the same tokens; and evaluation reads each row once."""
 
 import functools
 import json
@@ -52,7 +52,7 @@ def trained(style):
 
 @pytest.fixture
 def given_at_once(monkeypatch):
-    """Makes the stretches short, and gives a list of how much the tokenizer has been given in each call."""
+    """Makes the chunks short, and gives a list of how much the tokenizer has been given in each call."""
     sizes, encode = [], tokenise._encode
 
     def counted(tokenizer, texts, *options, **more):
@@ -87,7 +87,7 @@ LONG = {
 
 
 @pytest.mark.parametrize("shape", LONG)
-def test_a_long_row_of_any_shape_reaches_the_tokenizer_in_stretches(read, shape, request):
+def test_a_long_row_of_any_shape_reaches_the_tokenizer_in_chunks(read, shape, request):
     whole = read(jsonl(LONG[shape]), long_chats="split")
     sizes = request.getfixturevalue("given_at_once")
     assert read(jsonl(LONG[shape]) + "\n", long_chats="split").summary.fingerprint == whole.summary.fingerprint

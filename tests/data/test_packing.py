@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +8,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import ductile
 from ductile import InputError
 from ductile.data.order import collate
-from ductile.data.packing import best_fit
+from ductile.data.packing import best_fit, pack
+from ductile.data.rows import Row
 from ductile.models.build import build_on_meta
 from ductile.models.probe import keeps_documents_apart
 from tests.data.support import jsonl
@@ -24,6 +26,14 @@ def test_each_document_is_packed_once_and_no_two_rows_would_fit_in_one(lengths):
     sizes = sorted(sum(lengths[index] for index in row) for row in rows)
     assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
     assert all(size <= 20 for size in sizes) and (len(sizes) < 2 or sizes[0] + sizes[1] > 20)
+
+
+@pytest.mark.parametrize(("length", "pool"), [(1, 4096), (1 << 20, 4)])
+def test_a_pool_ends_at_4096_documents_or_4_mebitokens(length, pool):
+    """Other limits would give other rows, and a saved run could not resume."""
+    ids = np.ones(length, np.int32)
+    rows = pack([Row(ids, ids, np.ones(length))] * (pool + 2), 1 << 23)
+    assert [len(row.documents) for row in rows] == [pool, 2]
 
 
 def test_fully_labelled_rows_of_5_3_and_1_tokens_have_6_targets_when_packed(read):

@@ -144,3 +144,10 @@ def test_a_mixture_keeps_to_its_weights_and_each_source_finishes_its_rows_before
         assert all(sorted(taken[at : at + size]) == list(own) for at in range(0, len(taken) - size + 1, size))
     # A resume asks for one position, with none before it.
     assert [Order(sum(sizes), 9, 2, 3, True, tuple(shares)).row_at(at) for at in (119, 57)] == [rows[119], rows[57]]
+
+
+def test_a_seed_gives_the_order_that_the_first_release_gave():
+    """A checkpoint holds only a position, so a resumed run relies on the same shuffle in each epoch and each source."""
+    one, mixture = Order(6, 1, 1, 3, True), Order(8, 1, 1, 3, True, ((4, 1.0), (4, 1.0)))
+    assert [one.row_at(at) for at in range(12)] == [3, 1, 4, 5, 0, 2, 2, 1, 3, 4, 5, 0]
+    assert [mixture.row_at(at) for at in range(16)] == [0, 4, 1, 7, 3, 5, 2, 6, 3, 4, 0, 5, 2, 6, 1, 7]

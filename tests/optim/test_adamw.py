@@ -52,10 +52,11 @@ def test_adamw_equals_torchs_with_one_clock_a_parameter(ranks, amsgrad):
         {"dtype": torch.float16, "masters": False, "threads": 2},
     ],
 )
-def test_an_update_has_the_same_bits_on_any_rank_count(ranks, options):
+@pytest.mark.parametrize("worlds", [(3,), pytest.param((2, 4), marks=pytest.mark.slow)], ids=str)
+def test_an_update_has_the_same_bits_on_any_rank_count(ranks, options, worlds):
     options = {"adamw": AdamW(0.1, weight_decay=0.1), "clip": 1.0} | options
     _, expected, norms = ranks.run(1, train, steps_of(), **options)[0]
-    for world in (2, 3, 4):
+    for world in worlds:
         _, state, other_norms = ranks.run(world, train, steps_of(), **options)[-1]
         assert_same_bits(state, expected)
         assert other_norms == norms

@@ -96,7 +96,7 @@ def test_every_option_equals_the_fp64_whole_matrix_reference(ranks, settings):
     assert_close(ranks.run(3, train, options)[0][0], reference_change(options), 1e-5)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, *(pytest.param(world, marks=pytest.mark.slow) for world in (3, 4))])
 def test_with_clipping_active_it_equals_whole_matrix_muon_on_any_rank_count(ranks, world):
     options = Muon(lr=0.5, dtype=torch.float32)
     change, state = ranks.run(world, train, options, clip=0.1)[-1]
@@ -128,9 +128,10 @@ def test_it_is_close_to_torchs_muon(alone, scaling):
         (Muon(0.1, 0.1), {"dtype": torch.bfloat16, "masters": False}),
     ],
 )
-def test_it_has_the_same_bits_on_any_rank_count_and_with_any_buffer_size(ranks, options, settings):
+@pytest.mark.parametrize("layouts", [[(3, 1)], pytest.param([(2, None), (4, None)], marks=pytest.mark.slow)], ids=str)
+def test_it_has_the_same_bits_on_any_rank_count_and_with_any_buffer_size(ranks, options, settings, layouts):
     _, expected = ranks.run(1, train, options, clip=1.0, **settings)[0]
-    for world, budget in ((2, None), (3, 1), (4, None)):
+    for world, budget in layouts:
         assert_same_bits(ranks.run(world, train, options, clip=1.0, budget=budget, **settings)[-1][1], expected)
 
 

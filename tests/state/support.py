@@ -27,7 +27,9 @@ def as_bytes(tensors):
 def assert_same_record(actual, expected):
     if isinstance(expected, WindowRecord):
         assert repr(actual.header) == repr(expected.header)
-        assert_same_bits(as_bytes(actual.gradients), as_bytes(expected.gradients))
+        assert actual.gradients.keys() == expected.gradients.keys()
+        if expected.gradients:
+            assert_same_bits(as_bytes(actual.gradients), as_bytes(expected.gradients))
         return
     assert (actual.options, actual.placements, actual.roles) == (expected.options, expected.placements, expected.roles)
     assert {n: state.clock for n, state in actual.states.items()} == {n: s.clock for n, s in expected.states.items()}

@@ -111,9 +111,10 @@ def assert_learned_whole(name, chat, rows):
 
 
 @families
-def test_each_answer_is_learned_once_and_whole_after_its_generation_prompt(name):
+@pytest.mark.parametrize("seeds", [SEEDS[:10], pytest.param(SEEDS[10:], marks=pytest.mark.slow)], ids=str)
+def test_each_answer_is_learned_once_and_whole_after_its_generation_prompt(name, seeds):
     encoder = encoder_of(name)
-    for seed in SEEDS:
+    for seed in seeds:
         chat = random_chat(name, seed)
         rows = rows_of(encoder, chat)
         assert_learned_whole(name, chat, rows)

@@ -31,6 +31,9 @@ SAVED = {
     "pretty-objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "utf16.jsonl": CLEAN.encode("utf-16"),
     "utf16-no-mark.jsonl": CLEAN.encode("utf-16-be"),
+    "utf16-le-no-mark.jsonl": CLEAN.encode("utf-16-le"),
+    "utf32.jsonl": CLEAN.encode("utf-32"),
+    "utf32-no-mark.jsonl": CLEAN.encode("utf-32-be"),
     "joined.jsonl": jsonl(*ROWS[:2]).encode("utf-8-sig") + jsonl(*ROWS[2:]).encode("utf-8-sig"),
     "ROWS.JSONL.GZ": gzip.compress(CLEAN.encode()),
     "gzip-unsaid.jsonl": gzip.compress(CLEAN.encode()),
@@ -80,6 +83,15 @@ def test_plain_text_is_one_document_or_one_for_each_paragraph_or_line(read, docu
     assert shown(corpus) == [f"<s>⟦{text}</s>⟧" for text in texts]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_given_encoding_is_not_overruled_by_a_zero_byte_in_the_first_character(read, encoding):
+    assert shown(read("一二三四".encode(encoding), "a.txt", encoding=encoding)) == ["<s>⟦一二三四</s>⟧"]
+
+
+def test_a_byte_order_mark_overrules_a_given_encoding(read):
+    assert shown(read("café".encode("utf-8-sig"), "a.txt", encoding="cp1252")) == ["<s>⟦café</s>⟧"]
+
+
 def test_a_huge_text_file_is_cut_between_lines_and_nothing_is_lost():
     text = "".join(f"line {number:999}\n" for number in range(2500))
     documents = [fields["text"] for _, fields in read_documents("a", [text], "file")]
@@ -113,6 +125,8 @@ def office_file():
         ("a.parquet", parquet([{"input_ids": [1]}, {"input_ids": [999]}]), "row 2: `input_ids` holds the token 999"),
         ("a.csv", office_file(), "an office file"),
         ("a.txt", b"\x7fELF\x02\x01\x00", "line 1: it holds a NUL character"),
+        ("a.txt", b"a\0text", "line 1: it holds a NUL character"),
+        ("a.txt", b"\0\0\0\0text", "line 1: it holds a NUL character"),
         ("a.dat", "hello", "Set the source's `format`"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
