@@ -1,1 +1,1 @@
-"""`ductile check`: a few steps on real hardware, twice, to see that the bits hold and how fast it is."""
+"""`ductile check`: train a few steps on two layouts, compare the bits, and report the speed."""

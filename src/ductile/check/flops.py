@@ -34,11 +34,11 @@ _MEASURING_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Cost:
-    """The FLOPs of a forward and a backward pass. Recomputing, adapters and padding count for nothing."""
+    """The FLOPs of a forward and a backward pass. Activation checkpointing, adapters and padding do not count."""
 
-    token: float  # in the matmuls with weights
-    pair: float  # in one layer's attention, for a query and a key that it sees
-    windows: tuple[int | None, ...]  # of the layers with attention
+    token: float  # for each token, in the matmuls with weights
+    pair: float  # in one attention layer, for each pair of a query and a key that it attends to
+    windows: tuple[int | None, ...]  # each attention layer's sliding window, or None for full attention
 
     def of(self, rows: Iterable[Row]) -> float:
         lengths = [length for row in rows for length in row.documents or (len(row),)]
@@ -47,17 +47,18 @@ class Cost:
 
 
 def _pairs(length: int, window: int) -> int:
+    """How many query-key pairs causal attention has in one document."""
     seen = min(length, window)
     return seen * (seen + 1) // 2 + (length - seen) * seen
 
 
 def cost_of(job: Job) -> Cost:
-    """A weight that a token meets costs it 6 FLOPs, or 4 if it is frozen and so gets no gradient."""
+    """Each weight that is active for a token costs 6 FLOPs, or 4 if it is frozen and so gets no gradient."""
     module = build_on_meta(job.description.config(), PRECISIONS[job.recipe.precision])  # without adapters or packing
     config = module.config.get_text_config()
     trained = {name for name, p in job.module.named_parameters(remove_duplicate=False) if p.requires_grad}
     choices = _first(config, "num_experts_per_tok", "top_k_experts", "moe_k") or 1
-    met: dict[str, float] = {
+    active: dict[str, float] = {
         f"{path}.{name}": weight.numel()
         for path, member in module.named_modules()
         for name, weight in member.named_parameters(recurse=False)
@@ -65,8 +66,8 @@ def cost_of(job: Job) -> Cost:
     }
     for matrix in find_matrices(module).values():
         shape = matrix.projection
-        met[matrix.full(shape.weight)] = shape.outputs * shape.inputs * _uses(matrix, module, choices)
-    token = sum(weights * (6 if name in trained else 4) for name, weights in met.items())
+        active[matrix.full(shape.weight)] = shape.outputs * shape.inputs * _uses(matrix, module, choices)
+    token = sum(weights * (6 if name in trained else 4) for name, weights in active.items())
 
     heads = _first(config, "num_attention_heads")
     key = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // max(heads, 1)
@@ -78,7 +79,7 @@ def cost_of(job: Job) -> Cost:
 
 
 def _uses(matrix: Matrix, module: Any, choices: int) -> float:
-    """How many matrices of its size a token meets there, on average."""
+    """How many times a token is multiplied by a matrix of this shape in this projection, on average."""
     if matrix.projection.experts:
         return choices
     listed = re.match(r"(.*\.experts)\.\d+\.", matrix.path)
@@ -86,6 +87,7 @@ def _uses(matrix: Matrix, module: Any, choices: int) -> float:
 
 
 def _first(config: Any, *keys: str) -> int:
+    """The first of these config fields that is a non-zero integer, or 0."""
     return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value), 0)
 
 
@@ -99,13 +101,14 @@ def peak(device: torch.device, precision: str) -> tuple[float, str]:
 
 
 def listed_peak(name: str) -> float | None:
+    """The data sheet's FLOP/s for the GPU of that name, or None if it is unknown or only a MIG slice."""
     words = set(re.split(r"[ -]", name))
     found = (rate * 1e12 for model, rate in _DATA_SHEETS.items() if words >= set(model.split()))
     return None if "MIG" in words else next(found, None)
 
 
 def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """Sizes double until one takes long enough, since a GPU needs large ones and a CPU may be very slow."""
+    """Time square matmuls of doubling size, since a GPU needs large ones and a CPU may be very slow."""
     best, size, seconds = 0.0, 128, 0.0
     while size <= 8192 and seconds < _MEASURING_SECONDS:
         matrix = torch.randn(size, size, dtype=dtype, device=device)

@@ -23,7 +23,7 @@ from ductile.training.outcome import Outcome
 from ductile.training.signals import noting_signals
 from ductile.transport.process import choose_device, own_device
 
-_GRACE_SECONDS = 20  # Nothing needs saving, and torchrun allows 30.
+_GRACE_SECONDS = 20  # The check has nothing to save, and torchrun kills its ranks after 30 s.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class CheckRequest:
 
     recipe: Recipe | None
     overrides: tuple[str, ...]  # for the built-in recipes
-    folder: str | None  # in which to make the scratch folder
+    folder: str | None  # the parent of the scratch folder
     timeout: float
 
     @property
@@ -41,7 +41,7 @@ class CheckRequest:
 
 
 def run(request: CheckRequest, ranks: int | None, reporter: Reporter) -> Outcome:
-    """On `ranks` local ranks; or, with None, as the only rank or as one that torchrun started."""
+    """Run the check on `ranks` local ranks; or, with None, as the only rank or as one that torchrun started."""
     check_rank_count(ranks)
     if ranks is None:
         return once_a_host(_work(request, reporter, leaving_directly(reporter)))
@@ -60,7 +60,7 @@ def run(request: CheckRequest, ranks: int | None, reporter: Reporter) -> Outcome
 
 
 def serve(request: Path, reporter: Reporter) -> None:
-    """What each launched process does."""
+    """The main function of each rank that `--ranks` starts."""
     mailbox = Mailbox.of_launcher()
     mailbox.leave(_work(take_over(CheckRequest, request), reporter, mailbox.leave))
 
@@ -71,7 +71,7 @@ def _work(request: CheckRequest, reporter: Reporter, leave: Callable[[Outcome], 
         leave(outcome)
 
     quieten_libraries()
-    watch = Watch(request.timeout, _GRACE_SECONDS, tidy_and_leave, lambda word: None)
+    watch = Watch(request.timeout, _GRACE_SECONDS, tidy_and_leave, lambda topic: None)
     with Scratch(request.folder) as scratch:
         try:
             settings = request.settings

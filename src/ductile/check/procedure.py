@@ -1,4 +1,4 @@
-"""The check itself, as each rank goes through it."""
+"""The steps of the check, which every rank runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from ductile.transport.group import Group
 def check(
     recipe: Recipe | None, overrides: Sequence[str], folder: Path, group: Group, guard: Guard, reporter: Reporter
 ) -> Outcome:
-    """Collective. `folder` is empty, and all ranks see it. `overrides` are for the built-in recipes."""
+    """Collective. Check `recipe`, or else the built-in recipes with `overrides`. `folder` is empty and shared."""
     facts = describe(group.device)
     processor, details = facts.pop("processor"), ", ".join(f"{key} {value}" for key, value in facts.items())
     reporter.say(f"Checking {_ranks(group.world)} on {processor}: {details}.")
@@ -31,7 +31,7 @@ def check(
         for number, (name, settings) in enumerate(recipes.items())
     }
     try:
-        # All ranks' runs come first. Once some have made process groups alone, torch names new ones differently.
+        # The runs on all ranks come first. Once a subset has made process groups, ranks disagree on new groups' names.
         faults = _train_on_all(all_runs, group, reporter)
         faults = _repeat_on_fewer(all_runs, group, reporter) + faults
     except Interrupted as signal:
@@ -43,7 +43,7 @@ def check(
 
 
 def _train_on_all(all_runs: Mapping[str, Runs], group: Group, reporter: Reporter) -> list[str]:
-    """Collective. Gives the kernels' faults."""
+    """Collective. Train each recipe with a stop and a resume. Returns a message for each kernel that failed."""
     verdicts: dict[str, str | None] = {}
     for name, runs in all_runs.items():
         reporter.say(f"{name}: training {STEPS} steps on {_ranks(group.world)}, with {runs.stop}.")
@@ -61,13 +61,13 @@ def _train_on_all(all_runs: Mapping[str, Runs], group: Group, reporter: Reporter
 
 
 def _repeat_on_fewer(all_runs: Mapping[str, Runs], group: Group, reporter: Reporter) -> list[str]:
-    """Collective. Gives the first difference of each recipe that has one."""
+    """Collective. Train each recipe again without a stop. Returns the first difference of each that has one."""
     differences = []
     for name, runs in all_runs.items():
         if not runs.recipe.exact:
             reporter.say(f"{name}: the bits are not compared, because `exact` is false.")
             continue
-        # The next count down at which the bits are promised. It cuts tensors elsewhere, and needs little more memory.
+        # The next smaller rank count that must give the same bits. It shards differently, in little more memory.
         count = group.world - runs.recipe.layout.tensor * runs.recipe.layout.replicas or group.world
         part = group.split([ranks for ranks in (range(count), range(count, group.world)) if ranks], connect=False)
         reporter.say(f"{name}: training again on {_ranks(count)}, without a stop.")
@@ -82,7 +82,7 @@ def _repeat_on_fewer(all_runs: Mapping[str, Runs], group: Group, reporter: Repor
 
 
 def _on_some_ranks(work: Callable[[], None] | None, group: Group) -> None:
-    """Collective. The ranks without work wait, and then share the others' refusal or signal."""
+    """Collective. Ranks without work wait for the others, and all ranks then raise any error or signal of theirs."""
     refusal, signal = None, 0
     try:
         if work:
@@ -90,7 +90,7 @@ def _on_some_ranks(work: Callable[[], None] | None, group: Group) -> None:
     except Interrupted as interrupted:
         signal = interrupted.args[0]
     except DuctileError as error:
-        if isinstance(error, RankError):  # Others may be stuck, which is the watchdog's business.
+        if isinstance(error, RankError):  # Other ranks may be stuck, so the watchdog must handle it.
             raise
         refusal = error
     with group.together(signal) as vote:

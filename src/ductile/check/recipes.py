@@ -1,4 +1,4 @@
-"""What is trained: the user's recipe, cut short; or random models and data of sizes that suit the device."""
+"""What the check trains: the start of the user's recipe, or random models and data of sizes that suit the device."""
 
 import json
 from collections.abc import Sequence
@@ -22,34 +22,36 @@ _MOST_OWNERS = 8
 
 @dataclass(frozen=True)
 class CheckSizes:
+    """The shapes of the built-in models and data."""
+
     vocabulary: int
     hidden: int
     heads: int
     key_value_heads: int
-    head: int
+    head_dim: int
     feed_forward: int
     dense_layers: int
     mixture_layers: int
     experts: int
     expert_width: int
-    choices: int
-    row: int
+    experts_per_token: int
+    row_length: int
 
 
 # A GPU gets the layers of a real model of a billion parameters, but few of them, so that checkpoints are quick.
 GPU_SIZES = CheckSizes(32768, 2048, 16, 8, 128, 8192, 4, 2, 32, 768, 4, 4096)
-# Sizes that divide by little are the likeliest to show a fault.
+# Sizes with few divisors shard unevenly, and so are the likeliest to show a bug.
 CPU_SIZES = CheckSizes(101, 38, 4, 2, 10, 22, 2, 2, 9, 22, 2, 23)
 
 
 def settings_of(overrides: Sequence[str], fields: dict[str, Any] | None = None) -> Recipe:
-    """A built-in recipe. Without `fields` it is good only for checking the overrides, and for reading them."""
+    """A recipe of `fields` and `overrides`. Without `fields` it cannot train, but validates and holds the overrides."""
     blank = {"model": "-", "output": "-", "steps": 1, "init": "random", "data": {"train": "-"}}
     return validate(Recipe, with_overrides(blank | (fields or {}), overrides), "the settings")
 
 
 def built_in(folder: Path, device: torch.device, ranks: int, overrides: Sequence[str]) -> dict[str, Recipe]:
-    """By name. `write_inputs` makes their files."""
+    """The built-in recipes, by name. `write_inputs` makes their files."""
     sizes, layout = sizes_for(device), settings_of(overrides).layout
     grid = Grid(ranks, layout.replicas, layout.tensor)
     if "expert" not in layout.model_fields_set:
@@ -57,8 +59,13 @@ def built_in(folder: Path, device: torch.device, ranks: int, overrides: Sequence
 
     def recipe(name: str, layout: Layout, pack: bool, **more: Any) -> Recipe:
         data = {"train": str(folder / f"{name}.jsonl"), "cache": str(folder / "cache")}
+        data_shape = {"max_length": sizes.row_length, "pack": pack}
         batch = {"micro_rows": 2, "step_rows": 2 * _MICROBATCHES_A_RANK * grid.data_ranks}
-        fields = {"model": str(folder / name), "data": data | {"max_length": sizes.row, "pack": pack}, "batch": batch}
+        fields = {
+            "model": str(folder / name),
+            "data": data | data_shape,
+            "batch": batch,
+        }
         return settings_of(overrides, fields | more).model_copy(update={"layout": layout})
 
     return {
@@ -72,7 +79,7 @@ def sizes_for(device: torch.device) -> CheckSizes:
 
 
 def write_inputs(folder: Path, name: str, recipe: Recipe, sizes: CheckSizes) -> None:
-    """A built-in recipe's config, and one step's rows. A packed row has two documents."""
+    """Write a built-in recipe's model config and one step's rows. A packed row has two documents."""
     random, length = np.random.default_rng(0), int(recipe.data.max_length)
     with writing(folder):
         _config(name, sizes, length).save_pretrained(folder / name)
@@ -90,7 +97,7 @@ def _config(name: str, sizes: CheckSizes, length: int) -> Any:
         "intermediate_size": sizes.feed_forward,
         "num_attention_heads": sizes.heads,
         "num_key_value_heads": sizes.key_value_heads,
-        "head_dim": sizes.head,
+        "head_dim": sizes.head_dim,
         "max_position_embeddings": length,
         "tie_word_embeddings": True,
     }
@@ -98,12 +105,16 @@ def _config(name: str, sizes: CheckSizes, length: int) -> Any:
         return transformers.AutoConfig.for_model("qwen3", num_hidden_layers=sizes.dense_layers, **shared)
     experts = {"num_experts": sizes.experts, "moe_intermediate_size": sizes.expert_width}
     return transformers.AutoConfig.for_model(
-        "qwen3_moe", num_hidden_layers=sizes.mixture_layers, num_experts_per_tok=sizes.choices, **experts, **shared
+        "qwen3_moe",
+        num_hidden_layers=sizes.mixture_layers,
+        num_experts_per_tok=sizes.experts_per_token,
+        **experts,
+        **shared,
     )
 
 
 def confined(recipe: Recipe, output: Path) -> Recipe:
-    """It starts from the model, is not evaluated, tells no tracker, and writes only to `output`."""
+    """A copy of the recipe that resumes from nothing, has no evaluation or tracker, and writes only to `output`."""
     return recipe.model_copy(
         update={
             "output": str(output),

@@ -1,4 +1,4 @@
-"""The runs of one recipe, and what they show. They are `ductile train`'s own, in the processes that are already up."""
+"""The two runs of one recipe, and their comparison. They use `ductile train`'s code, in the check's own processes."""
 
 import gc
 import shutil
@@ -21,12 +21,12 @@ from ductile.training.watchdog import Guard
 from ductile.transport.group import Group
 
 STEPS = 4
-_WARM_UP_STEPS = 2  # The stop is in the second, and the resume starts cold.
+_WARM_UP_STEPS = 2  # These are not timed, since the run stops and resumes in the second.
 _LOGGED = "loss", "grad_norm"
 
 
 class Interrupted(Exception):
-    """By the signal that is its argument."""
+    """A signal has stopped a run. The argument is its number."""
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Record(Reporter):
 
 
 class _WithoutRescue(Guard):
-    """Nothing here is worth saving after a death, and a rescue would keep its model in memory."""
+    """A watchdog with only its timeouts. The check needs no rescue checkpoint, which would keep a model in memory."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -54,7 +54,7 @@ class _WithoutRescue(Guard):
 
 
 class Runs:
-    """One run on all ranks, with a stop; and one on fewer, without."""
+    """One run on all ranks that stops and resumes, and one on fewer ranks that does not."""
 
     def __init__(self, recipe: Recipe, folder: Path, group: Group, guard: Guard, reporter: Reporter) -> None:
         """Collective. Reads the model's config and the data."""
@@ -70,11 +70,12 @@ class Runs:
 
     @property
     def stop(self) -> str:
+        """Where the first run stops, in words for the user."""
         inside = len(self._windows[1]) > 1
         return "a stop inside step 2" if inside else "a stop after step 1, since step 2 has one microbatch"
 
     def train_with_a_stop(self) -> None:
-        """Collective."""
+        """Collective. Train to the middle of step 2, save, resume, and finish."""
         recipe = self.recipe.model_copy(update={"output": str(self._folder / "stopped")})
         first = len(self._windows[0]) + len(self._windows[1]) // 2
         self._train(recipe, first, self._group, self.stopped)
@@ -91,12 +92,12 @@ class Runs:
 
     def _train(self, recipe: Recipe, microbatches: int, group: Group, record: Record) -> None:
         signal = train(Request(recipe, microbatches), group, record, self._guard)
-        gc.collect()  # A sharded model is full of cycles, and the next one needs its memory.
+        gc.collect()  # A sharded model has reference cycles, and the next one needs its memory.
         if signal:
             raise Interrupted(signal)
 
     def speed(self) -> str:
-        """Of the run on all ranks, once it is warm."""
+        """A line with the throughput, MFU and peak memory of the run on all ranks, after its warm-up steps."""
         job, lines = self._job, self.stopped.lines
         positions = [at for window in self._windows[_WARM_UP_STEPS:] for rows in window for at in rows]
         rows = [job.train.rows[job.order.row_at(at)] for at in positions]
@@ -110,22 +111,25 @@ class Runs:
         )
 
     def first_difference(self) -> str | None:
-        """Collective. Each rank compares a share of the tensors. Afterwards the runs' files are removed."""
+        """Collective. Describe the first difference between the runs, if there is one, and remove their files.
+
+        Each rank compares a share of the tensors.
+        """
         group = self._group
         with group.together() as vote:
             left, right = Checkpoint(self._folder / "stopped"), Checkpoint(self._folder / "unbroken")
             keys = sorted({**left.stored, **right.stored}, key=lambda key: not key.startswith("weights/"))
             places = range(group.rank, len(keys), group.world)
             found = ((place, differing_tensor(left, right, keys[place])) for place in places)
-            vote.value = next(([place, _told(difference)] for place, difference in found if difference), None)
-            others = [*map(_told, differing_facts(left, right)), *self._differing_metrics()]
-        told = [text for _, text in sorted(filter(None, vote.values))] + group.gather(others[:1])[0]
+            vote.value = next(([place, _describe(difference)] for place, difference in found if difference), None)
+            others = [*map(_describe, differing_facts(left, right)), *self._differing_metrics()]
+        differences = [text for _, text in sorted(filter(None, vote.values))] + group.gather(others[:1])[0]
         if group.rank == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
-        return told[0] if told else None
+        return differences[0] if differences else None
 
     def _differing_metrics(self) -> list[str]:
-        """Ranks that sat the second run out have none to compare."""
+        """The logged values that differ. A rank that took no part in the second run finds none."""
         return [
             f"the {key} of step {ours['step']} ({ours[key]} and {theirs[key]})"
             for ours, theirs in zip(self.stopped.lines, self.unbroken.lines, strict=False)
@@ -134,5 +138,5 @@ class Runs:
         ]
 
 
-def _told(difference: Difference) -> str:
+def _describe(difference: Difference) -> str:
     return f"{difference.key} ({difference.description})"

@@ -14,7 +14,7 @@ from ductile.transport.group import Group
 
 class Scratch:
     def __init__(self, parent: str | None) -> None:
-        """None is the system's temporary folder."""
+        """The folder is made in `parent`, or in the system's temporary folder if that is None."""
         self._parent = parent or tempfile.gettempdir()
         self._path: Path | None = None
 
@@ -35,7 +35,7 @@ class Scratch:
         return self._path
 
     def share(self, group: Group) -> Path:
-        """Collective. Rank 0 makes it, and any rank may remove it."""
+        """Collective. Rank 0 makes the folder, and every rank checks that it sees it. Any rank may remove it."""
         with group.together() as vote:
             vote.value = str(self.make()) if group.rank == 0 else None
         self._path = path = Path(vote.values[0])

@@ -1,11 +1,12 @@
-"""Making do with the ranks that an elastic torchrun has."""
+"""Running under an elastic torchrun: fitting the layout to the ranks that it has, and parking the spare ones."""
 
 import os
 import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 from ductile.recipe.keys import Layout
 from ductile.training.outcome import Outcome
@@ -17,41 +18,47 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Fit:
+    """A layout that fits a rank count, and a sentence for the user if anything had to change."""
+
     layout: Layout
-    ranks: int  # that train. The others are spares.
+    ranks: int  # how many ranks train. The others are spares.
     notice: str | None
 
 
 def launcher_is_elastic() -> bool:
-    """Whether torchrun may start this job again, on other hosts. Of its options, it passes only the restarts on."""
+    """Whether torchrun may restart or resize this job."""
     restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     return "TORCHELASTIC_RUN_ID" in os.environ and (restarts or _takes_a_range_of_hosts())
 
 
 def advice_on_launcher() -> str | None:
+    """A warning, if torchrun is set up so that it cannot take in a new host."""
     if _takes_a_range_of_hosts() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return "start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 set, or a host that joins later will hang"
     return None
 
 
 def launcher_age() -> float:
-    """Seconds since torchrun started, which may have been several restarts ago. 0 where that cannot be told."""
-    with suppress(OSError, AttributeError):
+    """Seconds since torchrun started, which may have been several restarts ago. Returns 0 if that is unknown."""
+    with suppress(psutil.Error):
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            ticks = int(Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b") ")[2].split()[19])
-            return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+            return max(0.0, time.time() - psutil.Process(os.getppid()).create_time())
     return 0.0
 
 
 def _takes_a_range_of_hosts() -> bool:
-    options = f"--nnodes={os.environ.get('PET_NNODES')}"
-    with suppress(OSError):
-        options += Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace")
-    return bool(re.search(r"--nnodes[=\0]\d+:", options))
+    """Whether torchrun was given --nnodes MIN:MAX. It does not tell its ranks, so its command line is read."""
+    options = [f"--nnodes={os.environ.get('PET_NNODES')}"]
+    with suppress(psutil.Error):
+        options += psutil.Process(os.getppid()).cmdline()
+    return bool(re.search(r"--nnodes[= ]\d+:", " ".join(options)))
 
 
 def fit_layout(asked: Layout, ranks: int) -> Fit:
-    """Keeps the bits: ranks are left idle before the tensor degree or the replica count is changed."""
+    """The layout nearest to `asked` that runs on that many ranks.
+
+    Keeps the bits: ranks are left idle before the tensor degree or the replica count is changed.
+    """
     tensor = _largest_divisor(asked.tensor, ranks)
     replicas = min(asked.replicas, ranks // tensor)
     shards = ranks // (tensor * replicas)
@@ -74,7 +81,7 @@ def fit_layout(asked: Layout, ranks: int) -> Fit:
 
 
 def wait_as_spare(meeting: Meeting) -> Outcome:
-    """A spare that left would take its host out of the job."""
+    """Idle until the job ends. If a spare rank exited, torchrun would take its whole host out of the job."""
     with suppress(RuntimeError):
         while not meeting.store.check([_ENDED]):
             time.sleep(_POLL_SECONDS)
@@ -83,7 +90,7 @@ def wait_as_spare(meeting: Meeting) -> Outcome:
 
 
 def dismiss_spares(meeting: Meeting, outcome: Outcome) -> None:
-    """On rank 0, which may hold the store, and so waits until they have looked."""
+    """Tell the spare ranks how the job ended. Rank 0 may host the store, so it gives them time to read that."""
     with suppress(RuntimeError):
         meeting.store.set(_ENDED, str(outcome.code))
         time.sleep(4 * _POLL_SECONDS)

@@ -1,6 +1,6 @@
 """Handing a request to the ranks that a launcher starts.
 
-It goes in a file, which a `kill -9` leaves behind. So a URL with credentials goes in the environment instead.
+The request is written to a file. A `kill -9` leaves that file behind, so URLs with credentials go in the environment.
 """
 
 import json
@@ -17,12 +17,12 @@ from ductile.state.schema import from_json, to_json
 T = TypeVar("T")
 
 _VARIABLE = "DUCTILE_HANDED_OVER"
-_WITHHELD = "\0"  # which no path and no argument can hold
+_WITHHELD = "\0"  # stands in the file for a secret. No path or argument can contain it.
 
 
 @contextmanager
 def handing_over(request: object) -> Iterator[Path]:
-    """Yields the file for `take_over`, in processes that are started in the block."""
+    """Yields the request's file. Processes that are started inside the block can read it with `take_over`."""
     secrets: list[str] = []
 
     def withhold(text: str) -> str:
@@ -41,6 +41,7 @@ def handing_over(request: object) -> Iterator[Path]:
 
 
 def take_over(kind: type[T], path: Path) -> T:
+    """Read the request that `handing_over` wrote, with its secrets put back."""
     secrets = iter(json.loads(os.environ.pop(_VARIABLE, "[]")))
     fields = json.loads(path.read_text())
     return from_json(kind, map_strings(fields, lambda text: next(secrets) if text == _WITHHELD else text))

@@ -1,4 +1,4 @@
-"""What the ranks of `--ranks` tell their launcher. It goes through its store, since a disk may be full."""
+"""Messages from the ranks of `--ranks` to their launcher. They go through its TCP store, since a disk may be full."""
 
 import json
 import os
@@ -17,27 +17,30 @@ class Mailbox:
 
     @classmethod
     def new(cls) -> Self:
+        """Start the store on a free port. The launcher calls this, and the ranks also use it for rendezvous."""
         return cls(dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False))
 
     @classmethod
     def of_launcher(cls) -> Self:
+        """Connect a rank to its launcher's store."""
         return cls(dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
 
-    def note(self, word: str, text: str = "") -> None:
+    def note(self, topic: str, text: str = "") -> None:
         with suppress(RuntimeError):  # With the launcher gone, there is nobody to tell.
-            self._store.set(f"mailbox/{word}", text)
+            self._store.set(f"mailbox/{topic}", text)
 
-    def has(self, word: str) -> bool:
-        return self._store.check([f"mailbox/{word}"])
+    def has(self, topic: str) -> bool:
+        return self._store.check([f"mailbox/{topic}"])
 
     def leave(self, outcome: Outcome) -> NoReturn:
-        """End this rank. All its files are synced, and Python's own shutdown would take a second of the grace."""
-        self.note(word := f"outcome/{os.environ['RANK']}", json.dumps(to_json(outcome)))
+        """Report the outcome and exit at once. All files are synced, and Python's own shutdown would take a second."""
+        self.note(topic := f"outcome/{os.environ['RANK']}", json.dumps(to_json(outcome)))
         with suppress(RuntimeError):
-            self.has(word)  # A note gets no reply. This does, and so makes sure that it has arrived.
+            self.has(topic)  # A write gets no reply. This read does, which shows that the write has arrived.
         os._exit(outcome.code)
 
     def outcome(self, rank: int) -> Outcome | None:
+        """What that rank reported when it exited, or None if it has reported nothing."""
         if not self.has(f"outcome/{rank}"):
             return None
         return from_json(Outcome, json.loads(self._store.get(f"mailbox/outcome/{rank}")))

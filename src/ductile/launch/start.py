@@ -54,7 +54,7 @@ def check_rank_count(ranks: int | None) -> None:
 
 
 def leaving_directly(reporter: Reporter) -> Callable[[Outcome], NoReturn]:
-    """How the watchdog ends a rank that has no launcher of ours to speak for it."""
+    """Returns the watchdog's exit function for a rank under torchrun, which must print its own message."""
 
     def leave(outcome: Outcome) -> NoReturn:
         if sentences := [text for text in (outcome.message, outcome.rescued) if text]:
@@ -65,17 +65,18 @@ def leaving_directly(reporter: Reporter) -> Callable[[Outcome], NoReturn]:
 
 
 def once_a_host(outcome: Outcome) -> Outcome:
-    """Only the first rank on each host keeps the message."""
+    """Drop the message on all but the first rank of each host, so that a host prints it once."""
     return outcome if os.environ.get("LOCAL_RANK", "0") == "0" else Outcome(outcome.code)
 
 
 def serve(request: Path, make_reporter: Callable[[], Reporter]) -> None:
-    """What each launched process does."""
+    """The main function of each rank that `--ranks` starts."""
     mailbox = Mailbox.of_launcher()
     mailbox.leave(work(take_over(Request, request), make_reporter, mailbox.leave, mailbox.note))
 
 
 def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Reporter) -> Outcome:
+    """Start the ranks, and restart them after each fault that is worth a retry."""
     history = History(request.recipe.output)
     newest, restarts = history.newest(), 0
     with noting_signals() as signals:
@@ -84,7 +85,7 @@ def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Rep
                 outcome = attempt(ranks, path, request.grace, signals)
             if not outcome.retry:
                 return outcome
-            # A long run may meet any number of faults. What is bounded is how many in a row get it no further.
+            # A long run may meet any number of faults. Only restarts in a row without a new checkpoint are limited.
             if (now := history.newest()) != newest:
                 newest, restarts = now, 0
             if restarts == max_restarts:

@@ -17,13 +17,14 @@ from ductile.transport.meeting import Meeting, meet
 from ductile.transport.nccl import leave_failures_to_caller
 from ductile.transport.process import join
 
-# The backend's own timeouts come later than the watchdog's, which can say who was waited for. Imports can be slow.
+# The backend's timeouts are this much longer than the watchdog's, because only the watchdog can name the late rank.
+# The margin also covers slow imports before the rendezvous.
 _BACKEND_MARGIN_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Watch:
-    """The settings of a `Watchdog`."""
+    """The settings of a `Watchdog`, and the steps that join the ranks under one."""
 
     timeout: float
     grace: float
@@ -35,7 +36,10 @@ class Watch:
 
     @contextmanager
     def join(self, meeting: Meeting | None, device: torch.device, *, exact: bool) -> Iterator[tuple[Group, Guard]]:
-        """A fault of the machines ends the process, through `leave`. Without `exact`, a GPU may use any kernel."""
+        """Yields this rank's group and watchdog. A hardware or network fault ends the process, through `leave`.
+
+        Without `exact`, a GPU may use kernels that are not deterministic.
+        """
         deterministic = exact or device.type == "cpu"
         if meeting is None:
             with join(None, device, deterministic=deterministic) as group:
@@ -60,7 +64,7 @@ def outcome_of(error: DuctileError) -> Outcome:
 
 @contextmanager
 def _handing_faults_to(watchdog: Watchdog) -> Iterator[None]:
-    """Also inside the process group, since to leave one that has lost a rank may take for ever."""
+    """Give an error to the watchdog before any outer clean-up runs, since that can hang once a rank is lost."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What this host is, and what follows from that."""
+"""Facts about this host, and the defaults that follow from them."""
 
 import os
 import resource
@@ -30,18 +30,19 @@ def default_precision(device: torch.device) -> str:
 
 
 def emulates(precision: str) -> bool:
-    """Whether torch has only its slow, general products for this precision on this CPU."""
+    """Whether torch has only its slow fallback matmul for this precision on this CPU."""
     if precision == "fp32" or not torch.backends.mkldnn.is_available():
         return False
     return not onednn_has(precision)
 
 
 def environment(device: torch.device) -> dict[str, str]:
-    """What the bits depend on, apart from the recipe and the kernels."""
+    """The hardware and library versions that the bits depend on."""
     return describe(device) | {"transformers": transformers.__version__}
 
 
 def peak_memory_mb(device: torch.device) -> float:
+    """The peak of the tensors on a GPU, or of the whole process on a CPU."""
     if device.type != "cpu":
         return peak_memory(device) / 1e6
     status = Path("/proc/self/status")  # getrusage would also count the launcher's peak, from before the exec

@@ -12,14 +12,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 def stop_signals() -> list[signal.Signals]:
-    """A closed terminal is one of them, unless nohup has said to ignore it."""
+    """The signals that stop a job. SIGHUP is left out if it is ignored, as it is under nohup."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *hang_up]
 
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """Yields the list of those received. A handler does no more than that: the ranks vote on it after each round."""
+    """Yields a list to which stop signals are appended as they arrive. The ranks vote on it after each round."""
     received: list[int] = []
     numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
@@ -41,7 +41,7 @@ class SignalPipe:
         self._wanted = stop_signals()
 
     def received(self) -> bool:
-        """Since the last call."""
+        """Whether a stop signal has arrived since the last call."""
         with suppress(BlockingIOError):
             return any(number in self._wanted for number in os.read(self._reader, 256))
         return False
@@ -53,7 +53,7 @@ class SignalPipe:
 
 
 def end_with_parent(number: signal.Signals, parent: int) -> None:
-    """Have this process sent that signal when its parent dies, or now if it has. Only Linux can."""
+    """Send this process that signal if `parent` has died, or, on Linux, as soon as it does."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:

@@ -6,13 +6,15 @@ from ductile.transport.group import Group
 
 
 class Stop:
+    """Whether any rank has received a stop signal or passed the deadline. After a vote, all ranks agree on it."""
+
     def __init__(self, group: Group, signals: list[int], deadline: float | None) -> None:
         self._group, self._signals, self._deadline = group, signals, deadline
         self.signal = 0
         self.wanted = False
 
     def vote(self, *flags: bool) -> list[bool]:
-        """Collective. Other flags ride along: returns, for each, whether any rank has it set."""
+        """Collective. Updates `wanted` and `signal`. Returns, for each of `flags`, whether any rank has it set."""
         late = self._deadline is not None and time.time() >= self._deadline
         votes = self._group.gather([max(self._signals, default=0), late, *flags])
         self.signal, late, *results = (max(column) for column in zip(*votes, strict=True))
@@ -20,6 +22,6 @@ class Stop:
         return results
 
     def now(self) -> bool:
-        """Collective."""
+        """Collective. Vote, and return whether to stop."""
         self.vote()
         return self.wanted

@@ -1,4 +1,4 @@
-"""With replicas: what a rank needs to write its last finished step out, should others die."""
+"""Rescue checkpoints: with replicas, the surviving ranks save the last finished step after others have died."""
 
 import json
 import time
@@ -15,14 +15,16 @@ from ductile.run.folder import RunFolder
 from ductile.run.resume import Position, to_extra
 from ductile.training.job import Job
 
-# A replica that is whole finishes its update by itself. One that has lost a rank may never.
+# How long to wait for an optimizer step in progress. An intact replica finishes it, and one that lost a rank may not.
 _UPDATE_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class _Step:
+    """A finished step, with all that its checkpoint needs apart from the tensors."""
+
     position: Position
-    mark: int
+    mark: int  # `Rescue.mark()` after the step. It changes just before the tensors change again.
     metrics: Mapping[str, Any]
     earlier: tuple[tuple[int, bytes], ...]  # each step since the last whole checkpoint, with its metrics compressed
 
@@ -36,10 +38,10 @@ class Survivor:
         """Collective."""
         self._job, self._folder = job, folder
         self._rescue = Rescue(optimizer, window, job.description.files, adapters_only=job.recipe.lora is not None)
-        self._step: _Step | None = None  # replaced whole, since another thread reads it
+        self._step: _Step | None = None  # never changed in place, since another thread reads it
 
     def finished(self, position: Position, metrics: Mapping[str, Any], durable_step: int) -> None:
-        """As soon as a step has changed all that it changes. `metrics` may still be added to."""
+        """Record a step as soon as all its changes to the state are made. The caller may still add to `metrics`."""
         earlier = []
         if last := self._step:
             earlier = [*last.earlier, (last.position.step, zlib.compress(json.dumps(last.metrics).encode(), 1))]
@@ -47,7 +49,10 @@ class Survivor:
         self._step = _Step(position, self._rescue.mark(), metrics, unsaved)
 
     def write(self, at_rest: bool) -> str | None:
-        """From another thread, with no communication. Returns a sentence for the user."""
+        """Save this rank's pieces of the last finished step, and return a sentence for the user.
+
+        It runs in the watchdog's thread, without collectives. `at_rest` says that the main thread has stopped.
+        """
         deadline = time.monotonic() + (0 if at_rest else _UPDATE_SECONDS)
         try:
             while True:

@@ -1,8 +1,8 @@
-"""Ending a rank whose job cannot go on. It works from threads of its own, as the main one may be blocked for good.
+"""Ending a rank whose job cannot go on. The watchdog has its own threads, since the main one may be blocked for good.
 
-It acts when the main thread has failed, when it has waited too long, when a GPU rank has lost another, or when another
-rank calls the roll. The rank then answers the roll call, writes out what can be rescued, and ends. It also ends a rank
-whose grace has run out.
+It acts when the main thread has failed or waited too long, when a GPU rank has lost a peer, or when another rank starts
+a roll call. The rank then reports its state in the roll call, writes a rescue checkpoint if it can, and exits. The
+watchdog also ends a rank that has not saved within the grace period after a signal.
 """
 
 import os
@@ -15,16 +15,16 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-import torch.distributed
+import torch
+import torch.distributed as dist
 
-from ductile import transport
 from ductile.data.source import one_line
 from ductile.errors import RankError
 from ductile.redaction import redact
 from ductile.training.outcome import Outcome
 from ductile.training.signals import SignalPipe
-from ductile.transport import device, roll_call
-from ductile.transport.group import Group
+from ductile.transport import roll_call
+from ductile.transport.group import Group, Pending
 from ductile.transport.interface import NoConnection
 from ductile.transport.lifeline import Lifeline
 from ductile.transport.meeting import Meeting
@@ -35,17 +35,16 @@ from ductile.transport.waits import waits, waits_for_ranks
 _TICK_SECONDS, _LISTEN_SECONDS = 0.1, 0.5
 _PARTING_SECONDS = 2  # Ranks that end on the same error do not close their lifelines at the same moment.
 _DRIVER_SECONDS = 1
-_COLLECTIVE_CODE = Path(transport.__file__).parent, Path(torch.distributed.__file__).parent
 
 
 class Guard:
-    """What the loop knows of a watchdog. This one does nothing, which suits a rank that no launcher started."""
+    """The training loop's interface to a watchdog. This base class never acts, which suits a single process."""
 
-    since: float | None = None
+    since: float | None = None  # when the work inside `timing` began, by the monotonic clock
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        """Around work that is given no longer than a collective. Storage can hang, and so can a GPU."""
+        """Apply the timeout of collectives to the work in the block. Storage can hang, and so can a GPU."""
         outer, self.since = self.since, time.monotonic()
         try:
             yield
@@ -53,7 +52,10 @@ class Guard:
             self.since = outer and time.monotonic()
 
     def arm(self, rescue: Callable[[bool], str | None]) -> None:
-        """`rescue(at_rest)` is told whether the main thread has stopped, and returns a sentence for the user."""
+        """Set the function that writes a rescue checkpoint after a fault.
+
+        It is told whether the main thread has stopped, and returns a sentence for the user.
+        """
 
 
 class Watchdog(Guard):
@@ -74,7 +76,7 @@ class Watchdog(Guard):
         self._verdict: Blame | None = None
         self._gpu: tuple[Group, Lifeline] | None = None
         self.outcome: Outcome | None = None
-        """Set once the rank knows how it ends, in case leaving its process group hangs."""
+        """Set once the rank knows its outcome, which is then reported even if destroying the process group hangs."""
         self._alarm, self._closed = threading.Event(), threading.Event()
         self._listener = _start(self._listen)
         self._watcher = _start(self._watch)
@@ -85,7 +87,7 @@ class Watchdog(Guard):
 
     @contextmanager
     def watching_gpu(self, group: Group) -> Iterator[None]:
-        """Collective. On a CPU, a collective blocks the host and raises if a rank dies. On a GPU it does neither."""
+        """Collective. Watch for dead peers of a GPU rank, whose collectives neither block the host nor raise."""
         if group.device.type == "cpu" or group.world == 1:
             yield
             return
@@ -98,7 +100,7 @@ class Watchdog(Guard):
                 self._gpu = None
 
     def fail(self, error: Exception) -> None:
-        """From the main thread, which never comes back."""
+        """Hand the main thread's error to the watchdog, and block until that ends the process."""
         if not _is_lost_contact(error) and not isinstance(error, NoConnection):
             print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         self._error = error
@@ -111,6 +113,7 @@ class Watchdog(Guard):
         self._signals.close()
 
     def _listen(self) -> None:
+        """A thread that joins a roll call when this rank or another raises the alarm."""
         with suppress(RuntimeError):  # Ranks can still train and save without their launcher's store.
             while not self._alarm.wait(_LISTEN_SECONDS):
                 if self._closed.is_set():
@@ -120,17 +123,19 @@ class Watchdog(Guard):
             self._verdict = self._roll_call.hold(self._answer())
 
     def _watch(self) -> None:
-        last_chance = None
+        """A thread that checks the timeout, the grace period and the alarm."""
+        grace_ends = None
         while not self._closed.wait(_TICK_SECONDS):
-            if self._signals.received() and last_chance is None:
-                last_chance = time.monotonic() + self._grace
+            if self._signals.received() and grace_ends is None:
+                grace_ends = time.monotonic() + self._grace
                 self._note("signal")
             if self._alarm.is_set() or self._waited() > self._timeout or self._gpu_has_lost_contact():
-                self._end(last_chance or time.monotonic() + self._grace)
-            if last_chance and time.monotonic() > last_chance:
+                self._end(grace_ends or time.monotonic() + self._grace)
+            if grace_ends and time.monotonic() > grace_ends:
                 self._leave(Outcome(1, out_of_grace(self._grace)))
 
     def _waited(self) -> float:
+        """Seconds that the main thread has spent in its current collective or timed block."""
         since = self.since
         return max(waits().get(threading.main_thread().ident or 0, 0.0), time.monotonic() - since if since else 0.0)
 
@@ -142,6 +147,7 @@ class Watchdog(Guard):
         return group.has_failed() or (lost_at is not None and time.monotonic() > lost_at + _PARTING_SECONDS)
 
     def _answer(self) -> RollEntry:
+        """This rank's state, for the roll call."""
         rank, error = self._meeting.rank, self._error
         if isinstance(error, NoConnection):
             return RollEntry(rank, "failed", f"this error: {error}")
@@ -151,26 +157,28 @@ class Watchdog(Guard):
             return RollEntry(rank, "waiting")
         if waits():
             return RollEntry(rank, "busy", "a kernel that its GPU has not finished")
-        code = sys._current_frames()[threading.main_thread().ident or 0]
-        return RollEntry(rank, "busy", f"{code.f_code.co_name} ({Path(code.f_code.co_filename).name}:{code.f_lineno})")
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        file = Path(frame.f_code.co_filename).name
+        return RollEntry(rank, "busy", f"{frame.f_code.co_name} ({file}:{frame.f_lineno})")
 
     def _end(self, deadline: float) -> NoReturn:
+        """Hold the roll call, give the rescue until `deadline`, and exit with the cause."""
         if self.outcome:
             self._leave(self.outcome)
         waited, began = self._waited(), time.monotonic()
         self._alarm.set()
-        said: list[str | None] = []
+        rescued: list[str | None] = []
         if rescue := self._rescue:
-            _start(lambda: said.append(rescue(self._error is not None))).join(deadline - began)
+            _start(lambda: rescued.append(rescue(self._error is not None))).join(deadline - began)
         self._listener.join(max(0.0, began + roll_call.SECONDS + 2 * _LISTEN_SECONDS + 1 - time.monotonic()))
         verdict = self._verdict or NO_STORE
-        if self._meeting.rank == 0:  # It may hold the store, which the others are still reading.
+        if self._meeting.rank == 0:  # It may host the store, which the others are still reading.
             time.sleep(2 * _LISTEN_SECONDS)
         # Another rank's time may have run out a moment before this one's.
         what = f"waited {self._timeout:g} s for" if waited > self._timeout * 0.9 else "lost contact with"
         speaks = self._meeting.rank == verdict.speaker if self._verdict else os.environ.get("LOCAL_RANK", "0") == "0"
         message = f"the ranks {what} {verdict.whom}" if speaks else None
-        self._leave(Outcome(1, message, retry=True, silent=verdict.silent, rescued=next(iter(said), None)))
+        self._leave(Outcome(1, message, retry=True, silent=verdict.silent, rescued=next(iter(rescued), None)))
 
 
 def out_of_grace(grace: float) -> str:
@@ -178,20 +186,24 @@ def out_of_grace(grace: float) -> str:
 
 
 def _stream_is_waiting() -> bool:
-    """A driver that does not answer is most likely held by a call that is blocked behind a collective."""
+    """Whether the GPU's stream is inside a collective. A driver that does not answer is most likely stuck in one."""
     answers: list[bool] = []
     _start(lambda: answers.append(a_stream_is_waiting())).join(_DRIVER_SECONDS)
     return all(answers)
 
 
 def _is_lost_contact(error: Exception) -> bool:
-    """A fault of this rank's own GPU shows in whichever call comes next, which may be a collective."""
+    """Whether an error means that another rank is gone, and not that this rank has failed."""
     if isinstance(error, RankError):
         return True
-    file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    inside = file != Path(device.__file__) and any(file.is_relative_to(folder) for folder in _COLLECTIVE_CODE)
-    own = isinstance(error, torch.AcceleratorError) or "memory" in str(error)
-    return inside and isinstance(error, RuntimeError) and not own
+    # A fault of this rank's own GPU shows in whichever call comes next, which may be a collective.
+    if not isinstance(error, RuntimeError) or isinstance(error, torch.AcceleratorError) or "memory" in str(error):
+        return False
+    if isinstance(error, dist.DistError):
+        return True
+    # gloo raises a plain RuntimeError, so it is known by the function that called gloo: torch's, or our one wait.
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code is Pending.wait.__code__ or frame.f_globals.get("__name__", "").startswith(dist.__name__)
 
 
 def _start(function: Callable[[], object]) -> threading.Thread:
