@@ -1,6 +1,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+WORKERS ?= 2
+# Each worker takes a run of neighbouring files, which share fixtures. One that finishes takes half of another's rest.
+PYTEST := $(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal
 DEMO := $(BIN)/ductile train examples/speeches.yaml output=runs/demo
 
 .PHONY: install demo test test-slow soak launches lint benchmarks gpu gpu-wheels
@@ -23,11 +26,10 @@ demo: install
 	$(BIN)/python examples/compare_loss.py HuggingFaceTB/SmolLM2-135M runs/demo/export examples/data/speeches-eval.jsonl
 
 test: install
-	$(BIN)/pytest -q -m "not slow and not clocked" --numprocesses 2 --dist loadfile
-	$(BIN)/pytest -q -m "not slow and clocked"
+	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 soak: install
 	$(BIN)/python -m tests.soak

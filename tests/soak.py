@@ -1,4 +1,4 @@
-"""Harm a run again and again, and check that it ends on the bits of a calm one: python -m tests.soak
+"""Inject fault after fault into a run, and check that it ends on the bits of an undisturbed one: python -m tests.soak
 
 The seed fixes which faults come, and in what order. Where each one lands also depends on the machine's timing.
 """
@@ -11,13 +11,13 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
-
-import torch
 
 import ductile
 from tests.support import tiny
 from tests.support.jobs import DUCTILE, Job, send
+from tests.support.toy import assert_same_bits
 
 EXPERTS, STEP_ROWS = 5, 6
 TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")
@@ -32,10 +32,13 @@ KINDS = (
     "kill -9 of the launcher during start-up",
     "frozen rank",
 )
+_BETWEEN_JOBS = "change of the rank count", "change of owners", "flipped bit"
 
 
 class Soak:
-    def __init__(self, folder, seed, replicas=1, most_ranks=4, say=print):
+    def __init__(self, folder, seed, replicas=1, most_ranks=4, say=print, cold=True):
+        """Without `cold`, processes are forked from a preloaded server, and the pauses before faults are shorter."""
+        self.cold, self.longest_pause, self.start_up_seconds = cold, *((1, 6) if cold else (0.3, 0.5))
         self.folder, self.random, self.replicas, self.say = Path(folder), random.Random(seed), replicas, say
         self.rank_counts = range(replicas, most_ranks + 1, replicas)
         self.run, self.faults, self.seen = self.folder / "harmed", Counter(), Counter()
@@ -59,9 +62,10 @@ class Soak:
         (self.folder / "recipe.yaml").write_text(json.dumps(recipe))
 
     def harm(self, kinds, faults):
-        """Each kind once in some order, and so on, until at least that many faults have come."""
+        """Inject the kinds in shuffled order, over and over, until there have been that many faults and every kind."""
+        self._timeout = "15s" if "frozen rank" in kinds else "30m"  # A busy machine can reach a short one.
         deck = itertools.chain.from_iterable(self.random.sample(kinds, len(kinds)) for _ in itertools.count())
-        while self.faults.total() < faults or not all(self.faults[kind] for kind in kinds):
+        while self.faults.total() < faults or not all(self.faults[kind] for kind in (*kinds, *_BETWEEN_JOBS)):
             with self._start("checkpoint={every_steps: 3, every_minutes: 0.005, keep: 3}") as job:
                 while self._strike(job, next(deck)):
                     pass
@@ -75,21 +79,24 @@ class Soak:
 
     def _start(self, *arguments):
         layout = f"layout.expert={len(self.owners) - 1}", f"layout.owners={self.owners}"
-        flags = "--ranks", self.ranks, "--timeout", "15s", "--max-restarts", 9
-        return Job([*DUCTILE, "train", self.folder / "recipe.yaml", *layout, *flags, *arguments], self.run)
+        flags = "--ranks", self.ranks, "--timeout", self._timeout, "--max-restarts", 9
+        return self._job([*layout, *flags, *arguments], self.run)
+
+    def _job(self, arguments, output):
+        return Job([*DUCTILE, "train", self.folder / "recipe.yaml", *arguments], output, cold=self.cold)
 
     def _strike(self, job, kind):
-        """Returns whether the launcher lives on."""
+        """Inject one fault and check what follows. Returns whether the launcher lives on."""
         pause, rank, number = self.random.random(), self.random.randrange(self.ranks), self.random.choice(STOPS)
         if kind == "frozen rank" and self.ranks == 1:  # Nobody would be waiting for it.
             return True
         starts = job.err.count("Starting again") + 1
         if "start-up" in kind:
             job.until(job.ranks)
-            time.sleep(pause * 6)
+            time.sleep(pause * self.start_up_seconds)
         else:
             job.until_it_trains(starts)
-            time.sleep(pause)
+            time.sleep(pause * self.longest_pause)
         victim = job.ranks()[rank] if "rank" in kind else job.process.pid
         if "save" in kind:
             job.until(self._is_saving, poll=0.0005)
@@ -129,7 +136,7 @@ class Soak:
         self.ranks, self.owners = ranks, owners
 
     def _flip(self):
-        """Anywhere in the newest checkpoint, provided that there is a whole one before it."""
+        """Maybe flip one bit anywhere in the newest checkpoint, provided that there is an intact one before it."""
         wanted, which, where = (self.random.random() for _ in range(3))
         newest = ductile.History(self.run).all()[-2:]
         if (wanted < 0.5 or not self.faults["flipped bit"]) and len(newest) == 2 and all(map(_is_whole, newest)):
@@ -146,22 +153,22 @@ class Soak:
 
     def compare(self):
         """Take the harmed run to the end of a step, and a calm one to the same. Returns that step."""
-        train = [*DUCTILE, "train", self.folder / "recipe.yaml", *["--ranks", self.replicas] * (self.replicas > 1)]
-        with Job([*train, "--stop-after-microbatches", 0], self.run) as job:
+        stop = [*["--ranks", self.replicas] * (self.replicas > 1), "--stop-after-microbatches"]
+        with self._job([*stop, 0], self.run) as job:
             assert job.wait() == 0, job.err
         self.seen["damaged checkpoints skipped"] += job.err.count("is skipped, and kept")
         position = ductile.Checkpoint(self.run).extra["position"]
         steps = position["step"] + 2
-        with Job([*train, "--stop-after-microbatches", steps * STEP_ROWS - position["row"]], self.run) as job:
+        with self._job([*stop, steps * STEP_ROWS - position["row"]], self.run) as job:
             assert job.wait() == 0, job.err
-        with Job([*train, "--stop-after-microbatches", steps * STEP_ROWS], self.folder / "calm") as calm:
+        with self._job([*stop, steps * STEP_ROWS], self.folder / "calm") as calm:
             assert calm.wait() == 0, calm.err
 
         assert job.steps() == list(range(1, steps + 1))
         assert _metrics(self.run) == _metrics(calm.output)
         ours, theirs = ductile.Checkpoint(self.run), ductile.Checkpoint(calm.output)
         assert ours.keys() == theirs.keys() and ours.extra["position"] == theirs.extra["position"]
-        assert all(torch.equal(ours.tensor(key), theirs.tensor(key)) for key in ours.stored)
+        assert_same_bits(*({key: each.tensor(key) for key in each.stored} for each in (ours, theirs)))
         assert len([*self.run.glob("checkpoints/*.damaged-*")]) >= self.seen["damaged checkpoints skipped"] > 0
         return steps
 
@@ -184,10 +191,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--replicas", type=int, default=1, choices=(1, 2))
     parser.add_argument("--folder", help="a new folder to keep the runs in")
+    parser.add_argument("--fork", action="store_true", help="fork processes from a preloaded server, which is quicker")
     arguments, started = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as temporary:
         (folder := Path(arguments.folder or temporary)).mkdir(exist_ok=not arguments.folder)
-        soak = Soak(folder, arguments.seed, arguments.replicas, say=lambda line: print(line, flush=True))
+        soak = Soak(folder, arguments.seed, arguments.replicas, say=partial(print, flush=True), cold=not arguments.fork)
         soak.harm(KINDS, arguments.faults)
         steps = soak.compare()
     for what, count in (*sorted(soak.faults.items()), *soak.seen.items()):

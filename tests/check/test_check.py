@@ -1,32 +1,22 @@
 import gc
-import os
+import itertools
 import re
 import signal
-import subprocess
-import sys
 from contextlib import nullcontext
-from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
 
 import ductile
-from ductile.check import recipes
 from ductile.check.procedure import check
 from ductile.check.scratch import Scratch
 from ductile.launch.worker import quieten_libraries
-from ductile.parallel import kernel_setup
 from ductile.recipe.parser import read_recipe
 from ductile.training.watchdog import Guard
-from tests.support.jobs import DUCTILE, TORCHRUN, Job
-from tests.support.runs import Lines, Runs
-
-SPOILED = "model.layers.1.mlp.down_proj.weight"
-
-
-@pytest.fixture
-def runs(ranks, tmp_path, llama):
-    return Runs(ranks, tmp_path, llama)
+from tests.check.plants import PLANTS, SPOILED, plant_for_good
+from tests.support.jobs import DUCTILE, TORCHRUN, Job, run
+from tests.support.runs import Lines
 
 
 @pytest.fixture
@@ -35,24 +25,6 @@ def scratch(tmp_path):
     (folder := tmp_path / "scratch").mkdir()
     yield folder
     assert not [path for path in folder.iterdir() if not path.name.startswith("torch")]
-
-
-def layout_dependent_step(self, gradients, plain=ductile.Optimizer.step, **options):
-    """The last update of one tensor depends on the rank count."""
-    norm = plain(self, gradients, **options)
-    if SPOILED in self._states and self._states[SPOILED].clock == 4:
-        self.model.pieces[SPOILED].mul_(1 + 1e-6 * self.model.group.world)
-    return norm
-
-
-PLANTS = {
-    "layout": lambda: mock.patch.object(ductile.Optimizer, "step", layout_dependent_step),
-    "kernel": lambda: mock.patch.object(
-        kernel_setup, "prove", lambda *_: {"good": None, "bad": "bad failed its trial"}
-    ),
-    "small": lambda: mock.patch.object(recipes, "GPU_SIZES", replace(recipes.CPU_SIZES, hidden=32, head=16, experts=3)),
-    None: nullcontext,
-}
 
 
 def _models():
@@ -84,6 +56,17 @@ def test_a_fault_that_depends_on_the_layout_is_named_by_its_tensor(ranks, runs, 
         assert outcome.code == 1
         assert f"2 ranks with a stop and 1 rank without, first in weights/{SPOILED} (" in outcome.message
     assert not (runs.folder / "run").exists()
+
+
+def test_logged_values_that_differ_fail_the_check_although_the_checkpoints_match(alone, runs, scratch, monkeypatch):
+    steps = itertools.count(1)
+
+    def step(record, metrics, _):  # The eighth line is the last of the second run.
+        record.lines.append(metrics | {"grad_norm": -1.0} if next(steps) == 8 else metrics)
+
+    monkeypatch.setattr("ductile.check.runs.Record.step", step)
+    outcome, _ = _check(alone, scratch, runs.recipe)
+    assert outcome.code == 1 and "first in the grad_norm of step 4 (" in outcome.message
 
 
 def test_a_kernel_that_failed_its_trial_fails_the_check_although_the_bits_hold(alone, runs, scratch):
@@ -147,43 +130,33 @@ def test_bad_input_gets_one_message(command, runs, scratch, monkeypatch, argumen
     assert (code, err.count("\n")) == (2, 1) and message in err
 
 
-def _run(command, scratch, **variables):
-    environment = os.environ | {"TMPDIR": str(scratch)} | variables
-    return subprocess.run([*map(str, command)], env=environment, capture_output=True, text=True, timeout=280)
+def _run(command, scratch, **options):
+    return run(command, {"TMPDIR": str(scratch)}, **options)
 
 
 @pytest.mark.slow
 def test_the_command_passes_on_local_ranks(scratch):
-    done = _run([*DUCTILE, "check", "device=cpu", "--ranks", 3], scratch)
-    assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "The check passed.")
-    assert "mixture: the same bits on 3 ranks with a stop and 2 ranks without." in done.stdout
+    code, out, err = _run([*DUCTILE, "check", "device=cpu", "--ranks", 3], scratch, cold=True)
+    assert (code, err, out.splitlines()[-1]) == (0, "", "The check passed.")
+    assert "mixture: the same bits on 3 ranks with a stop and 2 ranks without." in out
 
 
 @pytest.mark.slow
 def test_the_command_passes_under_torchrun(scratch):
-    done = _run([*TORCHRUN, "--standalone", "--nproc-per-node=2", "-m", "ductile", "check", "device=cpu"], scratch)
-    assert done.returncode == 0 and done.stdout.count("The check passed.") == 1, done.stderr
-
-
-_PLANTED = """
-import sys
-if "check-rank" in sys.orig_argv:
-    from tests.check.test_check import PLANTS
-    PLANTS["layout"]().start()
-"""
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "-m", "ductile", "check", "device=cpu"]
+    code, out, err = _run(command, scratch)
+    assert code == 0 and out.count("The check passed.") == 1, err
 
 
 @pytest.mark.slow
 def test_the_command_exits_1_and_names_the_tensor(runs, scratch):
-    (runs.folder / "sitecustomize.py").write_text(_PLANTED)
-    path = os.pathsep.join([str(runs.folder), *sys.path])
-    done = _run([*DUCTILE, "check", runs.recipe, "--ranks", 2], scratch, PYTHONPATH=path)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and f"first in weights/{SPOILED}" in done.stderr
+    command = [*DUCTILE, "check", runs.recipe, "--ranks", 2]
+    code, _, err = _run(command, scratch, plant=partial(plant_for_good, "layout"))
+    assert (code, err.count("\n")) == (1, 1) and f"first in weights/{SPOILED}" in err
 
 
-@pytest.mark.slow
 def test_a_signal_leaves_no_files(scratch):
-    with Job([*DUCTILE, "check", "device=cpu", "--ranks", 2, "--folder", scratch], "unused") as job:
+    with Job([*DUCTILE, "check", "device=cpu", "--ranks", 2, "--folder", scratch]) as job:
         job.until(lambda: "dense: training" in job.out)
         job.process.send_signal(signal.SIGTERM)
         assert job.wait() == 128 + signal.SIGTERM

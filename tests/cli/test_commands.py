@@ -5,7 +5,6 @@ import select
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -13,22 +12,13 @@ import ductile
 from ductile.cli.durations import parse_duration
 from tests.checkpoint.scenario import files_of, flip
 from tests.support import tiny
-from tests.support.runs import Runs
-
-DUCTILE = [sys.executable, "-m", "ductile"]
+from tests.support.jobs import DUCTILE, TORCHRUN, Job, run
 
 
 @pytest.fixture
-def runs(ranks, tmp_path, llama, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Runs(ranks, tmp_path, llama)
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.05)
+def runs(runs, monkeypatch):
+    monkeypatch.chdir(runs.folder)
+    return runs
 
 
 @pytest.mark.parametrize(
@@ -83,12 +73,13 @@ def test_a_changed_recipe_or_data_file_at_resume_exits_2_and_writes_nothing(runs
 
 def test_the_launcher_torchrun_and_one_process_take_turns_and_end_on_the_same_bits(runs, command):
     arguments = "train", "recipe.yaml", "--stop-after-microbatches", "8"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "ductile"]
-    launched = subprocess.run([*DUCTILE, *arguments, "--ranks", "3"], capture_output=True, text=True, timeout=200)
-    assert (launched.returncode, launched.stderr) == (0, "")
-    assert launched.stdout.count("step 1/4  loss") == 1 and "\x1b" not in launched.stdout
-    assert "Stopped inside step 2, after microbatch 2" in launched.stdout
-    subprocess.run([*torchrun, *arguments], check=True, timeout=200)
+    # The one job of the quick tests whose processes all start as a user's do.
+    code, out, err = run([*DUCTILE, *arguments, "--ranks", 2], cold=True)
+    assert (code, err) == (0, "")
+    assert out.count("step 1/4  loss") == 1 and "\x1b" not in out
+    assert "Stopped inside step 2, after microbatch 2" in out
+    code, _, err = run([*TORCHRUN, "--standalone", "--nproc-per-node=3", "-m", "ductile", *arguments])
+    assert code == 0, err
     assert "Finished 4 steps" in command(*arguments)[1]
     assert command("train", "recipe.yaml", "output=unbroken")[0] == 0
     assert command("diff", "run", "unbroken") == (0, "Same bits\n", "")
@@ -99,65 +90,50 @@ def test_the_launcher_torchrun_and_one_process_take_turns_and_end_on_the_same_bi
 def test_damage_that_only_a_worker_finds_is_still_one_message_and_exit_2(runs):
     runs.train("run", 2, stop=8)
     flip(ductile.History("run").newest() / "shard-00001.safetensors", 50_000)
-    done = subprocess.run(
-        [*DUCTILE, "train", "recipe.yaml", "--ranks", "2"], capture_output=True, text=True, timeout=200
-    )
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert "shard-00001.safetensors is damaged" in done.stderr
+    code, _, err = run([*DUCTILE, "train", "recipe.yaml", "--ranks", 2])
+    assert (code, err.count("\n")) == (2, 1)
+    assert "shard-00001.safetensors is damaged" in err
 
 
 def test_a_second_job_is_refused_and_a_signal_saves_the_first(runs, command):
-    metrics = runs.folder / "run/metrics.jsonl"
-    with subprocess.Popen(
-        [*DUCTILE, "train", "recipe.yaml", "steps=100000", "--ranks", "2"],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-    ) as first:
-        try:
-            wait_until(lambda: metrics.exists() and metrics.stat().st_size, first)
-            for ranks in (1, 2):
-                code, _, err = command("train", "recipe.yaml", "--ranks", ranks)
-                assert (code, err) == (2, f"ductile: another job is using the run folder {runs.folder / 'run'}\n")
-            first.terminate()
-            assert (first.wait(100), first.stderr.read()) == (128 + signal.SIGTERM, b"")
-        finally:
-            first.kill()
+    with Job([*DUCTILE, "train", "recipe.yaml", "steps=100000", "--ranks", 2], runs.folder / "run") as first:
+        first.until_it_trains()
+        for ranks in (1, 2):
+            code, _, err = command("train", "recipe.yaml", "--ranks", ranks)
+            assert (code, err) == (2, f"ductile: another job is using the run folder {runs.folder / 'run'}\n")
+        first.process.send_signal(signal.SIGTERM)
+        assert (first.wait(), first.err) == (128 + signal.SIGTERM, "")
     assert ductile.Checkpoint("run").extra["position"]["step"] == len(runs.metrics("run"))
 
 
 def test_a_closed_pipe_and_a_hang_up_still_end_in_a_save(runs):
-    def as_in_a_terminal():  # also if the tests themselves run under nohup
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
-
-    arguments = [*DUCTILE, "train", "recipe.yaml", "steps=100000"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as process:
-        try:
-            process.stdout.readline()
-            process.stdout.close()
-            wait_until(lambda: len(runs.metrics("run")) > 2, process)
-            process.send_signal(signal.SIGHUP)
-            assert process.wait(100) == 128 + signal.SIGHUP
-        finally:
-            process.kill()
+    reader, writer = os.pipe()
+    with Job([*DUCTILE, "train", "recipe.yaml", "steps=100000"], runs.folder / "run", stdout=writer) as job:
+        os.close(writer)
+        with open(reader) as out:
+            out.readline()
+        seen = len(job.steps())
+        job.until(lambda: len(job.steps()) > seen + 2)
+        job.process.send_signal(signal.SIGHUP)
+        assert job.wait() == 128 + signal.SIGHUP
     assert ductile.Checkpoint("run").extra["position"]["step"] == len(runs.metrics("run"))
 
 
 def test_a_time_limit_saves_and_exits_0(runs, command):
-    code, out, _ = command("train", "recipe.yaml", "steps=100000", "--time-limit", "0.5s")
+    code, out, _ = command("train", "recipe.yaml", "steps=100000", "--time-limit", "0.2s")
     assert (code, "Stopped" in out, ductile.Checkpoint("run").verify()) == (0, True, [])
     assert parse_duration("1h30m") == 5400
 
 
 def test_a_terminal_gets_a_progress_bar_with_the_time_left(runs):
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*DUCTILE, "train", "recipe.yaml"], stdout=theirs, env=environment) as process:
+    with Job([*DUCTILE, "train", "recipe.yaml"], environment={"TERM": "xterm", "COLUMNS": "120"}, stdout=theirs) as job:
         shown = b""
-        while process.poll() is None or select.select([ours], [], [], 0)[0]:
+        while job.process.poll() is None or select.select([ours], [], [], 0)[0]:
             shown += os.read(ours, 1 << 16) if select.select([ours], [], [], 0.1)[0] else b""
     os.close(ours)
     os.close(theirs)
-    assert process.returncode == 0
+    assert job.wait() == 0
     assert all(part in shown.decode() for part in ("step 2.5/4", "0:00:0", " left", "step 4/4  loss"))
 
 

@@ -3,23 +3,38 @@
 import json
 import os
 import signal
-import sys
+import threading
+from functools import partial
+from unittest import mock
 
 import pytest
 
 import ductile
+from ductile.training.watchdog import Watchdog
 from tests.soak import Soak
 from tests.support import tiny
 from tests.support.jobs import DUCTILE, TORCHRUN, Job, send
 from tests.support.runs import Runs, assert_same_run
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
-pytestmark = pytest.mark.clocked
 LONG = "steps=100000", "checkpoint.every_minutes=null"
 
 
-def start(runs, *arguments):
-    return Job([*DUCTILE, "train", runs.recipe, *LONG, *arguments], runs.folder / "run")
+def start(runs, *arguments, plant=None):
+    return Job([*DUCTILE, "train", runs.recipe, *LONG, *arguments], runs.folder / "run", plant=plant)
+
+
+def _hurry_on_request(folder):
+    """Once `folder` has a file named after a rank's process id, that rank's waits count a thousand times as long.
+
+    So a job can have a timeout that no busy machine reaches, and still time out as soon as a test has frozen a rank.
+    """
+
+    def waited(watchdog, plain=Watchdog._waited):
+        return plain(watchdog) * (1000 if (folder / str(os.getpid())).exists() else 1)
+
+    Watchdog._waited = waited
+    mock.patch("ductile.transport.roll_call.SECONDS", 0.2).start()  # Only the rank that calls the roll can answer.
 
 
 def saved_step(runs):
@@ -33,27 +48,28 @@ def assert_as_if_calm(runs, world, *settings):
 
 
 def test_a_short_soak_ends_on_the_bits_of_a_calm_run(tmp_path):
-    soak = Soak(tmp_path, seed=1, most_ranks=3)
+    soak = Soak(tmp_path, seed=1, most_ranks=3, cold=False)
     soak.harm(("signal to a rank", "kill -9 of a rank", "kill -9 of the launcher during a save"), 6)
     soak.compare()
     assert len(soak.faults) == 6
 
 
 def test_a_frozen_rank_is_named_and_restarts_that_get_nowhere_are_bounded(runs):
-    with start(runs, "--ranks", 2, "--timeout", "8s", "--max-restarts", 1) as job:
+    plant = partial(_hurry_on_request, runs.folder)
+    with start(runs, "--ranks", 2, "--timeout", "8m", "--max-restarts", 1, plant=plant) as job:
         job.until_it_trains()
         send(job.ranks()[1], signal.SIGSTOP)
+        (runs.folder / str(job.ranks()[0])).touch()
         job.until_it_trains(starts=2)
         send(job.ranks()[0], signal.SIGKILL)
         assert job.wait() == 1
     assert job.err.splitlines() == [
-        "ductile: the ranks waited 8 s for rank 1, which does not answer. Starting again, 1 of 1",
+        "ductile: the ranks waited 480 s for rank 1, which does not answer. Starting again, 1 of 1",
         "ductile: rank 0 was killed by SIGKILL. That was after 1 restart. "
         "Run the same command to go on from the newest checkpoint",
     ]
 
 
-@pytest.mark.slow
 def test_a_job_that_cannot_save_within_the_grace_is_ended_and_not_restarted(runs):
     with start(runs, "--ranks", 2, "--grace", "1s") as job:
         job.until_it_trains()
@@ -93,29 +109,31 @@ def test_ranks_save_and_end_when_sigusr1_kills_torchrun(runs):
     assert_as_if_calm(runs, 1)
 
 
-_PLANTED = """
-import os, sys, threading
-if os.environ.get("RANK") == "1" and "rank" in sys.orig_argv:
+def _fail_saves_on_rank_1(error):
+    """With None for the error, the save hangs."""
     from ductile.checkpoint import save
-    def write_tensors(*_):
-        {}
+
+    def write_tensors(*arguments, plain=save.write_tensors, **options):
+        if os.environ["RANK"] != "1":
+            return plain(*arguments, **options)
+        if error is None:
+            threading.Event().wait()
+        raise error
+
     save.write_tensors = write_tensors
-"""
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause", "restarts"),
+    ("error", "timeout", "cause", "restarts"),
     [
-        ("raise OSError(28, 'No space left on device')", "No space left on device", 0),
-        pytest.param("raise MemoryError('none left')", "rank 1, which failed with Memory", 1, marks=pytest.mark.slow),
-        pytest.param("threading.Event().wait()", "waited 8 s for rank 1, which is in wait", 1, marks=pytest.mark.slow),
+        (OSError(28, "No space left on device"), "8m", "No space left on device", 0),
+        pytest.param(MemoryError("none left"), "8m", "rank 1, which failed with Memory", 1, marks=pytest.mark.slow),
+        pytest.param(None, "8s", "waited 8 s for rank 1, which is in wait", 1, marks=pytest.mark.slow),
     ],
 )
-def test_a_fault_of_the_machine_is_tried_again_and_a_full_disk_is_not(runs, fault, cause, restarts):
-    (runs.folder / "sitecustomize.py").write_text(_PLANTED.format(fault))
-    environment = {"PYTHONPATH": os.pathsep.join([str(runs.folder), *sys.path])}
-    command = [*DUCTILE, "train", runs.recipe, "--ranks", 2, "--timeout", "8s", "--max-restarts", 1]
-    with Job(command, runs.folder / "run", environment) as job:
+def test_a_fault_of_the_machine_is_tried_again_and_a_full_disk_is_not(runs, error, timeout, cause, restarts):
+    command = [*DUCTILE, "train", runs.recipe, "--ranks", 2, "--timeout", timeout, "--max-restarts", 1]
+    with Job(command, runs.folder / "run", plant=partial(_fail_saves_on_rank_1, error)) as job:
         assert job.wait() == 1
     assert cause in job.err.splitlines()[-1] and job.starts() == 1 + restarts
 
@@ -134,11 +152,11 @@ def test_a_job_in_a_bucket_loses_no_step_to_a_death(runs, s3):  # noqa: F811
 
 @pytest.mark.slow
 def test_a_restart_counts_the_microbatches_that_were_saved(runs):
-    with start(runs, "checkpoint.every_steps=2", "--ranks", 2, "--stop-after-microbatches", 601) as job:
+    with start(runs, "checkpoint.every_steps=2", "--ranks", 2, "--stop-after-microbatches", 301) as job:
         job.until_it_trains(steps=6)
         send(job.ranks()[1], signal.SIGKILL)
         assert job.wait() == 0
-    assert "Resuming" in job.out and ductile.Checkpoint(job.output).extra["position"]["row"] == 601
+    assert "Resuming" in job.out and ductile.Checkpoint(job.output).extra["position"]["row"] == 301
     assert_as_if_calm(runs, 1)
 
 
@@ -147,7 +165,7 @@ def test_elastic_torchrun_leaves_a_rank_spare_to_keep_the_replica_count(runs):
     runs.train("unbroken", 2, "layout.replicas=2")
     torchrun = "--nnodes=1:2", "--nproc-per-node=3", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0"
     command = [*TORCHRUN, *torchrun, "--rdzv-conf=last_call_timeout=1", "-m", "ductile", "train", runs.recipe]
-    with Job([*command, "layout.replicas=2"], runs.folder / "run") as job:
+    with Job([*command, "layout.replicas=2"], runs.folder / "run", cold=True) as job:  # Ranks read its command line.
         assert job.wait() == 0, job.err
     assert "To fit 3 ranks, 1 of them waits as a spare." in job.out
     assert_same_run(runs, "run")

@@ -61,6 +61,7 @@ def test_a_gpu_rank_is_waiting_if_its_stream_is(dog, monkeypatch, reached, in_do
 
 def test_a_driver_that_does_not_answer_does_not_hold_up_the_roll_call(dog, monkeypatch):
     released = threading.Event()
+    monkeypatch.setattr(watchdog, "_DRIVER_SECONDS", 0.05)
     monkeypatch.setattr(watchdog, "a_stream_is_waiting", lambda: not released.wait())
     assert dog._answer().state == "waiting"
     released.set()
@@ -72,7 +73,8 @@ def test_a_fault_of_the_ranks_own_gpu_is_not_taken_for_lost_contact():
     assert not watchdog._is_lost_contact(caught.value)
 
 
-def test_an_error_that_only_nccl_has_seen_ends_the_rank():
+def test_an_error_that_only_nccl_has_seen_ends_the_rank(monkeypatch):
+    monkeypatch.setattr(watchdog, "_LISTEN_SECONDS", 0.05)
     outcomes = []
 
     def leave(outcome):
@@ -135,7 +137,7 @@ def test_a_gpu_rank_that_is_blocked_for_good_notices_a_death_and_saves_the_last_
     (runs.folder / "sitecustomize.py").write_text(_PLANTED)
     environment = {"PYTHONPATH": os.pathsep.join([str(runs.folder), *sys.path])}
     command = [*DUCTILE, "train", runs.recipe, "device=cuda", "layout.replicas=2", "--ranks", 2, "--max-restarts", 0]
-    with Job(command, runs.folder / "run", environment) as job:
+    with Job(command, runs.folder / "run", environment, cold=True) as job:
         assert job.wait() == 1
     assert "rank 1 was killed by SIGKILL. The survivors saved step 2" in job.err
     assert "2 SIM ranks" in job.out and ductile.Checkpoint(job.output).extra["position"]["step"] == 2

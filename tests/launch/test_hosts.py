@@ -67,7 +67,8 @@ class Elastic:
         torchrun += f" --rdzv-conf is_host={int(index == self.stays)},last_call_timeout=5,read_timeout=600"
         command = ["ip", "netns", "exec", self.hosts[index], *TORCHRUN, *torchrun.split(), "-m", "ductile", "train"]
         environment = {"GLOO_SOCKET_IFNAME": "cable", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        return Job([*command, self.runs.recipe, *self.settings, "--timeout", "15s"], self.output, environment)
+        command += [self.runs.recipe, *self.settings, "--timeout", "15s"]
+        return Job(command, self.output, environment, cold=True)
 
     def cable(self, state):
         subprocess.run(["ip", "-n", self.hosts[self.lost], "link", "set", "cable", state], check=True)

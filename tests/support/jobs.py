@@ -1,4 +1,4 @@
-"""`ductile train` as a real process, watched and harmed from outside. Linux only."""
+"""The `ductile` command as a real process with real ranks, which a test can watch and send signals to. Linux only."""
 
 import json
 import os
@@ -9,24 +9,33 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
+
+from tests.support.forks import PRELOADED, ForkServer, run_module
 
 DUCTILE = [sys.executable, "-m", "ductile"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 DEADLINE_SECONDS = 240
+_LAUNCHERS = "ductile.launch.attempt", "torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler"
 
 
 class Job:
-    def __init__(self, command, output, environment=None):
-        self.output = Path(output)
+    def __init__(self, command, output=None, environment=None, *, cold=False, plant=None, stdout=None):
+        """The job and its ranks are forks of a preloaded server. With `cold`, each starts a fresh interpreter.
+
+        A forked job first calls `plant`, and its ranks inherit what that patches. `stdout` is a file descriptor.
+        """
+        self.output = output and Path(output)
         self._logs = tempfile.TemporaryFile("a+"), tempfile.TemporaryFile("a+")  # noqa: SIM115
         self._seen = set()
-        self.process = subprocess.Popen(
-            [*map(str, command), f"output={output}"],
-            stdout=self._logs[0],
-            stderr=self._logs[1],
-            env=os.environ | (environment or {}),
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
-        )
+        command = [*map(str, command), *([f"output={output}"] if output else [])]
+        environment = os.environ | (environment or {})
+        streams = {"stdout": stdout or self._logs[0].fileno(), "stderr": self._logs[1].fileno()}
+        if cold:
+            assert plant is None
+            self.process = subprocess.Popen(command, env=environment, preexec_fn=_heed_sigint, **streams)
+        else:
+            self.process = PRELOADED.fork(_run_job, command, plant, environment=environment, **streams)
 
     def __enter__(self):
         return self
@@ -55,12 +64,13 @@ class Job:
             for pid in Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split():
                 with suppress(OSError):
                     variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-                    found |= {int(text[5:]): int(pid) for text in variables if text.startswith(b"RANK=")}
+                    names = [*variables, Path(f"/proc/{pid}/comm").read_bytes()] if is_alive(pid) else []
+                    found |= {int(name[5:]): int(pid) for name in names if name.startswith((b"RANK=", b"rank-"))}
         self._seen |= {*found.values()}
         return found
 
     def steps(self):
-        """Of the lines in the metrics."""
+        """The step of each complete line in the metrics."""
         with suppress(FileNotFoundError):
             lines = (self.output / "metrics.jsonl").read_text().splitlines(keepends=True)
             return [json.loads(line)["step"] for line in lines if line.endswith("\n")]
@@ -78,7 +88,7 @@ class Job:
             time.sleep(poll)
 
     def until_it_trains(self, starts=1, steps=1):
-        """And has then finished that many steps."""
+        """Wait until the ranks have started that often, and have then finished that many steps."""
         self.until(lambda: self.starts() >= starts)
         wanted = len(self.steps()) + steps
         self.until(lambda: len(self.steps()) >= wanted)
@@ -95,6 +105,52 @@ class Job:
             assert time.monotonic() < deadline, "a rank has outlived its launcher"
             time.sleep(0.02)
         return code
+
+
+def run(command, environment=None, **options):
+    """Run a `Job` to its end. Returns its exit code, standard output and standard error."""
+    with Job(command, environment=environment, **options) as job:
+        return job.wait(), job.out, job.err
+
+
+def _heed_sigint():
+    """A shell's background jobs ignore it, and so would their children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _run_job(connection, command, plant):
+    connection.close()
+    if plant:
+        plant()
+    server = ForkServer.from_this_process()  # The launcher cannot fork later, when it has threads and a store.
+
+    def fork_rank(args, env, start_new_session, stdout=None, stderr=None):
+        assert stdout is stderr is None
+        return server.fork(_run_rank, args, start_new_session, environment=env)
+
+    for launcher in _LAUNCHERS:
+        mock.patch(f"{launcher}.Popen", fork_rank).start()
+    run_module(command)
+
+
+def _run_rank(connection, command, new_session):
+    if new_session:
+        os.setsid()
+    run_module(command)
+
+
+def forking_ranks():
+    """A context in which a launcher in the tests' own process takes its ranks from the preloaded server."""
+
+    def fork_rank(args, env, start_new_session):
+        return PRELOADED.fork(_run_foster_rank, args, start_new_session, environment=env)
+
+    return mock.patch(f"{_LAUNCHERS[0]}.Popen", fork_rank)
+
+
+def _run_foster_rank(connection, command, new_session):
+    """The command's last argument names the parent that the rank ends with, which here is not the launcher."""
+    _run_rank(connection, [*command[:-1], str(os.getppid())], new_session)
 
 
 def send(pid, number):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 FAULTS = ("503", "dropped", "answer lost", "answer cut")
-"""With the last two, the server has done the work."""
+"""With the last two, the server has carried the request out, although the client does not learn that."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
     def log_message(self, *_):
-        """The requests are in `requests`."""
+        """Print nothing. The server keeps the requests in `requests`."""
 
 
 @contextmanager

@@ -1,17 +1,17 @@
 """A pool of live processes that run a test's function as real gloo ranks, under a deadline."""
 
-import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from tests.support.forks import PRELOADED, ForkServer
 
 DEADLINE_SECONDS = 150
-# Importing these takes a process several seconds, so ranks are forked from a server that has done it once.
-multiprocessing.set_forkserver_preload(["pytest", "ductile.launch.worker"])
 
 
 @contextmanager
@@ -28,9 +28,17 @@ def joined(store, rank, world, backend="gloo", device="cpu"):
     dist.destroy_process_group()
 
 
-def _serve(connection, join, environment):
-    os.environ.clear()
-    os.environ.update(environment)
+def cut_connections(group):
+    """Close this rank's gloo connections in a group, so that its peers fail at once instead of after a timeout."""
+    import torch
+    import torch.distributed as dist
+
+    with suppress(RuntimeError):  # gloo closes all of them when a wait times out.
+        never_sent = dist.irecv(torch.empty(1), group=group._host, tag=99, group_src=(group.rank + 1) % group.world)
+        never_sent.wait(timedelta(milliseconds=1))
+
+
+def _serve(connection, join):
     while True:
         try:
             store, rank, world, job = pickle.loads(connection.recv_bytes())
@@ -46,20 +54,16 @@ def _serve(connection, join, environment):
 
 
 class RankPool:
-    def __init__(self, join=joined, deadline_seconds=DEADLINE_SECONDS):
-        """`join` is a function like `joined`, which a new process can import."""
+    def __init__(self, join=joined, deadline_seconds=DEADLINE_SECONDS, server=None):
+        """`join` is a function like `joined`, which a new process can import. The ranks are forks of `server`."""
+        # A GPU must be set up before the libraries look for one, so by default its ranks do their own imports.
+        self._server = server or (PRELOADED if join is joined else ForkServer())
         self._join, self.deadline_seconds, self._workers = join, deadline_seconds, []
 
     def run(self, world, function, *args, **kwargs):
         """Each rank's result of `function(group, *args, **kwargs)`."""
-        # A GPU, real or simulated, must be set up before the libraries look for one, so its ranks start afresh.
-        context = multiprocessing.get_context("forkserver" if self._join is joined else "spawn")
         while len(self._workers) < world:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._join, dict(os.environ)), daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
+            self._workers.append(self._server.fork(_serve, self._join))
         try:
             with tempfile.TemporaryDirectory() as folder:
                 return self._collect(os.path.join(folder, "store"), world, pickle.dumps((function, args, kwargs)))
@@ -68,7 +72,7 @@ class RankPool:
             raise
 
     def _collect(self, store, world, job):
-        waiting = {connection: rank for rank, (_, connection) in enumerate(self._workers[:world])}
+        waiting = {worker.connection: rank for rank, worker in enumerate(self._workers[:world])}
         for connection, rank in waiting.items():
             connection.send_bytes(pickle.dumps((store, rank, world, job)))
         results = [None] * world
@@ -83,8 +87,9 @@ class RankPool:
         return results
 
     def close(self):
-        for process, connection in self._workers:
-            process.kill()
-            process.join()
-            connection.close()
+        for worker in self._workers:
+            worker.kill()
+        for worker in self._workers:
+            worker.wait()
+            worker.connection.close()
         self._workers = []

@@ -13,6 +13,7 @@ from ductile.run.resharding import layout_for_reshard
 from tests.checkpoint.scenario import files_of
 from tests.models.reference import files_in
 from tests.support import packed, tiny, toy
+from tests.support.ranks import cut_connections
 from tests.support.runs import HEADS, Runs, assert_same_run, train_here
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
@@ -172,25 +173,27 @@ def test_replicas_write_each_weight_once_and_reshard_folds_their_sums_as_a_resum
     assert before[f"window-1/{name}"].any() and not after[f"window-2/{name}"].any()
 
 
-def with_a_failing_link(group, recipe, overrides, failures):
-    """Rank 1 drops out of the experts' stage, and its partner's connection times out."""
+def with_a_failing_link(group, recipe, overrides, failures, timeout=None):
+    """Rank 1 drops out of the experts' stage. It hangs up on its partner, or leaves it to sit out `timeout`."""
     reduce, passes, left = Stage.reduce, [], [failures]
 
     def failing(stage, gradients, share, schema):
         passes.append("experts" in schema[0][0])
         if passes[-1] and group.rank == 1 and left[0]:
             left[0] -= 1
+            if not timeout:
+                cut_connections(stage.group)
             raise ConnectionError("the link is down")
         return reduce(stage, gradients, share, schema)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stage, "reduce", failing)
-        patch.setattr("ductile.parallel.replicas.reducer.TIMEOUT", timedelta(seconds=3))
+        if timeout:
+            patch.setattr("ductile.parallel.replicas.reducer.TIMEOUT", timeout)
         patch.setattr("ductile.parallel.replicas.reducer.RETRIES", 1)
         return str(train_here(group, recipe, overrides)), passes
 
 
-@pytest.mark.clocked
 def test_a_failed_stage_is_retried_from_its_boundary_a_bounded_number_of_times(ranks, tmp_path, qwen):
     runs, settings = Runs(ranks, tmp_path, qwen), ("steps=2", layout(2, 1, 2))
     runs.train("unbroken", 4, *settings)
@@ -201,6 +204,13 @@ def test_a_failed_stage_is_retried_from_its_boundary_a_bounded_number_of_times(r
     assert all("could not be added in 2 attempts" in said and "the link is down" in said for said, _ in results)
     assert "Resuming inside step 1, after microbatch 6" in runs.train("failed", 4, *settings)
     assert_same_run(runs, "failed")
+
+
+@pytest.mark.slow
+def test_a_stage_whose_partner_is_silent_times_out_and_is_retried(ranks, tmp_path, qwen):
+    recipe, settings = Runs(ranks, tmp_path, qwen).recipe, ("steps=2", layout(2, 1, 2))
+    said, passes = ranks.run(4, with_a_failing_link, recipe, settings, 1, timedelta(seconds=5))[0]
+    assert passes == [False, True, True, False, True] and "Finished 2 steps" in said
 
 
 def disagreeing(group, recipe, override):

@@ -25,7 +25,7 @@ from ductile import (
     StateError,
 )
 from ductile.state.schema import from_json, to_json
-from tests.support.ranks import RankPool
+from tests.support.ranks import RankPool, cut_connections
 from tests.support.toy import assert_same_bits
 
 SHAPES = {"a": (7, 3), "b": (), "c": (5,), "d": (2,)}
@@ -117,19 +117,33 @@ class Failing(Stage):
         raise RuntimeError("after the stage")
 
 
-def with_a_fault(group, victim, stage, when):
-    """The failure, and the result of resuming on new connections."""
+def hanging_up_on_failure(stage):
+    """Its peers then fail at once, as they would after their timeout."""
+
+    def reduce(*arguments, plain=stage.reduce):
+        try:
+            return plain(*arguments)
+        except Exception:
+            cut_connections(stage.group)
+            raise
+
+    stage.reduce = reduce
+
+
+def with_a_fault(group, victim, stage, when, timeout=None):
+    """The failure, and the result of resuming on new connections. With `timeout`, the others sit that out."""
     module, stages = module_of(group.rank), usual_stages(group)
-    if when != "after":  # The others wait for the victim until their connection times out.
-        short = {"label": f"{victim} {stage} {when}", "timeout": timedelta(seconds=2)}
+    if when != "after":
         group.gather(None)
-        stages[stage] = usual_stages(group, **short)[stage]
+        stages[stage] = usual_stages(group, label=f"{victim} {stage} {when}", timeout=timeout)[stage]
     if group.rank == victim and when == "after":
         stages[stage].__class__ = Failing
     elif group.rank == victim:
         stages[stage].group = Faulty(stages[stage].group, {"before": 0, "inside": 1}[when], when == "inside").group
         if when == "before":
             stages[stage].reduce = lambda *_: 1 / 0
+    if when != "after" and not timeout:
+        hanging_up_on_failure(stages[stage])
     with pytest.raises(ReductionFailure) as caught:
         ReductionPlan(module, stages, group).run(usual_shares(group.rank))
     failure = caught.value
@@ -146,10 +160,9 @@ def with_a_fault(group, victim, stage, when):
     return done.totals
 
 
-@pytest.mark.clocked
 @pytest.mark.parametrize(
     ("stage", "when"),
-    [  # Before and inside a stage, the other ranks sit out a timeout.
+    [
         pytest.param(stage, when, marks=[pytest.mark.slow] * (stage != 1 and when != "after"))
         for stage in range(3)
         for when in ("before", "inside", "after")
@@ -158,6 +171,10 @@ def with_a_fault(group, victim, stage, when):
 def test_a_fault_on_any_rank_leaves_an_exact_boundary_that_resumes_to_the_unbroken_bits(ranks, stage, when):
     for victim in range(4):
         assert ranks.run(4, with_a_fault, victim, stage, when)[0] == (3.25, 2, 3)
+
+
+def test_a_rank_that_drops_out_silently_is_noticed_when_the_stages_own_timeout_ends(ranks):
+    assert ranks.run(4, with_a_fault, 2, 1, "before", timedelta(seconds=2))[0] == (3.25, 2, 3)
 
 
 def with_a_coordinator_fault(group, victims, exchange):
