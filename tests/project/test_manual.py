@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ from tests.support.paths import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = "first-run.md", "data.md", "report.md", "moving.md"
+MANUAL = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def blocks(language, *pages):
@@ -55,12 +57,30 @@ def test_the_page_of_recipe_keys_is_what_the_schema_gives():
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in MANUAL:
         for path, heading in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
-            assert (page.parent / path).exists()
+            assert (page.parent / path).exists(), page.name
             if heading:
                 titles = re.findall(r"^#+ (.*)", (page.parent / path).read_text().lower(), re.M)
                 assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_every_source_path_that_the_manual_names_exists():
+    """The architecture page gives paths from the package's folder, and all pages from the repository's root."""
+    architecture = (ROOT / "docs/architecture.md").read_text()
+    in_package = re.findall(r"`(?!src/|tests/)([\w/]+(?:/|\.\w+))`(?!\])", architecture)
+    in_package = [path for path in in_package if not path.startswith("ductile.")]  # public names, not files
+    manual = "".join(page.read_text() for page in MANUAL)
+    from_root = re.findall(r"[` ]((?:src|tests|scripts|benchmarks|examples|docs)/[a-z0-9_/.-]*)`", manual)
+    assert in_package and from_root
+    assert [path for path in in_package if not (ROOT / "src/ductile" / path).exists()] == []
+    assert [path for path in from_root if not (ROOT / path).exists()] == []
+
+
+def test_the_diagram_of_packages_has_import_linters_layers():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    (layers,) = (contract["layers"] for contract in contracts if contract["type"] == "layers")
+    assert re.findall(r"[┌│└] (.*?)  ", blocks("text", "architecture.md")[0]) == layers
 
 
 def test_the_commands_run(stand_in, command, monkeypatch, capsys):
