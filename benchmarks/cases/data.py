@@ -65,7 +65,7 @@ def section(result: dict[str, Any]) -> str:
         "cached": "that again, from the cache",
     }
     rows = ([labels[name], f"{r['seconds']:.2f}", f"{r['memory_mb']:,.0f}"] for name, r in result["runs"].items())
-    runs, ways = result["runs"], {"plain": "without packing", "packed": "with packing"}
+    runs, ways = result["runs"], {"plain": "when it does not pack", "packed": "when it packs"}
     slower = [words for name, words in ways.items() if runs[name]["seconds"] > runs["tokenizer"]["seconds"]]
     return blocks(
         f"`python -m benchmarks data`: {result['bytes'] / 1e6:.1f} MB of speeches. Each row is one try.",

@@ -66,7 +66,7 @@ def section(result: dict[str, Any]) -> str:
         "`python -m benchmarks plan`: the memory that `ductile plan` estimates for the training jobs above.",
         table(["Job", "Estimated MB per rank", "Error against the measured peak"], rows),
         f"""The estimate has two constants for a CPU, for the process itself and for heap fragmentation. They were
-        fitted to the bf16 jobs. With `--memory` and {result["ranks"]:,} ranks, the command answers
+        chosen to fit the bf16 jobs. With `--memory` and {result["ranks"]:,} ranks, the command answers
         in {answers}, imports included.""",
     )
 

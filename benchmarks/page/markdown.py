@@ -38,4 +38,8 @@ def pair(speed: float, memory: float) -> str:
 
 def slower_than(other: str, where: Sequence[str], extra_work: str) -> str:
     """Return a paragraph that says where Ductile is slower, or nothing if it is nowhere slower."""
-    return f"**Ductile is slower than {other} {' and '.join(where)}.** {extra_work}" if where else ""
+    return (
+        f"**Ductile is slower than {other} {' and '.join(where)}.** {extra_work} The gap has not been profiled."
+        if where
+        else ""
+    )

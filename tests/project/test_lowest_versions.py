@@ -15,7 +15,7 @@ from tests.support.paths import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = "datasets", "s3"
 REQUIREMENTS = [*PROJECT["dependencies"], *(line for name in EXTRAS for line in PROJECT["optional-dependencies"][name])]
-TEST_TOOLS = "flask", "flask-cors", "hypothesis", "moto[s3]", "pandas", "peft", "psutil", "pytest", "pytest-timeout"
+TEST_TOOLS = "flask", "flask-cors", "hypothesis", "moto[s3]", "pandas", "peft", "pytest", "pytest-timeout"
 # This is read before the suite moves XDG_CACHE_HOME, so that a second run finds torch's gigabytes in uv's cache.
 UV_CACHE = os.environ.get("UV_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "uv")
 
@@ -27,9 +27,7 @@ SUBSET = (
     "tests/checkpoint/test_object_storage.py::test_every_command_takes_urls_and_gives_what_it_gives_on_a_disk",
     "tests/models/test_chat_export.py::test_an_adapter_and_a_merged_model_stop_there_too",
     "tests/models/test_families.py::test_gradients_equal_the_stock_models_and_export_returns_the_input",
-    "tests/training/test_exactness.py::test_any_rank_count_and_a_chain_of_mid_window_stops_give_the_same_bits",
-    "tests/training/test_lora.py::test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits",
-    "tests/training/test_mixtures.py::test_any_owners_and_a_mid_window_change_of_owners_give_the_same_bits",
+    "tests/project/lowest_version_runs.py",
 )
 
 
