@@ -8,15 +8,12 @@ from hypothesis import strategies as st
 import ductile
 from ductile.cli.plan import parse_size
 from ductile.layout.grid import Grid
+from tests.support.runs import Runs
 
-LLAMA_70B = transformers.LlamaConfig(
-    vocab_size=128256,
-    hidden_size=8192,
-    intermediate_size=28672,
-    num_hidden_layers=80,
-    num_attention_heads=64,
-    num_key_value_heads=8,
-)
+WIDTHS = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
+WIDTHS |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+LLAMA_70B = transformers.LlamaConfig(num_hidden_layers=80, **WIDTHS)
+SHALLOW = transformers.LlamaConfig(num_hidden_layers=2, **WIDTHS)
 
 
 @pytest.fixture
@@ -45,20 +42,31 @@ def test_a_dense_70b_model_on_1024_ranks(plan):
     assert result["fitting"][0]["between_hosts"] < own["between_hosts"]
 
 
-def test_a_671b_mixture_on_1024_ranks(plan):
-    code, out, _ = plan(transformers.DeepseekV3Config(), "layout.expert=64", "--memory", "80GiB")
-    assert code == 0 and "671," in out and "Layouts that fit" in out
+@pytest.mark.parametrize(("layers", "billions"), [(4, 15), pytest.param(61, 671, marks=pytest.mark.slow)])
+def test_deepseek_v3_on_1024_ranks(plan, layers, billions):
+    config = transformers.DeepseekV3Config(num_hidden_layers=layers)
+    code, out, _ = plan(config, "layout.expert=64", "--memory", "80GiB")
+    assert code == 0 and f" {billions}," in out and "Layouts that fit" in out
+
+
+@pytest.mark.parametrize("settings", ["optimizer.amsgrad=true", "optimizer.masters=false", "optimizer.name=muon"])
+def test_the_planned_checkpoint_has_the_size_of_a_real_one(ranks, tmp_path, llama, command, settings):
+    runs = Runs(ranks, tmp_path, llama)
+    overrides = settings, "precision=bf16", "steps=1", "batch.step_rows=1"
+    runs.train("run", 1, *overrides)
+    planned = json.loads(command("plan", runs.recipe, "--ranks", 1, "--json", *overrides)[1])["layout"]
+    assert planned["checkpoint"] == sum(tensor.nbytes for tensor in runs.tensors("run").values())
 
 
 def test_what_cannot_be_is_said(plan):
-    assert "No layout fits. The smallest needs" in plan(LLAMA_70B, "--memory", "1GB")[1]
+    assert "No layout fits. The smallest needs" in plan(SHALLOW, "--memory", "1GB")[1]
     for arguments, message in [
         (["layout.tensor=16"], "1, 2, 4, 8"),
         (["layout.replicas=3"], "does not divide 1024"),
         (["--memory", "80"], "with a unit"),
         (["--host-ranks", "0"], "1 or more"),
     ]:
-        code, _, error = plan(LLAMA_70B, *arguments)
+        code, _, error = plan(SHALLOW, *arguments)
         assert code == 2 and message in error
 
 
@@ -83,7 +91,7 @@ def test_each_microbatch_of_a_round_goes_to_its_replica_in_order(replicas, shard
 
 def test_a_replica_that_straddles_hosts_is_charged_for_it(plan):
     even, straddling = (
-        json.loads(plan(LLAMA_70B, "--json", "--ranks", "24", "--host-ranks", size, "layout.replicas=4")[1])["layout"]
+        json.loads(plan(SHALLOW, "--json", "--ranks", "24", "--host-ranks", size, "layout.replicas=4")[1])["layout"]
         for size in ("6", "8")
     )
     assert straddling["between_hosts"] > 10 * even["between_hosts"]

@@ -31,6 +31,21 @@ def test_overrides_are_yaml_by_dotted_path(read):
     assert (recipe.steps, recipe.epochs, recipe.data.train) == (None, 3, "t")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "prunes"),
+    [
+        ([], False),
+        (["checkpoint.every_steps=1"], False),
+        (["checkpoint.keep=1"], True),
+        (["checkpoint={keep: 1}"], True),
+        (["checkpoint={keep: 1, prune_earlier: false}"], False),
+        (["checkpoint.prune_earlier=false", "checkpoint.keep=1"], False),
+    ],
+)
+def test_only_a_keep_on_the_command_line_prunes_earlier_checkpoints(read, overrides, prunes):
+    assert read(LEAST + "checkpoint: {keep: 3}", *overrides).checkpoint.prune_earlier is prunes
+
+
 def test_numbers_are_decimal_and_text_stays_as_it_was_typed(read):
     recipe = read(
         LEAST, "steps=010", "output=1.10", "seed=1_000", "model=2026-01-02", "layout.owners={1: [0, 2], 2: local}"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ductile import InputError
-from ductile.report.chart import MAX_POINTS
+from ductile.report.chart import MAX_POINTS, thinned
 from ductile.report.page import render
 from ductile.report.run import read_run
 from tests.support import tiny
@@ -100,6 +100,11 @@ def test_a_long_run_with_gaps_and_a_half_written_line_gives_a_small_page_that_ke
     page = Page(render(read_run(str(tmp_path))))
     heights = [float(point.split(",")[1]) for point in page.all("polyline", "points")[0].split()]
     assert len(heights) <= MAX_POINTS + 2 and heights.index(min(heights)) > 100 and "29,999" in page.text
+
+
+def test_thinning_a_curve_keeps_its_spikes_its_dips_and_its_ends():
+    points = [(step, {1234: 9.0, 4321: -9.0}.get(step, 1.0)) for step in range(10_000)]
+    assert {(0, 1.0), (1234, 9.0), (4321, -9.0), (9999, 1.0)} <= set(thinned(points))
 
 
 def test_what_is_no_run_is_refused(tmp_path, command):

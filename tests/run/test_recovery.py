@@ -1,6 +1,7 @@
 """What the loop does about damage, failed saves, other jobs and stops, on the pool's ranks."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -20,12 +21,14 @@ from ductile.files.durable import names_in
 from ductile.launch.elastic import fit_layout
 from ductile.recipe.keys import Layout
 from ductile.recipe.ownership import resolve_owners
+from ductile.recipe.parser import read_recipe
+from ductile.run.folder import RunFolder
 from ductile.run.metrics import Metrics
 from ductile.training import trainer
 from ductile.transport.roll_call import RollEntry, judge
 from tests.checkpoint.scenario import files_of, flip
 from tests.support import tiny
-from tests.support.runs import TIMINGS, assert_same_run, train_here
+from tests.support.runs import TIMINGS, assert_same_run, slow_except, train_here
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
 EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
@@ -36,8 +39,8 @@ EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
     [("shard-00001.safetensors", 50_000), ("manifest.json", 900), ("attachments/config.json", 9)],
 )
 def test_a_resume_skips_a_damaged_checkpoint_loudly_and_keeps_it(runs, name, offset):
-    runs.train("unbroken", 1)
-    runs.train("run", 2, EACH_STEP, stop=15)
+    runs.train_once("unbroken", 1)
+    runs.train_once("run", 2, EACH_STEP, stop=15)
     history = ductile.History(runs.folder / "run")
     flip(history.path(2, 3) / name, offset)
     (history.path(2) / "shard-00000.safetensors").unlink()
@@ -50,7 +53,7 @@ def test_a_resume_skips_a_damaged_checkpoint_loudly_and_keeps_it(runs, name, off
 
 
 def test_a_finished_run_whose_checkpoint_is_damaged_is_finished_again(runs):
-    runs.train("unbroken", 1)
+    runs.train_once("unbroken", 1)
     runs.train("run", 2, EACH_STEP)
     flip(ductile.History(runs.folder / "run").newest() / "shard-00001.safetensors", 50_000)
     assert "Resuming after step 3" in runs.train("run", 2)
@@ -118,7 +121,7 @@ def test_a_background_save_that_fails_on_one_rank_stops_all_and_prunes_nothing(r
     history = ductile.History(runs.folder / "run")
     assert [*history.folder.iterdir()] == [history.path(1)]
     runs.train("run", 2)
-    runs.train("unbroken", 1)
+    runs.train_once("unbroken", 1)
     assert_same_run(runs, "run")
 
 
@@ -153,7 +156,7 @@ def test_a_lost_manifest_is_damage_and_never_a_reason_to_start_from_nothing(runs
 
 
 def test_the_lines_of_a_rescued_last_step_are_taken_in(runs):
-    runs.train("unbroken", 1)
+    runs.train_once("unbroken", 1)
     shutil.copytree(runs.folder / "unbroken", run := runs.folder / "run")
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     (run / "metrics.jsonl").write_text("".join(lines[:2]))
@@ -189,8 +192,8 @@ def with_a_signal_in_the_evaluation(group, recipe, overrides):
 
 @pytest.mark.parametrize("every", [2, 4])
 def test_a_signal_does_not_wait_for_an_evaluation_and_the_resume_makes_up_for_it(runs, every):
-    rows = tiny.write_rows(runs.folder / "eval.jsonl", tiny.random_rows(9, 1))
-    settings = f"data.eval={rows}", f"logging.eval_every_steps={every}"
+    rows = tiny.write_rows(runs.folder / "eval.jsonl", tiny.random_rows(5, 1))
+    settings = f"data.eval={rows}", "batch.step_rows=2", f"logging.eval_every_steps={every}"
     runs.train("unbroken", 1, *settings)
     said, evaluated = runs.ranks.run(2, with_a_signal_in_the_evaluation, runs.recipe, settings)[0]
     assert (f"Stopped after step {every}" in said, evaluated) == (True, 1)
@@ -217,8 +220,18 @@ def test_a_job_that_another_replaces_in_the_middle_of_a_save_commits_nothing(run
     assert ductile.History(runs.folder / "run").all() == []
 
 
+def test_a_job_that_was_loading_while_another_saved_and_ended_writes_nothing(runs):
+    with RunFolder(str(run := runs.folder / "run"), "slow to load") as folder:
+        folder.claim()
+        runs.train_once("run", 1)
+        before = files_of(run)
+        with pytest.raises(ductile.InputError, match="another job is using the run folder"):
+            folder.begin(read_recipe(runs.recipe), 0, ())
+    assert files_of(run) == before
+
+
 def test_a_run_lives_in_a_bucket_through_stops_and_damage(runs, s3):  # noqa: F811
-    runs.train("unbroken", 1)
+    runs.train_once("unbroken", 1)
     settings = f"output={s3.url}/run", "checkpoint={every_steps: 1, keep: 2}"
     runs.train("", 2, *settings, stop=15)
     key = "run/checkpoints/step-00000002-microbatch-0003/shard-00001.safetensors"
@@ -255,10 +268,15 @@ def write_as_survivor(group, folder, case):
     return rescue.write(ductile.History(folder).rescue_path(1), mark, {}, lambda: None)
 
 
-@pytest.mark.parametrize("case", ["whole", "a piece is gone", "overtaken"])
-@pytest.mark.parametrize("remote", [False, True])
-def test_survivors_leave_a_checkpoint_only_if_they_hold_all_of_one_step(ranks, tmp_path, s3, remote, case):  # noqa: F811
-    folder = f"{s3.url}/run" if remote else str(tmp_path)
+RESCUES = "whole", "a piece is gone", "overtaken"
+
+
+@pytest.mark.parametrize(
+    ("remote", "case"),
+    slow_except([*((False, case) for case in RESCUES), (True, "whole")], itertools.product([False, True], RESCUES)),
+)
+def test_survivors_leave_a_checkpoint_only_if_they_hold_all_of_one_step(ranks, tmp_path, request, remote, case):
+    folder = f"{request.getfixturevalue('s3').url}/run" if remote else str(tmp_path)
     assert any(ranks.run(4, write_as_survivor, folder, case)) == (case == "whole")
     (history := ductile.History(folder)).tidy()
     if case == "whole":

@@ -7,6 +7,8 @@ import yaml
 
 import ductile
 from ductile import InputError
+from ductile.recipe.parser import read_recipe
+from ductile.run.resume import About, review_changes
 from tests.checkpoint.scenario import files_of
 from tests.support import tiny
 from tests.support.runs import Runs, train_here
@@ -24,12 +26,12 @@ from tests.support.toy import assert_same_bits
     ],
 )
 def test_a_changed_recipe_is_named_and_refused_unless_accepted(runs, change, message):
-    runs.train("run", 1, stop=8)
+    runs.train_once("run", 1, stop=14)
     before = files_of(runs.folder / "run")
     with pytest.raises(InputError, match=f"{message}.*--accept-changes"):
         runs.train("run", 2, change)
     assert files_of(runs.folder / "run") == before
-    said = runs.train("run", 2, change, accept=True)
+    said = runs.train("run", 1, change, accept=True)
     assert message in said and "Finished" in said
     assert ("only to rounding" in said) == ("micro_rows" in change)
 
@@ -46,11 +48,20 @@ def test_a_bf16_run_that_moves_to_a_cpu_without_it_says_that_it_is_slow(runs, al
 
 
 def test_a_change_that_the_saved_state_cannot_serve_is_never_accepted(runs):
-    runs.train("run", 1, stop=8)
+    runs.train_once("run", 1, stop=14)
     with pytest.raises(InputError, match=r"cannot serve this recipe: optimizer\.name was adamw and is now muon"):
         runs.train("run", 1, "optimizer.name=muon", accept=True)
     with pytest.raises(InputError, match="and is now other/model"):
         runs.train("run", 1, "model=other/model", accept=True)
+
+
+@pytest.mark.parametrize(
+    "change", ["init=random", "freeze=['*norm*']", "optimizer.masters=false", "optimizer.amsgrad=true", "lora={}"]
+)
+def test_each_key_that_shapes_the_saved_state_is_fixed(runs, change):
+    saved, now = (About(read_recipe(runs.recipe, overrides), 4, "rows", {}) for overrides in ([], [change]))
+    with pytest.raises(InputError, match=f"cannot serve this recipe: {change.partition('=')[0]} was"):
+        review_changes(saved, now, accept=True, same_model=True, edit=None)
 
 
 def test_an_edited_data_file_is_noticed_and_a_moved_one_is_not(runs):

@@ -1,7 +1,12 @@
 """Running `ductile train`'s loop on the pool's ranks."""
 
+import functools
 import json
+import shutil
+import tempfile
 from pathlib import Path
+
+import pytest
 
 import ductile
 from ductile.launch.worker import quieten_libraries, train
@@ -12,6 +17,20 @@ from tests.support import tiny
 from tests.support.toy import assert_same_bits
 
 TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")
+
+_shared_runs = {}
+
+
+@functools.cache
+def _shared_folder():
+    return tempfile.TemporaryDirectory(prefix="ductile-runs-")
+
+
+def slow_except(quick, cases):
+    """Return `cases`, which are tuples of test parameters, with all but those in `quick` marked slow."""
+    cases = list(cases)
+    assert all(case in cases for case in quick)
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 class Lines(Reporter):
@@ -48,13 +67,27 @@ class Runs:
         )
 
     def train(self, name, world, *overrides, stop=None, accept=False):
-        """What rank 0 said. An error must be the same on every rank."""
+        """Return what rank 0 printed. An error must be the same on every rank, and is raised."""
         overrides = (f"output={self.folder / name}", *overrides)
         results = self.ranks.run(world, train_here, self.recipe, overrides, microbatches=stop, accept_changes=accept)
         if any(isinstance(result, Exception) for result in results):
             assert len({repr(result) for result in results}) == 1
             raise results[0]
         return results[0]
+
+    def train_once(self, name, world, *overrides, stop=None):
+        """Like `train` into a new folder, but copy the run if a test of this session has already made the same one.
+
+        The model's folder, and any file that an override names, must not change during the session.
+        """
+        recipe = self.recipe.read_text().splitlines()
+        recipe = tuple(line.replace(str(self.data), "") for line in recipe if not line.startswith("output:"))
+        key = type(self), recipe, self.data.read_bytes(), world, overrides, stop
+        if key in _shared_runs:
+            shutil.copytree(_shared_runs[key], self.folder / name)
+        else:
+            self.train(name, world, *overrides, stop=stop)
+            _shared_runs[key] = shutil.copytree(self.folder / name, Path(_shared_folder().name, str(len(_shared_runs))))
 
     def metrics(self, name):
         lines = map(json.loads, (self.folder / name / "metrics.jsonl").read_text().splitlines())

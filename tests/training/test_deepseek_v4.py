@@ -12,7 +12,7 @@ from ductile import InputError
 from tests.models.reference import ROWS, files_in, gradients
 from tests.support import tiny
 from tests.support.paths import ROOT
-from tests.support.runs import Runs, assert_same_run, layout, train_here
+from tests.support.runs import Runs, assert_same_run, layout, slow_except, train_here
 from tests.support.toy import assert_close, assert_same_bits
 
 SETTINGS = {
@@ -65,20 +65,20 @@ def test_loss_and_gradients_equal_the_stock_models_and_the_indexers_stay_absent(
     assert_same_bits(files_in(ductile.export(tmp_path / "saved", tmp_path / "exported")), files_in(v4))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        ("precision=fp32", "optimizer.name=muon", "indexer_loss=0.5", "moe={balance_loss: 0.1, bias_rate: 0.01}"),
-        ("precision=bf16", "init=random", "batch={step_rows: 12, micro_rows: 2}", "indexer_loss=1"),
-        ("precision=fp32", "lora={rank: 3, dropout: 0.1}", "quantize={experts: nf4}"),
-        ("precision=bf16", "lora={targets: all}", "quantize=nf4", "indexer_loss=1"),
-    ],
-)
-def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(runs, settings):
-    settings = *settings, "steps=2"
+KINDS = {
+    "muon": ("precision=fp32", "optimizer.name=muon", "indexer_loss=0.5", "moe={balance_loss: 0.1, bias_rate: 0.01}"),
+    "random": ("precision=bf16", "init=random", "batch={step_rows: 8, micro_rows: 2}", "indexer_loss=1"),
+    "lora": ("precision=fp32", "lora={rank: 3, dropout: 0.1}", "quantize={experts: nf4}"),
+    "lora in bf16": ("precision=bf16", "lora={targets: all}", "quantize=nf4", "indexer_loss=1"),
+}
+
+
+@pytest.mark.parametrize(("kind",), slow_except([("muon",), ("lora in bf16",)], zip(KINDS)))
+def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(runs, kind):
+    settings = "steps=2", "batch.step_rows=4", *KINDS[kind]
     runs.train("unbroken", 1, *settings)
-    runs.train("moved", 4, *settings, layout(2, [0, 3, 5]), "recompute=true", stop=5)
-    runs.train("moved", 2, *settings, stop=3)
+    runs.train("moved", 4, *settings, layout(2, [0, 3, 5]), "recompute=true", stop=3)
+    runs.train("moved", 2, *settings, stop=2)
     runs.train("moved", 3, *settings, layout(3, [0, 1, 1, 5]))
     assert_same_run(runs, "moved")
 

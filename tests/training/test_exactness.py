@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -6,37 +7,51 @@ import torch
 import ductile
 from ductile import NonFiniteError
 from tests.support import tiny
-from tests.support.runs import Runs, assert_same_run
+from tests.support.runs import Runs, assert_same_run, slow_except
 from tests.support.toy import assert_close, assert_same_bits
+
+KINDS = {
+    "fp32": ("precision=fp32",),
+    "bf16": ("precision=bf16",),
+    "fp16": ("precision=fp16",),
+    "muon on two threads": ("precision=fp32", "optimizer.name=muon", "threads=2"),
+    "muon without masters": (
+        "precision=bf16",
+        "optimizer.name=muon",
+        "init=random",
+        "batch.micro_rows=2",
+        "batch.step_rows=9",
+        "optimizer.masters=false",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def evaluation(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("evaluation") / "eval.jsonl", tiny.random_rows(5, 1))
+
+
+@pytest.fixture
+def settings(runs, kind, evaluation):
+    """The overrides of that kind of run, which has dropout and shuffling. The run "unbroken" is trained with them."""
+    settings = *KINDS[kind], f"data.eval={evaluation}"
+    runs.train_once("unbroken", 1, *settings)
+    assert [line["step"] for line in runs.metrics("unbroken")] == [1, 2, 3, 4]
+    assert all(line["grad_norm"] > 0 for line in runs.metrics("unbroken"))
+    return settings
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [
-        ("precision=fp32",),
-        ("precision=bf16",),
-        ("precision=fp16",),
-        ("precision=fp32", "optimizer.name=muon", "threads=2"),
-        (
-            "precision=bf16",
-            "optimizer.name=muon",
-            "init=random",
-            "batch.micro_rows=2",
-            "batch.step_rows=9",
-            "optimizer.masters=false",
-        ),
-    ],
-    ids=" ".join,
+    ("kind", "world"),
+    slow_except([("bf16", 4), ("fp16", 3), ("muon on two threads", 2)], itertools.product(KINDS, (2, 3, 4))),
 )
-def test_any_rank_count_and_a_chain_of_mid_window_stops_give_the_same_bits(runs, settings):
-    """With dropout and shuffling."""
-    settings += (f"data.eval={tiny.write_rows(runs.folder / 'eval.jsonl', tiny.random_rows(5, 1))}",)
-    runs.train("unbroken", 1, *settings)
-    assert [line["step"] for line in runs.metrics("unbroken")] == [1, 2, 3, 4]
-    assert all(line["grad_norm"] > 0 for line in runs.metrics("unbroken"))
-    for world in (2, 3, 4):
-        runs.train(f"on-{world}", world, *settings)
-        assert_same_run(runs, f"on-{world}")
+def test_any_rank_count_gives_the_same_bits(runs, settings, world):
+    runs.train("sharded", world, *settings)
+    assert_same_run(runs, "sharded")
+
+
+@pytest.mark.parametrize(("kind",), slow_except([("fp32",), ("muon without masters",)], zip(KINDS)))
+def test_a_chain_of_mid_window_stops_on_changing_ranks_gives_the_same_bits(runs, settings):
     for world, stop, free in (
         (2, 3, "recompute=true"),
         (4, 5, "prefetch=false"),
@@ -57,7 +72,7 @@ def test_dropout_and_shuffling_are_really_on(runs):
     assert first["loss"] != other_seed["loss"]
 
 
-def test_a_mixture_of_experts_keeps_its_bits_too(ranks, tmp_path):
+def test_a_mixture_of_experts_on_two_threads_keeps_its_bits_too(ranks, tmp_path):
     model = tiny.save_model(
         tmp_path / "model", "qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=22
     )
@@ -69,10 +84,11 @@ def test_a_mixture_of_experts_keeps_its_bits_too(ranks, tmp_path):
 
 
 def test_an_offline_reshard_inside_a_window_keeps_the_bits(runs):
-    runs.train("unbroken", 1, "optimizer.name=muon")
-    runs.train("before", 2, "optimizer.name=muon", stop=9)
+    settings = "optimizer.name=muon", "batch.step_rows=3", "steps=3"
+    runs.train("unbroken", 1, *settings)
+    runs.train("before", 2, *settings, stop=5)
     ductile.reshard(runs.folder / "before", runs.folder / "resharded", 3)
-    runs.train("after", 3, "optimizer.name=muon", f"checkpoint.resume_from={runs.folder / 'resharded'}")
+    runs.train("after", 3, *settings, f"checkpoint.resume_from={runs.folder / 'resharded'}")
     assert_same_bits(runs.tensors("after"), runs.tensors("unbroken"))
     assert runs.metrics("after") == runs.metrics("unbroken")[1:]
 
@@ -118,16 +134,16 @@ def test_37_shuffled_rows_on_2_then_3_then_1_ranks_hold_the_unbroken_runs_rows(r
     assert sum(weights[:7]) == sum(weights[7:]) == 2**37 - 1
 
 
-def test_stopping_after_every_microbatch_of_3_short_epochs_changes_nothing(ranks, tmp_path, llama):
+def test_stopping_after_every_microbatch_of_2_short_epochs_changes_nothing(ranks, tmp_path, llama):
     runs = Runs(ranks, tmp_path, llama, tiny.random_rows(5))
-    settings = "epochs=3", "batch.step_rows=3"
+    settings = "epochs=2", "batch.step_rows=3"
     runs.train("unbroken", 2, *settings)
-    for microbatch in range(15):
+    for microbatch in range(10):
         runs.train("stopping", 1 + microbatch % 3, *settings, stop=1)
     assert_same_run(runs, "stopping")
-    assert "is finished: 6 steps" in runs.train("stopping", 2, *settings)
+    assert "is finished: 4 steps" in runs.train("stopping", 2, *settings)
     runs.train("saving", 1, *settings, "checkpoint={every_minutes: 1.0e-9, keep: 99}")
-    assert len(ductile.History(tmp_path / "saving").all()) == 16
+    assert len(ductile.History(tmp_path / "saving").all()) == 11
     assert_same_run(runs, "saving")
 
 

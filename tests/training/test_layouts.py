@@ -1,5 +1,6 @@
 """Replicas and tensor parallelism, crossed with sharding and expert owners."""
 
+import itertools
 import math
 from datetime import timedelta
 
@@ -14,7 +15,7 @@ from tests.checkpoint.scenario import files_of
 from tests.models.reference import files_in
 from tests.support import packed, tiny, toy
 from tests.support.ranks import cut_connections
-from tests.support.runs import HEADS, Runs, assert_same_run, train_here
+from tests.support.runs import HEADS, Runs, assert_same_run, slow_except, train_here
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
@@ -33,21 +34,23 @@ def qwen(tmp_path_factory):
     return tiny.save_mixture(tmp_path_factory.mktemp("qwen"), "qwen3_moe", **settings)
 
 
-def assert_window_equals_one_process(runs, name, model):
-    """After all but the last microbatch."""
+def assert_window_equals_one_process(runs, name, model, microbatches=11):
     checkpoint, sums = ductile.Checkpoint(runs.folder / name), {}
     for key in (key for key in checkpoint.stored if key.startswith("window")):
         sums[key.partition("/")[2]] = sums.get(key.partition("/")[2], 0) + checkpoint.tensor(key)
     totals = checkpoint.manifest.window.totals
-    loss, expected = tiny.gradients(tiny.load_model(model), ROWS[:-1])
-    assert (totals.microbatches, totals.mean_loss) == (11, pytest.approx(loss, rel=1e-6))
+    loss, expected = tiny.gradients(tiny.load_model(model), ROWS[:microbatches])
+    assert (totals.microbatches, totals.mean_loss) == (microbatches, pytest.approx(loss, rel=1e-6))
     assert_close({name: total / totals.weight for name, total in sums.items()}, expected, 1e-5)
 
 
 MIXES = [(r, t, e) for r in (1, 2, 4) for t in (1, 2, 4) for e in (1, 2, 4) if r * t * e <= 4]
+QUICK_MOVES = [((1, 1, 4), (1, 4, 1)), ((1, 2, 2), (2, 1, 2)), ((2, 2, 1), (1, 1, 2))]
 
 
-@pytest.mark.parametrize(("mix", "then"), [*zip(MIXES, MIXES[3:] + MIXES[:3], strict=True)], ids=str)
+@pytest.mark.parametrize(
+    ("mix", "then"), slow_except(QUICK_MOVES, zip(MIXES, MIXES[3:] + MIXES[:3], strict=True)), ids=str
+)
 def test_each_mix_on_4_ranks_equals_one_process_also_across_a_move_to_another(ranks, tmp_path, qwen, mix, then):
     runs = Runs(ranks, tmp_path, qwen, ROWS)
     runs.train("run", 4, *ONE_WINDOW, layout(*mix), stop=5)
@@ -62,7 +65,7 @@ def test_each_mix_on_4_ranks_equals_one_process_also_across_a_move_to_another(ra
     assert (line["loss"], line["grad_norm"]) == pytest.approx((loss, norm), rel=1e-5)
     assert sum(line["expert_load"]["1"]) == 2 * sum(len(row["input_ids"]) for row in ROWS)
     moments = {name: 0.1 * gradient / max(norm, 1) for name, gradient in gradients.items()}
-    assert_close({name: runs.tensors("run")[f"optimizer/exp_avg/{name}"] for name in moments}, moments, 2e-5)
+    assert_close(runs.tensors("run", "optimizer/exp_avg/"), moments, 2e-5)
 
 
 @pytest.mark.parametrize(
@@ -79,32 +82,35 @@ def test_fused_latent_and_grouped_attention_equal_one_process(ranks, tmp_path, k
         tmp_path / "model", kind, **HEADS | settings
     )
     runs = Runs(ranks, tmp_path, model, ROWS)
-    runs.train("run", 4, *ONE_WINDOW, layout(tensor=2), "exact=false" if kind == "llama" else "exact=true", stop=11)
-    assert_window_equals_one_process(runs, "run", model)
+    runs.train("run", 4, *ONE_WINDOW, layout(tensor=2), "exact=false" if kind == "llama" else "exact=true", stop=3)
+    assert_window_equals_one_process(runs, "run", model, 3)
+
+
+KINDS = {
+    "muon": ("precision=fp32", "optimizer.name=muon", "moe.balance_loss=0.1"),
+    "bf16": ("precision=bf16",),
+    "lora": ("precision=fp32", "lora={rank: 3, targets: all, dropout: 0.1}", "quantize={q_proj: nf4, down_proj: nf4}"),
+}
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [
-        ("precision=fp32", "optimizer.name=muon", "moe.balance_loss=0.1"),
-        ("precision=bf16",),
-        ("precision=fp32", "lora={rank: 3, targets: all, dropout: 0.1}", "quantize={q_proj: nf4, down_proj: nf4}"),
-    ],
+    ("degrees", "kind"),
+    slow_except([((2, 1), "bf16"), ((1, 2), "lora")], itertools.product([(2, 1), (1, 2)], KINDS)),
+    ids=str,
 )
-@pytest.mark.parametrize(("replicas", "tensor"), [(2, 1), (1, 2)])
-def test_at_a_fixed_tensor_degree_and_replica_count_the_bits_stay(ranks, tmp_path, qwen, replicas, tensor, settings):
-    runs = Runs(ranks, tmp_path, qwen)
+def test_at_a_fixed_tensor_degree_and_replica_count_the_bits_stay(ranks, tmp_path, qwen, degrees, kind):
+    runs, (replicas, tensor) = Runs(ranks, tmp_path, qwen), degrees
     settings = (
-        *settings,
+        *KINDS[kind],
         "steps=2",
-        "batch.step_rows=7",
+        "batch.step_rows=5",
         f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', ROWS[:3])}",
     )
     runs.train("unbroken", 2, *settings, layout(replicas, tensor))
     runs.train("moved", 4, *settings, layout(replicas, tensor, 2), "recompute=true", "prefetch=false", stop=3)
     resharded = ductile.reshard(tmp_path / "moved", tmp_path / "resharded", 12)
     assert ductile.diff(resharded, tmp_path / "moved") == []
-    runs.train("moved", 4, *settings, layout(replicas, tensor), "keep_gathered=false", stop=6)
+    runs.train("moved", 4, *settings, layout(replicas, tensor), "keep_gathered=false", stop=5)
     assert "rounding" not in runs.train("moved", 2, *settings, layout(replicas, tensor))
     assert_same_run(runs, "moved")
 
@@ -114,7 +120,12 @@ def test_at_a_fixed_tensor_degree_and_replica_count_the_bits_stay(ranks, tmp_pat
 )
 def test_muon_and_lora_steps_equal_those_of_one_rank_to_rounding(ranks, tmp_path, qwen, settings):
     runs = Runs(ranks, tmp_path, qwen)
-    settings = *settings, "steps=2", "optimizer.eps=1e-3", f"data.eval={runs.data}"
+    settings = (
+        *settings,
+        "steps=2",
+        "optimizer.eps=1e-3",
+        f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', ROWS[:3])}",
+    )
     runs.train("alone", 1, *settings)
     runs.train("split", 4, *settings, layout(2, 2))
     assert_close(runs.tensors("split"), runs.tensors("alone"), 2e-4)
@@ -135,7 +146,7 @@ def test_tensor_ranks_count_their_tokens_once_and_counting_values_survive_any_de
     runs = Runs(ranks, tmp_path, model, [{"input_ids": [3, 4, 5, 6]}] * 6)
     runs.train("run", 4, layout(tensor=4), stop=0)
     assert_same_bits(files_in(ductile.export(tmp_path / "run", tmp_path / "exported")), files_in(model))
-    runs.train("run", 2, layout(tensor=2), stop=14)
+    runs.train("run", 2, layout(tensor=2), stop=8)
     assert (runs.metrics("run")[0]["tokens"], runs.metrics("run")[0]["loss"]) == (18, pytest.approx(math.log(101)))
     runs.train("moved", 4, layout(tensor=4), f"checkpoint.resume_from={tmp_path / 'run'}", stop=0)
     assert ductile.diff(tmp_path / "run", tmp_path / "moved") == []

@@ -5,9 +5,11 @@ import pytest
 import ductile
 from ductile import InputError
 from tests.support import packed, tiny
-from tests.support.runs import Runs, assert_same_run, layout
+from tests.support.runs import Runs, assert_same_run, layout, slow_except
 
 LORA = "lora={rank: 3, dropout: 0.1, targets: [attention, gate_proj, up_proj, down_proj]}"
+SHORT = "steps=2", "batch.step_rows=4"
+EVALUATION = tiny.random_rows(5, 1)
 
 
 @pytest.fixture(scope="module")
@@ -32,28 +34,42 @@ def bases(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("floating", ("precision=fp32",)),
-        ("floating", ("precision=bf16", "lora.dtype=fp32")),
-        ("nf4", ("precision=fp32", "optimizer.name=muon", "lora.targets=all")),
-        ("nf4", ("precision=bf16", "moe.balance_loss=0.1")),
-        ("published nf4", ("precision=fp32", "lora.targets=attention")),
-        ("awq", ("precision=fp32",)),
-        ("awq", ("precision=bf16", "lora.targets=experts")),
-        ("mixed", ("precision=fp32", "lora.rslora=true")),
-    ],
-)
-def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(ranks, tmp_path, bases, kind, settings):
-    model, keys = bases[kind]
-    runs, settings = Runs(ranks, tmp_path, model), (LORA, *keys, *settings, "steps=3")
-    runs.train("unbroken", 1, *settings)
+KINDS = {
+    "fp32": ("floating", "precision=fp32"),
+    "fp32 adapters in bf16": ("floating", "precision=bf16", "lora.dtype=fp32"),
+    "nf4 with muon": ("nf4", "precision=fp32", "optimizer.name=muon", "lora.targets=all"),
+    "nf4 in bf16": ("nf4", "precision=bf16", "moe.balance_loss=0.1"),
+    "published nf4": ("published nf4", "precision=fp32", "lora.targets=attention"),
+    "awq": ("awq", "precision=fp32"),
+    "awq in bf16": ("awq", "precision=bf16", "lora.targets=experts"),
+    "mixed": ("mixed", "precision=fp32", "lora.rslora=true"),
+}
+
+
+def with_an_unbroken_run(ranks, folder, bases, kind):
+    base, *settings = KINDS[kind]
+    model, keys = bases[base]
+    runs, settings = Runs(ranks, folder, model), (LORA, *keys, *settings, "steps=3", "batch.step_rows=3")
+    runs.train_once("unbroken", 1, *settings)
     assert all(tensor.any() for tensor in runs.tensors("unbroken").values())
+    return runs, settings
+
+
+@pytest.mark.parametrize(
+    ("kind",),
+    slow_except(list(zip(["fp32 adapters in bf16", "nf4 with muon", "published nf4", "awq in bf16"])), zip(KINDS)),
+)
+def test_three_owners_of_which_one_is_empty_give_the_same_bits(ranks, tmp_path, bases, kind):
+    runs, settings = with_an_unbroken_run(ranks, tmp_path, bases, kind)
     runs.train("empty", 3, *settings, layout(3, [0, 1, 1, 5]))
     assert_same_run(runs, "empty")
-    runs.train("moved", 4, *settings, layout(2, "{0: local, 1: [0, 3, 5]}"), "recompute=true", stop=9)
-    runs.train("moved", 2, *settings, "keep_gathered=false", stop=4)
+
+
+@pytest.mark.parametrize(("kind",), slow_except([("nf4 in bf16",), ("mixed",)], zip(KINDS)))
+def test_a_mid_window_move_to_other_ranks_and_owners_gives_the_same_bits(ranks, tmp_path, bases, kind):
+    runs, settings = with_an_unbroken_run(ranks, tmp_path, bases, kind)
+    runs.train("moved", 4, *settings, layout(2, "{0: local, 1: [0, 3, 5]}"), "recompute=true", stop=5)
+    runs.train("moved", 2, *settings, "keep_gathered=false", stop=2)
     resharded = ductile.reshard(tmp_path / "moved", tmp_path / "resharded", 5)
     assert ductile.diff(resharded, tmp_path / "moved") == []
     runs.train("moved", 2, *settings, layout(2, [0, 3, 5]))
@@ -78,9 +94,9 @@ def test_all_tokens_on_one_owner_with_only_expert_adapters_and_recompute(ranks, 
 
 def test_a_checkpoint_has_no_base_weight_and_follows_a_moved_base_but_refuses_another(ranks, tmp_path, bases):
     runs = Runs(ranks, tmp_path, shutil.copytree(bases["nf4"][0], tmp_path / "base"))
-    settings = LORA, "quantize=nf4", "optimizer.no_decay=['*norm*']"
+    settings = LORA, "quantize=nf4", "optimizer.no_decay=['*norm*']", *SHORT
     runs.train("unbroken", 1, *settings)
-    runs.train("run", 2, *settings, stop=8)
+    runs.train("run", 2, *settings, stop=5)
     keys = ductile.Checkpoint(tmp_path / "run").keys()
     assert {key.partition("/")[0] for key in keys} == {"weights", "optimizer", "window"}
     assert all(key.endswith(("lora_A", "lora_B")) for key in keys)
@@ -100,9 +116,10 @@ def test_a_checkpoint_has_no_base_weight_and_follows_a_moved_base_but_refuses_an
 
 
 def test_a_run_starts_from_its_own_export_which_a_resume_no_longer_needs(runs):
-    runs.train("first", 1, "lora.targets=all", f"data.eval={runs.data}")
+    common = *SHORT, f"data.eval={tiny.write_rows(runs.folder / 'eval.jsonl', EVALUATION)}"
+    runs.train("first", 1, "lora.targets=all", *common)
     adapter = ductile.export(runs.folder / "first", runs.folder / "adapter")
-    settings = f"lora.adapter={adapter}", f"data.eval={runs.data}", "optimizer.lr=0"
+    settings = f"lora.adapter={adapter}", "optimizer.lr=0", *common
     runs.train("second", 2, *settings, stop=3)
     shutil.rmtree(adapter)
     runs.train("second", 3, *settings)
@@ -110,15 +127,14 @@ def test_a_run_starts_from_its_own_export_which_a_resume_no_longer_needs(runs):
 
 
 def test_a_random_base_is_drawn_again_at_a_resume_and_for_a_merge(runs):
-    settings = "init=random", "seed=3", "lora={}", "quantize=nf4", f"data.eval={runs.data}"
+    settings = "init=random", "seed=3", "lora={}", "quantize=nf4", *SHORT
+    settings += (f"data.eval={tiny.write_rows(runs.folder / 'eval.jsonl', EVALUATION)}",)
     runs.train("run", 2, *settings, stop=3)
     runs.train("run", 3, *settings)
     with pytest.raises(InputError, match="drawn at random"):
         ductile.export(runs.folder / "run", runs.folder / "merged")
     merged = tiny.load_model(ductile.export(runs.folder / "run", runs.folder / "merged", merge=True))
-    assert tiny.mean_loss(merged, tiny.random_rows(37)).item() == pytest.approx(
-        runs.metrics("run")[-1]["eval_loss"], 1e-5
-    )
+    assert tiny.mean_loss(merged, EVALUATION).item() == pytest.approx(runs.metrics("run")[-1]["eval_loss"], 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from ductile.recipe.parser import read_layout
 from ductile.run.resharding import layout_for_reshard
 from tests.checkpoint.scenario import files_of
 from tests.support import tiny
-from tests.support.runs import Runs, assert_same_run, layout
+from tests.support.runs import Runs, assert_same_run, layout, slow_except
 from tests.support.toy import assert_close, assert_same_bits
 
 BALANCING = "moe={balance_loss: 0.1, bias_rate: 0.01}"
@@ -25,21 +25,34 @@ def runs(ranks, tmp_path, deepseek):
     return Runs(ranks, tmp_path, deepseek)
 
 
-@pytest.mark.parametrize("balancing", ["moe={}", BALANCING])
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_any_owners_and_a_mid_window_change_of_owners_give_the_same_bits(runs, precision, optimizer, balancing):
-    settings = (
-        f"precision={precision}",
-        f"optimizer.name={optimizer}",
-        balancing,
-        "steps=2",
-        "batch={step_rows: 10, micro_rows: 2}",
-    )
-    runs.train("unbroken", 1, *settings)
-    for name, world, owners in (("uneven", 2, [0, 3, 5]), ("empty", 3, [0, 1, 1, 5]), ("grid", 4, [0, 3, 5])):
-        runs.train(name, world, *settings, layout(len(owners) - 1, owners))
-        assert_same_run(runs, name)
+KINDS = list(itertools.product(["fp32", "bf16"], ["adamw", "muon"], [False, True]))
+OWNERS = {"uneven": (2, [0, 3, 5]), "one is empty": (3, [0, 1, 1, 5]), "of two ranks": (4, [0, 3, 5])}
+PLAIN, FULL = ("fp32", "adamw", False), ("bf16", "muon", True)
+
+
+@pytest.fixture
+def settings(runs, kind):
+    """The overrides of that kind of run. The run "unbroken" is trained with them."""
+    precision, optimizer, balancing = kind
+    settings = f"precision={precision}", f"optimizer.name={optimizer}", BALANCING if balancing else "moe={}"
+    settings += "steps=2", "batch={step_rows: 10, micro_rows: 2}"
+    runs.train_once("unbroken", 1, *settings)
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("kind", "owners"),
+    slow_except([(FULL, "uneven"), (PLAIN, "one is empty"), (PLAIN, "of two ranks")], itertools.product(KINDS, OWNERS)),
+    ids=str,
+)
+def test_any_owners_give_the_same_bits(runs, settings, owners):
+    world, boundaries = OWNERS[owners]
+    runs.train("owned", world, *settings, layout(len(boundaries) - 1, boundaries))
+    assert_same_run(runs, "owned")
+
+
+@pytest.mark.parametrize(("kind",), slow_except([(FULL,)], zip(KINDS)), ids=str)
+def test_a_mid_window_change_of_owners_gives_the_same_bits(runs, settings):
     runs.train("moved", 4, *settings, layout(2, "{1: local, 2: [0, 5, 5]}"), "recompute=true", stop=3)
     runs.train("moved", 2, *settings, "keep_gathered=false", stop=4)
     runs.train("moved", 3, *settings, layout("all", "balanced"))
@@ -47,10 +60,10 @@ def test_any_owners_and_a_mid_window_change_of_owners_give_the_same_bits(runs, p
 
 
 def test_offline_resharding_changes_owners_with_optimizer_state_and_pending_gradients(runs):
-    settings = "optimizer.name=muon", BALANCING
+    settings = "optimizer.name=muon", BALANCING, "steps=2", "batch.step_rows=4"
     runs.train("unbroken", 1, *settings)
-    runs.train("grid", 4, *settings, layout(2, [0, 3, 5]), stop=9)
-    runs.train("three", 3, *settings, layout(3, [0, 1, 1, 5]), stop=9)
+    runs.train("grid", 4, *settings, layout(2, [0, 3, 5]), stop=7)
+    runs.train("three", 3, *settings, layout(3, [0, 1, 1, 5]), stop=7)
     source, result = runs.folder / "grid", runs.folder / "resharded"
     with pytest.raises(InputError, match="must divide the 3 shard ranks: 1, 3"):
         ductile.reshard(source, result, 3)
@@ -76,8 +89,9 @@ def test_balanced_owners_follow_the_saved_loads(ranks, tmp_path):
         model.model.layers[1].mlp.gate.e_score_correction_bias[:2] += 5
 
     runs = Runs(ranks, tmp_path, rigged(tmp_path, "deepseek_v3", favour_the_first_two))
-    assert "[0, 3, 5] in every layer" in runs.train("run", 2, layout(2, "balanced"), stop=8)
-    assert "[0, 1, 5] in layer 1" in runs.train("run", 2, layout(2, "balanced"), stop=1)
+    settings = layout(2, "balanced"), "batch.step_rows=2"
+    assert "[0, 3, 5] in every layer" in runs.train("run", 2, *settings, stop=3)
+    assert "[0, 1, 5] in layer 1" in runs.train("run", 2, *settings, stop=1)
     assert layout_for_reshard(read_layout(["layout.owners=balanced"]), 4, tmp_path / "run")[0].layers[1] == (0, 1, 5)
 
 
@@ -145,7 +159,7 @@ def test_a_selection_bias_is_fp32_even_where_transformers_narrows_it(tmp_path):
 
 def test_frozen_parameters_keep_their_values_and_get_no_state(runs, deepseek):
     settings = "freeze=['*.1.mlp.experts.*', 'lm_head.*']", "optimizer.name=muon", layout(2)
-    runs.train("run", 2, *settings)
+    runs.train("run", 2, *settings, "steps=1")
     before, after = dict(tiny.load_model(deepseek).named_parameters()), runs.tensors("run", "weights/")
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
     experts = {f"model.layers.1.mlp.experts.{name}_proj" for name in ("gate_up", "down")}
