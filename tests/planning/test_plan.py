@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import ductile
 from ductile.cli.plan import parse_size
 from ductile.layout.grid import Grid
-from tests.support.runs import Runs
 
 WIDTHS = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
 WIDTHS |= {"num_attention_heads": 64, "num_key_value_heads": 8}
@@ -50,8 +49,7 @@ def test_deepseek_v3_on_1024_ranks(plan, layers, billions):
 
 
 @pytest.mark.parametrize("settings", ["optimizer.amsgrad=true", "optimizer.masters=false", "optimizer.name=muon"])
-def test_the_planned_checkpoint_has_the_size_of_a_real_one(ranks, tmp_path, llama, command, settings):
-    runs = Runs(ranks, tmp_path, llama)
+def test_the_planned_checkpoint_has_the_size_of_a_real_one(runs, command, settings):
     overrides = settings, "precision=bf16", "steps=1", "batch.step_rows=1"
     runs.train("run", 1, *overrides)
     planned = json.loads(command("plan", runs.recipe, "--ranks", 1, "--json", *overrides)[1])["layout"]

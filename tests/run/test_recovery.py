@@ -34,21 +34,28 @@ from tests.support.s3 import s3, s3_server  # noqa: F401
 EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
 
 
+@pytest.fixture
+def runs(runs):
+    """Four steps of three microbatches."""
+    runs.recipe.write_text(runs.recipe.read_text().replace("step_rows: 6", "step_rows: 3"))
+    return runs
+
+
 @pytest.mark.parametrize(
     ("name", "offset"),
     [("shard-00001.safetensors", 50_000), ("manifest.json", 900), ("attachments/config.json", 9)],
 )
 def test_a_resume_skips_a_damaged_checkpoint_loudly_and_keeps_it(runs, name, offset):
     runs.train_once("unbroken", 1)
-    runs.train_once("run", 2, EACH_STEP, stop=15)
+    runs.train_once("run", 2, EACH_STEP, stop=8)
     history = ductile.History(runs.folder / "run")
-    flip(history.path(2, 3) / name, offset)
+    flip(history.path(2, 2) / name, offset)
     (history.path(2) / "shard-00000.safetensors").unlink()
-    before = files_of(history.path(2, 3))
+    before = files_of(history.path(2, 2))
     said = runs.train("run", 3, "checkpoint={every_steps: 1, keep: 1}")
-    assert f"{history.path(2, 3) / name} is damaged" in said and "shard-00000.safetensors is missing" in said
+    assert f"{history.path(2, 2) / name} is damaged" in said and "shard-00000.safetensors is missing" in said
     assert "Resuming after step 1" in said
-    assert files_of(history.folder / f"{history.path(2, 3).name}.damaged-1") == before
+    assert files_of(history.folder / f"{history.path(2, 2).name}.damaged-1") == before
     assert_same_run(runs, "run")
 
 
@@ -61,7 +68,7 @@ def test_a_finished_run_whose_checkpoint_is_damaged_is_finished_again(runs):
 
 
 def test_a_run_with_no_whole_checkpoint_is_refused_and_a_damaged_source_is_left_alone(runs):
-    runs.train("run", 2, EACH_STEP, stop=12)
+    runs.train("run", 2, EACH_STEP, stop=6)
     older, newer = ductile.History(runs.folder / "run").all()
     flip(newer / "shard-00001.safetensors", 50_000)
     before = files_of(runs.folder / "run")
@@ -148,7 +155,7 @@ def test_pruning_never_counts_on_checkpoints_beyond_the_one_just_saved(runs):
 
 
 def test_a_lost_manifest_is_damage_and_never_a_reason_to_start_from_nothing(runs):
-    runs.train("run", 1, stop=12)
+    runs.train("run", 1, stop=6)
     (ductile.History(runs.folder / "run").newest() / "manifest.json").unlink()
     with pytest.raises(DamagedError, match=r"no checkpoint is whole: .*manifest\.json is missing"):
         runs.train("run", 2)
@@ -233,8 +240,8 @@ def test_a_job_that_was_loading_while_another_saved_and_ended_writes_nothing(run
 def test_a_run_lives_in_a_bucket_through_stops_and_damage(runs, s3):  # noqa: F811
     runs.train_once("unbroken", 1)
     settings = f"output={s3.url}/run", "checkpoint={every_steps: 1, keep: 2}"
-    runs.train("", 2, *settings, stop=15)
-    key = "run/checkpoints/step-00000002-microbatch-0003/shard-00001.safetensors"
+    runs.train("", 2, *settings, stop=8)
+    key = "run/checkpoints/step-00000002-microbatch-0002/shard-00001.safetensors"
     s3.put(key, s3.get(key)[:-1])
     said = runs.train("", 3, *settings)
     assert f"{s3.url}/{key} is damaged" in said and "Resuming after step 2" in said
@@ -242,7 +249,7 @@ def test_a_run_lives_in_a_bucket_through_stops_and_damage(runs, s3):  # noqa: F8
     lines = map(json.loads, s3.get("run/metrics.jsonl").splitlines())
     assert [{k: v for k, v in line.items() if k not in TIMINGS} for line in lines] == runs.metrics("unbroken")
     assert sorted({name.split("/")[2] for name in s3.names("run/checkpoints/")}) == [
-        "step-00000002-microbatch-0003.damaged-1",
+        "step-00000002-microbatch-0002.damaged-1",
         "step-00000003-microbatch-0000",
         "step-00000004-microbatch-0000",
     ]

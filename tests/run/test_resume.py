@@ -42,9 +42,9 @@ def test_a_bf16_run_that_moves_to_a_cpu_without_it_says_that_it_is_slow(runs, al
         monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bf16)
         return train_here(alone, runs.recipe, overrides, microbatches=1)
 
-    assert "no bf16 products" not in said(True, "precision=bf16")
-    assert "no bf16 products" in said(False, "precision=auto")
-    assert "products" not in said(False, f"output={runs.folder / 'fp32'}")
+    assert "no bf16 matmuls" not in said(True, "precision=bf16")
+    assert "no bf16 matmuls" in said(False, "precision=auto")
+    assert "matmuls" not in said(False, f"output={runs.folder / 'fp32'}")
 
 
 def test_a_change_that_the_saved_state_cannot_serve_is_never_accepted(runs):

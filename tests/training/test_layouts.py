@@ -103,14 +103,14 @@ def test_at_a_fixed_tensor_degree_and_replica_count_the_bits_stay(ranks, tmp_pat
     settings = (
         *KINDS[kind],
         "steps=2",
-        "batch.step_rows=5",
+        "batch.step_rows=4",
         f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', ROWS[:3])}",
     )
     runs.train("unbroken", 2, *settings, layout(replicas, tensor))
     runs.train("moved", 4, *settings, layout(replicas, tensor, 2), "recompute=true", "prefetch=false", stop=3)
     resharded = ductile.reshard(tmp_path / "moved", tmp_path / "resharded", 12)
     assert ductile.diff(resharded, tmp_path / "moved") == []
-    runs.train("moved", 4, *settings, layout(replicas, tensor), "keep_gathered=false", stop=5)
+    runs.train("moved", 4, *settings, layout(replicas, tensor), "keep_gathered=false", stop=4)
     assert "rounding" not in runs.train("moved", 2, *settings, layout(replicas, tensor))
     assert_same_run(runs, "moved")
 
