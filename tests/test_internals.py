@@ -10,6 +10,8 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
+from transformers.models.llama import modeling_llama
 
 import ductile
 from ductile import internals
@@ -76,7 +78,7 @@ def test_own_children_has_a_shared_child_under_each_name():
     child = nn.ReLU()
     module = nn.Sequential(child, child)
     assert internals.own_children(module) == {"0": child, "1": child}
-    internals.swap_children(module, {"0": nn.Identity()})
+    internals.own_children(module).update(dict.fromkeys("01", nn.Identity()))
     assert module(torch.tensor(-1.0)) == -1
 
 
@@ -180,6 +182,11 @@ def test_chunk_and_concatenate_pads_with_zeros():
     assert out.tolist() == [[1, 2, 4], [3, 0, 5]]
 
 
+def test_writes_in_place_tells_an_in_place_operator():
+    assert internals.writes_in_place(torch.ops.aten.add_.Tensor)
+    assert not internals.writes_in_place(torch.ops.aten.add.Tensor)
+
+
 def test_softmax_backward_is_autograds():
     scores, gradient = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
     probabilities = scores.softmax(-1)
@@ -230,6 +237,34 @@ def test_the_attention_implementation_is_set_for_one_config_alone():
     config = transformers.Gemma3Config(attn_implementation="sdpa")
     internals.set_attention_implementation(config, "eager")
     assert [internals.attention_implementation(part) for part in (config, config.text_config)] == ["eager", "sdpa"]
+
+
+def test_an_attention_modules_eager_function_is_found():
+    attention = modeling_llama.LlamaAttention(transformers.LlamaConfig(**SIZES), 0)
+    assert internals.eager_attention_of(attention) is modeling_llama.eager_attention_forward
+
+
+def test_a_copy_of_an_attentions_forward_calls_another_rotary_function_and_the_original_does_not():
+    attention = modeling_llama.LlamaAttention(transformers.LlamaConfig(**SIZES, attn_implementation="eager"), 0)
+    theirs, calls = internals.rotary_of(type(attention).forward), []
+    assert theirs is modeling_llama.apply_rotary_pos_emb, "RoPE is applied in a new way, so our kernel is not used"
+    assert internals.rotary_of(modeling_llama.LlamaMLP.forward) is None
+    forward = internals.with_rotary(type(attention).forward, lambda *args: calls.append(args) or theirs(*args))
+    assert forward, "attention has a decorator that cannot be copied, so our RoPE kernel is not used"
+    hidden, angles = torch.randn(1, 3, 8), tuple(torch.randn(2, 1, 3, 4))
+    assert torch.equal(forward(attention, hidden, angles, None)[0], attention(hidden, angles, None)[0])
+    assert [[tensor.shape for tensor in args] for args in calls] == [[(1, 2, 3, 4)] * 2 + [(1, 3, 4)] * 2]
+
+
+def test_the_window_or_chunk_of_a_mask_function_is_found():
+    def settings(function):
+        return internals.causal_mask_settings(masking_utils, function)
+
+    assert settings(masking_utils.causal_mask_function) == {}
+    assert settings(masking_utils.sliding_window_causal_mask_function(5))["sliding_window"] == 5
+    assert settings(masking_utils.chunked_causal_mask_function(7, torch.zeros(1)))["chunk_size"] == 7
+    assert settings(masking_utils.bidirectional_mask_function) is None
+    assert settings(masking_utils.and_masks(masking_utils.sliding_window_overlay(5), lambda *_: True)) is None
 
 
 def test_fused_experts_have_a_gate_that_can_be_replaced():

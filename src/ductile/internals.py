@@ -1,8 +1,10 @@
 """Every private name of torch or transformers that Ductile uses. No other module may use one.
 
-A new release of either may change any of these. tests/test_internals.py has a test for each, which then says which.
+A new release of either may change any of these. tests/test_internals.py has a test for each, which then fails.
 """
 
+import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +21,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table of parameters. Writing to it skips torch's type checks and registration hooks."""
+    """The dict of the module's own parameters. Writing to it skips torch's type checks and registration hooks."""
     return module._parameters
 
 
@@ -34,10 +36,6 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def own_children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this lists a child once for each name that it has."""
     return module._modules
-
-
-def swap_children(module: nn.Module, table: dict[str, Any]) -> None:
-    vars(module)["_modules"] = table
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -108,6 +106,11 @@ def chunk_and_concatenate(tensors: Sequence[Tensor], chunks: int, out: Tensor) -
     torch._chunk_cat([*tensors], 0, chunks, out=out)
 
 
+def writes_in_place(operator: Any) -> bool:
+    """Whether an operator, as a `TorchDispatchMode` sees it, changes one of its arguments."""
+    return operator._schema.is_mutable
+
+
 def softmax_backward(gradient: Tensor, probabilities: Tensor) -> Tensor:
     return torch._softmax_backward_data(gradient, probabilities, -1, probabilities.dtype)
 
@@ -163,8 +166,64 @@ def attention_implementation(config: Any) -> str:
 
 
 def set_attention_implementation(config: Any, name: str) -> None:
-    """For this config alone. The public setter also changes its sub-configs."""
+    """Set it for this config alone. The public setter also changes the sub-configs."""
     config._attn_implementation_internal = name
+
+
+def eager_attention_of(module: nn.Module) -> Callable[..., Any]:
+    """An attention module's eager function. transformers registers none: each modelling file defines its own."""
+    return inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
+
+
+_ROTARY = "apply_rotary_pos_emb"
+
+
+def rotary_of(forward: Any) -> Callable[..., Any] | None:
+    """The RoPE function that an attention module's forward calls, if it calls one."""
+    inner = inspect.unwrap(forward)
+    calls = isinstance(inner, types.FunctionType) and _ROTARY in inner.__code__.co_names
+    return inner.__globals__.get(_ROTARY) if calls else None
+
+
+def with_rotary(forward: Any, rotary: Callable[..., Any]) -> Any:
+    """A copy of that forward which calls `rotary` instead. None if one of its decorators cannot be copied.
+
+    transformers has no public way to do this. The call is to a plain function, between the projections and the
+    attention interface, so neither a module hook nor that interface can replace it.
+    """
+    if not isinstance(forward, types.FunctionType):
+        return None
+    names, cells = forward.__globals__, forward.__closure__ or ()
+    if inner := getattr(forward, "__wrapped__", None):  # A decorator holds the function in its closure.
+        if types.CellType(inner) not in cells or not (changed := with_rotary(inner, rotary)):
+            return None
+        cells = tuple(types.CellType(changed) if cell == types.CellType(inner) else cell for cell in cells)
+    else:
+        names = {**names, _ROTARY: rotary}
+    made: Any = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    made.__kwdefaults__, made.__signature__ = forward.__kwdefaults__, inspect.signature(forward)
+    return made
+
+
+def causal_mask_settings(masking_utils: Any, function: Any) -> dict[str, Any] | None:
+    """The `sliding_window` or `chunk_size`, if any, of a causal mask function. None for any other mask function.
+
+    `masking_utils` is the module of transformers that made the function. Importing it here would slow every start.
+    """
+    if function is masking_utils.causal_mask_function:
+        return {}
+    if getattr(function, "__code__", None) is not masking_utils.and_masks().__code__:
+        return None
+    overlay, *rest = _closure(function)["mask_functions"]
+    known = masking_utils.sliding_window_overlay(1).__code__, masking_utils.chunked_overlay(1, None).__code__
+    if rest != [masking_utils.causal_mask_function] or not any(getattr(overlay, "__code__", 0) is c for c in known):
+        return None
+    return _closure(overlay)
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
 
 
 def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:

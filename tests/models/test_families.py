@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -30,38 +31,60 @@ FAMILIES = {
     "GPT-OSS": ("gpt_oss", {"num_local_experts": 5, **EXPERTS}),
     "Mamba": ("mamba", {"intermediate_size": None}),
 }
+# Rounding can change a router's choice, and with it whole gradients. So in bf16 every token takes every expert.
+BF16_FAMILIES = {name: family for name, family in FAMILIES.items() if "num_local_experts" not in family[1]} | {
+    f"{kind} with every expert chosen": (kind, EXPERTS | {"num_local_experts": 3, "num_experts_per_tok": 3})
+    for kind in ("mixtral", "gpt_oss")
+}
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """A family's folder, with the stock model's fp32 loss and gradients."""
+
+    @functools.cache
+    def of(family):
+        kind, settings = (FAMILIES | BF16_FAMILIES)[family]
+        folder = tiny.save_model(tmp_path_factory.mktemp(kind), kind, **settings)
+        return folder, *tiny.gradients(tiny.load_model(folder), ROWS)
+
+    return of
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_gradients_equal_the_stock_models_and_export_returns_the_input(ranks, family, tmp_path):
-    kind, settings = FAMILIES[family]
-    folder = tiny.save_model(tmp_path / "model", kind, **settings)
+def test_gradients_equal_the_stock_models_and_export_returns_the_input(ranks, stock, family, tmp_path):
+    folder, expected_loss, expected = stock(family)
     loss, actual = ranks.run(3, gradients, folder, saving_to=tmp_path / "saved", recompute=True)[2]
-    expected_loss, expected = tiny.gradients(tiny.load_model(folder), ROWS)
     assert loss == pytest.approx(expected_loss, rel=1e-6)
     assert_close(actual, expected, 1e-5)
 
     exported = ductile.export(tmp_path / "saved", tmp_path / "exported", shard_bytes=20_000)
     assert (exported / "model.safetensors.index.json").exists()
     assert_same_bits(files_in(exported), files_in(folder))
-    assert tiny.mean_loss(tiny.load_model(exported), ROWS).item() == expected_loss
+    with torch.no_grad():
+        assert tiny.mean_loss(tiny.load_model(exported), ROWS).item() == expected_loss
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_head_is_chunked_for_every_family(alone, family, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", BF16_FAMILIES)
+def test_with_the_bf16_kernels_and_a_chunked_head_gradients_are_close_to_the_stock_models(
+    alone, stock, family, monkeypatch
+):
     monkeypatch.delattr(causal, "cross_entropy_sum")
-    folder = tiny.save_model(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
+    folder, expected_loss, expected = stock(family)
     loss, actual = gradients(alone, folder, dtype=torch.bfloat16)
-    expected_loss, expected = tiny.gradients(tiny.load_model(folder), ROWS)
     assert loss == pytest.approx(expected_loss, rel=5e-3)
-    assert actual.keys() == expected.keys()
+    assert_close(actual, expected, 0.03)
 
 
-def test_bf16_gradients_are_close_to_the_stock_models(alone, tmp_path):
-    folder = tiny.save_model(tmp_path, "llama")
-    assert_close(
-        gradients(alone, folder, dtype=torch.bfloat16)[1], tiny.gradients(tiny.load_model(folder), ROWS)[1], 0.03
-    )
+def test_that_comparison_notices_zeroed_queries_though_the_loss_does_not(stock):
+    folder, expected_loss, expected = stock("llama")
+    broken = tiny.load_model(folder)
+    for layer in broken.model.layers:
+        layer.self_attn.q_proj.register_forward_hook(lambda _, inputs, queries: queries * 0)
+    loss, actual = tiny.gradients(broken, ROWS)
+    assert loss == pytest.approx(expected_loss, rel=2e-2)
+    with pytest.raises(AssertionError):
+        assert_close(actual, expected, 0.5)
 
 
 @pytest.mark.parametrize(

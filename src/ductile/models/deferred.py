@@ -1,7 +1,7 @@
-"""Logits that are not computed yet.
+"""Lazy logits, which let the output head be fused with the loss.
 
 A model's forward often scales or caps its logits after the head. To keep that maths and still skip the full logits, the
-head returns a stand-in that notes each elementwise operation done to it. Any other operation computes the real logits
+head returns a placeholder that records the elementwise operations on it. Any other operation computes the real logits
 and carries on with them, so a model that does not fit simply runs its own forward.
 """
 
@@ -71,7 +71,7 @@ class DeferredLogits(Tensor):
 
 @contextmanager
 def deferring(head: nn.Module | None) -> Iterator[None]:
-    """While it lasts, a plain linear head returns `DeferredLogits`."""
+    """Inside this context, a plain linear head returns `DeferredLogits`."""
     if type(head) is not nn.Linear or "forward" in vars(head):
         yield
         return

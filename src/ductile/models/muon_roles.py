@@ -1,4 +1,4 @@
-"""Which parameters of a transformers model are hidden matrices, and so suit Muon. It goes by what each module is."""
+"""Finding the hidden weight matrices of a transformers model, which suit Muon, from the types of its modules."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,11 +14,11 @@ from ductile.nn.projection import adapters_of
 from ductile.parallel.unit import default_units
 from ductile.state.options import Role
 
-_FUSED_GATE_AND_UP = ("gate_up_proj", "input_linear")  # what transformers calls them
+_FUSED_GATE_AND_UP = ("gate_up_proj", "input_linear")  # transformers' names for a fused gate and up projection
 
 
 def muon_roles(model: Any) -> dict[str, Role]:
-    """The layers' linear layers, experts and adapters. Embeddings, the head, routers and vectors are left to AdamW."""
+    """Muon roles for linear layers, experts and adapters. Embeddings, the head, routers and vectors keep AdamW."""
     found = hidden_matrices(model)
     for name, _ in adapters_of(model):
         found[model.get_parameter(name)] = Role("muon", stack=model.get_parameter(name).ndim == 3)
@@ -37,7 +37,7 @@ def hidden_matrices(model: Any) -> dict[Tensor, Role]:
 def _matrices(module: Any, attribute: str, expert_counts: set[int]) -> Iterator[tuple[Tensor, Role]]:
     if isinstance(module, nn.Linear | Conv1D):
         transposed, weight = isinstance(module, Conv1D), own_parameters(module).get("weight")
-        # A router has an output for each expert, and a gate has one.
+        # Leave out routers, which have an output for each expert, and scalar gates, which have one output.
         if weight is not None and weight.ndim == 2 and weight.shape[transposed] not in {1, *expert_counts}:
             yield (
                 weight,

@@ -5,8 +5,7 @@ runs a short row on the CPU. Hybrid models mix kinds of layer, so the copy runs 
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ductile.errors import InputError
 from ductile.internals import own_parameters, tree_leaves
+from ductile.models.isolation import probing
 from ductile.models.limits import position_limit
 from ductile.models.meta import meta_model
 from ductile.parallel.unit import default_units
@@ -78,14 +78,6 @@ def keeps_documents_apart(original: Any) -> bool | None:
             packed = output_of(model, input_ids=ids, position_ids=positions)
         return _agree(packed[tuple(slice(-size, None) for size in alone.shape)], alone)
     return None
-
-
-@contextmanager
-def probing() -> Iterator[None]:
-    """A context for running a random copy on the CPU in fp32, whatever the caller's default device and autocast are."""
-    # Keeps the bits: a probe may run inside a microbatch, and must not change the random state of its dropout.
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        yield
 
 
 def random_copy(architecture: Any, config: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Experts: a stack of equal layers, of which each token visits a few."""
+"""The experts of a mixture-of-experts layer, with their weights stacked, and the routing of tokens to them."""
 
 from collections.abc import Callable, Mapping
 
@@ -19,7 +19,7 @@ class Routing:
 
     def __init__(self, module: nn.Module, expert: Expert) -> None:
         self.module, self.expert = module, expert
-        self.gate: Gate | None = None  # if an expert is known to be its module's two projections with this between
+        self.gate: Gate | None = None  # set if an expert is known to be two projections with this gate between them
         self.visit: Callable[[Tensor, Tensor], Tensor] = self._visit_here  # sharding replaces this
 
     def __call__(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class Routing:
         return combine(self.visit(tokens, chosen), weights, tokens.dtype)
 
     def stack(self, stacks: Mapping[str, Tensor], dtype: torch.dtype) -> ExpertStack | None:
-        """These experts as a kernel takes them, if their form is known."""
+        """The experts' weights as the grouped matmul kernels take them, or None if the gate is not known."""
         if self.gate is None:
             return None
         up, down = (p.bound(stacks, dtype, self.module.training) for p in projections_of(self.module).values())
@@ -46,22 +46,22 @@ class Routing:
 class Experts(nn.Module):
     """The base of your own experts. Give every parameter the experts as its first dim, and implement `expert`.
 
-    It works alone, and under `shard` its experts can be given to owners.
+    It works in a single process, and under `shard` it supports expert parallelism.
     """
 
     matrices: tuple[str, ...] = ()
-    """The [experts, out, in] parameters that `expert` uses only through `project`. They can be packed and adapted."""
+    """The [experts, out, in] parameters that `expert` uses only through `project`, for quantisation and LoRA."""
 
     def __init__(self) -> None:
         super().__init__()
         self.routing = Routing(self, self.expert)
 
     def expert(self, weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
-        """One expert on [rows, width], to the same shape. Each row's result must depend on that row alone."""
+        """Apply one expert to [rows, width], keeping the shape. Each row's result must depend on that row alone."""
         raise NotImplementedError
 
     def project(self, weights: Mapping[str, Tensor], name: str, rows: Tensor) -> Tensor:
-        """`F.linear(rows, weights[name])`, also if that matrix is packed or has an adapter."""
+        """`F.linear(rows, weights[name])`, also if that matrix is quantised or has an adapter."""
         projection = projections_of(self).get(name)
         return projection(weights, rows, self.training) if projection else F.linear(rows, weights[name])
 
@@ -76,10 +76,10 @@ def routing_of(module: nn.Module) -> Routing | None:
 
 
 def balance_term(probabilities: Tensor, counts: Tensor) -> Tensor:
-    """E x sum over experts of (choices a token) x (mean probability). An even router gives the choices a token.
+    """The load-balancing loss: E x the sum over experts of (count / tokens) x (mean probability).
 
-    `probabilities` is [tokens, E], and `counts` says how often those tokens chose each expert. With layers as a first
-    dim of both, it gives a term for each.
+    `probabilities` is [tokens, E], and `counts` says how often those tokens chose each expert. A perfectly even top-k
+    router gives k. If both have a leading dim of layers, the result has a term for each layer.
     """
     tokens, experts = probabilities.shape[-2:]
     return experts * (probabilities.sum(dim=-2) * counts).sum(dim=-1) / max(tokens, 1) ** 2

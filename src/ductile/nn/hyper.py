@@ -15,7 +15,7 @@ _FIRST_SCALE = 0.01
 
 
 class HyperConnection(nn.Module):
-    """`connection(streams, function)` wraps `function`, from [..., width] to the same, in [..., streams, width].
+    """`connection(streams, function)` applies a function of [..., width] to residual streams of [..., streams, width].
 
     Its parameters are named and laid out as in transformers. With `convention="transformers"` they also mean the same:
     the mixing logits are transposed, and 1e-6 is added in the gates and in each division. Or give your own `eps`.
@@ -50,7 +50,7 @@ class HyperConnection(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """At first it reads the mean of the streams, writes to each alike, and mostly keeps them apart."""
+        """Initially the connection reads the mean of the streams, writes equally to each, and mixes them little."""
         n = self.streams
         self.fn.normal_(std=(n * self.width) ** -0.5)
         self.scale.fill_(_FIRST_SCALE)
@@ -101,7 +101,7 @@ class HyperLayer(nn.Module):
 
 
 class _LearnedCollapse(nn.Module):
-    """A connection's `pre` alone."""
+    """Collapses the streams into one by a learned weighted sum, like the `pre` gate of a connection."""
 
     keeps_dtype = True
 
@@ -127,7 +127,7 @@ class _LearnedCollapse(nn.Module):
 
 
 class HyperStack(nn.Module):
-    """From [..., width] to the same: copies it into the streams, runs the layers, and collapses the streams."""
+    """Copies an input of [..., width] into the streams, runs the layers, and collapses the streams to that shape."""
 
     def __init__(self, layers: Sequence[HyperLayer], collapse: Literal["mean", "learned"] = "mean") -> None:
         super().__init__()
@@ -148,7 +148,7 @@ class HyperStack(nn.Module):
 
 
 class HyperModel(nn.Module):
-    """A language model around a stack, from token ids to logits. Positions are the attention's business."""
+    """A language model around a stack, from token ids to logits. The attention must encode positions itself."""
 
     def __init__(self, vocabulary: int, stack: HyperStack, *, tied: bool = False) -> None:
         super().__init__()
@@ -160,7 +160,7 @@ class HyperModel(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """So that a tied head starts with logits of about 1."""
+        """Scale the embedding so that a tied head starts with logits of about 1."""
         self.embedding.weight.normal_(std=self.stack.width**-0.5)
 
     def forward(self, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Random initial weights of which each rank draws only its own part.
+"""Random initial weights, with each rank drawing only its own pieces.
 
 The module's own initialiser runs once on meta tensors, and its writes are recorded. Fills and normal or uniform draws
 can then be replayed for any fixed-size chunk alone. For anything else the initialiser runs again on that one whole
@@ -24,6 +24,7 @@ from ductile.internals import (
     own_parameters,
     parameter_reset,
     swap_parameters,
+    writes_in_place,
 )
 from ductile.layout.copy import Fill, copy_from_whole, copy_overlap
 from ductile.layout.overlap import overlaps
@@ -39,7 +40,7 @@ _REPLAYABLE = {"normal_": (0.0, 1.0), "uniform_": (0.0, 1.0), "fill_": (0.0,), "
 
 @dataclass(frozen=True)
 class _Write:
-    module: nn.Module  # whose initialiser made it
+    module: nn.Module  # the module whose initialiser made this write
     op: str | None  # None if it cannot be replayed by chunk
     start: int
     stop: int
@@ -67,7 +68,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         target = (kwargs or {}).get("out", args[0] if args else None)
         op = func.overloadpacket.__name__
-        if func._schema.is_mutable and isinstance(target, Tensor) and self.note(target, op, tuple(args[1:])):
+        if writes_in_place(func) and isinstance(target, Tensor) and self.note(target, op, tuple(args[1:])):
             return target
         return func(*args, **(kwargs or {}))
 
@@ -151,7 +152,7 @@ def uniform_values(seed: int, name: str, shape: Shape, bound: float) -> Callable
 def _substituted(
     module: nn.Module, structure: Mapping[nn.Module, Mapping[str, Any]], values: dict[str, Tensor], seed: int
 ) -> Iterator[None]:
-    """Stand other tensors in for the parameters, and keep the buffers and the caller's random state as they are."""
+    """Temporarily replace the parameters by `values`. The buffers and the caller's random state are preserved."""
     originals = [(member, own_parameters(member), dict(own_buffers(member))) for member in structure]
     for member, parameters in structure.items():
         swap_parameters(member, dict(parameters))
@@ -180,7 +181,7 @@ def _replay(writes: list[_Write], key: tuple[int, str], whole: Box, span: Span, 
     }
     for chunk in sorted(chunks):
         part = Span.of(whole).part(chunk * _CHUNK, _CHUNK)
-        # Keeps the bits: the stream belongs to the chunk, so it is the same wherever the pieces are cut.
+        # Keeps the bits: each chunk has its own generator, so its values do not depend on where pieces are cut.
         generator = np.random.default_rng(derive_seed("weights", *key, chunk))
         values = np.empty(len(part), dtype=np.float32)
         for write in writes:

@@ -5,7 +5,7 @@
     R    = Sinkhorn(exp(a2 z_res + b_res))     columns, then rows
     X'_i = sum_j R_ij X_j + post_i F(sum_j pre_j X_j)
 
-`read_streams` keeps nothing for backward but the streams and 2n + n*n + 1 numbers a token. `reference` is the same
+`read_streams` saves only the streams and 2n + n*n + 1 numbers per token for backward. `reference` is the same
 maths, written plainly.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CPU_ELEMENTS = 1 << 19  # of the streams at a time, so that their fp32 copy stays in the cache
+_CPU_ELEMENTS = 1 << 19  # the streams are processed in chunks of this size, so that their fp32 copy stays in the cache
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,10 @@ class Mixing:
 def read_streams(
     streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From [..., n, width]: F's input [..., width], post [..., n] and R [..., n, n]. `weight` is Phi's transpose.
+    """Returns F's input [..., width], post [..., n], R [..., n, n] and the streams [..., n, width] again.
 
-    Last come the streams again, for `write_streams` alone, so that backward adds to its gradient in place.
+    `weight` is Phi's transpose. Pass the returned streams only to `write_streams`, because backward adds to their
+    gradient in place.
     """
     *tokens, n, width = streams.shape
     work = torch.promote_types(streams.dtype, torch.float32)
@@ -43,7 +44,7 @@ def read_streams(
 
 
 def write_streams(streams: Tensor, result: Tensor, post: Tensor, mix: Tensor) -> Tensor:
-    """X', from F's result."""
+    """The new streams X', given F's result."""
     *_, n, width = streams.shape
     flat = streams.reshape(-1, n, width), result.reshape(-1, 1, width), post.reshape(-1, n, 1), mix.reshape(-1, n, n)
     with torch.autocast(streams.device.type, enabled=False):
@@ -51,18 +52,18 @@ def write_streams(streams: Tensor, result: Tensor, post: Tensor, mix: Tensor) ->
 
 
 def sinkhorn(logits: Tensor, mixing: Mixing) -> Tensor:
-    """Of [rows, columns, tokens]. With the tokens last, each small step is one vectorised pass."""
+    """Sinkhorn normalisation of [rows, columns, tokens]. With the tokens last, each step is one vectorised pass."""
     if mixing.eps:
         mix = logits.softmax(dim=0) + mixing.eps
         mix = mix / (mix.sum(dim=1, keepdim=True) + mixing.eps)
     else:
-        # In logarithms the first round leaves each row and column an entry of 1 / n^2 or more, so no sum is ever 0.
+        # Done in log space, the first iteration leaves an entry of 1 / n^2 or more in each row and column: no sum is 0.
         mix = logits.log_softmax(dim=0).softmax(dim=1)
-    return _Rounds.apply(mix, mixing)
+    return _LaterIterations.apply(mix, mixing)
 
 
-class _Rounds(torch.autograd.Function):
-    """All but the first. Autograd would spend more on each small step than its arithmetic does."""
+class _LaterIterations(torch.autograd.Function):
+    """The Sinkhorn iterations after the first. On such small steps, autograd's overhead would exceed the arithmetic."""
 
     @staticmethod
     def forward(ctx: Any, mix: Tensor, mixing: Mixing) -> Tensor:
@@ -92,7 +93,7 @@ def _post_and_mix(z: Tensor, bias: Tensor, scale: Tensor, n: int, mixing: Mixing
 
 
 def _parts(streams: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """A few tokens of each."""
+    """Split the tensors into matching chunks of tokens."""
     step = max(1, (_CPU_ELEMENTS if streams.is_cpu else 1 << 27) // (streams.shape[1] * streams.shape[2]))
     return zip(*(tensor.split(step) for tensor in (streams, *others)), strict=True)
 
@@ -110,7 +111,7 @@ class _Read(torch.autograd.Function):
         )
         for x, read_part, z_part, factor in _parts(streams, read, z, factors):
             flat = (x := x.to(weight.dtype)).flatten(1)
-            # The norm is one factor a token, so it goes on the few products instead of on the streams.
+            # The norm is one factor per token, so it scales the matmul's small output instead of the streams.
             squares = torch.linalg.vector_norm(flat, dim=1, keepdim=True).square_()
             torch.rsqrt(squares.div_(n * width).add_(mixing.norm_eps), out=factor)
             torch.mul(flat @ weight.T, factor, out=z_part)
@@ -131,7 +132,7 @@ class _Read(torch.autograd.Function):
             gates = _pre(z, bias, scale, n, ctx.mixing), *_post_and_mix(z, bias, scale, n, ctx.mixing)
         d_z, d_bias, d_scale = torch.autograd.grad(gates, [z, bias, scale], [d_pre, d_post, d_mix])
 
-        # The gates were fp32. With bf16 streams, these last products are bf16 like those of any other layer.
+        # The gates were fp32. With bf16 streams, these last matmuls are bf16 like those of any other layer.
         dtype = torch.bfloat16 if streams.dtype == torch.bfloat16 else weight.dtype
         flat, d_products = streams.flatten(1).to(dtype), (d_z * factors).to(dtype)
         shrink = (d_z * z).sum(dim=1, keepdim=True) * factors.square() / (-n * width)  # through the norm
@@ -168,7 +169,7 @@ class _Write(torch.autograd.Function):
 def reference(
     streams: Tensor, function: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, scale: Tensor, mixing: Mixing
 ) -> Tensor:
-    """X'. It is slow, keeps every iteration for backward, and overflows on large logits."""
+    """The new streams X', by the formulas. It is slow, saves every iteration, and overflows on large logits."""
     n, flat = streams.shape[-2], streams.flatten(-2)
     z = flat / (flat.square().mean(dim=-1, keepdim=True) + mixing.norm_eps).sqrt() @ weight.T
     pre = (scale[0] * z[..., :n] + bias[:n]).sigmoid() + mixing.eps

@@ -104,7 +104,7 @@ class Projection:
         if not isinstance(self.packing, Nf4Format) or self.part:
             return None
         words = {part: weights[name] for part, name in self.words.items()}
-        return self.packing.for_products(words, self.outputs, self.inputs)
+        return self.packing.for_matmul(words, self.outputs, self.inputs)
 
     def bound(self, weights: Mapping[str, Tensor], dtype: torch.dtype, training: bool, *, once: bool = False) -> Weight:
         """This projection together with its tensors, as the kernels take it, for inputs of `dtype`.

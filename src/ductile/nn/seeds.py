@@ -16,7 +16,7 @@ def derive_seed(*key: int | str) -> int:
 
 @contextmanager
 def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
-    """Draw from a stream of this key, and leave the device's own stream where it was."""
+    """Seed the device's generator from `key` inside this context, and restore its state afterwards."""
     generator = generator_of(device)
     state = generator.get_state()
     generator.manual_seed(derive_seed(*key))

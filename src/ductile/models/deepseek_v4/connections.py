@@ -12,7 +12,7 @@ _MARKS = ("fn", "base", "scale", "hc_mult", "hc_sinkhorn_iters", "hc_eps", "inpu
 
 
 def use_our_connections(model: Any) -> None:
-    """Each layer still adds the result to the streams itself."""
+    """Replace the forward of each hyper-connection that ours matches. Layers still write to the streams themselves."""
     fits: dict[tuple[type, Mixing], bool] = {}
     for module in model.modules():
         if all(hasattr(module, mark) for mark in _MARKS):
@@ -31,7 +31,7 @@ def _forward(module: Any, mixing: Mixing, hidden_streams: Tensor) -> tuple[Tenso
 
 @torch.no_grad()
 def _computes_the_same(module: Any, mixing: Mixing) -> bool:
-    """On a small sample. Otherwise the model keeps its own forward."""
+    """Whether the module and `read_streams` agree on a small random sample."""
     generator, n, width = torch.Generator().manual_seed(0), module.hc_mult, 3
     shapes = {"fn": (n * (2 + n), n * width), "base": (n * (2 + n),), "scale": (3,), "streams": (1, 5, n, width)}
     values = {name: torch.randn(shape, generator=generator, dtype=torch.float32) for name, shape in shapes.items()}

@@ -1,6 +1,6 @@
 """Training the indexers of DeepSeek-V4's compressed sparse attention.
 
-An indexer only picks blocks, so the language loss gives it no gradient. It learns to predict the attention itself.
+An indexer only picks blocks, so the LM loss gives it no gradient. It is trained to predict the attention weights.
 """
 
 import functools
@@ -27,7 +27,7 @@ class Indexers:
             m: indexer for m, indexer in found.items() if hasattr(indexer, "scorer")
         }
         for indexer in self._indexers.values():
-            if not has_pre_hook(indexer, _detach):  # It stays, for a layer that is computed again.
+            if not has_pre_hook(indexer, _detach):  # The hook is permanent, so that recomputation has it too.
                 indexer.register_forward_pre_hook(_detach, with_kwargs=True)
 
     def __bool__(self) -> bool:
@@ -47,7 +47,7 @@ class Indexers:
 
     @contextmanager
     def watch(self) -> Iterator[Seen]:
-        """Around a forward pass."""
+        """Record each indexer's scores and choices, and the attention on each block, during a forward pass."""
         seen: Seen = {}
 
         def note(attention: nn.Module, what: str, _: nn.Module, args: Any, output: Any) -> None:

@@ -24,10 +24,10 @@ from ductile.layout.piece import Box, Shape
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
-    """Some tensors in the files, by `keys`, and the model's tensors that they make, by `shapes`.
+    """How the stored tensors in `keys` become the model's tensors in `shapes`.
 
-    Most are renamed, stacked or joined. Then `boxes` says where each key lies in the one result, and any part can be
-    copied alone. Otherwise it is None, and `run` converts whole tensors.
+    Most conversions only rename, stack or concatenate. Then `boxes` says where each stored tensor lies in the single
+    result, so that any part can be read alone. Otherwise `boxes` is None, and `run` converts whole tensors.
     """
 
     keys: tuple[str, ...]
@@ -37,7 +37,7 @@ class Conversion:
 
 
 class _BoxTracer(TorchFunctionMode):
-    """Follows meta tensors through `stack` and `cat`. Any other operation loses the trail."""
+    """Tracks where meta tensors end up after `stack` and `cat`. The result of any other operation is not tracked."""
 
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _BoxTracer(TorchFunctionMode):
 
 
 def plan_conversions(model: Any, shapes: Mapping[str, Shape]) -> list[Conversion]:
-    """From the keys and shapes in the files. Keys that the model has no use for are left out."""
+    """The conversions for the stored keys and their shapes. Keys that the model does not use are left out."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -79,7 +79,7 @@ def plan_conversions(model: Any, shapes: Mapping[str, Shape]) -> list[Conversion
 
 
 def on_disk_form(model: Any, tensors: Mapping[str, Tensor]) -> tuple[list[Spec], dict[str, Conversion]]:
-    """The files' tensors, and for each how loading would use it, which also says where its values come from."""
+    """The tensors that transformers would save, and for each key the conversion that would load it again."""
     saved = revert_weight_conversion(model, {name: tensor.to("meta") for name, tensor in tensors.items()})
     conversions = plan_conversions(model, {key: tuple(tensor.shape) for key, tensor in saved.items()})
     if lost := tensors.keys() - {name for conversion in conversions for name in conversion.shapes}:

@@ -1,4 +1,4 @@
-"""Packed weights as they are published: bitsandbytes' NF4, and AWQ's GEMM layout."""
+"""Reading weights that were published already quantised: bitsandbytes' NF4, and AWQ's GEMM layout."""
 
 import functools
 import json
@@ -30,11 +30,11 @@ _MAX_STATE_BYTES = 1 << 12
 
 @dataclass(frozen=True, eq=False)
 class Published:
-    """One matrix in the files."""
+    """One quantised matrix in the files."""
 
     shape: Shape  # [outputs, inputs]
     packing: QuantFormat
-    parts: Mapping[str, Read]  # each in the form that the packing keeps it
+    parts: Mapping[str, Read]  # a reader for each part, such as codes or scales, in the layout of `packing`
 
     def decoded(self) -> Tensor:
         words = {}
@@ -45,7 +45,7 @@ class Published:
 
 
 def find_published(files: Files, settings: Mapping[str, Any], origin: str) -> dict[str, Published]:
-    """By the key that the floating weight would have. `settings` is the config's `quantization_config`."""
+    """The quantised matrices, by the key that each would have unquantised. `settings` is the `quantization_config`."""
     found = {}
     for key in files:
         stem, _, last = key.rpartition(".")
@@ -137,8 +137,10 @@ def _nf4(files: Files, state_key: str) -> Published:
 
 
 def assemble(matrix: Matrix, conversion: Conversion, published: Mapping[str, Published]) -> tuple[QuantFormat, Words]:
-    """A matrix of the model from those in the files, which may be its experts, and their gates and ups. Words are only
-    ever copied."""
+    """The format and the quantised data of one of the model's matrices, copied from the files without requantising.
+
+    The files may hold it as several matrices: one for each expert, and separate gate and up projections.
+    """
     projection, sources = matrix.projection, [published.get(key) for key in conversion.keys]
     first = next(source for source in sources if source)
     if not all(source and (source.packing, source.shape) == (first.packing, first.shape) for source in sources):
@@ -158,7 +160,7 @@ def assemble(matrix: Matrix, conversion: Conversion, published: Mapping[str, Pub
         size = first.packing.parts((), outputs, inputs)[part][0]
         staged = out if out.is_cpu else torch.zeros_like(out, device="cpu")
         for key, box in boxes.items():
-            index = box.start[-2] // outputs  # NF4's runs follow each other; AWQ keeps outputs along its second dim
+            index = box.start[-2] // outputs  # NF4 concatenates the parts along dim 0, and AWQ along dim 1
             start = (index * size[0], 0) if isinstance(packing, Nf4Format) else (0, index * size[1])
             where: Box = box_of(box.start[:-2], start, size)
             copy_overlap(Span.of(where), published[key].parts[part], span, staged)

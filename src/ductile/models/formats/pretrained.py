@@ -1,4 +1,4 @@
-"""Reading a rank's own part of pretrained weights."""
+"""Reading pretrained weights, with each rank reading only its own pieces."""
 
 import functools
 import re
@@ -24,7 +24,7 @@ from ductile.nn.projection import QuantFormat
 
 
 class PretrainedWeights:
-    """The `weights` argument of `shard` for a transformers model. Making it reads and checks only the headers."""
+    """The `weights` argument of `shard` for a transformers model. The constructor reads only the files' headers."""
 
     def __init__(self, model: Any, paths: Sequence[Path], origin: str, quantization: Mapping[str, Any]) -> None:
         self._origin = origin
@@ -33,7 +33,7 @@ class PretrainedWeights:
         self._published = find_published(self._files, quantization, origin)
         if self._published and not quantization:
             raise InputError(f"{origin} has packed weights, and its config has no quantization_config")
-        # A packed matrix stands in for its floating weight, and its own tensors are left out.
+        # Conversions are planned as if each quantised matrix were one floating-point weight.
         stems = {key.removesuffix(".weight") for key in self._published}
         stands_for = {
             key: f"{stem}.weight"
@@ -86,7 +86,7 @@ class PretrainedWeights:
                 )
 
     def packed(self, matrices: Mapping[str, Matrix]) -> dict[str, tuple[QuantFormat, Words]]:
-        """The matrices that the files hold only as words. Any other packed weight, such as a router's, is decoded."""
+        """The matrices that stay quantised as stored. Any other quantised weight, such as a router's, is decoded."""
         by_weight = {matrix.full(matrix.projection.weight): matrix for matrix in matrices.values() if not matrix.tied}
         for name in sorted(self._packed - by_weight.keys()):
             if self._conversions[name].shapes[name] != self._shapes[name] or len(self._shapes[name]) != 2:

@@ -1,4 +1,4 @@
-"""Filling any span of a matrix's packed words, so that each rank makes only its own."""
+"""Producing any span of a matrix's quantised data, so that each rank quantises only its own piece."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from ductile.nn.quant.awq import AWQ
 from ductile.nn.quant.nf4 import Nf4Format, block_scales, encode_blocks
 
 Words = Callable[[str, Span, Tensor], None]
-"""`words(part, span, out)` is a `Fill` for the parts of one matrix's packing."""
+"""`words(part, span, out)` is a `Fill` for the parts of one quantised matrix, such as its codes and its scales."""
 
 _READ_ELEMENTS = 1 << 21
 
@@ -27,7 +27,7 @@ def require_finite(name: str, values: Tensor) -> None:
 
 
 def box_of(expert: Shape, start: Shape, size: Shape) -> Box:
-    """Inside one expert, or with () inside a tensor that is no stack."""
+    """A box inside one expert's slice of a stacked tensor. For a tensor without experts, `expert` is ()."""
     return Box((*expert, *start), (*(1 for _ in expert), *size))
 
 
@@ -37,8 +37,10 @@ def given_words(name: str, tensors: AWQ) -> Words:
 
 
 class Quantiser:
-    """`Words` from the floating weight. Keeps the bits: blocks are cut from the logical tensor, and coded on the
-    host."""
+    """Quantises a floating-point weight to NF4, one span at a time.
+
+    Keeps the bits: blocks are cut from the whole tensor, not from a rank's piece, and are always encoded on the CPU.
+    """
 
     def __init__(self, matrix: Matrix, weights: Fill) -> None:
         projection = self._projection = matrix.projection
@@ -59,7 +61,7 @@ class Quantiser:
             copy_overlap(Span.of(box_of(expert, (0, 0), (self._blocks, width))), read, span, out)
 
     def _read(self, part: str, width: int, first: int, offset: int, out: Tensor) -> None:
-        """Bytes of the window that starts at the block `first`. Past the end of the tensor they are zeros."""
+        """Read the bytes of a part, from `offset` bytes after the block `first`. Past the tensor's end they are 0."""
         total = math.prod(self._projection.shape)
         for chunk in out.split(_READ_ELEMENTS // self._block * width):
             block, inside = divmod(offset, width)

@@ -1,4 +1,4 @@
-"""What a model's files hold beyond the values that are read: tensors to name, and scales that must not be ignored."""
+"""Checking the stored tensors that a model does not read: they are reported, and quantisation scales are refused."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -10,14 +10,14 @@ from ductile.models.description import ONLY_SUPPORTED
 
 _PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
-# The last part of a key that says how to decode a weight; and those that only say how to round activations.
+# Keys of tensors that are needed to dequantise a weight, and keys of those that only quantise activations.
 _DECODING = re.compile(r"(^|_)(scales?|q?zeros?|absmax|scb|g_idx|packed|blocks)(_|$)", re.IGNORECASE)
 _OF_ACTIVATIONS = re.compile(r"(^|\.)(input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)[^.]*$")
 _OWN_PARTS = re.compile(r"(\.(weight|\w+_quantizer))?\.[^.]*$")
 
 
 def require_plain_values(origin: str, dtypes: Mapping[str, torch.dtype]) -> None:
-    """Of the keys that become floating weights. In any other dtype they are codes, which a cast does not decode."""
+    """Refuse weights that are stored as integers or in 8 bits. They are quantised, and a cast does not decode them."""
     for key, dtype in dtypes.items():
         if dtype not in _PLAIN_FLOATS:
             raise InputError(
@@ -27,7 +27,10 @@ def require_plain_values(origin: str, dtypes: Mapping[str, torch.dtype]) -> None
 
 
 def require_no_lost_scales(origin: str, read: Iterable[str], unread: Iterable[str], *, whole: bool) -> None:
-    """If the model is `whole`, scales do no harm in a module that is left out altogether, such as an image tower."""
+    """Refuse unread scales of weights that are read. `whole` means that the files lack none of the model's weights.
+
+    Scales are then harmless in a module that is left out altogether, such as an image tower.
+    """
     modules = {_OWN_PARTS.sub("", key) for key in read}
     scales = [key for key in unread if _DECODING.search(key.rpartition(".")[2]) and not _OF_ACTIVATIONS.search(key)]
     if lost := [key for key in scales if not whole or _OWN_PARTS.sub("", key) in modules]:
@@ -38,7 +41,7 @@ def require_no_lost_scales(origin: str, read: Iterable[str], unread: Iterable[st
 
 
 def describe_unread(origin: str, read: Iterable[str], unread: Collection[str]) -> list[str]:
-    """One line, or none. A module of which nothing is read is named once."""
+    """A line that lists the unread tensors, if there are any. A wholly unread module is named once."""
     used = {prefix for key in read for prefix in _prefixes(key)}
     names = (next((f"{prefix}.*" for prefix in _prefixes(key) if prefix not in used), key) for key in unread)
     count = "1 stored tensor" if len(unread) == 1 else f"{len(unread):,} stored tensors"

@@ -1,4 +1,4 @@
-"""Giving a transformers model our attention on a GPU, if that is shown to compute what its own does."""
+"""Switching a transformers model to our attention on a GPU, if a probe shows that the results are the same."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ from ductile.models.layers.attention_probe import probe
 
 
 def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
-    """Gives the trials of the kernels that it will use. A model that fails the probe is left as it is."""
+    """Returns the trials of the kernels that the model will use. A model that fails the probe is left as it is."""
     if (verdict := probe(model)) is None:
         return []
     install(model, functools.partial(_serve, exact), verdict.reads_positions)

@@ -1,13 +1,12 @@
 """Our attention, as an implementation that is registered with transformers.
 
-A hook on the model marks each plain call: one with token ids, perhaps positions, and no mask or cache. The mark is a
-padding mask that hides nothing. With it, transformers does not look for documents in the positions, which would cost
-a host sync. Our mask function sees the mark, and gives the layers a `Band` in place of a dense mask. In any other call
-the model's own mask and attention functions run.
+A pre-hook on the model marks each call that has token ids, perhaps positions, and no mask or cache. The mark is a
+padding mask that hides nothing. Given a mask, transformers does not search the positions for packed documents, which
+would cost a host sync. Our mask function sees the mark, and passes the layers a `Band` in place of a dense mask. In any
+other call, the model's own mask and attention functions run.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,34 +17,39 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import masking_utils
 
-from ductile.internals import attention_implementation, set_attention_implementation
+from ductile.internals import (
+    attention_implementation,
+    causal_mask_settings,
+    eager_attention_of,
+    set_attention_implementation,
+)
 from ductile.kernels.attention import Band, Options
 from ductile.transport.device import upload
 
 NAMES = {"sdpa": "ductile_sdpa", "eager": "ductile_eager"}
-"""The implementations that ours stands in for, and its name in a config when it does."""
+"""For each implementation that ours can replace, the name under which ours is then registered."""
 
 _MARK, _ON_HOST = "_ductile_call", "_ductile_on_host"
-# Keyword arguments that a model passes on to its attention function, where they mean nothing.
+# Keyword arguments that a model passes on to its attention function, but that do not affect attention.
 _PASSED_ON = {
     *("position_ids", "use_cache", "return_dict", "labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),
     *("output_hidden_states", "output_router_logits"),
 }
 
 Serve = Callable[["AttentionCall"], Tensor | None]
-"""Computes attention, or gives None to leave that to the model's own function."""
+"""Computes attention, or returns None to leave that to the model's own function."""
 
 
 @dataclass(eq=False)
 class _Call:
     positions: Tensor | None
     serve: Serve
-    seen: bool = False  # by our mask function
+    seen: bool = False  # whether our mask function has seen the mark
 
 
 @dataclass(frozen=True, eq=False)
 class _BandMask:
-    """It is no tensor, so that a model that reads or alters its mask fails, and does not compute something else."""
+    """Deliberately not a tensor: a model that reads or alters its mask must fail, not compute something else."""
 
     band: Band
     serve: Serve
@@ -66,9 +70,9 @@ class AttentionCall:
         return self.keywords.get("s_aux")
 
     def options(self, exact: bool) -> Options | None:
-        """None if it asks for anything that our attention does not compute."""
+        """The options for our attention, or None if the call asks for anything that ours does not compute."""
         (query, key, value), given = self.inputs, self.keywords
-        # The band has the window, and sdpa and eager too take it from the mask alone.
+        # `sliding_window` can be ignored: the band includes it, and sdpa and eager also take it from the mask alone.
         unknown = _given(given) - _PASSED_ON - {"scaling", "softcap", "dropout", "s_aux", "sliding_window", "is_causal"}
         causal = getattr(self.module, "is_causal", True) and given.get("is_causal") is not False
         if unknown or not causal or not query.ndim == key.ndim == value.ndim == 4:
@@ -91,7 +95,10 @@ class AttentionCall:
 
 
 def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHandle]:
-    """`reads_positions` says whether the model's own masks keep documents apart where their positions start again."""
+    """Switch the model to our attention, and return the hooks that this adds.
+
+    `reads_positions` says whether the model's own masks separate documents where the positions restart.
+    """
     for own, name in NAMES.items():
         transformers.AttentionInterface.register(name, functools.partial(_attention, own))
         transformers.AttentionMaskInterface.register(name, functools.partial(_mask, own))
@@ -107,7 +114,7 @@ def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHa
 
 
 def upload_positions(positions: Tensor, device: torch.device) -> Tensor:
-    """The result remembers its source, so that the host can count the documents without waiting for the device."""
+    """Copy positions to the device. The result keeps the host copy, so that finding documents needs no host sync."""
     uploaded = upload(positions, device)
     if uploaded is not positions:
         setattr(uploaded, _ON_HOST, positions)
@@ -151,7 +158,7 @@ def _mask(own: str, **given: Any) -> Any:
         return transformers.AttentionMaskInterface()[own](**given)
     (rows, length), call.seen = padding.shape, True
     sizes = [given[name] for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
-    pattern = _pattern(given["mask_function"])
+    pattern = causal_mask_settings(masking_utils, given["mask_function"])
     if sizes != [rows, length, length, 0, 0] or pattern is None:
         raise RuntimeError("this model's attention mask is not a causal band, though it was when it was sharded")
     starts = _starts(call.positions, length, pattern.get("chunk_size"))
@@ -161,26 +168,8 @@ def _mask(own: str, **given: Any) -> Any:
     )
 
 
-def _pattern(function: Any) -> dict[str, Any] | None:
-    """The window or the chunk of a causal mask function that transformers made, by its code. None for any other."""
-    if function is masking_utils.causal_mask_function:
-        return {}
-    if getattr(function, "__code__", None) is not masking_utils.and_masks().__code__:
-        return None
-    overlay, *rest = _closure(function)["mask_functions"]
-    known = masking_utils.sliding_window_overlay(1).__code__, masking_utils.chunked_overlay(1, None).__code__
-    if rest != [masking_utils.causal_mask_function] or not any(getattr(overlay, "__code__", 0) is c for c in known):
-        return None
-    return _closure(overlay)
-
-
-def _closure(function: Any) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
-
-
 def _starts(positions: Tensor | None, length: int, chunk: int | None) -> Tensor | None:
-    """Where a document or a chunk starts."""
+    """A mask of the tokens at which a document or an attention chunk starts."""
     if positions is None:
         return None if chunk is None else torch.arange(length, device="cpu")[None] % chunk == 0
     starts = positions.diff(prepend=positions[:, :1] - 1) != 1
@@ -210,6 +199,4 @@ def _attention(
 
 
 def _own_attention(own: str, module: nn.Module) -> Callable[..., Any]:
-    if own == "eager":  # Each model has one of its own, beside its attention's class.
-        return inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
-    return transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS[own]
+    return eager_attention_of(module) if own == "eager" else transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS[own]

@@ -1,7 +1,7 @@
 """Whether our attention computes what a transformers model's own does.
 
 No config field says so: a model may add biases, overlay its mask, or pick keys by an index. So a copy runs each kind of
-its layers on the CPU, on made-up weights, with its own attention and then with ours.
+its layers on the CPU, with random weights, first with its own attention and then with ours.
 """
 
 import copy
@@ -16,11 +16,13 @@ from torch import Tensor
 from ductile.internals import attention_implementation, set_attention_implementation
 from ductile.kernels.attention import attention
 from ductile.kernels.trials.attention import Heads
+from ductile.models.isolation import probing
 from ductile.models.layers.attention_interface import NAMES, AttentionCall, install
-from ductile.models.probe import output_of, packed_sample, probing, random_copy, stop_after_each_kind
+from ductile.models.probe import output_of, packed_sample, random_copy, stop_after_each_kind
 from ductile.nn.experts import routing_of
 
-_SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34}  # They must be shorter than the sample to show.
+# Upper limits on the copy's config. Windows and chunks have an effect only if they are shorter than the sample.
+_SHRUNK = {"sliding_window": 21, "attention_chunk_size": 34}
 # Feed-forwards only cost time, and so do the states and the chunks of a Mamba layer's scan.
 _SHRUNK |= dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_intermediate_size"], 16)
 _SHRUNK |= dict.fromkeys(["mamba_d_state", "ssm_state_size", "state_size", "mamba_chunk_size", "chunk_size"], 8)
@@ -30,7 +32,7 @@ _PADDED_LENGTH = 12
 
 @dataclass(frozen=True)
 class Verdict:
-    heads: tuple[Heads, ...]  # each kind that the model has
+    heads: tuple[Heads, ...]  # each configuration of attention heads in the model
     reads_positions: bool  # whether its masks keep documents apart
 
 
@@ -38,7 +40,7 @@ _verdicts: dict[object, Verdict | None] = {}
 
 
 def probe(model: Any) -> Verdict | None:
-    """None if the model must keep its own attention."""
+    """What our attention needs to know about the model, or None if the model must keep its own."""
     own = attention_implementation(model.config.get_text_config())
     if own not in (*NAMES, *NAMES.values()):
         return None
@@ -50,7 +52,7 @@ def probe(model: Any) -> Verdict | None:
 
 
 def _try(original: Any) -> Verdict | None:
-    for narrow in (True, False):  # Other sizes of a config may have to agree with those that a narrow copy changes.
+    for narrow in (True, False):  # A narrow copy fails if other sizes in the config depend on those that it changes.
         try:
             model = _small_copy(original, narrow)
             calls = _calls(model)
@@ -64,7 +66,7 @@ def _try(original: Any) -> Verdict | None:
 
 
 def _small_copy(original: Any, narrow: bool) -> Any:
-    """A narrow one has as few as two key heads, each with as many query heads as before and of the same width."""
+    """A random copy. `narrow` reduces it to as few as two key heads, keeping the head size and the GQA group size."""
     config = copy.deepcopy(original.config)
     own = {ours: theirs for theirs, ours in NAMES.items()}  # The config may be shared with a model that has ours.
     for part in (config, text := config.get_text_config()):
@@ -81,7 +83,7 @@ def _small_copy(original: Any, narrow: bool) -> Any:
     stop_after_each_kind(model)
     if attention_implementation(model.config.get_text_config()) != attention_implementation(text):
         raise ValueError("the copy has another attention than the original")
-    # Rounding can change a router's choice, which must then change nothing.
+    # Rounding can change a router's choice, so the experts are zeroed to make that choice irrelevant.
     for parameter in (p for module in model.modules() if routing_of(module) for p in module.parameters()):
         parameter.data = parameter.new_zeros(()).expand(parameter.shape)
     return model
@@ -93,7 +95,7 @@ def _calls(model: Any) -> list[dict[str, Tensor]]:
     return [
         {"input_ids": ids, "position_ids": positions},
         {"input_ids": ids},
-        {"input_ids": ids[:, :_PADDED_LENGTH], "attention_mask": padding.long()},  # which its own functions serve
+        {"input_ids": ids[:, :_PADDED_LENGTH], "attention_mask": padding.long()},  # runs the model's own attention
     ]
 
 
@@ -120,7 +122,7 @@ def _compare(model: Any, calls: list[dict[str, Tensor]], expected: list[Tensor])
 
 
 def _of_all_magnitudes(inputs: tuple[Tensor, Tensor, Tensor], scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    """From query to query, the spread of the scores grows from 0.1 to 30."""
+    """Random inputs of the same shapes. The scores' standard deviation grows from 0.1 to 30 along the queries."""
     generator = torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype) for tensor in inputs)
     spreads = torch.logspace(-1, 1.5, query.shape[2], dtype=query.dtype)[:, None]

@@ -1,4 +1,4 @@
-"""A model's linear layers by our kernel, with those of one input computed together."""
+"""Running linear layers through our matmul kernel. Siblings that share an input, such as Q, K and V, run together."""
 
 import functools
 from collections.abc import Sequence
@@ -17,19 +17,19 @@ def use_our_linear(module: nn.Linear) -> None:
 
 
 def is_our_linear(module: Any) -> bool:
-    """Packing, adapting or slicing a layer ends that."""
+    """Whether the layer runs through our kernel. Quantisation, LoRA and tensor parallelism each take it over."""
     return type(module) is nn.Linear and getattr(module.forward, "func", None) in (_linear, _sibling)
 
 
 def was_hooked(module: nn.Module) -> bool:
-    """Ever, as far as this has seen: a forward that is computed again must take the path of the first."""
+    """True once the module has been seen with a hook, so that activation checkpointing recomputes by the same path."""
     if has_hooks(module):
         vars(module)["_hooked"] = True
     return "_hooked" in vars(module)
 
 
 def join_siblings(parent: nn.Module, names: Sequence[str]) -> None:
-    """In a forward of the parent, the first of these layers to be called computes all, in case they get its input."""
+    """Make the first of these layers to be called compute all their outputs, for use if they get the same input."""
     siblings: list[Any] = [own_children(parent).get(name) for name in names]
     if not all(map(is_our_linear, siblings)):
         return
@@ -49,13 +49,13 @@ def join_siblings(parent: nn.Module, names: Sequence[str]) -> None:
 
 
 def _linear(module: nn.Linear, input: Tensor) -> Tensor:
-    if type(module) is not nn.Linear:  # It has been packed or adapted since.
+    if type(module) is not nn.Linear:  # The layer was quantised or given an adapter later.
         return type(module).forward(module, input)
     return without_fast_attention(linear, input, module.weight, module.bias)
 
 
 def _sibling(module: nn.Linear, siblings: Sequence[Any], ready: dict[nn.Module, Any], input: Tensor) -> Tensor:
-    if len(ready) == 1 and all(map(is_our_linear, siblings)):  # the first in this forward of the parent
+    if len(ready) == 1 and all(map(is_our_linear, siblings)):  # the first call in this forward of the parent
         without_fast_attention(_compute, siblings, ready, input)
     if found := ready.get(module):
         (operands, state, out), ready[module] = found, None

@@ -1,12 +1,10 @@
 """Running a transformers model's layers through the kernels of its device.
 
-No module is recognised by its name alone. Its own code is run on a sample, and a kernel stands in for it only if the
-kernel's plain form gives the very same values. For tensors that the kernel does not take, the model's own code runs.
+No module is recognised by its name alone. Its own code is run on a sample, and a kernel replaces it only if the
+kernel's plain PyTorch form gives identical values. For inputs that the kernel does not take, the model's own code runs.
 """
 
-import copy
 import functools
-import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ductile.internals import own_buffers, own_children, own_parameters, set_gate, stock_gate, swap_children
+from ductile.internals import (
+    own_buffers,
+    own_children,
+    own_parameters,
+    rotary_of,
+    set_gate,
+    stock_gate,
+    with_rotary,
+)
 from ductile.kernels.attention import with_fast_attention, without_fast_attention
 from ductile.kernels.experts import Gate
 from ductile.kernels.layers import rms_norm, rotate, swiglu
@@ -22,18 +28,18 @@ from ductile.kernels.linears import embedding, feed_forward
 from ductile.kernels.trials import layers, loss
 from ductile.kernels.trials.proof import has_cpu_kernels
 from ductile.kernels.trials.trial import Trial
+from ductile.models.isolation import shallow_copy
 from ductile.models.layers.attention import use_our_attention
 from ductile.models.layers.linears import is_our_linear, join_siblings, use_our_linear, was_hooked
 from ductile.models.moe.experts import activation_of, is_fused_experts, likely_gates
 from ductile.nn.experts import routing_of
 from ductile.parallel.unit import default_units
 
-_ROTARY = "apply_rotary_pos_emb"
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
 def use_our_kernels(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
-    """`shard` calls this once it knows the device and the compute dtype. Gives the trials of the kernels it uses."""
+    """Install the kernels, and return their trials. `shard` calls this once it knows the device and the dtype."""
     if device.type == "cpu":
         if dtype == torch.bfloat16:
             if has_cpu_kernels(device):
@@ -45,11 +51,11 @@ def use_our_kernels(model: Any, device: torch.device, dtype: torch.dtype, exact:
 
 
 def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float | None]]:
-    """Gives the width and the offset of each norm that it has replaced."""
+    """Replace every module that a kernel fits. Returns the width and the weight offset of each replaced norm."""
     verdicts: dict[object, Any] = {}
     norms = []
 
-    def shown(probe: Callable[[Any], Any], module: nn.Module) -> Any:
+    def cached(probe: Callable[[Any], Any], module: nn.Module) -> Any:
         settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | tuple | None)}
         parts = [(name, type(child)) for name, child in module.named_children()]
         key = probe, type(module), repr((settings, parts, [p.shape for p in module.parameters()]))
@@ -58,7 +64,7 @@ def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float |
         return verdicts[key]
 
     for module in (module for module in model.modules() if "forward" not in vars(module)):
-        if _looks_like_a_norm(module) and (offsets := shown(_norm_offsets, module)):
+        if _looks_like_a_norm(module) and (offsets := cached(_norm_offsets, module)):
             vars(module)["forward"] = functools.partial(_norm, module, offsets[0])
             norms.append((len(module.weight), offsets[0]))
         elif type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
@@ -67,10 +73,10 @@ def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float |
         for module in (module for module in layer.modules() if "forward" not in vars(module)):
             if type(module) is nn.Linear and has_cpu_kernels(device):
                 use_our_linear(module)
-            elif own_children(module).keys() == {*_MATRICES, "act_fn"} and shown(_is_swiglu, module):
+            elif own_children(module).keys() == {*_MATRICES, "act_fn"} and cached(_is_swiglu, module):
                 vars(module)["forward"] = functools.partial(_feed_forward, module)
             elif (routing := routing_of(module)) and is_fused_experts(module):
-                routing.gate = shown(_gate_of, module)
+                routing.gate = cached(_gate_of, module)
                 if routing.gate == Gate():
                     set_gate(module, functools.partial(_gate, module))
             elif forward := _with_our_rotary(type(module).forward):
@@ -82,7 +88,7 @@ def _replace_layers(model: Any, device: torch.device) -> list[tuple[int, float |
 
 
 def _watch_attention(model: Any) -> None:
-    """Watching for calls of torch's attention slows every other call, so only attention modules are watched."""
+    """Intercept torch's sdpa, in attention modules alone if possible: intercepting slows every other torch call."""
     for layer in default_units(model):
         watched = [child for child in layer.children() if any(hasattr(m, "is_causal") for m in child.modules())]
         for part in watched if watched and all(map(_has_forward, watched)) else [layer]:
@@ -124,10 +130,12 @@ def _norm(module: Any, offset: float | None, *args: Any, **kwargs: Any) -> Tenso
 
 
 def _norm_offsets(module: Any) -> list[float | None]:
-    """Those with which `rms_norm` is this module."""
+    """The values of `offset` with which `rms_norm` computes the same as this module."""
 
     def theirs(x: Tensor, weight: Tensor) -> Tensor:
-        return _stand_in(module, _parameters={"weight": weight}).forward(x)
+        twin = _training_copy(module)
+        own_parameters(twin)["weight"] = weight
+        return twin.forward(x)
 
     def fits(offset: float | None) -> bool:
         width, ours = len(module.weight), functools.partial(rms_norm.plain, eps=_eps(module), offset=offset)
@@ -140,7 +148,7 @@ def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 1 or kwargs:
         return type(module).forward(module, *args, **kwargs)
     parts = [own_children(module)[name] for name in _MATRICES]
-    # Keeps the bits: as siblings, the gate and the up add their input's gradients just as the one step does.
+    # Keeps the bits: as siblings, the gate and the up sum their input gradients exactly as the fused kernel does.
     if all(is_our_linear(part) and part.bias is None and not was_hooked(part) for part in parts):
         out = without_fast_attention(feed_forward.kernel, args[0], *(part.weight for part in parts))
         if out is not NotImplemented:
@@ -149,15 +157,12 @@ def _feed_forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_swiglu(module: Any) -> bool:
-    if (
-        own_parameters(module) or own_buffers(module) or module.act_fn.state_dict()
-    ):  # A sample cannot show what these will hold.
-        return False
+    if own_parameters(module) or own_buffers(module) or module.act_fn.state_dict():
+        return False  # A sample cannot show what these tensors will hold in training.
 
     def theirs(x: Tensor, *factors: Tensor) -> Tensor:
-        matrices = {name: factor.mul for name, factor in zip(_MATRICES, factors, strict=True)}
-        twin = _stand_in(module)
-        swap_children(twin, {**own_children(module), **matrices})
+        twin = _training_copy(module)
+        own_children(twin).update({name: factor.mul for name, factor in zip(_MATRICES, factors, strict=True)})
         return twin.forward(x)
 
     def ours(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -178,21 +183,9 @@ def _gate_of(module: Any) -> Gate | None:
 
 @functools.cache
 def _with_our_rotary(forward: Any) -> Any:
-    """A copy of an attention's forward that finds our function under its rotary's name. The original is untouched."""
-    if not isinstance(forward, types.FunctionType):
-        return None
-    names, cells = forward.__globals__, forward.__closure__
-    if inner := getattr(forward, "__wrapped__", None):  # A decorator holds the function in its closure.
-        if not (changed := _with_our_rotary(inner)) or types.CellType(inner) not in (cells := cells or ()):
-            return None
-        cells = tuple(types.CellType(changed) if cell == types.CellType(inner) else cell for cell in cells)
-    elif _ROTARY in forward.__code__.co_names and _ROTARY in names and _rotates_halves(names[_ROTARY]):
-        names = {**names, _ROTARY: functools.partial(_rotary, names[_ROTARY])}
-    else:
-        return None
-    made = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
-    made.__kwdefaults__, made.__signature__ = forward.__kwdefaults__, inspect.signature(forward)  # type: ignore[attr-defined]
-    return made
+    """A copy of an attention module's forward that applies RoPE with our kernel. None if the kernel does not fit."""
+    theirs = rotary_of(forward)
+    return with_rotary(forward, functools.partial(_rotary, theirs)) if theirs and _rotates_halves(theirs) else None
 
 
 def _rotary(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -208,14 +201,18 @@ def _rotates_halves(theirs: Callable[..., Any]) -> bool:
     )
 
 
-def _stand_in(module: nn.Module, **parts: Any) -> Any:
-    twin = copy.copy(module)
-    vars(twin).update(parts, training=True)
+def _training_copy(module: nn.Module) -> Any:
+    """In training mode, so that a sample shows any dropout."""
+    twin = shallow_copy(module)
+    twin.training = True
     return twin
 
 
 def _same(theirs: Callable[..., Tensor], ours: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]]) -> bool:
-    """In values and gradients, with nothing drawn at random. Small inputs show an epsilon, and large ones a clamp."""
+    """Whether two functions have equal bf16 values and close gradients, and draw no random numbers.
+
+    The inputs have three magnitudes, because only small ones show an epsilon, and only large ones a clamp.
+    """
     generator = torch.Generator().manual_seed(0)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         state = torch.get_rng_state()
@@ -226,7 +223,7 @@ def _same(theirs: Callable[..., Tensor], ours: Callable[..., Tensor], shapes: Se
                 results = [function(*inputs) for function in (theirs, ours)]
                 mix = torch.randn(results[1].shape, generator=generator, device="cpu").bfloat16()
                 gradients = [torch.autograd.grad(result, inputs, mix) for result in results]
-            except Exception:  # It takes other arguments, or other shapes.
+            except Exception:  # The model's function takes other arguments or other shapes.
                 return False
             close = all((a - b).float().norm() <= 0.02 * b.float().norm() for a, b in zip(*gradients, strict=True))
             if not close or results[0].dtype != results[1].dtype or not torch.equal(*results):

@@ -1,4 +1,4 @@
-"""The fused experts of transformers models, run through transformers' experts hook."""
+"""Running the fused experts of transformers models through our routing, by transformers' experts interface."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -16,29 +16,30 @@ from ductile.nn.projection import Projection
 from ductile.nn.seeds import derive_seed
 from ductile.parallel.unit import default_units
 
-SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")  # what transformers calls them
-HASH_TABLE = "tid2eid"  # and the experts of each token id, in a router that does not choose
+SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")  # transformers' names for a router's selection bias
+HASH_TABLE = "tid2eid"  # its name for a hash router's table of the experts of each token id
 _IMPLEMENTATION = "ductile"
 
 
 def is_fused_experts(module: nn.Module) -> bool:
-    """transformers marks the modules that use its hook with how they are laid out."""
+    """transformers gives these two layout attributes to every module that uses its experts interface."""
     return hasattr(module, "is_transposed") and hasattr(module, "is_concatenated")
 
 
 def route_experts(model: Any) -> None:
-    """Make the model's experts ones that `shard` can give to owners, if all have the hook's plain form.
+    """Prepare the model's experts for expert parallelism. Its routers and shared experts are not changed.
 
-    The model's routers and shared experts stay its own. Otherwise nothing changes, and its own forward runs.
+    Each layer must have at most one module of experts, with only the standard two projections. Otherwise the model is
+    left as it is, and its own forward runs.
     """
     found = [module for module in model.modules() if is_fused_experts(module)]
     by_layer = [[module for module in layer.modules() if is_fused_experts(module)] for layer in default_units(model)]
     if found and found == [modules[0] for modules in by_layer if modules] and all(map(_is_plain, found)):
         ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)
         for module in found:
-            vars(module)["projections"] = {name: _projection(module, name) for name in _projections(module)}
+            vars(module)["projections"] = {name: _projection(module, name) for name in _projection_names(module)}
             vars(module)["routing"] = Routing(module, functools.partial(_expert, module))
-        for owner in model.modules():  # in 16 bits, a step of the bias would round away
+        for owner in model.modules():  # in 16 bits, an update of the bias would be lost to rounding
             own_buffers(owner).update(
                 {n: b.float() for n, b in own_buffers(owner).items() if n in SELECTION_BIASES and b is not None}
             )
@@ -46,12 +47,12 @@ def route_experts(model: Any) -> None:
 
 
 def activation_of(module: Any) -> Callable[[Tensor], Tensor]:
-    """What fused experts do between their two projections."""
+    """The function that fused experts apply between their two projections."""
     return gate_of(module) if module.has_gate else module.act_fn
 
 
 def likely_gates(module: Any) -> Iterator[Gate]:
-    """The forms that this may have, going by the module's settings. Only a sample can show which it is, if any."""
+    """The gates that the module's settings suggest. Only running a sample can show which one, if any, it computes."""
     halves: Any = ("apart" if module.is_concatenated else "interleaved") if module.has_gate else None
     yield from (Gate(activation, halves) for activation in ("silu", "gelu_tanh", "relu_squared"))
     numbers = {name: float(value) for name, value in vars(module).items() if type(value) in (int, float)}
@@ -62,9 +63,9 @@ def likely_gates(module: Any) -> Iterator[Gate]:
 
 
 def fill_hash_tables(model: nn.Module, seed: int) -> None:
-    """transformers leaves them zero, which sends every token to expert 0.
+    """Fill the tables of hash routers at random. transformers leaves them zero, which sends every token to expert 0.
 
-    Each run of as many token ids as there are experts uses all experts equally, in an order of its own. Neighbouring
+    With E experts, each block of E consecutive token ids uses all experts equally, in a random order. Neighbouring
     ids are about equally frequent, so the load is even too. No token has an expert twice.
     """
     for name, router in model.named_modules():
@@ -80,7 +81,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     return module.routing(hidden_states, top_k_index, top_k_weights)
 
 
-def _projections(module: Any) -> tuple[str, str]:
+def _projection_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
@@ -92,7 +93,7 @@ def _projection(module: Any, name: str) -> Projection:
 
 
 def _is_plain(module: Any) -> bool:
-    expected = {name + suffix for name in _projections(module) for suffix in ("", "_bias")[: 1 + module.has_bias]}
+    expected = {name + suffix for name in _projection_names(module) for suffix in ("", "_bias")[: 1 + module.has_bias]}
     return expected == dict(module.named_parameters()).keys() and not getattr(module, "has_post_expert_norm", False)
 
 

@@ -1,9 +1,8 @@
-"""Watching and balancing the routers of a transformers mixture-of-experts model."""
+"""Expert loads and load balancing for the routers of a transformers mixture-of-experts model."""
 
 import functools
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from ductile.errors import InputError
 from ductile.kernels.routing import count_values
 from ductile.models.moe.experts import HASH_TABLE, SELECTION_BIASES
+from ductile.models.moe.scoring import Scoring, logits_in, scoring_of
 from ductile.nn.experts import balance_term, bias_step, routing_of
 from ductile.parallel.unit import default_units
 from ductile.transport.device import upload
@@ -29,31 +29,19 @@ class _Layer:
 
     @property
     def bias(self) -> Tensor | None:
-        """It only selects experts, and gets no gradient."""
+        """The selection bias of auxiliary-loss-free balancing. It affects only the choice, and has no gradient."""
         named = (buffer for name, buffer in self.block.named_buffers() if name.rpartition(".")[2] in SELECTION_BIASES)
         return next((buffer for buffer in named if buffer.numel() == self.count), None)
 
     @property
     def learned(self) -> bool:
-        """A table's choices cannot be balanced."""
+        """False for a hash router, whose fixed choices cannot be balanced."""
         return not hasattr(self.router, HASH_TABLE)
 
     @property
     def kind(self) -> object:
-        """Equal for layers that score as many experts in the same way."""
+        """A key that is equal for layers with the same number of experts and the same kind of router."""
         return self.count, type(self.router), repr(getattr(self.router, "score_fn", None))
-
-    @functools.cached_property
-    def scoring(self) -> Callable[[Tensor], Tensor] | None:
-        """From logits to probabilities, by the function that the router's own forward calls. None if unclear."""
-        called = inspect.unwrap(type(self.router).forward).__code__.co_names if self.router else ()
-        match [name for name in ("softmax", "sigmoid", "score_fn") if name in called]:
-            case ["softmax"]:
-                return lambda logits: logits.softmax(dim=1)
-            case [name]:
-                score = getattr(self.router, "score_fn", torch.sigmoid) if name == "score_fn" else torch.sigmoid
-                return lambda logits: torch.nn.functional.normalize(score(logits), p=1, dim=1, eps=1e-20)
-        return None
 
 
 @dataclass(eq=False)
@@ -66,7 +54,7 @@ class Routes:
 
 
 class Routers:
-    """Counts experts' tokens, computes the balancing loss and moves selection biases. False for a dense model."""
+    """Counts experts' tokens, computes the balancing loss and updates selection biases. False if dense."""
 
     def __init__(self, module: nn.Module) -> None:
         self._layers = [
@@ -77,15 +65,16 @@ class Routers:
             if routing_of(experts)
             for count in [next(experts.parameters()).shape[0]]
         ]
+        self._scorings: dict[object, Scoring | None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._layers)
 
     def require(self, *, balance: bool, bias: bool) -> None:
-        """Refuse what this model's routers cannot do."""
+        """Refuse a balancing loss or bias updates that this model's routers do not support."""
         if (balance or bias) and not any(layer.learned for layer in self._layers):
             raise InputError("the model has no experts that can be balanced")
-        if balance and not all(layer.scoring for layer in self._layers):
+        if balance and not all(self._scoring(layer) for layer in self._layers if layer.learned):
             raise InputError("a balancing loss needs routers that show their logits and score them in one known way")
         if bias and all(layer.bias is None for layer in self._layers):
             raise InputError(
@@ -94,7 +83,7 @@ class Routers:
 
     @contextmanager
     def watch(self) -> Iterator[Routes]:
-        """Around a forward pass. It ends before backward, so a recomputed layer is not counted again."""
+        """Record the routes of a forward pass. Exit before backward, or recomputed layers are recorded again."""
         routes = Routes()
 
         def note_choices(layer: _Layer, _: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -102,11 +91,7 @@ class Routers:
             routes.chosen[layer], routes.weights[layer] = given["top_k_index"], given["top_k_weights"].detach()
 
         def note_logits(layer: _Layer, _: nn.Module, args: Any, output: Any) -> None:
-            outputs = output if isinstance(output, tuple) else (output,)
-            scores = (
-                t for t in outputs if isinstance(t, Tensor) and t.is_floating_point() and t.shape[-1] == layer.count
-            )
-            if (logits := next(scores, None)) is not None:
+            if (logits := logits_in(output, layer.count)) is not None:
                 routes.logits[layer] = logits.reshape(-1, layer.count)
 
         with ExitStack() as hooks:
@@ -118,9 +103,9 @@ class Routers:
             yield routes
 
     def tally(self, routes: Routes, tokens: Tensor) -> Tensor:
-        """How often each expert was chosen, layer after layer, by the tokens that the mask keeps.
+        """How often the tokens in the mask `tokens` chose each expert, with the layers' counts concatenated.
 
-        It is counted on the routers' device for all layers together. With a mask on the host, the host does not wait.
+        All layers are counted together on the routers' device. If the mask is on the host, there is no host sync.
         """
         *firsts, total = itertools.accumulate((layer.count for layer in self._layers), initial=0)
         ran = {layer: first for layer, first in zip(self._layers, firsts, strict=True) if layer in routes.chosen}
@@ -129,12 +114,12 @@ class Routers:
         chosen, weights = (torch.cat([seen[layer] for layer in ran], dim=1) for seen in (routes.chosen, routes.weights))
         columns = [(first, layer.count) for layer, first in ran.items() for _ in range(routes.chosen[layer].shape[1])]
         offsets, counts = upload(torch.tensor(columns), chosen.device).T
-        # Some routers turn a choice of no expert into one of any expert, with no weight.
+        # Some routers encode "no expert" as an arbitrary expert with a weight of zero.
         counted = upload(tokens.reshape(-1, 1), chosen.device) & (weights != 0) & (chosen >= 0) & (chosen < counts)
         return count_values((chosen + offsets).where(counted, total).flatten().int(), total)
 
     def balance(self, routes: Routes, tokens: Tensor, tally: Tensor) -> Tensor:
-        """The mean of the layers' balance terms over those tokens."""
+        """The load-balancing loss of the tokens in the mask `tokens`, averaged over the layers."""
         self.require(balance=True, bias=False)
         batches: dict[object, list[_Layer]] = {}
         for layer in self._layers:
@@ -143,13 +128,13 @@ class Routers:
                     f"the router of layer {layer.number} does not show its logits, which a balancing loss needs"
                 )
             if layer in routes.logits and layer.learned:
-                # A GPU scores like routers together, to save launches. A CPU keeps one layer's scores in its cache.
+                # A GPU batches routers of one kind to save kernel launches. On a CPU, one layer fits the cache better.
                 batches.setdefault(layer if routes.logits[layer].is_cpu else layer.kind, []).append(layer)
         device = next(iter(routes.logits.values()), tally).device
         positions, terms = upload(tokens.flatten().nonzero()[:, 0], device), []
         counts = dict(zip(self._layers, self._by_layer(upload(tally, device)), strict=True))
         for layers in batches.values():
-            scoring = layers[0].scoring
+            scoring = self._scoring(layers[0])
             assert scoring
             logits = torch.stack([routes.logits[layer] for layer in layers]).index_select(1, positions).float()
             probabilities = scoring(logits.flatten(0, 1)).view(logits.shape)
@@ -157,22 +142,27 @@ class Routers:
         return torch.cat(terms).mean()
 
     def loads(self, tally: Sequence[int]) -> dict[int, list[int]]:
-        """A window's tally, by layer number."""
+        """A window's token count for each expert, by layer number."""
         parts = self._by_layer(torch.tensor(tally))
         return {layer.number: counts.tolist() for layer, counts in zip(self._layers, parts, strict=True)}
 
     def move_biases(self, tally: Sequence[int], rate: float) -> None:
-        """Once a step, on every rank: towards the experts that the window used less than the mean."""
+        """Move the selection biases towards the underused experts. Every rank calls this once per optimizer step."""
         for layer, counts in zip(self._layers, self._by_layer(torch.tensor(tally)), strict=True):
             if (bias := layer.bias) is not None:
                 bias.add_(upload(bias_step(counts).to(bias.dtype).view(bias.shape) * rate, bias.device))
+
+    def _scoring(self, layer: _Layer) -> Scoring | None:
+        if layer.kind not in self._scorings:
+            self._scorings[layer.kind] = None if layer.router is None else scoring_of(layer.router)
+        return self._scorings[layer.kind]
 
     def _by_layer(self, tally: Tensor) -> Sequence[Tensor]:
         return tally.split([layer.count for layer in self._layers])
 
 
 def _router_of(block: nn.Module, experts: nn.Module, count: int) -> nn.Module | None:
-    """The experts' one sibling that has a row of weights for each of them."""
+    """The sibling of the experts whose weight has a row for each expert. None unless there is exactly one."""
     weights = {child: getattr(child, "weight", None) for child in block.children() if child is not experts}
     found = [child for child, w in weights.items() if isinstance(w, Tensor) and w.ndim == 2 and w.shape[0] == count]
     return found[0] if len(found) == 1 else None

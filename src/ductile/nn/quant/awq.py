@@ -16,7 +16,7 @@ from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.layout.piece import Shape
 
-_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word keeps each of its eight columns, from the least significant
+_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of an int32 that holds each of its 8 columns, 0 being the lowest
 _CPU_ELEMENTS = 1 << 16
 
 
@@ -36,7 +36,7 @@ class AwqFormat:
     kind: Literal["awq"] = "awq"
 
     def shapes(self, name: str, outputs: int, inputs: int) -> dict[str, tuple[Shape, torch.dtype]]:
-        """Of one matrix's published tensors."""
+        """The shape and dtype of each tensor of one matrix, as AWQ stores them."""
         if self.group < 1 or inputs % self.group:
             raise InputError(f"{name}: the AWQ group of {self.group} does not divide its {inputs} inputs")
         if outputs % 8:
@@ -48,14 +48,14 @@ class AwqFormat:
         }
 
     def parts(self, experts: Shape, outputs: int, inputs: int) -> dict[str, tuple[Shape, torch.dtype]]:
-        """Scales are kept as words too, so that nothing casts them and one collective gathers all."""
+        """Each parameter's shape and dtype. All are int32, so scales are never cast and share the all-gather."""
         return {
             part: ((*experts, rows, columns * dtype.itemsize // 4), torch.int32)
             for part, ((rows, columns), dtype) in self.shapes("a matrix", outputs, inputs).items()
         }
 
     def decode(self, words: Mapping[str, Tensor], outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
-        """One matrix as [outputs, inputs], or a stack of them. The product is taken in fp32, and rounded once."""
+        """One matrix as [outputs, inputs], or a stack of them. It is scaled in fp32, and rounded once."""
         packed = words["qweight"].view(-1, self.group, outputs // 8)
         shifts = _shifts(packed.device)
 
@@ -73,5 +73,5 @@ class AwqFormat:
 
 @functools.cache
 def _shifts(device: torch.device) -> Tensor:
-    """Once, because a copy to a GPU makes the host wait."""
+    """Cached, because a copy to a GPU is a host sync."""
     return torch.tensor(_NIBBLES, dtype=torch.int32, device=device) * 4

@@ -1,9 +1,9 @@
-"""NF4, the 4-bit format of QLoRA, with the words and values of bitsandbytes.
+"""NF4, the 4-bit format of QLoRA, with the same bytes and values as bitsandbytes.
 
 A tensor is flattened row-major and cut into blocks. Each block has one fp32 scale, its largest magnitude, and a code
 for each element: two to a byte, the even element in the high nibble. In a stack of experts the blocks run on from one
-expert to the next. Each expert then keeps a window: the blocks that it touches, and its offset in the first. Neighbours
-both hold a boundary block, so the words can be divided among any owners like any other stack.
+expert to the next. Each expert then stores the blocks that it touches, and its offset in the first. Neighbours both
+hold the block on their boundary, so the experts can be divided among owners in any way.
 """
 
 import functools
@@ -20,33 +20,33 @@ from ductile.layout.piece import Shape
 
 BLOCK = 64
 _SMALLEST_SCALE = 1e-38
-_CELLS = 32  # to a unit; narrow enough that no cell holds two bounds between codes
-_CPU_ELEMENTS = 1 << 17  # at a time, so that temporaries stay in the cache
+_CELLS = 32  # look-up cells per interval of length 1: enough that no cell holds two midpoints between codes
+_CPU_ELEMENTS = 1 << 17  # values are encoded in chunks of this size, so that temporaries stay in the cache
 
 
 @dataclass(frozen=True)
 class Nf4Format:
     block: int = BLOCK
-    transposed: bool = False  # what was flattened is [inputs, outputs]
-    runs: int = 1  # equal parts of a matrix whose blocks start afresh, such as a gate and an up from two tensors
-    windows: bool = False  # experts start inside blocks
+    transposed: bool = False  # whether the matrix was flattened as [inputs, outputs]
+    runs: int = 1  # the number of equal parts that were quantised separately, such as a gate and an up projection
+    windows: bool = False  # whether experts may start inside a block, and so store an offset
     kind: Literal["nf4"] = "nf4"
 
     def blocks(self, experts: Shape, numel: int) -> int:
-        """How many a matrix keeps."""
+        """The number of blocks that each matrix of `numel` elements stores."""
         reach = max(e * numel % self.block for e in range(experts[0])) if self.windows else 0
         return self.runs * -(-(reach + numel // self.runs) // self.block)
 
     def parts(self, experts: Shape, outputs: int, inputs: int) -> dict[str, tuple[Shape, torch.dtype]]:
-        """Scales are kept as their bytes, so that nothing casts them and one collective gathers all."""
+        """Each parameter's shape and dtype. All are bytes, so scales are never cast and share the all-gather."""
         blocks = self.blocks(experts, outputs * inputs)
         shapes: dict[str, Shape] = {"codes": (blocks, self.block // 2), "scales": (blocks, 4)}
         if self.windows:
             shapes["offset"] = (4,)
         return {part: ((*experts, *shape), torch.uint8) for part, shape in shapes.items()}
 
-    def for_products(self, words: Mapping[str, Tensor], outputs: int, inputs: int) -> PackedNf4 | None:
-        """One matrix or a stack, if our products can decode it as they go."""
+    def for_matmul(self, words: Mapping[str, Tensor], outputs: int, inputs: int) -> PackedNf4 | None:
+        """The matrix or stack for the matmul kernels that dequantise on the fly. None if they cannot read it."""
         line, codes, scales = outputs if self.transposed else inputs, words["codes"], words["scales"]
         even = not self.windows and outputs * inputs % (self.runs * self.block) == 0 and line % 32 == 0
         if (
@@ -77,7 +77,7 @@ class Nf4Format:
 
 
 def block_scales(values: Tensor, block: int) -> Tensor:
-    """Of flat fp32 values that start on a block. A NaN among them shows in its block's scale."""
+    """The scale of each block of flat fp32 values. A block that holds a NaN gets a NaN as its scale."""
     whole, rest = values.split([len(values) - len(values) % block, len(values) % block])
     rows = whole.view(-1, block)
     scales = torch.maximum(rows.amax(dim=1), rows.amin(dim=1).neg_()).abs_()
@@ -97,7 +97,7 @@ def encode_blocks(values: Tensor, scales: Tensor, block: int) -> Tensor:
 
 
 def _nearest(scaled: Tensor) -> Tensor:
-    """What a binary search among the midpoints gives, from one table look-up and one comparison."""
+    """The nearest codes, two to a byte. A table look-up and one comparison replace a binary search of the midpoints."""
     scaled = scaled.flatten()
     lowest, bounds = _cells()
     cells = scaled.add(1 + 1 / _CELLS).mul_(_CELLS).int()
