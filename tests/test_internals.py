@@ -28,7 +28,8 @@ def private(name):
 
 def test_no_other_module_uses_a_private_name_of_another_library():
     trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py") if path.name != "internals.py"}
-    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    kinds = ast.FunctionDef, ast.ClassDef, ast.Name, ast.Attribute, ast.ImportFrom
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree) if isinstance(node, kinds)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     ours |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute) and private(node.attr)]
@@ -54,7 +55,9 @@ def test_every_internal_is_tested_here():
         name for name in vars(internals) if getattr(getattr(internals, name), "__module__", "") == internals.__name__
     ]
     assert len(names) > 20
-    assert [name for name in names if f"internals.{name}(" not in Path(__file__).read_text()] == []
+    assert [
+        name for name in names if not private(name) and f"internals.{name}(" not in Path(__file__).read_text()
+    ] == []
 
 
 def test_own_parameters_is_the_table_that_attributes_are_read_from():

@@ -51,10 +51,19 @@ def stock(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_gradients_equal_the_stock_models_and_export_returns_the_input(ranks, stock, family, tmp_path):
+# Sharding is the same for every family, so the quick tests run most families in this process.
+ON_RANKS = "llama", "GPT-2, which stores its matrices transposed", "Mixtral, one tensor an expert"
+
+
+@pytest.mark.parametrize(
+    ("family", "world"),
+    [(family, 3 if family in ON_RANKS else 1) for family in FAMILIES]
+    + [pytest.param(family, 3, marks=pytest.mark.slow) for family in FAMILIES if family not in ON_RANKS],
+)
+def test_gradients_equal_the_stock_models_and_export_returns_the_input(alone, ranks, stock, family, world, tmp_path):
     folder, expected_loss, expected = stock(family)
-    loss, actual = ranks.run(3, gradients, folder, saving_to=tmp_path / "saved", recompute=True)[2]
+    run = functools.partial(gradients, folder=folder, saving_to=tmp_path / "saved", recompute=True)
+    loss, actual = ranks.run(world, run)[-1] if world > 1 else run(alone)
     assert loss == pytest.approx(expected_loss, rel=1e-6)
     assert_close(actual, expected, 1e-5)
 
@@ -109,18 +118,19 @@ def test_dynamic_rope_does_not_remember_which_rows_a_rank_has_seen(ranks, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["llama", "GPT-2, which stores its matrices transposed", "Mamba"])
-def test_random_weights_are_the_same_on_any_rank_count_and_drawn_as_transformers_draws_them(ranks, family, tmp_path):
-    kind, settings = FAMILIES[family]
-    folder = tiny.save_model(tmp_path / "model", kind, **settings)
+def test_random_weights_are_the_same_on_any_rank_count_and_drawn_as_transformers_draws_them(
+    ranks, stock, family, tmp_path
+):
+    folder = stock(family)[0]
     for world in (1, 3):
-        ranks.run(world, gradients, folder, saving_to=tmp_path / str(world), random_seed=5)
+        ranks.run(world, gradients, folder, ROWS[:1], saving_to=tmp_path / str(world), random_seed=5)
     assert ductile.diff(tmp_path / "1", tmp_path / "3") == []
     checkpoint = ductile.Checkpoint(tmp_path / "3")
-    for name, stock in tiny.load_model(folder).named_parameters():
+    for name, theirs in tiny.load_model(folder).named_parameters():
         ours = checkpoint.tensor(f"weights/{name}")
-        assert torch.equal(ours == 0, stock == 0), name
+        assert torch.equal(ours == 0, theirs == 0), name
         assert (ours.std().item(), ours.mean().item()) == pytest.approx(
-            (stock.std().item(), stock.mean().item()), abs=5 * stock.std().item() / stock.numel() ** 0.5
+            (theirs.std().item(), theirs.mean().item()), abs=5 * theirs.std().item() / theirs.numel() ** 0.5
         ), name
 
 
@@ -197,6 +207,13 @@ def test_export_narrows_the_dtype_and_says_so_in_the_config(alone, llama, tmp_pa
     assert transformers.AutoModelForCausalLM.from_pretrained(exported).dtype == torch.bfloat16
     with pytest.raises(InputError, match="already exists"):
         ductile.export(tmp_path / "saved", exported)
+
+
+def test_export_refuses_a_weight_that_overflows_fp16(alone, tmp_path):
+    folder = rewritten(tmp_path / "model", lambda tensors: tensors | {"model.norm.weight": torch.full((38,), 7e4)})
+    gradients(alone, folder, ROWS[:1], saving_to=tmp_path / "saved")
+    with pytest.raises(InputError, match=r"model\.norm\.weight has values too large for fp16"):
+        ductile.export(tmp_path / "saved", tmp_path / "exported", torch.float16)
 
 
 def roles_in_first_layer(kind, **settings):

@@ -40,8 +40,8 @@ def awq(weight, group):
     grouped = weight.T.reshape(-1, group, len(weight))
     low, high = grouped.amin(dim=1, keepdim=True), grouped.amax(dim=1, keepdim=True)
     scales = ((high - low) / 15).half()
-    zeros = (-low / scales).round().clamp(0, 15)
-    q = (grouped / scales + zeros).round().clamp(0, 15)
+    zeros = (-low / scales).round().clamp(0, 15).int()
+    q = (grouped / scales + zeros).round().clamp(0, 15).int()  # As floats, some would be -0.
     tensors = {"qweight": awq_words(q.flatten(0, 1)), "qzeros": awq_words(zeros[:, 0]), "scales": scales[:, 0]}
     return tensors, ((q - zeros) * scales.float()).flatten(0, 1).T
 

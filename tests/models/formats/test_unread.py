@@ -142,3 +142,13 @@ def test_a_run_says_when_its_indexers_stay_random(alone, tmp_path):
     for factor in (0, 1):
         job = prepare(Request(read_recipe(recipe, ["init=random", f"indexer_loss={factor}"])), 1, alone.device)
         assert any("indexers stay random" in line for line in job.notices) == (not factor)
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_an_index_cannot_name_a_file_outside_the_models_folder(llama, tmp_path, absolute):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    outside = (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    index = {"weight_map": {"model.norm.weight": str(outside) if absolute else "../outside.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match="is outside the model's folder"):
+        ductile.open_model(str(folder))

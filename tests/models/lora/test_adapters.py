@@ -10,10 +10,10 @@ import transformers
 
 import ductile
 from ductile import InputError, Lora, StateError
+from tests.models.lora.on_ranks import run_and_save, shard_opened, words_of
 from tests.models.lora.peft_files import save_peft
-from tests.models.reference import ROWS, files_in, tensors_of
+from tests.models.reference import ROWS, files_in
 from tests.support import packed, tiny
-from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -24,32 +24,6 @@ STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 def in_peft(base, adapter):
     model = base if isinstance(base, torch.nn.Module) else tiny.load_model(base)
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
-
-
-def shard_opened(group, folder, lora, quantize=None, **layout):
-    opened = ductile.open_model(str(folder), lora=lora, quantize=quantize)
-    return ductile.shard(opened.module, group, weights=opened.weights, **layout), opened.files
-
-
-def run_and_save(group, folder, lora, out, quantize=None, scramble=False, **layout):
-    """Saves the adapters, and then their gradients in their place. Returns the loss."""
-    model, files = shard_opened(group, folder, lora, quantize, **layout)
-    for name in (name for name in model.pieces if scramble and "lora_B" in name):
-        model.pieces[name].normal_(std=0.1)
-    ductile.save(out / "adapters", model, attachments=files, adapters_only=True)
-    window, loss = ductile.Window(model), ductile.CausalLoss(model)
-    for first in range(0, len(ROWS), group.world):
-        if first + group.rank < len(ROWS):
-            ids, labels, weights = tensors_of(ROWS[first + group.rank])
-            targets = weights[:, 1:][labels[:, 1:] != -100]
-            window.backward(loss(ids, labels, weights), count=len(targets), weight=targets.sum())
-        else:
-            window.idle()
-    mean = window.finish()
-    for name, gradient in mean.pieces.items():
-        model.pieces[name].copy_(gradient)
-    ductile.save(out / "gradients", model, attachments=files, adapters_only=True)
-    return mean.totals.mean_loss
 
 
 def assert_equals_peft(out, loss, twin, adapter=None):
@@ -67,8 +41,17 @@ def assert_equals_peft(out, loss, twin, adapter=None):
     assert_close(tiny.load_model(merged).state_dict(), reference.merge_and_unload().state_dict(), 1e-6)
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
-@pytest.mark.parametrize("kind", tiny.MIXTURES)
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
+# A square gate-and-up, stacks that are transposed and interleaved, and experts that are stored one by one.
+QUICK = [("qwen3_moe", None), ("gpt_oss", "nf4"), ("mixtral", "nf4")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantize"), [slow_unless((k, q) in QUICK, k, q) for k in tiny.MIXTURES for q in (None, "nf4")]
+)
 def test_a_peft_adapter_on_uneven_owners_gives_pefts_gradients_and_comes_back(ranks, kind, quantize, tmp_path):
     # Qwen3's gate-and-up is square here, so no shape would show a transposition.
     base = tiny.save_mixture(tmp_path / "base", kind, **({"hidden_size": 44} if kind == "qwen3_moe" else {}))
@@ -80,15 +63,18 @@ def test_a_peft_adapter_on_uneven_owners_gives_pefts_gradients_and_comes_back(ra
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("family", "kind", "options"),
     [
-        ("awq", {}),
-        ("nf4", {"chosen": lambda key, tensor: ".layers." in key and tensor.ndim == 2}),  # routers too
-        ("nf4", {"compress_statistics": True}),
-        ("nf4", {"blocksize": 128, "quant_storage": torch.bfloat16}),
+        slow_unless(family == quick, family, kind, options)
+        for quick, kind, options in [
+            ("mixtral", "awq", {}),
+            ("mixtral", "nf4", {"chosen": lambda key, tensor: ".layers." in key and tensor.ndim == 2}),  # routers too
+            ("qwen2", "nf4", {"compress_statistics": True}),
+            ("qwen2", "nf4", {"blocksize": 128, "quant_storage": torch.bfloat16}),
+        ]
+        for family in ("qwen2", "mixtral")
     ],
 )
-@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
 def test_published_packed_models_equal_their_floating_twins(ranks, family, kind, options, tmp_path):
     sizes, moe = packed.AWQ_SIZES if kind == "awq" else {}, family == "mixtral"
     source = (tiny.save_mixture if moe else tiny.save_model)(tmp_path / "source", family, **sizes)
@@ -118,7 +104,7 @@ def test_what_transformers_itself_saves_in_4_bits_is_read(alone, tmp_path):
         ("mixtral", Lora(3, targets=["up_proj", "gate_proj", "attention"], rslora=True)),
         ("gpt_oss", Lora(3, targets=["experts.up_proj", "down_proj"])),
         ("gpt_oss", Lora(3, targets=["down_proj"])),
-        ("deepseek_v3", Lora(3, targets=["all"])),
+        slow_unless(False, "deepseek_v3", Lora(3, targets=["all"])),
         ("deepseek_v3", [Lora(2, 3, targets=["mlp"]), Lora(3, 7, targets=["layers.2.*"], rslora=True)]),
         ("mixtral", [Lora(2, targets=["gate_proj"]), Lora(4, 3, targets=["up_proj"])]),
         ("gpt2", Lora(3, targets=["all"])),
@@ -147,11 +133,6 @@ def test_an_adapter_from_before_experts_were_fused_is_read(alone, tmp_path):
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 5}))
     assert_equals_peft(tmp_path, run_and_save(alone, base, Lora(adapter=str(folder)), tmp_path), base)
     assert_close(files_in(tmp_path / "merged"), merged, 1e-6)
-
-
-def words_of(group, folder):
-    model, _ = shard_opened(group, folder, Lora(), "nf4", expert_degree=group.world)
-    return {name: tensor for name, tensor in whole(model).items() if tensor.dtype == torch.uint8}
 
 
 def test_fused_and_per_expert_files_give_the_same_words_in_under_0_6_bytes_a_weight(ranks, tmp_path):
@@ -293,3 +274,10 @@ def test_a_whole_checkpoint_of_a_packed_model_merges_without_its_base(alone, mix
     ductile.save(tmp_path / "whole", model, attachments=files)
     base.rename(tmp_path / "gone")
     assert_same_bits(files_in(ductile.export(tmp_path / "whole", tmp_path / "merged", merge=True)), files_in(twin))
+
+
+def test_an_adapter_on_a_tied_head_is_not_merged_into_the_embedding(alone, llama, tmp_path):
+    model, files = shard_opened(alone, llama, Lora(targets=["lm_head"]))
+    ductile.save(tmp_path / "saved", model, attachments=files, adapters_only=True)
+    with pytest.raises(InputError, match="lm_head is tied to another weight"):
+        ductile.export(tmp_path / "saved", tmp_path / "merged", merge=True)

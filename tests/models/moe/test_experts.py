@@ -13,8 +13,11 @@ from tests.support.paths import ROOT
 from tests.support.runs import Runs
 from tests.support.toy import assert_close, assert_same_bits
 
+# The other three have experts and routers of the same forms.
+QUICK = "mixtral", "deepseek_v3", "gpt_oss"
 
-@pytest.mark.parametrize("kind", tiny.MIXTURES)
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k in QUICK else pytest.mark.slow) for k in tiny.MIXTURES])
 def test_on_uneven_owners_gradients_equal_the_stock_models_and_export_returns_the_input(ranks, kind, tmp_path):
     folder = tiny.save_mixture(tmp_path / "model", kind)
     layout = {"expert_degree": 3, "owners": [0, 1, 1, 5]}
