@@ -19,10 +19,17 @@ from tests.support.toy import assert_close, assert_same_bits
 pytestmark = pytest.mark.slow
 
 
-def runs_in_bf16(folder):
+def stock_bf16_gradients(folder):
     try:
-        tiny.mean_loss(tiny.load_model(folder, torch.bfloat16).train(), ROWS)
+        return tiny.gradients(tiny.load_model(folder, torch.bfloat16).train(), ROWS)[1]
     except RuntimeError:
+        return None
+
+
+def are_close(actual, expected, tolerance):
+    try:
+        assert_close(actual, expected, tolerance)
+    except AssertionError:
         return False
     return True
 
@@ -52,10 +59,14 @@ def test_an_architecture_trains_as_the_stock_model_does_or_is_refused(kind, tmp_
     exported = tiny.load_model(ductile.export(tmp_path / "saved", tmp_path / "exported"))
     assert_same_bits(exported.state_dict(), stock.state_dict())
 
-    if runs_in_bf16(folder):
+    if in_bf16 := stock_bf16_gradients(folder):
         loss, actual = gradients(sharded(folder, torch.bfloat16)[1], ROWS)
         assert loss == pytest.approx(expected_loss, rel=2e-2)
         assert all(gradient.isfinite().all() for gradient in actual.values())
+        # Some tiny models are so sensitive to rounding that transformers' own bf16 gradients are far from fp32.
+        if are_close(in_bf16, expected, 0.1):
+            routed = any("expert" in name for name in expected)  # Rounding may send one token to another expert.
+            assert_close(actual, expected, 0.5 if routed else 0.15)
 
     drawn = sharded(folder, random_seed=0)[1]
     assert all(weight.isfinite().all() for weight in whole(drawn).values())

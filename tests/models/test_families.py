@@ -82,7 +82,7 @@ def test_with_the_bf16_kernels_and_a_chunked_head_gradients_are_close_to_the_sto
     folder, expected_loss, expected = stock(family)
     loss, actual = gradients(alone, folder, dtype=torch.bfloat16)
     assert loss == pytest.approx(expected_loss, rel=5e-3)
-    assert_close(actual, expected, 0.03)
+    assert_close(actual, expected, 0.03 if family == "llama" else 0.05)  # transformers' own bf16 is up to 0.04 away
 
 
 def test_that_comparison_notices_zeroed_queries_though_the_loss_does_not(stock):
