@@ -78,8 +78,16 @@ def train(group, owners, dtype, lora, parts, records=None, **options):
     return weights, optimizer.record(), window.record(), whole_state(model, optimizer)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "lora"),
+    [
+        (torch.float32, True),
+        (torch.bfloat16, False),
+        pytest.param(torch.float32, False, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, True, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(ranks, dtype, lora):
     expected = ranks.run(1, train, None, dtype, lora, [BATCHES[:5], BATCHES[5:]])[0][-1]
     assert any("attention.inputs.lora_B" in name for name in expected) == lora

@@ -19,8 +19,18 @@ def check_against_one_process(ranks, world, module, batches, dtype=torch.float32
     return expected
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+QUICK = {(2, torch.float16), (3, torch.float32), (4, torch.bfloat16)}
+
+
+@pytest.mark.parametrize(
+    ("world", "dtype"),
+    [
+        pytest.param(world, dtype, marks=[pytest.mark.slow] * (world > 1 and (world, dtype) not in QUICK))
+        for world in (1, 2, 3, 4)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+    ],
+    ids=str,
+)
 def test_gradient_sums_have_the_bits_of_one_plain_process(ranks, world, dtype):
     check_against_one_process(ranks, world, Toy(dropout=0.2), BATCHES, dtype)
 
@@ -46,6 +56,14 @@ def test_ranks_may_use_different_parameters_of_equal_size(ranks, recompute):
 def test_kept_weights_serve_a_rank_that_skipped_their_unit_before(ranks):
     batches = microbatches([4, 6, 3, 5, 2], uses=[[0], [1], [1, 2], [0], [0, 1, 2]])
     check_against_one_process(ranks, 2, Toy(), batches, keep_gathered=True, recompute=True)
+
+
+def test_weights_that_are_loaded_inside_a_window_replace_the_kept_ones():
+    model, tokens = ductile.shard(Toy(), keep_gathered=True), BATCHES[1][0]
+    run_rounds(model, ductile.Window(model), BATCHES[:1])
+    model.load(ductile.shard(Toy(seed=1)).record())
+    with torch.no_grad():
+        assert model(tokens) == Toy(seed=1)(tokens)
 
 
 def test_a_parameter_first_used_last_has_an_fp32_gradient_and_one_never_used_has_none(ranks):
@@ -124,11 +142,12 @@ def test_a_rank_holds_its_pieces_and_one_unit_at_a_time(ranks):
 
 
 def unequal_seeds(group):
-    return whole(ductile.shard(Toy(seed=group.rank), group))
+    model = ductile.shard(Toy(layers=1, seed=group.rank), group)
+    return {name: model.full_tensor(name) for name in model.pieces}
 
 
 def test_the_weights_are_those_of_rank_0(ranks):
-    assert_same_bits(ranks.run(3, unequal_seeds)[2], {n: p.detach() for n, p in Toy().named_parameters()})
+    assert_same_bits(ranks.run(3, unequal_seeds)[2], {n: p.detach() for n, p in Toy(layers=1).named_parameters()})
 
 
 def unequal_models(group):

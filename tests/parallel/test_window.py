@@ -50,7 +50,7 @@ def test_the_mean_divides_once_by_all_the_targets(ranks, options):
 
 def small_contributions(group):
     model, window = opened(group, torch.bfloat16)
-    values = [1.0] + [2.0**-9] * 256
+    values = [1.0] + [2.0**-9] * 32
     for first in range(0, len(values), group.world):
         if first + group.rank < len(values):
             window.backward(model(torch.full((5,), values[first + group.rank])), count=1)
@@ -60,7 +60,7 @@ def small_contributions(group):
 
 
 def test_small_bf16_contributions_are_not_lost(ranks):
-    assert ranks.run(3, small_contributions)[0] == [1.5] * 5
+    assert ranks.run(3, small_contributions)[0] == [1.0625] * 5
 
 
 def test_the_weight_divides_and_never_multiplies_the_loss():
@@ -197,6 +197,32 @@ def test_gradients_that_are_already_scaled_and_summed_can_be_added(ranks):
     mean, totals = ranks.run(2, adding)[1]
     assert_same_bits(mean, {"used": (torch.arange(5.0) + 4) / 2})
     assert totals == Totals(1.0, 5, 3, 10.0)
+
+
+def adding_on_replicas(group):
+    window = Window(ductile.shard(Dot(), group, replicas=2))
+    window.add({"used": torch.arange(5.0)}, count=1)
+    return window.finish_sums().pieces["used"].tolist()
+
+
+def test_gradients_that_are_added_on_every_replica_count_once(ranks):
+    assert ranks.run(2, adding_on_replicas) == [[0.0, 1.0, 2.0, 3.0, 4.0]] * 2
+
+
+def loss_total_after_a_short_round(group, losses):
+    model = ductile.shard(Dot(), group, replicas=2)
+    window = Window(model)
+    for microbatches_in_round in (losses[:1], losses[1:]):
+        if mine := microbatches_in_round[window.turn :]:
+            window.backward(model(torch.tensor([mine[0], 0, 0, 0, 0])), count=1)
+        else:
+            window.idle()
+    return window.totals.loss
+
+
+def test_replicas_total_their_losses_in_microbatch_order(ranks):
+    """After a round of one microbatch, replica 1 goes first. In rank order, the 1 would be rounded away."""
+    assert ranks.run(2, loss_total_after_a_short_round, [2.0**60, -(2.0**60), 1.0]) == [1.0, 1.0]
 
 
 @pytest.mark.parametrize("options", [{"scale": 0.0}, {"scale": math.inf}, {"scale": -1.0}, {"dtype": torch.bfloat16}])

@@ -18,16 +18,36 @@ def run_rounds(model, window, batches, per_round=None):
 
 
 def whole(model, pieces=None):
-    return {name: model.full_tensor(name, piece).cpu() for name, piece in (pieces or model.pieces).items()}
+    """Collective. Each parameter's full tensor on the host, from the model's own pieces or from `pieces`."""
+    pieces = pieces or model.pieces
+    return dict(zip(pieces, _assemble(model, [*pieces.items()]), strict=True))
 
 
 def whole_state(model, optimizer):
-    """Weights, and every kind of optimizer state with its clock."""
-    state = whole(model)
-    for name, held in optimizer.record().states.items():
-        state[f"clock/{name}"] = torch.tensor(held.clock)
-        state.update({f"{kind}/{name}": model.full_tensor(name, t).cpu() for kind, t in held.tensors.items()})
-    return state
+    """Collective. The weights, and every kind of optimizer state with its clock."""
+    states = optimizer.record().states
+    pieces = {name: (name, piece) for name, piece in model.pieces.items()}
+    pieces |= {f"{kind}/{name}": (name, t) for name, held in states.items() for kind, t in held.tensors.items()}
+    clocks = {f"clock/{name}": torch.tensor(held.clock) for name, held in states.items()}
+    return dict(zip(pieces, _assemble(model, [*pieces.values()]), strict=True)) | clocks
+
+
+def _assemble(model, pieces):
+    """Like `model.full_tensor` for each (name, piece), but in a few collectives, which saves most of the time."""
+    replica, mine = model.state.groups.replica, []
+    for name, piece in pieces:
+        model.placements[name].require_fits("piece", piece, piece.dtype)
+        held = piece.detach().cpu()[: len(model.placements[name].piece.span)]
+        mine.append(held.clone(memory_format=torch.contiguous_format).view(torch.uint8))
+    names, sizes = zip(*replica.gather([[name for name, _ in pieces], [*map(len, mine)]]), strict=True)
+    assert all(theirs == names[0] for theirs in names), "the ranks hold pieces of different parameters"
+    padding = torch.zeros(max(map(sum, sizes)) + 1 - sum(map(len, mine)), dtype=torch.uint8)
+    rows = replica.all_gather(torch.cat([*mine, padding])).wait()
+    by_rank = [row[: sum(lengths)].split(lengths) for row, lengths in zip(rows, sizes, strict=True)]
+    return [  # Owners hold consecutive experts, so a tensor is always its ranks' pieces in rank order.
+        torch.cat([parts[index] for parts in by_rank]).view(piece.dtype).view(model.placements[name].piece.shape)
+        for index, (name, piece) in enumerate(pieces)
+    ]
 
 
 def piece_of(tensor, rank, world):

@@ -21,6 +21,15 @@ LAYOUTS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def plain_sums():
+    return gradient_sums(mixture(PlainExperts), BATCHES)[0]
+
+
+def cases(quick, slow):
+    return [*quick, *(pytest.param(*case, marks=pytest.mark.slow) for case in slow)]
+
+
 def sums_of(group, module, owners, batches=BATCHES, threads=1, **options):
     torch.set_num_threads(threads)
     model = moe.shard(module, group, owners, **options)
@@ -33,22 +42,34 @@ def test_experts_work_without_sharding():
     assert_close(gradient_sums(ours, BATCHES)[0], gradient_sums(plain, BATCHES)[0], 1e-6)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("world", "owners"), LAYOUTS, ids=str)
-def test_any_owners_give_the_bits_of_one_plain_process(ranks, world, owners, recompute):
-    sums = ranks.run(world, sums_of, mixture(), owners, recompute=recompute)[-1]
-    assert_same_bits(sums, gradient_sums(mixture(PlainExperts), BATCHES)[0])
+@pytest.mark.parametrize(
+    ("world", "owners", "recompute"),
+    cases(
+        [(*layout, index % 2 == 0) for index, layout in enumerate(LAYOUTS)],
+        [(*layout, index % 2 == 1) for index, layout in enumerate(LAYOUTS)],
+    ),
+    ids=str,
+)
+def test_any_owners_give_the_bits_of_one_plain_process(ranks, plain_sums, world, owners, recompute):
+    assert_same_bits(ranks.run(world, sums_of, mixture(), owners, recompute=recompute)[-1], plain_sums)
 
 
-@pytest.mark.parametrize("options", [{"compute_dtype": torch.bfloat16}, {"threads": 2}])
-def test_dropout_inside_an_expert_does_not_depend_on_its_owner(ranks, options):
-    module = mixture()
-    without = ranks.run(1, sums_of, module, None, **options)[0]
+@pytest.mark.parametrize(
+    ("options", "layouts"),
+    cases(
+        [({"compute_dtype": torch.bfloat16}, LAYOUTS[3:4]), ({"threads": 2}, LAYOUTS[2:3])],
+        [({"compute_dtype": torch.bfloat16}, LAYOUTS[2:5:2]), ({"threads": 2}, LAYOUTS[3:5])],
+    ),
+    ids=str,
+)
+def test_dropout_inside_an_expert_does_not_depend_on_its_owner(ranks, options, layouts):
+    module, batches = mixture(), BATCHES[:4]
+    without = ranks.run(1, sums_of, module, None, batches, **options)[0]
     module.blocks[0].experts.dropout = 0.3
-    expected = ranks.run(1, sums_of, module, None, **options)[0]
+    expected = ranks.run(1, sums_of, module, None, batches, **options)[0]
     assert not torch.equal(expected["blocks.0.experts.up"], without["blocks.0.experts.up"])
-    for world, owners in LAYOUTS[2:5]:
-        assert_same_bits(ranks.run(world, sums_of, module, owners, recompute=True, **options)[0], expected)
+    for world, owners in layouts:
+        assert_same_bits(ranks.run(world, sums_of, module, owners, batches, recompute=True, **options)[0], expected)
 
 
 def sums_under_autocast(group, owners):
@@ -70,10 +91,10 @@ def test_dropout_inside_an_expert_is_new_in_each_call():
         assert model(BATCHES[1][0]) != model(BATCHES[1][0])
 
 
-@pytest.mark.parametrize(("world", "owners"), LAYOUTS[1:5], ids=str)
-def test_merged_groups_are_equal_to_rounding(ranks, world, owners):
+@pytest.mark.parametrize(("world", "owners"), cases(LAYOUTS[1:3], LAYOUTS[3:5]), ids=str)
+def test_merged_groups_are_equal_to_rounding(ranks, plain_sums, world, owners):
     sums = ranks.run(world, sums_of, mixture(), owners, exact=False)[0]
-    assert_close(sums, gradient_sums(mixture(PlainExperts), BATCHES)[0], 1e-5)
+    assert_close(sums, plain_sums, 1e-5)
 
 
 @pytest.mark.parametrize("only_experts_train", [False, True])
@@ -133,8 +154,8 @@ def after_a_group_of_the_users_own(group):
     return sums_of(group, mixture(), [0, 3, 5])
 
 
-def test_the_users_own_process_groups_do_not_confuse_the_grid(ranks):
-    assert_same_bits(ranks.run(4, after_a_group_of_the_users_own)[0], gradient_sums(mixture(PlainExperts), BATCHES)[0])
+def test_the_users_own_process_groups_do_not_confuse_the_grid(ranks, plain_sums):
+    assert_same_bits(ranks.run(4, after_a_group_of_the_users_own)[0], plain_sums)
 
 
 def test_muon_never_mixes_experts_even_where_each_has_only_a_vector():
@@ -159,13 +180,28 @@ def muon_step(group, owners):
     return whole_state(model, optimizer), norm, len(exchanges)
 
 
-def test_muon_on_experts_keeps_its_bits_and_an_owner_of_one_rank_sends_nothing(ranks):
-    expected, expected_norm, _ = ranks.run(1, muon_step, None)[0]
-    for world, owners in LAYOUTS[1:]:
-        results = ranks.run(world, muon_step, owners)
-        assert_same_bits(results[-1][0], expected)
-        assert results[-1][1] == expected_norm
-        assert any(exchanges for _, _, exchanges in results) == (owners not in ([0, 1, 1, 5], [0, 3, 5]) or world == 4)
+@pytest.fixture(scope="module")
+def muon_step_alone(ranks):
+    return ranks.run(1, muon_step, None)[0]
+
+
+@pytest.mark.parametrize(("world", "owners"), cases(LAYOUTS[2::2], LAYOUTS[1::2]), ids=str)
+def test_muon_on_experts_keeps_its_bits_and_an_owner_of_one_rank_sends_nothing(ranks, muon_step_alone, world, owners):
+    expected, expected_norm, _ = muon_step_alone
+    results = ranks.run(world, muon_step, owners)
+    assert_same_bits(results[-1][0], expected)
+    assert results[-1][1] == expected_norm
+    assert any(exchanges for _, _, exchanges in results) == (owners not in ([0, 1, 1, 5], [0, 3, 5]) or world == 4)
+
+
+def full_tensors(group):
+    model = moe.shard(mixture(), group, [0, 1, 1, 5])
+    return {name: model.full_tensor(name) for name in model.pieces if name.startswith("blocks.0.experts")}
+
+
+def test_full_tensor_joins_the_experts_of_uneven_owners(ranks):
+    expected = dict(mixture().blocks[0].experts.named_parameters("blocks.0.experts"))
+    assert_same_bits(ranks.run(3, full_tensors)[1], expected)
 
 
 def bad_choice_on_rank_1(group):

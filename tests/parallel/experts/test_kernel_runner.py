@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
-pytestmark = pytest.mark.skipif(not matmul.in_use(), reason="our products need AVX-512 bf16 and a compiler")
+pytestmark = pytest.mark.skipif(not matmul.in_use(), reason="our matmuls need AVX-512 bf16 and a compiler")
 
 ROWS = [row["input_ids"] for row in tiny.random_rows(5)]
 LORA = {"lora": ductile.Lora(rank=3, targets=("attention", "experts"))}
@@ -61,14 +61,24 @@ def test_the_gradients_are_those_of_transformers(alone, models):
     assert_close(sums_of(alone, models["dense"], {}, {}), expected, 0.03)
 
 
-@pytest.mark.parametrize(("sizes", "adaptation"), [("odd", {}), ("odd", LORA), ("even", LORA | {"quantize": "nf4"})])
-def test_any_owners_give_the_bits_of_one_rank_without_the_kernel(ranks, models, sizes, adaptation):
+CASES = [("odd", {}), ("odd", LORA), ("even", LORA | {"quantize": "nf4"})]
+LAYOUTS = [
+    (4, {"expert_degree": 2, "owners": [0, 3, 5], "recompute": True}),
+    (3, {"expert_degree": 3, "owners": [0, 1, 1, 5]}),
+    (2, {"keep_gathered": True}),
+]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "adaptation", "layouts"),
+    [
+        *((*case, [layout]) for case, layout in zip(CASES, LAYOUTS, strict=True)),
+        *(pytest.param(*case, LAYOUTS[:i] + LAYOUTS[i + 1 :], marks=pytest.mark.slow) for i, case in enumerate(CASES)),
+    ],
+)
+def test_any_owners_give_the_bits_of_one_rank_without_the_kernel(ranks, models, sizes, adaptation, layouts):
     (expected,) = ranks.run(1, with_graphs, models[sizes], adaptation, {})
-    for world, layout in [
-        (2, {"keep_gathered": True}),
-        (3, {"expert_degree": 3, "owners": [0, 1, 1, 5]}),
-        (4, {"expert_degree": 2, "owners": [0, 3, 5], "recompute": True}),
-    ]:
+    for world, layout in layouts:
         assert_same_bits(ranks.run(world, sums_of, models[sizes], adaptation, layout)[0], expected)
 
 

@@ -194,11 +194,15 @@ def with_a_coordinator_fault(group, victims, exchange):
     return progress.totals
 
 
+def with_coordinator_faults(group, cases, exchange):
+    return [with_a_coordinator_fault(group, victims, exchange) for victims in cases]
+
+
 @pytest.mark.parametrize("exchange", range(6))
 def test_a_coordinator_fault_on_all_ranks_or_on_some_applies_no_sum_twice(ranks, exchange):
     # An outcome, which is an odd exchange, is what can leave the ranks a stage apart.
-    for victims in [range(4), *([[0], [1], [2], [3], [0, 3]] if exchange % 2 else [])]:
-        assert ranks.run(4, with_a_coordinator_fault, victims, exchange)[3] == (5, 2, 3)
+    cases = [range(4), *([[0], [1], [2], [3], [0, 3]] if exchange % 2 else [])]
+    assert ranks.run(4, with_coordinator_faults, cases, exchange)[3] == [(5, 2, 3)] * len(cases)
 
 
 def stop_apart(group, folder):
