@@ -1,6 +1,6 @@
-"""Operations on tensors that have kernels.
+"""Tensor operations that have custom kernels.
 
-Each module here holds the plain torch form of its operations, and is all that callers import. The module of the same
-name in `cpu/` or `gpu/` holds the kernels that stand in for them on that device, and the one in `trials/` says how a
-GPU's kernels must prove themselves first.
+Each module here defines its operations in plain PyTorch (their "plain form"), and callers import only these modules.
+The module of the same name in `cpu/` or `gpu/` holds the kernels that replace them on that device. The one in `trials/`
+holds the self-tests that a GPU kernel must pass at start-up before it is used.
 """

@@ -1,10 +1,10 @@
-"""Causal attention within a `Band`. No form of it keeps anything for backward that is quadratic in the length.
+"""Causal attention under a `Band` mask. No implementation saves anything quadratic in the length for backward.
 
 Queries, keys and values are [rows, heads, length, width], with any strides, and the result is [rows, length, heads,
-width]. Keys and values may have fewer heads than queries, and values another width. `sinks` has a logit for each head,
-which joins every softmax and has no value.
+width]. Keys and values may have fewer heads than queries, and values may have another width. `sinks` holds one extra
+logit per head, which is counted in each softmax's denominator.
 
-A CPU's kernels are reached in another way: `with_fast_attention` replaces a layer's own calls of torch's attention.
+CPU kernels do not go through `attend`. Instead, `with_fast_attention` intercepts a layer's calls of torch's SDPA.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Options:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band: Band, options: Options) -> Tensor:
-    """By the fastest kernel that has passed its trial and takes these arguments."""
+    """Run the fastest kernel that has passed its trial and supports these arguments."""
     return flash_attention_3(query, key, value, sinks, band, options)
 
 
@@ -43,7 +43,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band
 def flash_attention_3(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band: Band, options: Options
 ) -> Tensor:
-    """Each library's kernel is an operation, so that it has a trial of its own and checkpoints record its name."""
+    """Each library is a separate operation, so that it has its own trial and checkpoints record its name."""
     return cudnn_attention(query, key, value, sinks, band, options)
 
 
@@ -65,7 +65,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, b
 
 
 class _InBlocks(torch.autograd.Function):
-    """A block of queries at a time. Backward computes each block again, with the same dropout."""
+    """Attention for one block of queries at a time. Backward recomputes each block with the same dropout mask."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Which keys each query sees, in memory that is linear in the length of a row."""
+"""An attention mask that takes memory linear in the sequence length."""
 
 from dataclasses import dataclass
 
@@ -10,27 +10,27 @@ from ductile.transport.device import upload
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Each query sees the keys from its own first key up to itself, and no query starts before the one ahead of it.
+    """A mask in which each query attends to the keys from its first key up to itself, and first keys never decrease.
 
-    That covers causal rows, packed documents, sliding windows and chunks. One band serves all the layers of a pass.
+    That covers causal masks, packed documents, sliding windows and chunked attention. All layers share one band.
     """
 
     limits: Tensor
     """int32 [rows, length, 2]: each query's first key, and one past the last query that sees each key."""
     window: int | None
-    """The most keys that a query sees, if that is fewer than a row has."""
+    """The size of the sliding window, or None if it is at least the length of a row."""
     packed: bool
     """Whether a row may hold more than one document."""
     offsets: Tensor | None
-    """int32: where each document starts in the flattened rows, and then their end. None if the host does not know."""
+    """int32: the documents' cumulative lengths over all rows (cu_seqlens). None if they would need a host sync."""
     longest: int
-    """No document is longer."""
+    """An upper bound on the length of a document."""
 
     @classmethod
     def of(
         cls, rows: int, length: int, device: torch.device, *, starts: Tensor | None = None, window: int | None = None
     ) -> "Band":
-        """`starts` is boolean [rows, length], and true where a document starts. It never costs a host sync."""
+        """Build a band with no host sync. `starts` is boolean [rows, length], and true where a document starts."""
         if starts is None:
             starts = torch.zeros(rows, length, dtype=torch.bool, device="cpu")
         places = torch.arange(length, dtype=torch.int32, device=starts.device).repeat(rows, 1)
@@ -52,10 +52,10 @@ class Band:
         return not self.packed and self.window is None
 
     def keys_of(self, queries: slice) -> slice:
-        """A range that holds all the keys that these queries see."""
+        """A range of keys that includes every key that these queries attend to."""
         return slice(max(0, queries.start + 1 - min(self.longest, self.window or self.longest)), queries.stop)
 
     def mask(self, queries: slice, keys: slice) -> Tensor:
-        """Boolean [rows, 1, queries, keys]."""
+        """The dense boolean mask, [rows, 1, queries, keys]."""
         places = torch.arange(self.limits.shape[1], dtype=torch.int32, device=self.limits.device)
         return (self.limits[:, None, queries, :1] <= places[keys]) & (places[keys] <= places[queries, None])

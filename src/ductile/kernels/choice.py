@@ -1,4 +1,4 @@
-"""Choosing between an operation's plain form and a kernel, by the device of its tensors."""
+"""Dispatch between an operation's plain form and a kernel, by the device of its tensors."""
 
 import functools
 import importlib
@@ -10,14 +10,16 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 trusted: dict[str, set[str]] = {}
-"""For each type of GPU, the names of the operations whose kernels have passed their trials."""
+"""For each GPU device type, the names of the operations whose kernels have passed their trials."""
 
 
 class Operation(Generic[P, R]):
-    """Decorates a plain form. Its first argument is a tensor, has a `device`, or is a sequence that starts with one.
+    """A decorator that turns a plain PyTorch function into an operation that a kernel can replace.
+
+    The first argument decides the device. It is a tensor, has a `device`, or is a sequence that starts with one.
 
     A kernel is the function of the same name and arguments in the back end's module of the same name. It returns
-    `NotImplemented` for arguments that it does not take, and must decide that by nothing that depends on the layout.
+    `NotImplemented` for arguments that it does not support, and that decision must not depend on the layout.
     """
 
     def __init__(self, plain: Callable[P, R]) -> None:
@@ -29,13 +31,13 @@ class Operation(Generic[P, R]):
         return self.plain(*args, **kwargs) if result is NotImplemented else result
 
     def kernel(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """The kernel's result or `NotImplemented`, for a caller that has other code to fall back on."""
+        """Run only the kernel, and return `NotImplemented` if there is none, for a caller with its own fallback."""
         kind = _device_type(args[0])
         usable = kind == "cpu" or self.name in trusted.get(kind, ())
         return self.on(kind)(*args, **kwargs) if usable else NotImplemented
 
     def on(self, device_type: str) -> Callable[P, R]:
-        """That device's kernel, trusted or not."""
+        """The kernel for that device type, whether or not it has passed its trial."""
         return _find("cpu" if device_type == "cpu" else "gpu", self.plain.__module__, self.name)
 
 
@@ -55,8 +57,8 @@ def _path(back_end: str, module: str) -> str:
 @functools.cache
 def _find(back_end: str, module: str, name: str) -> Callable[..., Any]:
     path = _path(back_end, module)
-    return getattr(importlib.util.find_spec(path) and importlib.import_module(path), name, _takes_nothing)
+    return getattr(importlib.util.find_spec(path) and importlib.import_module(path), name, _not_implemented)
 
 
-def _takes_nothing(*args: Any, **kwargs: Any) -> Any:
+def _not_implemented(*args: Any, **kwargs: Any) -> Any:
     return NotImplemented

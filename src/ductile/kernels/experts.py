@@ -1,6 +1,6 @@
-"""Running all of a rank's experts at once. Each is two projections with a gate between them.
+"""The interface of kernels that run all of a rank's experts at once. An expert is two matmuls and an activation.
 
-There is no plain form here. Where no kernel takes them, experts run their own code, one group of rows at a time.
+There is no plain form. If no kernel supports the experts, their own module runs, one group of rows at a time.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -17,13 +17,13 @@ from ductile.kernels.projection import Weight
 
 @dataclass(frozen=True)
 class Gate:
-    """activation(gate) x (up + offset). The default is SwiGLU."""
+    """A gated activation: activation(gate) x (up + offset). The default is SwiGLU."""
 
     activation: Literal["silu", "gelu_tanh", "relu_squared"] = "silu"
-    halves: Literal["apart", "interleaved"] | None = "apart"  # None: there is no up, only the activation
+    halves: Literal["apart", "interleaved"] | None = "apart"  # how gate and up are stored. None means no up
     alpha: float = 1.0  # SiLU is x sigmoid(alpha x)
-    limit: float | None = None  # of the gate from above, and of the up from both sides
-    limit_after: bool = False  # the gate is limited after its activation
+    limit: float | None = None  # clamps the gate from above, and up from both sides
+    limit_after: bool = False  # the gate is clamped after its activation, not before
     offset: float = 0.0
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class ExpertStack:
     up: Weight
     gate: Gate
     down: Weight
-    dtype: torch.dtype  # of the rows
+    dtype: torch.dtype  # the dtype of the activations
 
     @property
     def device(self) -> torch.device:
@@ -58,42 +58,44 @@ class ExpertStack:
 
 @dataclass(frozen=True, eq=False)
 class ExpertGroups:
-    """The rows that a rank runs, sorted by expert and then by source. A group is one source's rows for one expert.
+    """The rows that a rank's experts process, sorted by expert and then by source rank.
 
-    The tensors are int64, on the rows' device. Rows after the last start chose no expert, and their results are NaN.
+    A row is one token routed to one expert, and a group is all the rows from one source for one expert. The tensors are
+    int64, on the rows' device. Rows after the last start chose no valid expert, and their results are NaN.
     """
 
-    starts: Tensor  # [experts x sources + 1]
+    starts: Tensor  # [experts x sources + 1]: the first row of each group
     sources: int
-    tokens: Tensor  # each row's token
-    places: Tensor  # where each row lies among the results and their gradients
-    seeds: Callable[[], Tensor]  # one for each row's dropout, which follows from its microbatch and not from the layout
-    merged: bool = False  # the run is not exact, so an expert's sources may share one product
+    tokens: Tensor  # the index of each row's token
+    places: Tensor  # the index of each row in the results and in their gradients
+    seeds: Callable[[], Tensor]  # each row's dropout seed, which depends on its microbatch and not on the layout
+    merged: bool = False  # with `exact` off, an expert's rows from all sources may share one matmul
 
 
 class ExpertsKernel(Protocol):
-    """For one forward and its backward."""
+    """A kernel instance, which serves one forward pass and its backward pass."""
 
     def forward(self, tokens: Tensor, groups: ExpertGroups) -> Tensor:
-        """[rows, width]. Keeps the bits: a row's result does not depend on what other groups there are."""
+        """Return [rows, width]. Keeps the bits: a row's result does not depend on the other groups."""
 
     def backward(
         self, d_results: Tensor, gradients: Mapping[Tensor, Tensor], *, adding: bool, idle: Collection[int]
     ) -> Tensor:
-        """Gives the rows' gradients. `gradients` has a tensor for each trained one, which leaves out `idle` sources.
+        """Return the rows' gradients, and put each trained weight's gradient into its buffer in `gradients`.
 
-        If `adding`, those are sums. Keeps the bits: each source's gradient is rounded to its weight's dtype, as if it
-        had travelled, and they are added in order. Otherwise the only source's gradients are written there.
+        Sources in `idle` had no real microbatch, and are left out. If `adding`, the buffers are accumulated into. Keeps
+        the bits: each source's gradient is rounded to its weight's dtype, as if it had been sent between ranks, and
+        they are added in order. Without `adding` there is one source, and the buffers are overwritten.
         """
 
 
 @Operation
 def experts_kernel(experts: ExpertStack) -> ExpertsKernel | None:
-    """Keeps the bits: whether there is one follows from the model and the device, never from the layout."""
+    """A kernel for these experts, or None. Keeps the bits: the model and the device decide, never the layout."""
     return None
 
 
 @Operation
 def row_multiple(rows: Tensor) -> int:
-    """What to pad a group to, when experts run their own code. A CPU builds a new 16-bit kernel for each shape."""
+    """The multiple that a group is padded to when no kernel runs it. oneDNN builds a 16-bit matmul for each shape."""
     return 16 if rows.is_cpu and rows.itemsize == 2 else 1

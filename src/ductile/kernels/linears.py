@@ -15,7 +15,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @Operation
 def linears(input: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[Tensor]:
-    """`linear` with each weight and bias."""
+    """Apply several (weight, bias) pairs to one input."""
     return [F.linear(input, *layer) for layer in layers]
 
 
@@ -29,6 +29,6 @@ def embedding(table: Tensor, tokens: Tensor, padding: int | None) -> Tensor:
     return F.embedding(tokens, table, padding)
 
 
-def set_gradient_buffer(weight: Tensor, room: Callable[[], Tensor]) -> None:
-    """Let a kernel write this weight's gradient straight into the contiguous tensor that `room` gives."""
-    vars(weight)["_gradient_buffer"] = room
+def set_gradient_buffer(weight: Tensor, buffer: Callable[[], Tensor]) -> None:
+    """Let backward write this weight's gradient straight into the contiguous tensor that `buffer` returns."""
+    vars(weight)["_gradient_buffer"] = buffer

@@ -1,4 +1,4 @@
-"""The cross-entropy of a chunk of logits, with its gradient in their place."""
+"""Cross-entropy on a chunk of logits, which are overwritten with their gradient."""
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +8,13 @@ from ductile.kernels.choice import Operation
 
 
 def rows_at_once(logits: Tensor) -> int:
-    """For torch's operations, so that their temporaries stay small, and on a CPU stay in the cache."""
+    """How many rows torch should process at a time, so that temporaries stay small and fit a CPU's cache."""
     return max(1, (1 << 18 if logits.is_cpu else 1 << 27) // logits.shape[1])
 
 
 @Operation
 def cross_entropy(logits: Tensor, labels: Tensor, factors: Tensor | None) -> Tensor:
-    """Each row's loss, in fp32, from contiguous [rows, vocabulary] logits and outside autograd.
+    """Return each row's loss in fp32, from contiguous [rows, vocabulary] logits and outside autograd.
 
     With `factors`, the logits are overwritten by the gradient of sum(factor x loss).
     """

@@ -16,7 +16,7 @@ def matmul(
     alpha: float = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """alpha x left right + beta x added. `out` may be `added`."""
+    """alpha x (left @ right) + beta x added. `out` may be `added`."""
     if added is None and alpha == 1:
         return torch.mm(left, right, out=out)
     added, beta = (left.new_empty(()), 0) if added is None else (added, beta)
@@ -25,7 +25,7 @@ def matmul(
 
 @Operation
 def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
-    """`matmul`, where the result is symmetric, so that a kernel may compute half of it."""
+    """A `matmul` whose result is symmetric, so that a kernel may compute only half of it."""
     return matmul.plain(left, right, added, beta=beta, alpha=alpha)
 
 
@@ -33,10 +33,10 @@ def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta:
 def batched_matmul(
     left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float = 1.0, symmetric: bool = False
 ) -> Tensor:
-    """`matmul` or `symmetric_matmul` of each matrix of a batch. No matrix's bits depend on the others.
+    """`matmul` or `symmetric_matmul` on each matrix of a batch. No matrix's bits depend on the others.
 
-    Keeps the bits: cuBLAS chooses its kernel by the size of a batch and by the operands' alignment. So each matrix gets
-    a matmul of its own, on fresh copies.
+    Keeps the bits: cuBLAS chooses its kernel by the batch size and by the operands' alignment, so each matrix gets its
+    own matmul, on fresh copies.
     """
     out = left.new_empty(*left.shape[:2], right.shape[2])
     for index, result in enumerate(out):
@@ -47,7 +47,7 @@ def batched_matmul(
 
 @Operation
 def normalised_wide(matrix: Tensor, floor: float) -> Tensor:
-    """A copy, transposed if it is tall, and divided by its Frobenius norm or by `floor` if that is larger.
+    """Return a copy, transposed if it is tall, and divided by the larger of its Frobenius norm and `floor`.
 
     Keeps the bits: a fresh copy is aligned the same way on every layout.
     """
@@ -58,6 +58,6 @@ def normalised_wide(matrix: Tensor, floor: float) -> Tensor:
 
 @Operation
 def normalise_batch(matrices: Tensor, floor: float) -> None:
-    """Divide each matrix, in place, by its Frobenius norm or by `floor`. No matrix's bits depend on the others."""
+    """Divide each matrix in place by the larger of its Frobenius norm and `floor`, independently of the others."""
     for matrix in matrices:
         matrix.copy_(normalised_wide.plain(matrix.reshape(1, -1), floor).view_as(matrix))

@@ -1,4 +1,4 @@
-"""Decoding NF4 blocks. Every kernel gives the very bits of the plain form."""
+"""NF4 dequantization. Every kernel matches the plain form bit for bit."""
 
 import functools
 from dataclasses import dataclass
@@ -30,7 +30,11 @@ CODEBOOK = (
 
 @dataclass(frozen=True)
 class PackedNf4:
-    """Contiguous NF4 words that start on a block. A block is a power of two, and it and a line are multiples of 32."""
+    """An NF4 matrix, or a stack of them, in the form that the fused dequantize-and-matmul kernel reads.
+
+    The tensors are contiguous and start on a block boundary. The block size is a power of two, and both it and the
+    length of a stored row are multiples of 32.
+    """
 
     codes: Tensor
     scales: Tensor
@@ -43,7 +47,7 @@ class PackedNf4:
 
 @Operation
 def decode_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [blocks, block / 2] bytes and [blocks, 1] fp32 scales. The product is taken in fp32, and rounded once."""
+    """Dequantize [blocks, block / 2] bytes with [blocks, 1] fp32 scales. It scales in fp32, and rounds once."""
     out = codes.new_empty(len(codes), codes.shape[1] * 2, dtype=dtype)
     step = max(1, (1 << 17 if codes.is_cpu else 1 << 26) // out.shape[1])  # so that temporaries stay small
     table = _four_values(codes.device)
@@ -59,6 +63,6 @@ def codebook(device: torch.device | str = "cpu") -> Tensor:
 
 @functools.cache
 def _four_values(device: torch.device) -> Tensor:
-    """For each two bytes, their four fp32 values as one 16-byte element."""
+    """A lookup table from two bytes of codes to their four fp32 values, viewed as one 16-byte element."""
     pairs = torch.arange(1 << 16, device=device)[:, None] >> torch.tensor([4, 0, 12, 8], device=device)
     return codebook(device)[pairs & 15].view(torch.complex128).flatten()

@@ -1,4 +1,4 @@
-"""A matmul whose weight may be packed, and may have low-rank adapters beside it."""
+"""A linear projection whose weight may be quantized, and may have LoRA adapters."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,40 +14,40 @@ from ductile.kernels.nf4 import PackedNf4
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """An adapter, which adds scale x B A dropout(x) to the outputs."""
+    """The two matrices of a LoRA adapter, which adds scale x B A dropout(x) to the outputs."""
 
     a: Tensor
     b: Tensor
     scale: float
     dropout: float = 0.0
-    outputs: slice | None = None  # if it adds only to some of them
+    outputs: slice | None = None  # the outputs that it adds to, if not all
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """One matrix with what is added to its product; or a stack of them, with the experts as each tensor's first dim."""
+    """A projection's matrix, bias and adapters. For a stack of experts, each tensor's first dim is the expert."""
 
     outputs: int
     inputs: int
-    stored: Sequence[Tensor]  # the floating values as they lie, or else the packed words
-    # [outputs, inputs] in the rows' dtype. Backward calls it again, so that no decoded copy has to be kept.
+    stored: Sequence[Tensor]  # the floating-point weight in its stored layout, or else the quantized tensors
+    # Returns [outputs, inputs] in the compute dtype. Backward calls it again, so no dequantized copy is saved.
     matrix: Callable[[], Tensor]
-    transposed: bool = False  # floating values lie as [inputs, outputs]
+    transposed: bool = False  # the floating-point weight is stored as [inputs, outputs]
     bias: Tensor | None = None
     adapters: Sequence[Factors] = ()
-    words: Callable[[], PackedNf4 | None] = lambda: None  # for a kernel that decodes as it multiplies
-    # In backward, what the values' gradient is going to be added to. A kernel may add it there itself.
+    nf4: Callable[[], PackedNf4 | None] = lambda: None  # for a kernel that dequantizes inside its matmul
+    # Returns the weight's gradient accumulator during backward. A kernel may add the gradient to it directly.
     sums: Callable[[], Tensor] | None = None
 
     @property
     def values(self) -> Tensor | None:
-        """None if it is packed."""
+        """The floating-point weight, or None if it is quantized."""
         return self.stored[0] if self.stored[0].is_floating_point() else None
 
 
 @Operation
 def project(rows: Tensor, weight: Weight) -> Tensor:
-    """From [rows, inputs] to [rows, outputs]."""
+    """Project [rows, inputs] to [rows, outputs]."""
     if weight.values is None:
         out = _QuantizedMatmul.apply(rows, weight.bias, weight.matrix)
     else:
@@ -56,18 +56,18 @@ def project(rows: Tensor, weight: Weight) -> Tensor:
 
 
 def add_adapters(out: Tensor, rows: Tensor, adapters: Sequence[Factors]) -> Tensor:
-    """In place, to a product that has been rounded."""
+    """Add the adapters' terms in place to the base matmul's result, which is already rounded."""
     for adapter in adapters:
-        narrow = F.linear(F.dropout(rows.to(adapter.a.dtype), adapter.dropout), adapter.a)
+        latent = F.linear(F.dropout(rows.to(adapter.a.dtype), adapter.dropout), adapter.a)
         if adapter.outputs is None and adapter.a.dtype == out.dtype:
-            out.addmm_(narrow, adapter.b.T, alpha=adapter.scale)
+            out.addmm_(latent, adapter.b.T, alpha=adapter.scale)
         else:
-            out[:, adapter.outputs or slice(None)].add_(F.linear(narrow, adapter.b), alpha=adapter.scale)
+            out[:, adapter.outputs or slice(None)].add_(F.linear(latent, adapter.b), alpha=adapter.scale)
     return out
 
 
 class _QuantizedMatmul(torch.autograd.Function):
-    """Decodes again in backward, so that no floating copy of the weight outlives a product."""
+    """Dequantizes again in backward, so that no floating-point copy of the weight outlives a matmul."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, bias: Tensor | None, decode: Callable[[], Tensor]) -> Tensor:

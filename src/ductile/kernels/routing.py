@@ -1,4 +1,4 @@
-"""Sorting and counting a router's choices, on their own device and with no host sync."""
+"""Sorting and counting a router's choices on their device, with no host sync."""
 
 from typing import NamedTuple
 
@@ -9,17 +9,17 @@ from ductile.kernels.choice import Operation
 
 
 class SortedChoices(NamedTuple):
-    """A row is one token's one choice. Rows are sorted by expert, and an expert's rows stay in their first order."""
+    """The result of a stable sort by expert. A row is one (token, choice) pair."""
 
-    starts: Tensor  # [experts + 1]: each expert's first row. Choices of no expert come last, from the last start on
-    order: Tensor  # for each row, its place among the flattened choices
+    starts: Tensor  # [experts + 1]: each expert's first row. The last entry starts the rows with an invalid expert
+    order: Tensor  # for each row, its index in the flattened choices
     tokens: Tensor  # for each row, its token
     rows: Tensor  # for each choice, its row
 
 
 @Operation
 def sort_choices(chosen: Tensor, experts: int) -> SortedChoices:
-    """`chosen` is [tokens, choices]. All results are int64."""
+    """Sort [tokens, choices] expert indices by expert. All results are int64."""
     flat = chosen.flatten().long()
     keys, order = flat.where((flat >= 0) & (flat < experts), experts).sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(experts + 1, device=keys.device))
@@ -29,6 +29,6 @@ def sort_choices(chosen: Tensor, experts: int) -> SortedChoices:
 
 @Operation
 def count_values(values: Tensor, bins: int) -> Tensor:
-    """How often each of 0 to `bins` - 1 is in a vector of integers from 0 to `bins`. A GPU's `bincount` would sync."""
+    """Count each of 0 to `bins` - 1 in a vector, and ignore the value `bins`. `bincount` would sync on a GPU."""
     edges = torch.arange(bins + 1, dtype=values.dtype, device=values.device)
     return torch.searchsorted(values.sort().values, edges).diff()

@@ -1,6 +1,6 @@
-"""Copies between whole tensors and the buffer of a collective, which has a row for each rank.
+"""Copies between full tensors and the buffer of an all-gather or reduce-scatter, which has a row for each rank.
 
-A tensor's `columns` say where each rank's slice of it lies in that rank's row. They ascend from 0, and may have gaps.
+A tensor's `columns` are the part of each row that holds that rank's piece of it. They ascend from 0, and may have gaps.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from ductile.kernels.choice import Operation
 
 @Operation
 def unpack_slices(rows: Tensor, columns: Sequence[slice], wholes: Sequence[Tensor]) -> None:
-    """Fill each contiguous [ranks, slots] tensor of `wholes` from its columns."""
+    """Copy out of the buffer: fill each contiguous [ranks, slots] tensor of `wholes` from its columns."""
     for whole, its_columns in zip(wholes, columns, strict=True):
         whole.copy_(rows[:, its_columns])
 
 
 @Operation
 def pack_slices(rows: Tensor, columns: Sequence[slice], flats: Sequence[Tensor], first: int = 0) -> None:
-    """Fill the rows, which are those of the ranks from `first` on. Gaps, and slots past a tensor's end, get zeros."""
+    """Copy flat tensors into the buffer, whose first row belongs to rank `first`. Gaps and padding get zeros."""
     for flat, its_columns, gap in zip(flats, columns, gaps_after(columns, rows), strict=True) if len(rows) else ():
         slots = its_columns.stop - its_columns.start
         values = flat[first * slots : (first + len(rows)) * slots]

@@ -1,6 +1,6 @@
-"""Passes over many flat tensors at once: the window's sums, and the gradient's norm.
+"""Multi-tensor operations for gradient accumulation, clipping and the gradient norm.
 
-No two tensors that one call writes may overlap. Each kernel gives the very bits of its plain form.
+No two tensors that one call writes may overlap. Each kernel matches its plain form bit for bit.
 """
 
 import math
@@ -14,16 +14,16 @@ from ductile.layout.chunks import chunks
 from ductile.transport.device import upload
 
 SCALED_BITS = 28  # For a norm, magnitudes are scaled to below 2**28, so that a block of squares is below 2**62.
-LOW_BITS = 31  # as in cpu/state.c
+LOW_BITS = 31  # as in cpu/native/state.c
 _BLOCK = 64
 
 Addition = tuple[Tensor, Sequence[Tensor] | Tensor]
-"""Sums, and the parts to add to them. One tensor stands for its rows, and takes the host less time than a list."""
+"""An accumulator and the parts to add to it. The parts may be the rows of one tensor, which has less host overhead."""
 
 
 @Operation
 def add_in_order(additions: Sequence[Addition]) -> None:
-    """To each sum, its parts. Keeps the bits: one addition for each part, in order, as a single process makes them."""
+    """Add the parts to each accumulator. Keeps the bits: they are added one by one in order, as on a single rank."""
     for sums, parts in additions:
         for total, *chunked in chunks(sums, *parts):
             for part in chunked:
@@ -32,27 +32,27 @@ def add_in_order(additions: Sequence[Addition]) -> None:
 
 @Operation
 def divide(pieces: Sequence[Tensor], divisor: float) -> None:
-    """In place, by the divisor as it is rounded to each piece's dtype, which is fp32 or fp64."""
+    """Divide in place. The divisor is first rounded to each piece's dtype, which is fp32 or fp64."""
     for piece in pieces:
-        piece.div_(piece.new_full((), divisor))  # By a Python number, CUDA would multiply by the reciprocal.
+        piece.div_(piece.new_full((), divisor))  # Given a Python number, CUDA would multiply by the reciprocal.
 
 
 @Operation
 def clamp(pieces: Sequence[Tensor], limit: float) -> None:
-    """In place, to [-limit, limit]. The pieces hold no NaN."""
+    """Clamp in place to [-limit, limit]. The pieces must hold no NaN."""
     for piece in pieces:
         piece.clamp_(-limit, limit)
 
 
 @Operation
 def largest_magnitudes(pieces: Sequence[Tensor]) -> Tensor:
-    """[pieces] in fp64. It is infinite for a piece that holds a NaN, and 0 for an empty one."""
+    """Each piece's largest absolute value in fp64: infinite if the piece holds a NaN, and 0 if it is empty."""
     ends = [torch.stack(torch.aminmax(piece)) if piece.numel() else piece.new_zeros(2) for piece in pieces]
     return torch.stack([pair.double() for pair in ends]).abs().nan_to_num(math.inf, math.inf).amax(dim=1)
 
 
 def shift_of(largest: float, dtype: torch.dtype) -> int:
-    """The power of two that takes this magnitude just below 2**SCALED_BITS, but whose own value is finite."""
+    """The exponent of the power of two that scales this magnitude to just below 2**SCALED_BITS without overflowing."""
     return min(SCALED_BITS - math.frexp(largest)[1], largest_shift(dtype))
 
 
@@ -62,10 +62,13 @@ def largest_shift(dtype: torch.dtype) -> int:
 
 @Operation
 def sum_squares(pieces: Sequence[Tensor], largest: Tensor) -> Tensor:
-    """For each piece, the sum of the integer parts of (x * 2**shift)**2, with the `shift_of` its whole tensor's largest
-    magnitude; 0 if that is infinite. Gives [pieces, 2] in int64, and a sum is (first << LOW_BITS) + second."""
+    """Each piece's sum of squares as an exact integer, which therefore does not depend on how a tensor is sharded.
+
+    The terms are floor((x * 2**shift)**2), where shift is `shift_of` the full tensor's largest magnitude. The sum is 0
+    if that is infinite. The result is [pieces, 2] in int64, and a sum is (first << LOW_BITS) + second.
+    """
     sums = torch.zeros(len(pieces), 2, dtype=torch.int64, device=largest.device)
-    # As `shift_of`, on the bits of fp64, so that the host need not wait for the magnitudes.
+    # This is `shift_of` computed from fp64 bit patterns, which avoids a host sync.
     limits = upload(torch.tensor([largest_shift(piece.dtype) for piece in pieces], device="cpu"), largest.device)
     shifts = (SCALED_BITS + 1022 - (largest.view(torch.int64) >> 52)).minimum(limits)
     for piece, factor, total in zip(pieces, ((shifts + 1023) << 52).view(torch.float64), sums, strict=True):

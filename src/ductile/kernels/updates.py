@@ -1,8 +1,8 @@
-"""The optimizers' passes over many flat tensors at once. The tensors of one entry have one length.
+"""Multi-tensor elementwise optimizer updates. All the tensors of one piece have the same length.
 
-Keeps the bits: the plain forms use only products, sums, quotients and roots that are each rounded once. A fused
-multiply-add, as in `alpha=`, `lerp` and CUDA's fused AdamW, may be in a kernel's vector loop and not in its tail.
-A GPU's kernels give the very bits of the plain forms.
+Keeps the bits: the plain forms use only multiplications, additions, divisions and square roots that are each rounded
+once. A fused multiply-add, as in `alpha=`, `lerp` and CUDA's fused AdamW, may be used in a kernel's vector loop and not
+in its tail. The GPU kernels match the plain forms bit for bit.
 """
 
 import math
@@ -23,9 +23,9 @@ class AdamWPiece(NamedTuple):
     mean: Tensor
     square: Tensor
     largest_square: Tensor | None  # for AMSGrad
-    copy: Tensor | None  # gets the new weight, in 16 bits
-    factor: float  # The gradient is first multiplied by this, in place.
-    clock: int  # the number of this update, from 1
+    copy: Tensor | None  # the 16-bit copy of an fp32 master weight, which is updated too
+    factor: float  # The gradient is first scaled in place by this clipping factor.
+    clock: int  # the step count for bias correction, from 1
     decay: float
 
 
@@ -37,7 +37,7 @@ class AdamWRule:
     cautious: bool
 
     def corrections(self, clock: int) -> tuple[float, float]:
-        """The step size, and the factor of the second moment's root, with their bias corrections."""
+        """The bias-corrected step size, and the bias correction for the second moment's square root."""
         return self.lr / (1 - self.betas[0] ** clock), 1 / math.sqrt(1 - self.betas[1] ** clock)
 
 
@@ -45,21 +45,21 @@ class MomentumPiece(NamedTuple):
     momentum: Tensor
     gradient: Tensor
     direction: Tensor
-    factor: float  # The gradient is first multiplied by this, in place.
-    kept: float  # the gradient's weight in the momentum
+    factor: float  # The gradient is first scaled in place by this clipping factor.
+    gain: float  # the gradient's coefficient in the momentum
 
 
 class UpdatePiece(NamedTuple):
     weight: Tensor
     update: Tensor
-    copy: Tensor | None  # gets the new weight, in 16 bits
+    copy: Tensor | None  # the 16-bit copy of an fp32 master weight, which is updated too
     rate: float
-    decay: float  # the fraction of the weight that is lost
+    decay: float  # weight decay times the learning rate
 
 
 @Operation
 def adamw(pieces: Sequence[AdamWPiece], rule: AdamWRule) -> None:
-    """Computed in fp32, whatever the dtypes are."""
+    """One AdamW step, computed in fp32 whatever the stored dtypes are."""
     first, second = rule.betas
     for piece in pieces:
         scale(piece.gradient, piece.factor)
@@ -80,19 +80,21 @@ def adamw(pieces: Sequence[AdamWPiece], rule: AdamWRule) -> None:
 
 
 @Operation
-def move_momentum(pieces: Sequence[MomentumPiece], beta: float, ahead: float | None) -> None:
-    """momentum = beta x momentum + kept x gradient. That is the direction too, unless `ahead` asks for Nesterov's:
-    beta x momentum + ahead x gradient."""
+def move_momentum(pieces: Sequence[MomentumPiece], beta: float, nesterov: float | None) -> None:
+    """Set momentum = beta x momentum + gain x gradient, and write Muon's direction.
+
+    The direction is the momentum itself, or with `nesterov` it is beta x momentum + nesterov x gradient.
+    """
     for piece in pieces:
         scale(piece.gradient, piece.factor)
         for stored, gradient, direction in chunks(piece.momentum, piece.gradient, piece.direction):
             gradient = gradient.float()
-            added = gradient if piece.kept == 1 else gradient * piece.kept
+            added = gradient if piece.gain == 1 else gradient * piece.gain
             momentum = stored.float().mul_(beta).add_(added)
             if momentum is not stored:
                 stored.copy_(momentum)
-            if ahead is not None:
-                momentum = (momentum * beta).add_(added if ahead == piece.kept else gradient * ahead)
+            if nesterov is not None:
+                momentum = (momentum * beta).add_(added if nesterov == piece.gain else gradient * nesterov)
             direction.copy_(momentum)
 
 
@@ -119,10 +121,10 @@ def scale(gradient: Tensor, factor: float) -> None:
 
 
 def cautiously(shrink: Tensor, direction: Tensor) -> Tensor:
-    """Keep the decay only where the update, which is against `direction`, does not move the weight away from zero."""
+    """Cautious weight decay: zero the decay wherever the update, which is -direction, moves a weight away from zero."""
     return shrink.masked_fill_(shrink.sign() * direction.sign() < 0, 0.0)
 
 
 def _root(values: Tensor) -> Tensor:
-    """Correctly rounded. A CPU's root in fp32 may be off by one place."""
+    """A correctly rounded square root. torch's fp32 one on a CPU may be off by one ulp."""
     return values.double().sqrt_().float()

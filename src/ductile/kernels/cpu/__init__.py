@@ -1,1 +1,1 @@
-"""Kernels in C for CPUs with AVX-512 bf16, and the calls into them. Each has a plain torch form that runs elsewhere."""
+"""The CPU back end: calls into C kernels for AVX-512 bf16, and faster torch code for other CPUs."""

@@ -1,4 +1,4 @@
-"""Causal attention by our kernel."""
+"""The autograd function of the C attention kernel."""
 
 import ctypes
 from typing import Any
@@ -11,9 +11,10 @@ from ductile.kernels.cpu.native.library import call, integers
 
 
 def first_keys(mask: Tensor) -> Tensor | None:
-    """[rows, length], if each query sees all keys from some first one up to its own, and no earlier than the last did.
+    """Each query's first key as [rows, length], or None if the mask is not a causal band.
 
-    So it is in packed rows and in sliding windows. `mask` is boolean, of [rows, 1, length, length].
+    In a band, each query attends to all keys from its first one up to itself, and first keys never decrease. Packed
+    documents and sliding windows give such masks. `mask` is boolean [rows, 1, length, length].
     """
     positions = torch.arange(mask.shape[3], device=mask.device)
     starts = positions + 1 - mask[:, 0].sum(dim=2)
@@ -23,9 +24,9 @@ def first_keys(mask: Tensor) -> Tensor | None:
 
 
 class NativeAttention(torch.autograd.Function):
-    """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads.
+    """Attention from [rows, heads, length, width] to [rows, length, heads, width].
 
-    `starts` is from `first_keys`.
+    Keys and values may have fewer heads. `starts` is the result of `first_keys`, or None for a plain causal mask.
     """
 
     @staticmethod
@@ -36,19 +37,19 @@ class NativeAttention(torch.autograd.Function):
         address = 0 if starts is None else ctx.starts.data_ptr()
         ctx.sizes = integers(rows, heads, key.shape[1], length, width, value.shape[3], address)
         out = query.new_empty(rows, length, heads, value.shape[3])
-        logs = query.new_empty(rows, heads, length, 2, dtype=torch.float32)
-        call("attention", _heads(query, key, value, out.transpose(1, 2)), ctx.sizes, logs, scale)
-        ctx.save_for_backward(query, key, value, out, logs)
+        statistics = query.new_empty(rows, heads, length, 2, dtype=torch.float32)
+        call("attention", _heads(query, key, value, out.transpose(1, 2)), ctx.sizes, statistics, scale)
+        ctx.save_for_backward(query, key, value, out, statistics)
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, out, logs = ctx.saved_tensors
+        *inputs, out, statistics = ctx.saved_tensors
         gradients = [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in inputs]
         d_out = _dense(d_out)
         heads = _heads(*inputs, out.transpose(1, 2), *gradients, d_out.transpose(1, 2))
-        call("attention_backward", heads, ctx.sizes, logs, ctx.scale)
+        call("attention_backward", heads, ctx.sizes, statistics, ctx.scale)
         return *gradients, None, None
 
 

@@ -13,7 +13,7 @@ from ductile.kernels.nf4 import decode_nf4
 
 @functools.cache
 def decodes_exactly(dtype: torch.dtype, block: int) -> bool:
-    """Keeps the bits: its kernel is used only if it is there, and gives the plain form's very values on a sample."""
+    """Keeps the bits: its kernel is used only if it is installed and matches the plain form exactly on a sample."""
     if dtype not in (torch.float32, torch.float16, torch.bfloat16) or block not in (32, 64, 128, 256, 512, 1024):
         return False
     generator = torch.Generator().manual_seed(0)
@@ -32,7 +32,7 @@ def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _import_quietly() -> None:
-    """If it can import `kernels`, it tries to download another kernel and run it; and if not, it warns."""
+    """Import bitsandbytes with the `kernels` package hidden, or it would download code. Silence its warning too."""
     if "bitsandbytes" in sys.modules:
         return
     logger, kernels = logging.getLogger("bitsandbytes"), sys.modules.get("kernels")

@@ -1,4 +1,4 @@
-"""All of a rank's groups of rows in one call of our CPU kernel, which knows SwiGLU experts only."""
+"""The C kernel that runs all of a rank's experts in one call. It supports only SwiGLU experts."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -12,13 +12,13 @@ from ductile.kernels.cpu.native.operands import Operand
 from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack, Gate
 from ductile.kernels.projection import Weight
 
-_TILE_ROWS = 8  # our products compute this many at once, and need no other padding
+_TILE_ROWS = 8  # The C matmul computes this many rows at once, and needs no other padding.
 
-_Span = tuple[int, int, int]  # a group as the kernel takes it: an expert, a first row and a count
+_Span = tuple[int, int, int]  # a group's expert, first row and row count
 
 
 def row_multiple(rows: Tensor) -> int:
-    """The same in backward, whatever autocast says."""
+    """This ignores autocast, so that forward and backward get the same answer."""
     return _TILE_ROWS if rows.dtype == torch.bfloat16 and in_use() else NotImplemented
 
 
@@ -35,14 +35,14 @@ def _matrix(weight: Weight) -> Operand | None:
         return None
     if any(tensor is not None and tensor.dtype != torch.bfloat16 for tensor in _floating(weight)):
         return None
-    values = weight.words() if weight.values is None else weight.matrix()
+    values = weight.nf4() if weight.values is None else weight.matrix()
     if values is None:
         return None
     return Operand(values, adapter.a, adapter.b, adapter.scale) if adapter else Operand(values)
 
 
 def _floating(weight: Weight) -> tuple[Tensor | None, ...]:
-    """The values, A and B."""
+    """The floating-point base weight, LoRA A and LoRA B. Each may be None."""
     return weight.values, *((weight.adapters[0].a, weight.adapters[0].b) if weight.adapters else (None, None))
 
 
@@ -55,7 +55,7 @@ class _Kernel:
         if count and tokens.shape[1] != gate_up.shape[1]:
             raise RuntimeError(f"tokens of width {tokens.shape[1]} do not fit experts of {gate_up.shape}")
         self._tokens, self._groups, self._starts = tokens.contiguous(), groups, groups.starts.tolist()
-        self._kept = tokens.new_empty(count * (gate_up.shape[0] + gate_up.rank + down.rank))
+        self._saved = tokens.new_empty(count * (gate_up.shape[0] + gate_up.rank + down.rank))
         results = tokens.new_empty(count, tokens.shape[1])
         results.index_fill_(0, groups.places[self._starts[-1] :], torch.nan)
         self._call("experts", self._spans(range(groups.sources)), {}, results)
@@ -67,7 +67,7 @@ class _Kernel:
         groups, d_rows = self._groups, torch.empty_like(d_results)  # An idle rank's rows stay unset, and it drops them.
         sources = [source for source in range(groups.sources) if groups.merged or source not in idle]
         if groups.merged and idle:
-            self._drop(idle, d_rows)
+            self._zero_idle_rows(idle, d_rows)
         if not adding:
             self._write(sources, gradients, d_results, d_rows)
         elif all(sums.dtype == torch.float32 for sums in gradients.values()):
@@ -88,7 +88,7 @@ class _Kernel:
                 stack[expert].zero_()
 
     def _spans(self, sources: Sequence[int]) -> list[_Span]:
-        """Those sources' groups, in order. Merged groups hold all sources."""
+        """The non-empty groups of these sources, in order. A merged group always covers all sources."""
         starts, step = self._starts, self._groups.sources
         parts = [(0, step)] if self._groups.merged else [(source, source + 1) for source in sources]
         return [
@@ -98,8 +98,8 @@ class _Kernel:
             if (count := starts[at + last] - starts[at + first])
         ]
 
-    def _drop(self, idle: Collection[int], scratch: Tensor) -> None:
-        """A merged group may hold an idle rank's rows. Run it again with zeros: zero times their NaN would be NaN."""
+    def _zero_idle_rows(self, idle: Collection[int], scratch: Tensor) -> None:
+        """Rerun the merged groups that hold an idle rank's rows, with zeros in their place, since 0 x NaN is NaN."""
         tainted = set()
         for group, (first, last) in enumerate(itertools.pairwise(self._starts)):
             expert, source = divmod(group, self._groups.sources)
@@ -111,8 +111,8 @@ class _Kernel:
     def _call(self, name: str, spans: Sequence[_Span], gradients: Mapping[Tensor, Tensor], *rows: Tensor) -> None:
         if spans:
             matrices = [
-                matrix.described([None if tensor is None else gradients.get(tensor) for tensor in _floating(weight)])
+                matrix.as_struct([None if tensor is None else gradients.get(tensor) for tensor in _floating(weight)])
                 for matrix, weight in zip(self._matrices, self._weights, strict=True)
             ]
             where = integers(*itertools.chain.from_iterable(spans)), len(spans)
-            call(name, *matrices, *where, self._tokens, self._groups.tokens, self._groups.places, self._kept, *rows)
+            call(name, *matrices, *where, self._tokens, self._groups.tokens, self._groups.places, self._saved, *rows)

@@ -1,4 +1,4 @@
-"""The steps of a transformer layer that have kernels in C."""
+"""The autograd functions of the C kernels for RMSNorm, SwiGLU, RoPE and the sum over experts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ductile.kernels.autograd import first_order
 from ductile.kernels.cpu.native.library import CallQueue, call, takes
 from ductile.kernels.layers import is_plain_rotation
 
-_SUMMED_ROWS = 128  # of a norm's weight gradient, by one thread
+_SUMMED_ROWS = 128  # One thread sums this many rows of a norm's weight gradient.
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float | None = None) -> Tensor:

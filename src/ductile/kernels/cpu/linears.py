@@ -1,7 +1,7 @@
-"""Linear layers by our kernel.
+"""Linear layers on the C matmul.
 
-They run hundreds of times a pass, each time on a cold cache. So they make no views, and those that belong together are
-one step of autograd.
+They run hundreds of times a pass, each time with a cold cache, so Python overhead matters. They therefore create no
+views, and layers that belong together share one autograd node.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def feed_forward(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tenso
 
 
 def embedding(table: Tensor, tokens: Tensor, padding: int | None) -> Tensor:
-    """A sharded table's gradient is sparse, so a tied head's gradient takes it without a second dense tensor."""
+    """Look up with a sparse gradient, which is added to a tied head's gradient without a second dense tensor."""
     if not takes(table) or table.grad_fn is None:
         return NotImplemented
     distinct, places = tokens.unique(return_inverse=True)  # so that a token's gradients are added in fp32
@@ -58,7 +58,7 @@ class _Linears(torch.autograd.Function):
         ctx.save_for_backward(x if any(for_parameters[::2]) else None, *(w if for_x else None for w in weights))
         ctx.given = parameters[::2]
         calls = CallQueue()
-        outs = tuple(_applied(calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
+        outs = tuple(_queue_linear(calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
         calls.run()
         return outs
 
@@ -83,13 +83,13 @@ class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *given: Tensor) -> Tensor:
         calls, x, weights = CallQueue(), x.contiguous(), [*map(strided, given)]
-        gate, up = _applied(calls, x, weights[0]), _applied(calls, x, weights[1])
+        gate, up = _queue_linear(calls, x, weights[0]), _queue_linear(calls, x, weights[1])
         gated, width = torch.empty_like(gate), gate.shape[-1]
         calls.add("swiglu", gate, up, width, gated, gate.numel() // width, width)
         _, for_gate, for_up, for_down = ctx.needs_input_grad
         ctx.save_for_backward(x if for_gate or for_up else None, gate, up, gated if for_down else None, *weights)
         ctx.given = given
-        out = _applied(calls, gated, weights[2])
+        out = _queue_linear(calls, gated, weights[2])
         calls.run()
         return out
 
@@ -109,7 +109,7 @@ class _FeedForward(torch.autograd.Function):
         return d_x, *gradients, d_down
 
 
-def _applied(calls: CallQueue, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _queue_linear(calls: CallQueue, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     (outputs, inputs), (by_output, by_input) = weight.shape, weight.stride()
     out, sizes = x.new_empty((*x.shape[:-1], outputs)), (x.numel() // inputs, inputs, outputs)
     added = None if bias is None else bias.contiguous()
@@ -127,10 +127,9 @@ def _input_gradient(calls: CallQueue, d_out: Tensor, weight: Tensor, so_far: Ten
 
 
 def _weight_gradient(calls: CallQueue, d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    room = (
-        None if has_gradient_hooks(weight) else vars(weight).get("_gradient_buffer")
-    )  # A hook may keep it, and a room is used again.
+    # A hook may hold on to the gradient, and the buffer is reused.
+    buffer = None if has_gradient_hooks(weight) else vars(weight).get("_gradient_buffer")
     outputs, inputs = d_out.shape[-1], x.shape[-1]
-    out, sizes = room() if room else d_out.new_empty((outputs, inputs)), (outputs, x.numel() // inputs, inputs)
+    out, sizes = buffer() if buffer else d_out.new_empty((outputs, inputs)), (outputs, x.numel() // inputs, inputs)
     calls.add("product", d_out, 1, outputs, x.contiguous(), inputs, 1, *sizes, out, inputs, STORE, None, 0, 1.0, 0.0)
     return out

@@ -1,4 +1,4 @@
-"""The cross-entropy by our kernel, which has no temporaries."""
+"""Cross-entropy by the C kernel, which allocates no temporaries."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A CPU's matmuls."""
+"""The CPU back end of `kernels.matmul`."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ matmul = native.matmul
 
 
 def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
-    """Without our kernel, a band of rows at a time from the diagonal on. The rest is mirrored."""
+    """Without the C kernel, compute the upper triangle in blocks of rows, and mirror it."""
     if native.is_native(left, right):
         return native.symmetric_matmul(left, right, added, beta=beta, alpha=alpha)
     size = len(left)
@@ -32,7 +32,7 @@ def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta:
 
 
 def normalised_wide(matrix: Tensor, floor: float) -> Any:
-    """Torch's matmuls get the wide matrix in row-major order. Ours read either order as fast."""
+    """Make the wide matrix row-major for torch's matmuls. The C matmul is as fast with either order."""
     if len(matrix) <= matrix.shape[1] or native.is_native(matrix):
         return NotImplemented
     return operations.normalised_wide.plain(matrix.T, floor)

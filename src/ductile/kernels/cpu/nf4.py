@@ -1,4 +1,4 @@
-"""Decoding NF4 by our kernel, or else by that of bitsandbytes."""
+"""NF4 dequantization by the C kernel, or else by bitsandbytes."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A projection and its adapter as one step of autograd. An expert has few rows, so each step's own cost counts."""
+"""A projection and its adapter as one autograd node. An expert has few rows, so each node's overhead matters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,28 +22,28 @@ def project(rows: Tensor, weight: Weight) -> Tensor:
     a, b, scale = None, None, 1.0
     if adapters and (first := adapters[0]).outputs is None and not first.dropout and is_native(first.a, first.b):
         a, b, scale, adapters = first.a, first.b, first.scale, adapters[1:]
-    terms = Terms(weight.words, weight.matrix, scale, weight.sums, weight.transposed)
-    out = AdaptedMatmul.apply(rows, None if weight.values is None else weight.matrix(), weight.bias, a, b, terms)
+    untracked = _Untracked(weight.nf4, weight.matrix, scale, weight.sums, weight.transposed)
+    out = AdaptedMatmul.apply(rows, None if weight.values is None else weight.matrix(), weight.bias, a, b, untracked)
     return add_adapters(out, rows, adapters)
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the product needs of a `Weight`, apart from the tensors that autograd follows."""
+class _Untracked:
+    """The parts of a `Weight` that autograd does not track."""
 
-    words: Callable[[], PackedNf4 | None]
+    nf4: Callable[[], PackedNf4 | None]
     decode: Callable[[], Tensor]
     scale: float
-    sums: Callable[[], Tensor] | None  # takes the matrix's gradient as it is computed, which then never exists whole
+    sums: Callable[[], Tensor] | None  # accumulates the weight gradient directly, with no temporary for it
     transposed: bool
 
     def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Operand:
-        weight = (self.words() or self.decode()) if given is None else given
+        weight = (self.nf4() or self.decode()) if given is None else given
         return Operand(weight if isinstance(weight, PackedNf4) else strided(weight), a, b, self.scale)
 
 
 class AdaptedMatmul(torch.autograd.Function):
-    """rows matrix' + bias + scale x rows A' B'."""
+    """rows @ matrix.T + bias + scale x (rows @ A.T @ B.T)."""
 
     @staticmethod
     def forward(
@@ -53,35 +53,35 @@ class AdaptedMatmul(torch.autograd.Function):
         bias: Tensor | None,
         a: Tensor | None,
         b: Tensor | None,
-        terms: Terms,
+        untracked: _Untracked,
     ) -> Tensor:
         rows = rows.contiguous()
         a, b = (None if factor is None else factor.contiguous() for factor in (a, b))
-        whole = terms.matrix(matrix, a, b)
-        count, (outputs, inputs), rank = len(rows), whole.shape, whole.rank
+        operand = untracked.matrix(matrix, a, b)
+        count, (outputs, inputs), rank = len(rows), operand.shape, operand.rank
         adapter_fits = a is None or b is None or (a.shape, b.shape) == ((rank, inputs), (outputs, rank))
         if rows.shape[1] != inputs or not adapter_fits:
-            raise RuntimeError(f"rows of {tuple(rows.shape)} do not fit {whole.shape} and its adapter")
-        narrow, out = rows.new_empty((rank, count)), rows.new_empty((count, outputs))
+            raise RuntimeError(f"rows of {tuple(rows.shape)} do not fit {operand.shape} and its adapter")
+        latent, out = rows.new_empty((rank, count)), rows.new_empty((count, outputs))
         added = None if bias is None else bias.to(rows.dtype).expand(outputs).contiguous()
-        call("project", whole.described(), added, rows, count, narrow, out)
+        call("project", operand.as_struct(), added, rows, count, latent, out)
         _, for_matrix, _, for_a, _, _ = ctx.needs_input_grad
-        ctx.save_for_backward(rows if for_matrix or for_a else None, matrix, a, b, narrow)
-        ctx.terms = terms
+        ctx.save_for_backward(rows if for_matrix or for_a else None, matrix, a, b, latent)
+        ctx.untracked = untracked
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, matrix, a, b, narrow), terms, d_out = ctx.saved_tensors, ctx.terms, d_out.contiguous()
+        (rows, matrix, a, b, latent), untracked, d_out = ctx.saved_tensors, ctx.untracked, d_out.contiguous()
         for_rows, for_matrix, for_bias, for_a, for_b, _ = ctx.needs_input_grad
-        whole, count = terms.matrix(matrix, a, b), len(d_out)
-        d_rows = d_out.new_empty((count, whole.shape[1])) if for_rows else None
+        operand, count = untracked.matrix(matrix, a, b), len(d_out)
+        d_rows = d_out.new_empty((count, operand.shape[1])) if for_rows else None
         d_a, d_b = (d_out.new_empty(t.shape) if wanted else None for t, wanted in ((a, for_a), (b, for_b)))
-        call("project_backward", whole.described((None, d_a, d_b)), rows, count, narrow, d_out, d_rows)
+        call("project_backward", operand.as_struct((None, d_a, d_b)), rows, count, latent, d_out, d_rows)
         d_matrix = None
-        if for_matrix and terms.sums:
-            add_matmul(terms.sums(), *((rows.T, d_out) if terms.transposed else (d_out.T, rows)))
+        if for_matrix and untracked.sums:
+            add_matmul(untracked.sums(), *((rows.T, d_out) if untracked.transposed else (d_out.T, rows)))
         elif for_matrix:
             d_matrix = matmul(d_out.T, rows)
         return d_rows, d_matrix, d_out.sum(dim=0) if for_bias else None, d_a, d_b, None

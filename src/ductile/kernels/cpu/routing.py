@@ -1,4 +1,4 @@
-"""Counting a router's choices where reading them costs nothing."""
+"""Counting a router's choices on a CPU, where `bincount` needs no host sync."""
 
 from torch import Tensor
 

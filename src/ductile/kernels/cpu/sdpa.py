@@ -1,8 +1,8 @@
-"""Causal attention from plain bf16 matrix products, which on a CPU with bf16 instructions beat torch's fused kernel.
+"""A faster replacement for torch's `scaled_dot_product_attention` (SDPA) on CPUs with bf16 instructions.
 
-Queries go in blocks, each against only the keys up to its end. As in the fused kernel, nothing quadratic in the length
-is kept: backward computes the probabilities again. Where our own kernel is there, it does the same in half the time,
-and also skips the keys of other documents and those outside a sliding window.
+There, plain bf16 matmuls beat torch's fused kernel. Each block of queries meets only the keys up to its end. As in the
+fused kernel, nothing quadratic in the length is saved, and backward recomputes the probabilities. The C kernel, where
+it is available, takes half the time, and also skips keys in other documents or outside a sliding window.
 """
 
 import functools
@@ -31,7 +31,7 @@ _bands = WeakTensorKeyDictionary()
 
 
 def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer's forward, with those calls of `scaled_dot_product_attention` replaced that mean exactly this."""
+    """Wrap a layer's forward so that its causal bf16 SDPA calls run here. All other calls still go to torch."""
     if not cpu_has_avx512_bf16():
         return forward
 
@@ -45,7 +45,7 @@ def with_fast_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def without_fast_attention(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function that uses no attention without the cost of `with_fast_attention` on each of its steps."""
+    """Call a function that uses no attention, without the overhead that `with_fast_attention` adds to torch calls."""
     if type(only_function_mode()) is not _Replacing:
         return function(*arguments)
     with without_function_mode():
@@ -80,7 +80,7 @@ def _attention(
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """From [rows, heads, length, width] to [rows, length, heads, width]. Keys and values may have fewer heads."""
+    """Attention from [rows, heads, length, width] to [rows, length, heads, width], with grouped-query support."""
     if _fits_our_kernel(query, key, value):
         return NativeAttention.apply(query, key, value, scale, None)
     return _CausalAttention.apply(query, key, value, scale)
@@ -92,11 +92,11 @@ def _fits_our_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def _band(mask: Tensor | None, query: Tensor) -> Tensor | None:
-    """`first_keys`, found once for all the layers that share a mask."""
+    """`first_keys`, cached so that layers that share a mask analyse it once."""
     rows, _, length, _ = query.shape
     if mask is None or mask.dtype != torch.bool or mask.shape not in [(n, 1, length, length) for n in (1, rows)]:
         return None
-    if mask.is_inference():  # It has no version.
+    if mask.is_inference():  # An inference tensor has no version counter.
         return first_keys(mask)
     if mask not in _bands or _bands[mask][0] != write_count(mask):
         _bands[mask] = write_count(mask), first_keys(mask)
@@ -144,7 +144,7 @@ def _blocks(length: int) -> Iterator[slice]:
 
 
 def _grouped(heads: Tensor, block: slice, groups: int) -> Tensor:
-    """A block of all the heads that share a key head, as the rows of one matrix."""
+    """A block of queries from all the heads that share a key head, as the rows of one matrix."""
     return heads[:, :, block].reshape(groups, -1, heads.shape[-1])
 
 

@@ -1,4 +1,4 @@
-"""Passes over flat tensors that have kernels. The bits are those of the torch code, so ranks may even mix the two."""
+"""The CPU back end of `kernels.state`. It matches the plain forms bit for bit, so ranks may even mix the two."""
 
 import itertools
 import math
@@ -11,10 +11,10 @@ from ductile.kernels import state
 from ductile.kernels.cpu.native.library import CallQueue, takes
 
 
-def are_flat(wide: Sequence[Tensor], narrow: Sequence[Tensor] = ()) -> bool:
-    """Whether kernels can take these fp32 and bf16 tensors, element by element."""
-    alike = all(tensor.shape == wide[0].shape and tensor.is_contiguous() for tensor in (*wide, *narrow))
-    return alike and takes(*wide, dtype=torch.float32) and takes(*narrow)
+def are_flat(fp32: Sequence[Tensor], bf16: Sequence[Tensor] = ()) -> bool:
+    """Whether these fp32 and bf16 tensors are contiguous and of one shape, as the elementwise C kernels need."""
+    alike = all(tensor.shape == fp32[0].shape and tensor.is_contiguous() for tensor in (*fp32, *bf16))
+    return alike and takes(*fp32, dtype=torch.float32) and takes(*bf16)
 
 
 def add_in_order(additions: Sequence[state.Addition]) -> None:

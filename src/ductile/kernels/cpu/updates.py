@@ -1,4 +1,4 @@
-"""The optimizers' passes on a CPU: AdamW by torch's fused kernel, and Muon's by ours, with the plain forms' bits."""
+"""Optimizer updates on a CPU. AdamW uses torch's fused kernel. Muon's C kernels match the plain forms' bits."""
 
 from collections.abc import Sequence
 
@@ -56,14 +56,14 @@ def _fused_adamw(piece: AdamWPiece, rule: AdamWRule) -> None:
         tensor[body:] = padded[: length - body]
 
 
-def move_momentum(pieces: Sequence[MomentumPiece], beta: float, ahead: float | None) -> None:
+def move_momentum(pieces: Sequence[MomentumPiece], beta: float, nesterov: float | None) -> None:
     for piece in pieces:
-        momentum, gradient, out, factor, kept = piece
+        momentum, gradient, out, factor, gain = piece
         if are_flat([momentum, gradient], [out]):
             scale(gradient, factor)
-            call("muon_direction", momentum, gradient, out, len(out), beta, kept, ahead or 0.0, ahead is not None)
+            call("muon_direction", momentum, gradient, out, len(out), beta, gain, nesterov or 0.0, nesterov is not None)
         else:
-            updates.move_momentum.plain([piece], beta, ahead)
+            updates.move_momentum.plain([piece], beta, nesterov)
 
 
 def apply_updates(pieces: Sequence[UpdatePiece], cautious: bool) -> None:

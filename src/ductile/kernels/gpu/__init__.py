@@ -1,1 +1,1 @@
-"""Kernels in Triton. None is autotuned or adds floats atomically, so each result is the same on every run."""
+"""The GPU back end, in Triton. No kernel is autotuned or adds floats atomically, so results are deterministic."""

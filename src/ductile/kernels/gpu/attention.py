@@ -19,16 +19,16 @@ __all__ = ["attention", "cudnn_attention", "flash_attention_3"]
 
 
 class _Tiles(NamedTuple):
-    tile: int  # the queries or keys that a program holds
-    block: int  # those of the other kind that it takes at each step
+    tile: int  # how many queries (or keys) a program holds
+    block: int  # how many keys (or queries) it loads in each iteration
     warps: int
     stages: int
     registers: int | None = None  # a limit for each thread, so that one more program fits on an SM
 
 
-# The tiles of forward and of backward, by the most that a key's and a value's padded widths add up to. Keeps the bits:
-# nothing is tuned at run time. Hopper's for a width of 128 are those that torch's FlexAttention uses there. The others
-# fit the 99 KiB of shared memory of the smaller GPUs.
+# The (forward, backward) tiles, keyed by an upper bound on the padded key width plus the padded value width.
+# Keeps the bits: nothing is tuned at run time. Hopper's tiles for a width of 128 are those of torch's FlexAttention.
+# The tiles for other GPUs fit in 99 KiB of shared memory.
 _HOPPER = {
     128: (_Tiles(128, 64, 8, 3, registers=128), _Tiles(64, 64, 4, 3)),
     256: (_Tiles(128, 64, 8, 3), _Tiles(128, 64, 8, 3)),
@@ -62,36 +62,36 @@ class _Attention(torch.autograd.Function):
         (rows, heads, length, _), tiles = query.shape, _tiles(query, value)[0]
         out = query.new_empty(rows, length, heads, value.shape[3])
         padded = math.ceil(length / STATISTICS_TILE.value) * STATISTICS_TILE.value
-        logs = query.new_empty(rows, heads, padded, dtype=torch.float32)
+        lse = query.new_empty(rows, heads, padded, dtype=torch.float32)
         launch(
             attention_forward,
             (rows * heads * math.ceil(length / tiles.tile),),
-            *(*inputs, sinks, limits, out, logs, *_strides(inputs), length, heads, *_factors(options)),
+            *(*inputs, sinks, limits, out, lse, *_strides(inputs), length, heads, *_factors(options)),
             **_settings(inputs, options, tiles),
             QUERIES=tiles.tile,
             KEYS=tiles.block,
         )
-        ctx.save_for_backward(*inputs, sinks, limits, out, logs)
+        ctx.save_for_backward(*inputs, sinks, limits, out, lse)
         ctx.options = options
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, limits, out, logs = ctx.saved_tensors
+        query, key, value, sinks, limits, out, lse = ctx.saved_tensors
         inputs, options, d_out = (query, key, value), ctx.options, d_out.contiguous()
         (rows, heads, length, width), key_heads, tiles = query.shape, key.shape[1], _tiles(query, value)[1]
-        deltas = torch.empty_like(logs)
-        grid = (logs.numel() // STATISTICS_TILE.value,)
+        deltas = torch.empty_like(lse)
+        grid = (lse.numel() // STATISTICS_TILE.value,)
         launch(attention_deltas, grid, out, d_out, deltas, length, heads, VALUE_WIDTH=value.shape[3], num_warps=8)
 
-        # In the layout of the projections' outputs, so that their backward copies nothing.
+        # The gradients get the memory layout of the projections' outputs, so that their backward copies nothing.
         gradients = [t.new_empty(rows, length, t.shape[1], t.shape[3]) for t in inputs]
         passes = 1 if max(width, value.shape[3]) <= 128 else 2
         launch(
             attention_backward,
             (rows * (passes * key_heads + heads) * math.ceil(length / tiles.tile),),
-            *(*inputs, limits, logs, deltas, d_out, *gradients, *_strides(inputs), length, key_heads),
+            *(*inputs, limits, lse, deltas, d_out, *gradients, *_strides(inputs), length, key_heads),
             *(options.scale, *_factors(options)),
             **_settings(inputs, options, tiles),
             TILE=tiles.tile,
@@ -101,7 +101,7 @@ class _Attention(torch.autograd.Function):
         d_sinks = None
         if ctx.needs_input_grad[3]:
             d_sinks = torch.empty_like(sinks)
-            launch(attention_sinks_backward, (heads,), sinks, logs, deltas, d_sinks, rows, length, heads, BLOCK=2048)
+            launch(attention_sinks_backward, (heads,), sinks, lse, deltas, d_sinks, rows, length, heads, BLOCK=2048)
         return *(gradient.transpose(1, 2) for gradient in gradients), d_sinks, None, None
 
 
@@ -120,7 +120,7 @@ def _strides(inputs: tuple[Tensor, ...]) -> list[int]:
 
 
 def _factors(options: Options) -> tuple[float, float]:
-    """What turns a score into a base-2 exponent, and what multiplies it before the tanh of a soft cap."""
+    """The factor that turns a score into a base-2 exponent, and the factor applied before the soft cap's tanh."""
     return (options.softcap or options.scale) * math.log2(math.e), options.scale / (options.softcap or 1.0)
 
 

@@ -1,4 +1,4 @@
-"""The one place where a Triton kernel is launched, and what all of them need of their tensors."""
+"""The only place where Triton kernels are launched, and the checks and tiling that they share."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ FLOATS = (*HALF, torch.float32)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """The first argument is a tensor. On the meta device nothing runs, so that memory can be counted at any size."""
+    """Launch a kernel whose first argument is a tensor. Meta tensors skip the launch, for counting memory."""
     if all(grid) and not arguments[0].is_meta:
         kernel[grid](*arguments, **options)
 

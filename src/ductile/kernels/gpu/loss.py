@@ -26,7 +26,7 @@ def _cross_entropy(logits, labels, factors, losses, stride, vocabulary, BLOCK: t
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
     label = tl.load(labels + row)
-    # A kernel cannot raise. A label outside the vocabulary gives NaN, which the step refuses.
+    # A kernel cannot raise. A label outside the vocabulary gives NaN, which the optimizer step refuses.
     known = (label >= 0) & (label < vocabulary)
     chosen = tl.where(known, tl.load(logits + label, known, 0.0).to(tl.float32), float("nan"))
     largest = tl.full((), -3e38, tl.float32)  # finite, so that a block of masked logits gives 0 and not NaN

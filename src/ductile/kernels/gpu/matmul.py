@@ -15,8 +15,8 @@ from ductile.kernels.gpu.launch import HALF, launch, takes
 _HALF_TILE = {"SIDE": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
 _FULL_TILE = {"SIDE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}  # fp32 has no tensor cores
 _BLOCK = 4096
-_MIN_BLOCKS = 8  # for one program of a norm
-_MAX_PROGRAMS = 128  # for one matrix's norm
+_MIN_BLOCKS = 8  # the fewest blocks that one program of a norm handles
+_MAX_PROGRAMS = 128  # the most programs that share one matrix's norm
 
 
 def batched_matmul(
@@ -93,29 +93,29 @@ def multiply_batch(
 
 
 def normalise_batch(matrices: Tensor, floor: float) -> Any:
-    # The compiler orders a sum by how wide its loads are, so the batch must start on a vector.
+    # The order of a compiled sum depends on the width of its loads, so the batch must be 16-byte aligned.
     if not (takes(matrices) and matrices.is_contiguous() and matrices.data_ptr() % 16 == 0):
         return NotImplemented
     size = matrices.shape[1] * matrices.shape[2]
-    stretch = _BLOCK * max(_MIN_BLOCKS, triton.cdiv(size, _BLOCK * _MAX_PROGRAMS))
-    partial = matrices.new_empty(len(matrices), triton.cdiv(size, stretch), dtype=torch.float32)
-    grid, arguments = (partial.numel(),), (matrices, partial, size, stretch)
-    launch(sum_stretches, grid, *arguments, _BLOCK, num_warps=8)
+    span = _BLOCK * max(_MIN_BLOCKS, triton.cdiv(size, _BLOCK * _MAX_PROGRAMS))
+    partial = matrices.new_empty(len(matrices), triton.cdiv(size, span), dtype=torch.float32)
+    grid, arguments = (partial.numel(),), (matrices, partial, size, span)
+    launch(sum_spans, grid, *arguments, _BLOCK, num_warps=8)
     launch(divide_by_norms, grid, *arguments, float(floor), _BLOCK, _MAX_PROGRAMS, num_warps=8)
     return None
 
 
 @triton.jit
-def _my_stretch(matrices, size, stretch):
-    """This program's matrix, how many programs share it, and the start and length of this one's part."""
-    programs = tl.cdiv(size, stretch)
-    matrix, start = (tl.program_id(0) // programs).to(tl.int64), (tl.program_id(0) % programs).to(tl.int64) * stretch
-    return matrix, programs, matrices + matrix * size + start, tl.minimum(stretch, size - start)
+def _my_span(matrices, size, span):
+    """This program's matrix, how many programs share it, and the start and length of this program's span."""
+    programs = tl.cdiv(size, span)
+    matrix, start = (tl.program_id(0) // programs).to(tl.int64), (tl.program_id(0) % programs).to(tl.int64) * span
+    return matrix, programs, matrices + matrix * size + start, tl.minimum(span, size - start)
 
 
 @triton.jit
-def sum_stretches(matrices, partial, size, stretch, BLOCK: tl.constexpr):
-    _, _, first, length = _my_stretch(matrices, size, stretch)
+def sum_spans(matrices, partial, size, span, BLOCK: tl.constexpr):
+    _, _, first, length = _my_span(matrices, size, span)
     lanes = tl.zeros([BLOCK], tl.float32)
     for start in range(0, length, BLOCK):
         at = start + tl.arange(0, BLOCK)
@@ -125,8 +125,8 @@ def sum_stretches(matrices, partial, size, stretch, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def divide_by_norms(matrices, partial, size, stretch, floor, BLOCK: tl.constexpr, MAX_PROGRAMS: tl.constexpr):
-    matrix, programs, first, length = _my_stretch(matrices, size, stretch)
+def divide_by_norms(matrices, partial, size, span, floor, BLOCK: tl.constexpr, MAX_PROGRAMS: tl.constexpr):
+    matrix, programs, first, length = _my_span(matrices, size, span)
     index = tl.arange(0, MAX_PROGRAMS)
     squares = tl.sum(tl.load(partial + matrix * programs + index, index < programs, other=0.0))
     norm = tl.maximum(tl.sqrt_rn(squares), floor)

@@ -1,4 +1,4 @@
-"""Decoding NF4 blocks in one launch."""
+"""NF4 dequantization in one kernel launch."""
 
 import torch
 import triton

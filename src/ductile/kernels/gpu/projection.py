@@ -1,7 +1,7 @@
-"""A projection and its adapter as one step of autograd, by torch's matmuls.
+"""A projection and its adapter as one autograd node, on torch's matmuls.
 
-The adapter's term is computed first, and the base matmul adds to it in its fp32 accumulators. Added after the base
-product is rounded, most of a young adapter's effect would round away.
+The adapter's term is computed first, and the base matmul adds to it in its fp32 accumulators. If it were added after
+the base result is rounded, most of a small adapter's effect would round away.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def project(rows: Tensor, weight: Weight) -> Tensor:
 
 
 class _Adapted(torch.autograd.Function):
-    """The adapter takes `dropped`, or else `rows`. A packed matrix is not given, and is decoded for each use."""
+    """The adapter's input is `dropped` if given, or else `rows`. For a quantized weight, `matrix` is None."""
 
     @staticmethod
     def forward(
@@ -44,34 +44,34 @@ class _Adapted(torch.autograd.Function):
         decode: Callable[[], Tensor],
     ) -> Tensor:
         adapted = rows if dropped is None else dropped
-        narrow = adapted @ a.T
-        out = _scaled(narrow, b.T, scale) if bias is None else torch.addmm(bias, narrow, b.T, alpha=scale)
+        latent = adapted @ a.T
+        out = _scaled(latent, b.T, scale) if bias is None else torch.addmm(bias, latent, b.T, alpha=scale)
         _, _, for_matrix, _, for_a, *_ = ctx.needs_input_grad
-        ctx.save_for_backward(rows if for_matrix else None, adapted if for_a else None, matrix, a, b, narrow)
+        ctx.save_for_backward(rows if for_matrix else None, adapted if for_a else None, matrix, a, b, latent)
         ctx.scale, ctx.decode, ctx.dropout = scale, decode, dropped is not None
         return out.addmm_(rows, (decode() if matrix is None else matrix).T)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, adapted, matrix, a, b, narrow), d_out = ctx.saved_tensors, d_out.contiguous()
+        (rows, adapted, matrix, a, b, latent), d_out = ctx.saved_tensors, d_out.contiguous()
         for_rows, _, for_matrix, for_bias, for_a, for_b, _, _ = ctx.needs_input_grad
-        d_narrow, d_rows, d_dropped = _scaled(d_out, b, ctx.scale), None, None
+        d_latent, d_rows, d_dropped = _scaled(d_out, b, ctx.scale), None, None
         if for_rows:
-            matrix, term = ctx.decode() if matrix is None else matrix, d_narrow @ a
+            matrix, term = ctx.decode() if matrix is None else matrix, d_latent @ a
             d_rows, d_dropped = (d_out @ matrix, term) if ctx.dropout else (term.addmm_(d_out, matrix), None)
         return (
             d_rows,
             d_dropped,
             d_out.T @ rows if for_matrix else None,
             d_out.sum(dim=0) if for_bias else None,
-            d_narrow.T @ adapted if for_a else None,
-            _scaled(d_out.T, narrow, ctx.scale) if for_b else None,
+            d_latent.T @ adapted if for_a else None,
+            _scaled(d_out.T, latent, ctx.scale) if for_b else None,
             None,
             None,
         )
 
 
 def _scaled(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """In one launch. With a beta of 0, nothing is read from the new tensor."""
+    """scale x (left @ right) in one launch. With a beta of 0, the uninitialised tensor is never read."""
     return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)

@@ -43,6 +43,6 @@ def _sort_choices(starts, order, tokens, rows, chosen, count, experts, CHOICES: 
 
 @triton.jit
 def _keys(chosen, places, count, experts):
-    """A choice of no expert counts as one of an expert after the last."""
+    """Load expert indices. An invalid one becomes `experts`, so that it sorts last."""
     values = tl.load(chosen + places, places < count, 0)
     return tl.where((places < count) & (values >= 0) & (values < experts), values.to(tl.int32), experts)

@@ -1,4 +1,4 @@
-"""Each direction in one launch, by the two kernels that torch has for FSDP2's buffers."""
+"""Copies into and out of a collective's buffer in one launch each, by the two kernels that torch has for FSDP2."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def unpack_slices(rows: Tensor, columns: Sequence[slice], wholes: Sequence[Tenso
 
 
 def pack_slices(rows: Tensor, columns: Sequence[slice], flats: Sequence[Tensor], first: int = 0) -> None:
-    """torch cuts each tensor into as many equal slices as there are rows, and pads the last with zeros."""
+    """This relies on torch cutting each tensor into one equal slice per row, and padding the last with zeros."""
     ranks, dtypes = len(rows), {flat.dtype for flat in flats if len(flat)} or {rows.dtype}
     parts: list[Tensor | int] = []  # a number stands for that many columns of zeros
     for flat, its_columns, gap in zip(flats, columns, gaps_after(columns, rows), strict=True):

@@ -1,4 +1,4 @@
-"""The window's sums and the gradient's norm, in one launch for each dtype, however many tensors there are."""
+"""Gradient accumulation, clipping and the gradient norm, in one launch per dtype for any number of tensors."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ductile.kernels.gpu.launch import FLOATS, HALF, launch
-from ductile.kernels.gpu.tables import are_flat, my_stretch, over_table, read, scalar, table, tables, widened, write
+from ductile.kernels.gpu.tables import are_flat, my_span, over_table, read, scalar, table, tables, widened, write
 from ductile.kernels.state import LOW_BITS, SCALED_BITS, Addition, largest_shift
 
 
@@ -32,7 +32,7 @@ def add_in_order(additions: Sequence[Addition]) -> Any:
     for dtypes, same in kinds.items():
         most = max(len(addresses) for _, addresses in same)
         rows = [(sums.numel(), [sums.data_ptr(), *at, *[0] * (most - len(at))], [len(at)]) for sums, at in same]
-        work = table(same[0][0].device, dtypes, rows, blocks=1)  # Short sums of many parts need many programs.
+        work = table(same[0][0].device, dtypes, rows, blocks=1)  # Short tensors with many parts need many programs.
         # Left to itself, ptxas may spill to get down to 32 registers.
         launch(add_parts, work.grid, *work.arguments, *work.types, maxnreg=64, **work.options)
     return None
@@ -48,8 +48,8 @@ def _add(row, count, at, stop, SUMS: tl.constexpr, PARTS: tl.constexpr, BLOCK: t
 
 @over_table
 def add_parts(table, rows, width, SUMS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
-    count = scalar(row + width - 3, tl.int32)  # the last of the row
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
+    count = scalar(row + width - 3, tl.int32)  # the number of parts, which is the row's last entry
     for at in range(start, ragged, BLOCK):
         _add(row, count, at, stop, SUMS, PARTS, BLOCK, True)
     for at in range(ragged, stop, BLOCK):
@@ -89,7 +89,7 @@ def _change(row, at, stop, TYPE: tl.constexpr, DIVIDE: tl.constexpr, BLOCK: tl.c
 def divide_or_clamp(
     table, rows, width, TYPE: tl.constexpr, DIVIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
 ):
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
     for at in range(start, ragged, BLOCK):
         _change(row, at, stop, TYPE, DIVIDE, BLOCK, True)
     for at in range(ragged, stop, BLOCK):
@@ -99,7 +99,7 @@ def divide_or_clamp(
 def largest_magnitudes(pieces: Sequence[Tensor]) -> Any:
     if not are_flat(zip(pieces)):
         return NotImplemented
-    bits = pieces[0].new_zeros(len(pieces), dtype=torch.int64)  # of fp64, whose magnitudes are ordered as their bits
+    bits = pieces[0].new_zeros(len(pieces), dtype=torch.int64)  # fp64 magnitudes sort like their bit patterns.
     for work in tables(([piece], [index]) for index, piece in enumerate(pieces)):
         launch(find_largest, work.grid, *work.arguments, bits, *work.types, **work.options)
     return bits.view(torch.float64)
@@ -112,7 +112,7 @@ def _larger(largest, values):
 
 @over_table
 def find_largest(table, rows, width, bits, TYPE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
     largest = widened(tl.zeros([BLOCK], TYPE))
     for at in range(start, ragged, BLOCK):
         largest = _larger(largest, read(row, at, stop, TYPE, BLOCK, True))
@@ -150,8 +150,8 @@ def add_squares(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    tl.static_assert(BLOCKS <= 1 << (63 - 2 * SCALED_BITS))  # the squares that a lane can add
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    tl.static_assert(BLOCKS <= 1 << (63 - 2 * SCALED_BITS))  # so that a lane's sum fits in int64
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
     index = scalar(row + 1, tl.int32)
     exponent = tl.load(largest_bits + index) >> 52
     if exponent < 2047:  # It is finite.

@@ -1,8 +1,8 @@
-"""One launch over many flat tensors, through a table of their addresses.
+"""Multi-tensor apply: one kernel launch over many flat tensors, through a table of their addresses.
 
-A table is a vector of int64: the number of each row's first program, and then the rows. A row has a length, whether its
-addresses are all multiples of 16, those addresses, and its scalars as the bits of fp64. A program takes one stretch of
-one row: whole blocks in 16-byte vectors, and the rest one element at a time.
+A table is a vector of int64: the index of each row's first program, and then the rows. A row holds a length, a flag for
+whether all its addresses are 16-byte aligned, the addresses, and its scalars as fp64 bit patterns. A program handles
+one span of one row: whole blocks with 16-byte vector loads, and the tail with masked loads.
 """
 
 import functools
@@ -20,25 +20,25 @@ from torch import Tensor
 
 from ductile.transport.device import upload
 
-BLOCK = 2048  # elements at a time. No result depends on it.
+BLOCK = 2048  # elements per iteration. No result depends on it.
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32, torch.float64: tl.float64}
 # Keeps the bits: with no fused multiply-add and no flushing of denormals, an element is rounded alike wherever it is.
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 Row = tuple[Sequence[Tensor | None], Sequence[float]]
-"""Tensors of one length, of which any but the first may be absent, and scalars."""
+"""Tensors of one length, of which any but the first may be None, and the scalars that go with them."""
 
 
 @dataclass(frozen=True)
 class Table:
     grid: tuple[int]
     arguments: tuple[Tensor, int, int]  # the table, its number of rows, and their width
-    types: tuple[Any, ...]  # of a row's tensors, with None for an absent one
+    types: tuple[Any, ...]  # the Triton dtypes of a row's tensors, with None for an absent one
     options: dict[str, Any]
 
 
 def are_flat(rows: Iterable[Sequence[Tensor | None]]) -> bool:
-    """Whether a kernel can walk each row's tensors together, with nothing but their addresses."""
+    """Whether each row's tensors are contiguous floats of one length on one device, so that addresses describe them."""
     device = None
     for tensors in rows:
         assert tensors[0] is not None
@@ -52,7 +52,7 @@ def are_flat(rows: Iterable[Sequence[Tensor | None]]) -> bool:
 
 
 def tables(rows: Iterable[Row], blocks: int = 8) -> list[Table]:
-    """One for each combination of dtypes. A program takes up to `blocks` blocks."""
+    """Build one table for each combination of dtypes. A program handles up to `blocks` blocks."""
     kinds: dict[tuple[torch.dtype | None, ...], list[tuple[int, list[int], Sequence[float]]]] = defaultdict(list)
     for tensors, scalars in rows:
         assert tensors[0] is not None
@@ -68,7 +68,7 @@ def table(
     rows: Sequence[tuple[int, Sequence[int], Sequence[float]]],
     blocks: int,
 ) -> Table:
-    """Of lengths above 0, addresses and scalars. Every row has as many of them as the first."""
+    """Build a table from rows of (length above 0, addresses, scalars). All rows must have the same width."""
     integers = np.array([(n, not functools.reduce(operator.or_, at) % 16, *at) for n, at, _ in rows], dtype=np.int64)
     body = np.hstack([integers, np.array([scalars for _, _, scalars in rows], dtype=np.float64).view(np.int64)])
     ends = np.cumsum(-(-integers[:, 0] // (blocks * BLOCK)))
@@ -84,9 +84,12 @@ over_table = triton.jit(do_not_specialize=["rows", "width"])
 
 
 @triton.jit
-def my_stretch(table, rows, width, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
-    """This program's row, from its first address on, and three places in its tensors: where the program starts, where
-    its whole aligned blocks end, and where it stops."""
+def my_span(table, rows, width, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+    """Find this program's work by binary search.
+
+    Returns a pointer to its row's first address, and three element offsets: where it starts, where its whole aligned
+    blocks end, and where it stops.
+    """
     program, low, high = tl.program_id(0), rows * 0, rows
     while high - low > 1:
         middle = (low + high) // 2
@@ -108,7 +111,7 @@ def _block(address, at, TYPE: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.const
 
 @triton.jit
 def read(address, at, stop, TYPE: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    """A block of the tensor whose address lies at `address`, in at least fp32, with zeros from `stop` on."""
+    """Load a block, in at least fp32, of the tensor whose address is stored at `address`. From `stop` on it is zero."""
     if WHOLE:
         values = tl.load(_block(address, at, TYPE, BLOCK, True))
     else:
@@ -135,5 +138,5 @@ def write(address, at, stop, values, TYPE: tl.constexpr, BLOCK: tl.constexpr, WH
 
 @triton.jit
 def scalar(place, TYPE: tl.constexpr = tl.float32):
-    """Rounded once from fp64, as torch rounds a Python number."""
+    """Load a scalar from the table. It is rounded once from fp64, as torch rounds a Python number."""
     return tl.load(place).to(tl.float64, bitcast=True).to(TYPE)

@@ -1,5 +1,8 @@
-"""The optimizers' passes, in one launch for each combination of dtypes. Each clips the gradient, or writes the 16-bit
-copy of a master, as it goes. The arithmetic is the plain forms', operation for operation."""
+"""Fused optimizer updates, in one launch for each combination of dtypes.
+
+The same launch clips the gradient and writes the 16-bit copy of a master weight. The arithmetic matches the plain forms
+operation for operation.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,13 +12,13 @@ import triton
 import triton.language as tl
 
 from ductile.kernels.gpu.launch import launch
-from ductile.kernels.gpu.tables import Row, are_flat, my_stretch, over_table, read, scalar, tables, widened, write
+from ductile.kernels.gpu.tables import Row, are_flat, my_span, over_table, read, scalar, tables, widened, write
 from ductile.kernels.updates import AdamWPiece, AdamWRule, MomentumPiece, UpdatePiece
 
 
 @triton.jit
 def _clipped(address, factor_at, at, stop, TYPE: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    """A block of the gradient in fp32. It is written back only if the factor changes it."""
+    """Load and clip a block of the gradient, and return it in fp32. It is written back only if the factor is not 1."""
     gradient = read(address, at, stop, TYPE, BLOCK, WHOLE)
     factor = scalar(factor_at, gradient.dtype)
     gradient = (gradient * factor).to(TYPE)
@@ -42,7 +45,7 @@ def adamw(pieces: Sequence[AdamWPiece], rule: AdamWRule) -> Any:
 
 @triton.jit
 def _adamw(row, at, stop, WEIGHT, GRADIENT, MEAN, SQUARE, LARGEST, COPY, CAUTIOUS, BLOCK, WHOLE):
-    # Every load comes before the first store, which the compiler would not move it past.
+    # All loads come before the first store, since the compiler would not move a load past it.
     weight = read(row, at, stop, WEIGHT, BLOCK, WHOLE).to(tl.float32)
     mean = read(row + 2, at, stop, MEAN, BLOCK, WHOLE).to(tl.float32)
     square = read(row + 3, at, stop, SQUARE, BLOCK, WHOLE).to(tl.float32)
@@ -83,19 +86,19 @@ def update_by_adamw(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
     for at in range(start, ragged, BLOCK):
         _adamw(row, at, stop, WEIGHT, GRADIENT, MEAN, SQUARE, LARGEST, COPY, CAUTIOUS, BLOCK, True)
     for at in range(ragged, stop, BLOCK):
         _adamw(row, at, stop, WEIGHT, GRADIENT, MEAN, SQUARE, LARGEST, COPY, CAUTIOUS, BLOCK, False)
 
 
-def move_momentum(pieces: Sequence[MomentumPiece], beta: float, ahead: float | None) -> Any:
-    rows: list[Row] = [(p[:3], (p.factor, p.kept, beta, ahead or 0.0)) for p in pieces]
+def move_momentum(pieces: Sequence[MomentumPiece], beta: float, nesterov: float | None) -> Any:
+    rows: list[Row] = [(p[:3], (p.factor, p.gain, beta, nesterov or 0.0)) for p in pieces]
     if not are_flat(tensors for tensors, _ in rows):
         return NotImplemented
     for work in tables(rows):
-        launch(update_momentum, work.grid, *work.arguments, *work.types, ahead is not None, **work.options)
+        launch(update_momentum, work.grid, *work.arguments, *work.types, nesterov is not None, **work.options)
     return None
 
 
@@ -103,11 +106,11 @@ def move_momentum(pieces: Sequence[MomentumPiece], beta: float, ahead: float | N
 def _momentum(row, at, stop, MOMENTUM, GRADIENT, DIRECTION, NESTEROV, BLOCK, WHOLE):
     momentum = read(row, at, stop, MOMENTUM, BLOCK, WHOLE).to(tl.float32)
     gradient = _clipped(row + 1, row + 3, at, stop, GRADIENT, BLOCK, WHOLE)
-    kept, beta, ahead = scalar(row + 4), scalar(row + 5), scalar(row + 6)
-    momentum = momentum * beta + gradient * kept
+    gain, beta, nesterov = scalar(row + 4), scalar(row + 5), scalar(row + 6)
+    momentum = momentum * beta + gradient * gain
     write(row, at, stop, momentum, MOMENTUM, BLOCK, WHOLE)
     if NESTEROV:
-        momentum = momentum * beta + gradient * ahead
+        momentum = momentum * beta + gradient * nesterov
     write(row + 2, at, stop, momentum, DIRECTION, BLOCK, WHOLE)
 
 
@@ -123,7 +126,7 @@ def update_momentum(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
     for at in range(start, ragged, BLOCK):
         _momentum(row, at, stop, MOMENTUM, GRADIENT, DIRECTION, NESTEROV, BLOCK, True)
     for at in range(ragged, stop, BLOCK):
@@ -143,12 +146,12 @@ def apply_updates(pieces: Sequence[UpdatePiece], cautious: bool) -> Any:
 def _apply(row, at, stop, WEIGHT, UPDATE, COPY, CAUTIOUS, BLOCK, WHOLE):
     weight = read(row, at, stop, WEIGHT, BLOCK, WHOLE).to(tl.float32)
     update = read(row + 1, at, stop, UPDATE, BLOCK, WHOLE)
-    rate, decay, kept = scalar(row + 3), scalar(row + 4), scalar(row + 5)
+    rate, decay, retained = scalar(row + 3), scalar(row + 4), scalar(row + 5)
     if CAUTIOUS:
         shrink = tl.where(decay == 0, 0.0, weight * decay)  # so that a weight of -0 keeps its sign
         weight -= tl.where(_opposed(shrink, update), 0.0, shrink)
     else:
-        weight *= kept
+        weight *= retained
     weight -= update.to(tl.float32) * rate
     write(row, at, stop, weight, WEIGHT, BLOCK, WHOLE)
     if COPY is not None:
@@ -167,7 +170,7 @@ def update_weights(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    row, start, ragged, stop = my_stretch(table, rows, width, BLOCK, BLOCKS)
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
     for at in range(start, ragged, BLOCK):
         _apply(row, at, stop, WEIGHT, UPDATE, COPY, CAUTIOUS, BLOCK, True)
     for at in range(ragged, stop, BLOCK):

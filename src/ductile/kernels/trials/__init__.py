@@ -1,1 +1,1 @@
-"""What each GPU kernel must show on the real device, at start-up, before it is used."""
+"""Trials: self-tests that each GPU kernel must pass on the real device, at start-up, before it is used."""

@@ -1,4 +1,4 @@
-"""The trials of attention, at a model's own head widths, so that they build the very kernels that it will run."""
+"""The trials of attention. They use a model's own head widths, so that they compile the kernels that it will run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from ductile.kernels.attention import Band, Options, attention, cudnn_attention,
 from ductile.kernels.gpu.flash import libraries
 from ductile.kernels.trials.trial import (
     Trial,
-    drawn,
+    random_tensors,
     require_close,
     require_like_plain,
     require_same_bits,
@@ -20,9 +20,9 @@ from ductile.kernels.trials.trial import (
 
 @dataclass(frozen=True)
 class Heads:
-    """What a kernel is built for. The number of heads is not part of that, so tensor ranks may slice them."""
+    """What an attention kernel is specialised on. The head count is left out, as tensor parallelism changes it."""
 
-    group: int  # the query heads of each key head
+    group: int  # query heads per key head
     width: int
     value_width: int
     capped: bool
@@ -34,7 +34,7 @@ class Heads:
         return cls(group, query.shape[3], value.shape[3], bool(options.softcap), sinks is not None)
 
     def shapes(self, rows: int, length: int, key_heads: int = 1) -> list[tuple[int, ...]]:
-        """Of the queries, keys and values as projections give them, and of any sinks."""
+        """The shapes of the queries, keys and values as the projections produce them, and of any sinks."""
         heads = key_heads * self.group
         parts = (heads, self.width), (key_heads, self.width), (key_heads, self.value_width)
         return [*((rows, length, *part) for part in parts), *[(heads,)] * self.sinks]
@@ -44,10 +44,10 @@ class Heads:
 
 
 def trials(heads: Heads, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
-    """Of each kernel that is installed and is meant for such heads."""
+    """A trial for each attention kernel that is installed and supports such heads."""
     empty = [torch.empty(shape, dtype=dtype, device=device) for shape in heads.shapes(1, libraries.CUDNN_LENGTHS, 2)]
-    arguments = *_arranged(*empty), heads.options(exact)
-    found = [Trial(attention.name, _ours, (heads, dtype))] if max(heads.width, heads.value_width) <= 256 else []
+    arguments = *_heads_first(*empty), heads.options(exact)
+    found = [Trial(attention.name, _triton, (heads, dtype))] if max(heads.width, heads.value_width) <= 256 else []
     if libraries.has_flash_attention_3(device) and libraries.flash_attention_3_takes(*arguments):
         found.append(Trial(flash_attention_3.name, _flash_attention_3, (heads, dtype, exact)))
     if libraries.cudnn_takes(*arguments):
@@ -55,39 +55,39 @@ def trials(heads: Heads, device: torch.device, dtype: torch.dtype, exact: bool) 
     return found
 
 
-def _ours(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
-    # The first document has more blocks that need no mask than a loop has stages. Tiles are smaller in fp32.
+def _triton(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
+    # The first document has more unmasked blocks than the loop has pipeline stages. Tiles are smaller in fp32.
     length, options = 403 if dtype.itemsize == 2 else 99, heads.options(exact=True)
-    kernel, inputs = attention.on(device.type), drawn(device, dtype, *heads.shapes(1, length))
+    kernel, inputs = attention.on(device.type), random_tensors(device, dtype, *heads.shapes(1, length))
     band = _band(device, 1, length, [length - 11, length - 10], window=length - 14)
-    plain = _within(band, options, attention.plain)
+    plain = _bound(band, options, attention.plain)
     # In fp32, torch may have been told to use TF32, whose rounding would be taken for a fault of the kernel.
     reference = plain if dtype.itemsize == 2 else lambda *tensors: plain(*(tensor.double() for tensor in tensors))
-    require_like_plain(_within(band, options, kernel), reference, inputs)
+    require_like_plain(_bound(band, options, kernel), reference, inputs)
 
-    inputs = drawn(device, dtype, *heads.shapes(2, 21))
+    inputs = random_tensors(device, dtype, *heads.shapes(2, 21))
     last_row = [tensor[1:].clone() for tensor in inputs[:3]] + inputs[3:]
-    together = with_gradients(_within(_band(device, 2, 21, [8]), options, kernel), inputs)
-    alone = with_gradients(_within(_band(device, 1, 21, [8]), options, kernel), last_row)
+    together = with_gradients(_bound(_band(device, 2, 21, [8]), options, kernel), inputs)
+    alone = with_gradients(_bound(_band(device, 1, 21, [8]), options, kernel), last_row)
     require_same_bits([tensor[1:] for tensor in together[:4]], alone[:4], "depends on the other rows")
 
 
 def _flash_attention_3(device: torch.device, heads: Heads, dtype: torch.dtype, exact: bool) -> None:
-    """Many blocks of keys add to each query's gradient, so a build that does not order them fails under `exact`."""
+    """Many key blocks add to each query's gradient here, so a nondeterministic build fails under `exact`."""
     length, options = 1100, heads.options(exact)
-    kernel, inputs = flash_attention_3.on(device.type), drawn(device, dtype, *heads.shapes(2, length, 2))
+    kernel, inputs = flash_attention_3.on(device.type), random_tensors(device, dtype, *heads.shapes(2, length, 2))
     for starts in ([], [5, 6, 900]):
         for window in (None, 700):
             band = _band(device, 2, length, starts, window)
-            forms = _within(band, options, kernel), _within(band, options, attention.plain)
+            forms = _bound(band, options, kernel), _bound(band, options, attention.plain)
             (require_like_plain if exact else _require_near_plain)(*forms, inputs)
 
 
 def _cudnn(device: torch.device, heads: Heads, dtype: torch.dtype) -> None:
     length, options = libraries.CUDNN_LENGTHS, heads.options(exact=False)
-    band, inputs = _band(device, 2, length, []), drawn(device, dtype, *heads.shapes(2, length, 2))
-    kernel = _within(band, options, cudnn_attention.on(device.type))
-    _require_near_plain(kernel, _within(band, options, attention.plain), inputs)
+    band, inputs = _band(device, 2, length, []), random_tensors(device, dtype, *heads.shapes(2, length, 2))
+    kernel = _bound(band, options, cudnn_attention.on(device.type))
+    _require_near_plain(kernel, _bound(band, options, attention.plain), inputs)
 
 
 def _require_near_plain(kernel: Any, plain: Any, inputs: list[Tensor]) -> None:
@@ -100,11 +100,11 @@ def _band(device: torch.device, rows: int, length: int, starts: list[int], windo
     return Band.of(rows, length, device, starts=marks, window=window)
 
 
-def _within(band: Band, options: Options, form: Any) -> Any:
-    return lambda *inputs: form(*_arranged(*inputs), band, options)
+def _bound(band: Band, options: Options, form: Any) -> Any:
+    return lambda *inputs: form(*_heads_first(*inputs), band, options)
 
 
-def _arranged(
+def _heads_first(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), sinks

@@ -1,4 +1,4 @@
-"""The trial of the experts' kernel, on two experts like a model's own."""
+"""The trial of the experts' kernel, on two experts with the shapes and options of the model's."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ductile.kernels.experts import ExpertGroups, ExpertStack, Gate, experts_kernel
 from ductile.kernels.projection import Factors, Weight
-from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_close, require_same_bits
+from ductile.kernels.trials.trial import Mismatch, Trial, random_tensors, require_close, require_same_bits
 
-_COUNTS = ((70, 3, 67), (0, 2, 0))  # by expert and source. Source 1 is idle
+_COUNTS = ((70, 3, 67), (0, 2, 0))  # Row counts by expert and source. Source 1 is idle.
 _TOKENS = 50
 
 
@@ -26,21 +26,21 @@ class AdapterForm:
 
 @dataclass(frozen=True)
 class Form:
-    """What decides which kernels a projection launches."""
+    """The properties of a projection that decide which kernels it launches."""
 
     transposed: bool = False
     bias: bool = False
-    trained: bool = True  # the values and the bias
+    trained: bool = True  # whether the base weight and the bias are trained
     adapters: tuple[AdapterForm, ...] = ()
 
 
 def trials(dtype: torch.dtype, width: int, inner: int, up: Form, gate: Gate, down: Form) -> list[Trial]:
-    """At the model's own widths, since those are compiled into the kernels."""
+    """The trial runs at the model's own widths, since the kernels are specialised on them."""
     return [Trial(experts_kernel.name, _run, (dtype, width, inner, up, gate, down))]
 
 
 def _run(device: torch.device, dtype: torch.dtype, width: int, inner: int, up: Form, gate: Gate, down: Form) -> None:
-    """All sources together must give the bits of each source alone, and those must be right."""
+    """Check that all sources together give the same bits as each source alone, and that those match plain torch."""
     sides = inner * (2 if gate.halves else 1), width
     experts = ExpertStack(
         _weight(up, *sides, gate, dtype, device), gate, _weight(down, width, inner, gate, dtype, device), dtype
@@ -48,7 +48,7 @@ def _run(device: torch.device, dtype: torch.dtype, width: int, inner: int, up: F
     trained = [t for form, weight in ((up, experts.up), (down, experts.down)) for t in _trained(weight, form)]
     counts = torch.tensor(_COUNTS, device="cpu")
     groups = torch.arange(counts.numel(), device="cpu").repeat_interleave(counts.flatten())
-    tokens, d_results = (t / 2 for t in drawn(device, dtype, (_TOKENS, width), (len(groups), width)))
+    tokens, d_results = (t / 2 for t in random_tensors(device, dtype, (_TOKENS, width), (len(groups), width)))
     rows = _Rows(tokens, d_results, groups, torch.arange(len(groups), device="cpu"))
 
     sums, added = ([torch.ones_like(t, dtype=torch.float32) for t in trained] for _ in range(2))
@@ -61,7 +61,7 @@ def _run(device: torch.device, dtype: torch.dtype, width: int, inner: int, up: F
         added = [total.add_(gradient) for total, gradient in zip(added, written, strict=True)]
     require_same_bits(sums, added, "gives other sums than its gradients add up to")
 
-    # Another source alone, as on one rank. A plain form cannot draw the same dropout, so there is none.
+    # Compare one source with plain torch. Dropout is off, since torch cannot draw the kernel's mask.
     plain = replace(experts, up=_without_dropout(experts.up), down=_without_dropout(experts.down))
     part, sums = rows.of(0), [torch.zeros_like(t, dtype=torch.float32) for t in trained]
     actual = [*part.run(plain, 1, trained, sums, adding=True), *sums]
@@ -73,8 +73,8 @@ def _run(device: torch.device, dtype: torch.dtype, width: int, inner: int, up: F
 class _Rows:
     tokens: Tensor
     d_results: Tensor
-    groups: Tensor  # of each row, on the host
-    numbers: Tensor  # among all sources' rows
+    groups: Tensor  # each row's group, on the host
+    numbers: Tensor  # each row's index among the rows of all sources
 
     def of(self, source: int) -> "_Rows":
         numbers = self.numbers[self.groups % 3 == source]
@@ -91,7 +91,7 @@ class _Rows:
         adding: bool,
         idle: frozenset[int] | set[int] = frozenset(),
     ) -> list[Tensor]:
-        """The results and the rows' gradients. Their places are the reverse of the rows' order."""
+        """Return the results and the rows' gradients. The kernel is asked to store them in reverse order."""
         device, kernel = experts.device, experts_kernel.on(experts.device.type)(experts)
         if kernel is None:
             raise Mismatch("it declined its trial's tensors")
@@ -102,7 +102,7 @@ class _Rows:
         return [results.flip(0), kernel.backward(self.d_results.flip(0), by_weight, adding=adding, idle=idle).flip(0)]
 
     def expected(self, experts: ExpertStack, trained: Sequence[Tensor]) -> list[Tensor]:
-        """For rows of the first expert. In fp32 on the host, but rounded where a gate's limit could tell."""
+        """The reference for the first expert: fp32 on the host, but rounded wherever that could affect a clamp."""
         stacks = itertools.chain(*(_trained(weight, Form()) for weight in (experts.up, experts.down)))
         leaves = {stack: stack.cpu().float().detach().requires_grad_() for stack in stacks}
 
@@ -110,8 +110,8 @@ class _Rows:
             matrix, bias = leaves[weight.stored[0]][0], None if weight.bias is None else leaves[weight.bias][0]
             out = F.linear(x, matrix.T if weight.transposed else matrix, bias)
             for adapter in weight.adapters:
-                narrow = _rounded(adapter.scale * F.linear(x, leaves[adapter.a][0]), adapter.a.dtype)
-                out[:, adapter.outputs or slice(None)] += F.linear(narrow, leaves[adapter.b][0])
+                latent = _rounded(adapter.scale * F.linear(x, leaves[adapter.a][0]), adapter.a.dtype)
+                out[:, adapter.outputs or slice(None)] += F.linear(latent, leaves[adapter.b][0])
             return _rounded(out, experts.dtype)
 
         x = self.tokens.cpu().float()[self.numbers % _TOKENS].requires_grad_()
@@ -122,13 +122,13 @@ class _Rows:
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The gradient is not rounded."""
+    """Round to the dtype, with a straight-through gradient."""
     return values + (values.to(dtype) - values).detach()
 
 
 def _weight(form: Form, outputs: int, inputs: int, gate: Gate, dtype: torch.dtype, device: torch.device) -> Weight:
     experts, half, adapters = len(_COUNTS), outputs // 2, []
-    values, bias = drawn(device, dtype, (experts, outputs, inputs), (experts, outputs))
+    values, bias = random_tensors(device, dtype, (experts, outputs, inputs), (experts, outputs))
     values = (values.mT.contiguous() if form.transposed else values) * inputs**-0.5
     for adapter in form.adapters:
         some = None
@@ -136,7 +136,7 @@ def _weight(form: Form, outputs: int, inputs: int, gate: Gate, dtype: torch.dtyp
             apart = slice(adapter.half * half, (adapter.half + 1) * half)
             some = slice(adapter.half, None, 2) if gate.halves == "interleaved" else apart
         shapes = (experts, half if some else outputs, adapter.rank), (experts, adapter.rank, inputs)
-        b, a = drawn(device, adapter.dtype, *shapes)
+        b, a = random_tensors(device, adapter.dtype, *shapes)
         adapters.append(Factors(a * inputs**-0.5, b * adapter.rank**-0.5, 0.5, 0.25 * adapter.dropout, some))
     matrix = values.mT if form.transposed else values
     return Weight(outputs, inputs, [values], lambda: matrix, form.transposed, bias / 4 if form.bias else None, adapters)

@@ -1,4 +1,4 @@
-"""The trials of the norm, SwiGLU and RoPE."""
+"""The trials of RMSNorm, SwiGLU and RoPE."""
 
 import functools
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from ductile.kernels.layers import rms_norm, rotate, swiglu
-from ductile.kernels.trials.trial import Trial, drawn, require_rows_alone
+from ductile.kernels.trials.trial import Trial, random_tensors, require_rows_alone
 
 
 def trials(dtype: torch.dtype, norms: Iterable[tuple[int, float | None]]) -> list[Trial]:
@@ -19,16 +19,18 @@ def _norm(device: torch.device, dtype: torch.dtype, width: int, offset: float | 
     kernel, plain = (
         functools.partial(form, eps=0.1, offset=offset) for form in (rms_norm.on(device.type), rms_norm.plain)
     )
-    require_rows_alone(kernel, plain, *drawn(device, dtype, (7, width), (width,)), shared=1)
+    require_rows_alone(kernel, plain, *random_tensors(device, dtype, (7, width), (width,)), shared=1)
 
 
 def _gate(device: torch.device, dtype: torch.dtype) -> None:
     for shapes in [(19, 76)], [(19, 272), (19, 272)]:
-        require_rows_alone(swiglu.on(device.type), swiglu.plain, *drawn(device, dtype, *shapes))
+        require_rows_alone(swiglu.on(device.type), swiglu.plain, *random_tensors(device, dtype, *shapes))
 
 
 def _rotary(device: torch.device, dtype: torch.dtype) -> None:
     for width in (10, 64):
-        query, key, cos, sin = drawn(device, dtype, (4, 3, 5, width), (4, 1, 5, width), (1, 5, width), (1, 5, width))
+        query, key, cos, sin = random_tensors(
+            device, dtype, (4, 3, 5, width), (4, 1, 5, width), (1, 5, width), (1, 5, width)
+        )
         kernel, plain = (functools.partial(form, cos=cos, sin=sin) for form in (rotate.on(device.type), rotate.plain))
         require_rows_alone(kernel, plain, query, key)

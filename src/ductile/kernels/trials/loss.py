@@ -3,7 +3,7 @@
 import torch
 
 from ductile.kernels.loss import cross_entropy
-from ductile.kernels.trials.trial import Trial, drawn, require_close, require_same_bits
+from ductile.kernels.trials.trial import Trial, random_tensors, require_close, require_same_bits
 
 
 def trials(dtype: torch.dtype) -> list[Trial]:
@@ -11,7 +11,7 @@ def trials(dtype: torch.dtype) -> list[Trial]:
 
 
 def _cross_entropy(device: torch.device, dtype: torch.dtype, vocabulary: int) -> None:
-    kernel, (logits, factors) = cross_entropy.on(device.type), drawn(device, dtype, (3, vocabulary), (3,))
+    kernel, (logits, factors) = cross_entropy.on(device.type), random_tensors(device, dtype, (3, vocabulary), (3,))
     labels, factors = torch.tensor([0, 57, vocabulary - 1], device=device), factors.float()
     ours, plain, last = logits * 4, logits.float() * 4, logits[2:] * 4
     losses = kernel(ours, labels, factors)

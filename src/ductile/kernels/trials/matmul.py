@@ -1,4 +1,4 @@
-"""A batch's matmuls and norms must equal their plain forms, and give a matrix the same bits when it is alone."""
+"""The trials of batched matmuls and norms: they must match their plain forms, and not depend on the batch size."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.matmul import batched_matmul, normalise_batch
-from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_close, require_same_bits
+from ductile.kernels.trials.trial import Mismatch, Trial, random_tensors, require_close, require_same_bits
 
 
 def trials(dtype: torch.dtype) -> list[Trial]:
@@ -17,8 +17,8 @@ def trials(dtype: torch.dtype) -> list[Trial]:
 
 
 def _try_matmuls(device: torch.device, dtype: torch.dtype) -> None:
-    def products(multiply: Callable[..., Any], wide: Tensor, tall: Tensor, square: Tensor) -> list[Any]:
-        """Those of a Newton-Schulz step, on matrices that are stored wide and on ones that are stored tall."""
+    def matmuls(multiply: Callable[..., Any], wide: Tensor, tall: Tensor, square: Tensor) -> list[Any]:
+        """The matmuls of a Newton-Schulz step, on both wide and tall matrices."""
         square = square + square.mT
         small = square[:, :48, :48].contiguous()
         return [
@@ -29,8 +29,8 @@ def _try_matmuls(device: torch.device, dtype: torch.dtype) -> None:
             multiply(tall, small.mT, tall, beta=3.4),
         ]
 
-    inputs = drawn(device, dtype, (2, 144, 160), (2, 80, 48), (2, 144, 144))
-    _require_alone(products, batched_matmul.on("gpu"), batched_matmul.plain, inputs)
+    inputs = random_tensors(device, dtype, (2, 144, 160), (2, 80, 48), (2, 144, 144))
+    _require_alone(matmuls, batched_matmul.on("gpu"), batched_matmul.plain, inputs)
 
 
 def _try_norms(device: torch.device, dtype: torch.dtype) -> None:
@@ -38,7 +38,9 @@ def _try_norms(device: torch.device, dtype: torch.dtype) -> None:
         copy = matrices.clone()
         return [None if normalise(copy, 1e-7) is NotImplemented else copy]
 
-    _require_alone(normalised, normalise_batch.on("gpu"), normalise_batch.plain, drawn(device, dtype, (2, 144, 240)))
+    _require_alone(
+        normalised, normalise_batch.on("gpu"), normalise_batch.plain, random_tensors(device, dtype, (2, 144, 240))
+    )
 
 
 def _require_alone(run: Callable[..., list[Any]], kernel: Any, plain: Any, inputs: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Running trials, and agreeing among the ranks on which GPU kernels to use."""
+"""Running trials, agreeing among the ranks on which GPU kernels to use, and naming the kernels in use."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ from ductile.transport.group import Group
 
 
 def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
-    """Collective. Trust each kernel that passes all its trials on all ranks. Gives each kernel's fault, or None."""
+    """Collective. Enable each kernel that passes all its trials on all ranks. Returns each one's failure, or None."""
     if group.device.type == "cpu":
         return {}
     mine = [(trial.kernel, _fault(trial, group.device)) for trial in dict.fromkeys(trials)]
@@ -41,7 +41,7 @@ def prove(trials: Iterable[Trial], group: Group) -> dict[str, str | None]:
 
 
 def identify(device: torch.device, faults: Mapping[str, str | None]) -> str:
-    """The kernels that a run's bits depend on, given what `prove` found."""
+    """A description of the kernels in use, which checkpoints record. `faults` is the result of `prove`."""
     if device.type == "cpu":
         return library.kernels_in_use()
     return f"ductile {_gpu_digest()} ({', '.join(sorted(kernel for kernel, fault in faults.items() if not fault))})"
@@ -53,7 +53,7 @@ def has_cpu_kernels(device: torch.device) -> bool:
 
 
 def lacks_a_compiler() -> bool:
-    """Whether that alone keeps the kernels from this CPU."""
+    """Whether this CPU could run the C kernels, but they failed to compile."""
     return cpu_has_avx512_bf16() and os.environ.get("CC") != "false" and not library.available()
 
 

@@ -11,7 +11,7 @@ def trials() -> list[Trial]:
 
 
 def _sort(device: torch.device) -> None:
-    """Several blocks of choices, with an expert that has none, and choices of no expert."""
+    """The input spans several blocks, and has an expert that nobody chose and some invalid expert indices."""
     chosen = torch.randint(-1, 6, (803, 8), generator=torch.Generator().manual_seed(0), device="cpu")
     chosen[chosen == 1] = 2
     ours = sort_choices.on(device.type)(chosen.to(device), 5)

@@ -1,4 +1,4 @@
-"""The passes over flat tensors must give the very bits that their plain forms give on the host."""
+"""The trials of the multi-tensor kernels, which must match their plain forms on the host bit for bit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from ductile.kernels import state
 from ductile.kernels.choice import Operation
-from ductile.kernels.trials.trial import Mismatch, Trial, drawn, require_same_bits
+from ductile.kernels.trials.trial import Mismatch, Trial, random_tensors, require_same_bits
 
-# Whole blocks and a rest, the same at an odd address, nothing, and a few denormals.
+# The pieces are: whole blocks and a tail, the same at an unaligned address, an empty one, and a few denormals.
 _PIECES = (slice(0, 4133), slice(4141, 6200), slice(6208, 6208), slice(6256, 6259))
 _LENGTH = 6272
 
 
 def sum_trials(dtype: torch.dtype) -> list[Trial]:
-    """For gradients that are computed in this dtype."""
+    """The trials of gradient accumulation, for gradients that are computed in this dtype."""
     parts = torch.float32 if dtype == torch.float64 else dtype  # The kernel leaves fp64 parts to the plain form.
     return [Trial("add_in_order", _try_adding, (parts,)), Trial("divide", _try_dividing)]
 
@@ -27,8 +27,8 @@ def norm_trials(clamps: bool) -> list[Trial]:
 
 
 def buffers(*dtypes: torch.dtype) -> list[Tensor]:
-    """On the host, with magnitudes from denormal to large."""
-    values = drawn(torch.device("cpu"), torch.float64, *[(_LENGTH,)] * len(dtypes))
+    """One random host tensor for each dtype, with magnitudes from denormal to large."""
+    values = random_tensors(torch.device("cpu"), torch.float64, *[(_LENGTH,)] * len(dtypes))
     sizes = 10.0 ** (torch.arange(_LENGTH, dtype=torch.float64, device="cpu") % 45 - 42)
     return [(tensor * sizes).to(dtype) for tensor, dtype in zip(values, dtypes, strict=True)]
 
@@ -36,7 +36,10 @@ def buffers(*dtypes: torch.dtype) -> list[Tensor]:
 def require_plain_bits(
     operation: Operation[..., Any], device: torch.device, inputs: Sequence[Tensor], arguments: Callable[..., Any]
 ) -> None:
-    """`arguments` gets a list with each piece of all the inputs. What lies between the pieces must not change."""
+    """Check that a kernel matches its plain form bit for bit, and writes nothing between the pieces.
+
+    `arguments` builds the operation's arguments from a list that has, for each piece, its slice of every input.
+    """
 
     def results(function: Callable[..., Any], place: torch.device) -> list[Tensor]:
         copies = [tensor.to(place, copy=True) for tensor in inputs]

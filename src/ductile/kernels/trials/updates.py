@@ -1,4 +1,4 @@
-"""The optimizers' passes must give their plain forms' bits, in the dtypes and with the options that a run will use."""
+"""The trials of the optimizer kernels, which must match their plain forms bit for bit with a run's own options."""
 
 import torch
 
@@ -11,7 +11,7 @@ _DECAYS = (0.1, 0.2, 0.0, 0.0)
 
 
 def adamw_trials(stored: torch.dtype, state: torch.dtype, amsgrad: bool, cautious: bool) -> list[Trial]:
-    """If the state's dtype is not the stored weight's, there is a master."""
+    """`stored` is the weight's dtype. If `state` differs from it, the optimizer keeps a master weight."""
     return [Trial("adamw", _try_adamw, (stored, state, amsgrad, cautious))]
 
 

@@ -1,6 +1,6 @@
-"""Compiling the kernels on first use, and calling them.
+"""Compiling the C kernels on first use, and calling them.
 
-They need an x86 CPU with AVX-512 bf16, and a C compiler with OpenMP: `$CC`, or else `cc`. Without either, or with
+They need an x86 CPU with AVX-512 bf16, and a C compiler with OpenMP: `$CC`, or else `cc`. If either is missing, or with
 `CC=false`, torch's own operations run instead.
 """
 
@@ -31,16 +31,16 @@ _FLAGS = (
 )
 _COMPILE_SECONDS = 300
 _KERNEL = re.compile(r"^int (\w+)\((i64 threads,[^)]*)\)", re.MULTILINE)
-_VALUES = frozenset({int, float, type(None)})  # asking whether these are tensors is slow
+_VALUES = frozenset({int, float, type(None)})  # `isinstance(value, Tensor)` is slow for these types.
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 Argument = Tensor | int | float | ctypes.Array[Any] | None
 
 
 def kernels_in_use() -> str:
-    """What the bits of a run on a CPU depend on."""
-    products = " with AMX products" if cpu_has_amx() else ""
-    return f"ductile {_digest()[:8]}{products}" if available() else "torch"
+    """The name under which checkpoints record the CPU kernels, since a run's bits depend on them."""
+    amx = " with AMX products" if cpu_has_amx() else ""
+    return f"ductile {_digest()[:8]}{amx}" if available() else "torch"
 
 
 def available() -> bool:
@@ -48,7 +48,7 @@ def available() -> bool:
 
 
 def takes(*tensors: Tensor, dtype: torch.dtype = torch.bfloat16) -> bool:
-    """Whether these are plain tensors of this dtype, with values, on a CPU that has the kernels."""
+    """Whether the C kernels are available, and these are non-empty CPU tensors of this dtype and of no subclass."""
     for tensor in tensors:
         if type(tensor) not in _PLAIN or tensor.dtype != dtype or not tensor.is_cpu or not tensor.numel():
             return False
@@ -56,24 +56,27 @@ def takes(*tensors: Tensor, dtype: torch.dtype = torch.bfloat16) -> bool:
 
 
 def call(name: str, *arguments: Argument) -> None:
-    """A tensor stands for its address. Nothing is checked here: the caller answers for sizes and strides."""
+    """Call a C kernel, passing tensors by address. The caller is responsible for their sizes and strides."""
     calls = CallQueue()
     calls.add(name, *arguments)
     calls.run()
 
 
 class CallQueue:
-    """Several of `call`, back to back. A kernel pushes Python out of the cache, so Python between two is far slower."""
+    """Kernel calls that run back to back. A kernel evicts Python from the cache, so code between two is slow."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[str, list[Any], object]] = []
 
     def add(self, name: str, *arguments: Argument) -> None:
         values = [a if type(a) in _VALUES or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
-        self._calls.append((name, values, arguments))  # which keeps the tensors alive
+        self._calls.append((name, values, arguments))  # `arguments` keeps the tensors alive.
 
     def run(self) -> None:
-        kernels, threads = _kernels() if self._calls else {}, torch.get_num_threads()  # A GPU's rank compiles nothing.
+        kernels, threads = (
+            _kernels() if self._calls else {},
+            torch.get_num_threads(),
+        )  # An empty queue compiles nothing.
         for name, values, _ in self._calls:
             if kernels[name](threads, *values):
                 raise MemoryError(f"the kernel {name} could not allocate its buffers")
@@ -111,7 +114,7 @@ def _load() -> ctypes.CDLL | None:
         return ctypes.CDLL(str(cache / name))
     with suppress(OSError):
         cache.mkdir(parents=True, exist_ok=True)
-    for folder in (cache, None):  # The cache may be read-only, or on a file system that runs no code.
+    for folder in (cache, None):  # The cache may be read-only, or on a file system mounted noexec.
         with (
             suppress(OSError, ValueError, subprocess.SubprocessError),
             tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch,
@@ -119,9 +122,8 @@ def _load() -> ctypes.CDLL | None:
             built = Path(scratch, name)
             command = [*shlex.split(compiler), *_FLAGS, "-o", str(built), *sorted(map(str, _FOLDER.glob("*.c"))), "-lm"]
             subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=_COMPILE_SECONDS)
-            if (
-                folder
-            ):  # Ranks may compile at once. The first file stays, since NFS takes a replaced one from its users.
+            # Ranks may compile at once. The first file wins, since on NFS replacing it would break those who loaded it.
+            if folder:
                 with built.open("rb") as file:
                     os.fsync(file.fileno())
                 with suppress(OSError):

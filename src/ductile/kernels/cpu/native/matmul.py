@@ -1,4 +1,4 @@
-"""Matrix products, by our kernel where that is the faster one, and otherwise by torch."""
+"""Matmuls by the C kernel where it is faster, and otherwise by torch. In the C sources a matmul is called `product`."""
 
 import functools
 
@@ -10,12 +10,12 @@ from ductile.kernels import matmul as operations
 from ductile.kernels.cpu.native.library import available, call, takes
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
-_MAX_THREADS = 4  # the kernel divides its work in a simple way
-_has_amx = functools.cache(cpu_has_amx)  # torch's products use it, and are then far faster
+_MAX_THREADS = 4  # The kernel's simple split of the work does not scale further.
+_has_amx = functools.cache(cpu_has_amx)  # With AMX, torch's own matmuls are far faster.
 
 
 def is_native(*operands: Tensor) -> bool:
-    """Keeps the bits: this follows from the dtype, the CPU and the thread count, and from nothing about the layout."""
+    """Whether the C matmul runs on these. Keeps the bits: the dtype, CPU and thread count decide, never the layout."""
     return takes(*operands) and in_use()
 
 
@@ -32,7 +32,7 @@ def matmul(
     alpha: float = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """alpha x left right + beta x added, outside autograd. `out` may be `added`."""
+    """alpha x (left @ right) + beta x added, outside autograd. `out` may be `added`."""
     if is_native(left, right, *(t for t in (added, out) if t is not None)) and (out is None or out.stride(1) == 1):
         out = left.new_empty(left.shape[0], right.shape[1]) if out is None else out
         return _run(left, right, out, STORE, added, alpha, beta)
@@ -40,12 +40,12 @@ def matmul(
 
 
 def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta: float, alpha: float) -> Tensor:
-    """`matmul`, for operands that are ours and a result that is symmetric. Only half of it is computed."""
+    """A `matmul` that computes only half of a symmetric result. The operands must satisfy `is_native`."""
     return _run(left, right, left.new_empty(len(left), len(left)), _SYMMETRIC, added, alpha, beta)
 
 
 def add_matmul(sums: Tensor, left: Tensor, right: Tensor) -> None:
-    """`sums += matmul(left, right)`. Keeps the bits: it is rounded before it is added, as if it had travelled."""
+    """`sums += left @ right`. Keeps the bits: the term is rounded first, as if it had been sent between ranks."""
     if is_native(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
         _run(left, right, sums, ADD_ROUNDED, None, 1.0, 0.0)
     else:
@@ -53,7 +53,7 @@ def add_matmul(sums: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def strided(matrix: Tensor) -> Tensor:
-    """With a stride of 1, as the kernels need."""
+    """The matrix, copied only if neither of its strides is 1, which the kernels need."""
     return matrix if 1 in matrix.stride() else matrix.contiguous()
 
 

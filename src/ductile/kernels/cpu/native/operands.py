@@ -1,4 +1,4 @@
-"""A matrix with its adapter, or a stack of them, as the kernels take it."""
+"""The C kernels' description of a weight matrix and its adapter, or of a stack of them."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,12 +11,11 @@ from torch import Tensor
 from ductile.kernels.cpu.native.matmul import ADD_ROUNDED, STORE
 from ductile.kernels.nf4 import PackedNf4
 
-Gradients = Sequence[
-    Tensor | None
-]  # of the values as they lie, of A and of B: all bf16 to be written, or all fp32 sums
+Gradients = Sequence[Tensor | None]
+"""Gradient buffers for the base weight, LoRA A and LoRA B. bf16 ones are overwritten, and fp32 ones are added to."""
 
 
-class _Described(ctypes.Structure):
+class _OperandStruct(ctypes.Structure):
     _fields_ = (  # as in projections.c
         *((name, ctypes.c_void_p) for name in ("values", "scales", "codebook")),
         *((name, ctypes.c_int64) for name in ("block_bits", "outputs", "inputs", "transposed", "stride")),
@@ -31,7 +30,7 @@ class _Described(ctypes.Structure):
 @dataclass(frozen=True)
 class Operand:
     weight: Tensor | PackedNf4  # [outputs, inputs] in bf16, with one stride of 1. A stack has no gaps.
-    a: Tensor | None = None  # contiguous, as is B
+    a: Tensor | None = None  # A and B are contiguous.
     b: Tensor | None = None
     scale: float = 1.0
 
@@ -44,8 +43,8 @@ class Operand:
     def rank(self) -> int:
         return 0 if self.a is None else self.a.shape[-2]
 
-    def described(self, gradients: Gradients = (None, None, None)) -> ctypes.Array[Any]:
-        """For one call. Gathered weights may lie elsewhere by the next."""
+    def as_struct(self, gradients: Gradients = (None, None, None)) -> ctypes.Array[Any]:
+        """The C struct for one call. It must not be cached, since all-gathered weights may move between calls."""
         weight, (outputs, inputs) = self.weight, self.shape
         if isinstance(weight, PackedNf4):
             addresses = weight.codes.data_ptr(), weight.scales.data_ptr(), weight.codebook.data_ptr()
@@ -56,4 +55,4 @@ class Operand:
             values = weight.data_ptr(), 0, 0, 0, outputs, inputs, transposed, weight.stride(-1 if transposed else -2)
         a, b, *wanted = (None if tensor is None else tensor.data_ptr() for tensor in (self.a, self.b, *gradients))
         mode = ADD_ROUNDED if any(g is not None and g.dtype == torch.float32 for g in gradients) else STORE
-        return (_Described * 1)(_Described(*values, a, b, self.rank, self.scale, *wanted, mode))
+        return (_OperandStruct * 1)(_OperandStruct(*values, a, b, self.rank, self.scale, *wanted, mode))

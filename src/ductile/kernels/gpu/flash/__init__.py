@@ -1,1 +1,1 @@
-"""Flash attention: our Triton kernels, and the libraries that may stand in for them."""
+"""Flash attention: our Triton kernels, and the libraries that can replace them."""

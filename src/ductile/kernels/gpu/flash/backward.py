@@ -1,8 +1,8 @@
-"""Attention's backward.
+"""The backward pass of flash attention.
 
-Keeps the bits: one program adds up each tile of a gradient, in a fixed order and with no atomics. So the weights are
-computed twice, once for the keys and values and once for the queries. Both kinds of program share a launch, where the
-short ones for queries fill the SMs that the long ones for grouped keys leave idle.
+Keeps the bits: one program accumulates each tile of a gradient, in a fixed order and with no atomics. The attention
+weights are therefore recomputed twice, once for the keys and values and once for the queries. Both kinds of program
+share a launch, so the short ones for queries fill the SMs that the long ones for grouped keys leave idle.
 """
 
 import triton
@@ -26,7 +26,7 @@ from ductile.kernels.gpu.flash.tiles import (
 
 @triton.jit(do_not_specialize=["length", "heads"])
 def attention_deltas(out, d_out, deltas, length, heads, VALUE_WIDTH: tl.constexpr):
-    """Each result's dot product with its gradient, which the softmax's backward subtracts."""
+    """Compute each output vector's dot product with its gradient, which the softmax's backward subtracts."""
     tiles = tl.cdiv(length, STATISTICS_TILE)
     row, place = (tl.program_id(0) // (tiles * heads)).to(tl.int64), tl.program_id(0) % (tiles * heads)
     start, head = place // heads * STATISTICS_TILE, place % heads
@@ -38,27 +38,27 @@ def attention_deltas(out, d_out, deltas, length, heads, VALUE_WIDTH: tl.constexp
 
 
 @triton.jit(do_not_specialize=["rows", "length", "heads"])
-def attention_sinks_backward(sinks, logs, deltas, d_sinks, rows, length, heads, BLOCK: tl.constexpr):
+def attention_sinks_backward(sinks, lse, deltas, d_sinks, rows, length, heads, BLOCK: tl.constexpr):
     head = tl.program_id(0).to(tl.int64)
     sink, total = tl.load(sinks + head).to(tl.float32) * LOG2_E, tl.zeros([BLOCK], tl.float32)
     for row in range(rows):
         offset = statistics_offset(tl.cast(row, tl.int64), head, length, heads)
         for start in range(0, length, BLOCK):
             places = start + tl.arange(0, BLOCK)
-            weights = tl.exp2(sink - tl.load(logs + offset + places, places < length, float("inf")))
+            weights = tl.exp2(sink - tl.load(lse + offset + places, places < length, float("inf")))
             total -= weights * tl.load(deltas + offset + places, places < length, 0.0)
     tl.store(d_sinks + head, tl.sum(total).to(d_sinks.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["length", "key_heads"])
 def attention_backward(
-    query, key, value, limits, logs, deltas, d_out, d_query, d_key, d_value,
+    query, key, value, limits, lse, deltas, d_out, d_query, d_key, d_value,
     query_row, query_head, query_step, key_row, key_head, key_step, value_row, value_head, value_step,
     length, key_heads, scale, factor, cap_scale,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CAPPED: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr, KEY_PASSES: tl.constexpr,
 ):  # fmt: skip
-    """With two `KEY_PASSES`, keys and values have programs of their own, as both sums would not fit in registers."""
+    """If `KEY_PASSES` is 2, keys and values get separate programs, as both accumulators would not fit in registers."""
     tiles, heads = tl.cdiv(length, TILE), key_heads * GROUP
     for_keys = tiles * key_heads
     for_row = for_keys * (KEY_PASSES + GROUP)
@@ -76,7 +76,7 @@ def attention_backward(
                 start, head = place // KEY_PASSES // key_heads * TILE, (place // KEY_PASSES % key_heads).to(tl.int64)
                 _key_gradients(
                     query + head * GROUP * query_head, key + head * key_head, value + head * value_head, limits,
-                    logs, deltas, d_out + head * GROUP * VALUE_WIDTH, d_key, d_value,
+                    lse, deltas, d_out + head * GROUP * VALUE_WIDTH, d_key, d_value,
                     query_head, query_step, key_step, value_step,
                     row, head, start, length, key_heads, scale, factor, cap_scale,
                     GROUP, WIDTH, VALUE_WIDTH, CAPPED, TILE, BLOCK, PASS == 0, PASS == KEY_PASSES - 1,
@@ -86,7 +86,7 @@ def attention_backward(
         start, head = (tiles - 1 - place // heads) * TILE, (place % heads).to(tl.int64)
         _query_gradient(
             query + head * query_head, key + head // GROUP * key_head, value + head // GROUP * value_head, limits,
-            logs, deltas, d_out + head * VALUE_WIDTH, d_query,
+            lse, deltas, d_out + head * VALUE_WIDTH, d_query,
             query_step, key_step, value_step,
             row, head, start, length, heads, scale, factor, cap_scale,
             WIDTH, VALUE_WIDTH, CAPPED, TILE, BLOCK,
@@ -95,13 +95,13 @@ def attention_backward(
 
 @triton.jit
 def _key_gradients(
-    query, key, value, limits, logs, deltas, d_out, d_key, d_value,
+    query, key, value, limits, lse, deltas, d_out, d_key, d_value,
     query_head, query_step, key_step, value_step,
     row, head, start, length, key_heads, scale, factor, cap_scale,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CAPPED: tl.constexpr,
     KEYS: tl.constexpr, QUERIES: tl.constexpr, OF_KEYS: tl.constexpr, OF_VALUES: tl.constexpr,
 ):  # fmt: skip
-    """Scores are [keys, queries] here, so that they are the left operand of both sums and stay in registers."""
+    """Scores are [keys, queries] here, so that they are the left operand of both matmuls and stay in registers."""
     heads, keys = key_heads * GROUP, start + tl.arange(0, KEYS)
     query_ends, low, inner_low, inner_high, high = query_blocks(limits, start, length, KEYS, QUERIES)
     k = load_tile(key, key_step, start, length, KEYS, WIDTH, True)
@@ -121,7 +121,7 @@ def _key_gradients(
             scores = tl.dot(k, tl.trans(q), input_precision="ieee")
             if CAPPED:
                 scores = tanh(scores * cap_scale)
-            weights = tl.exp2(scores * factor - tl.load(logs + statistics + places)[None, :])
+            weights = tl.exp2(scores * factor - tl.load(lse + statistics + places)[None, :])
             if EDGE:
                 weights = tl.where(in_band(keys, tl.maximum(query_ends - keys, 0), first, QUERIES), weights, 0.0)
             if OF_VALUES:
@@ -141,7 +141,7 @@ def _key_gradients(
 
 @triton.jit
 def _query_gradient(
-    query, key, value, limits, logs, deltas, d_out, d_query,
+    query, key, value, limits, lse, deltas, d_out, d_query,
     query_step, key_step, value_step,
     row, head, start, length, heads, scale, factor, cap_scale,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CAPPED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -151,7 +151,7 @@ def _query_gradient(
     q = load_tile(query, query_step, start, length, QUERIES, WIDTH, True)
     d_o = load_tile(d_out, heads * VALUE_WIDTH, start, length, QUERIES, VALUE_WIDTH, True)
     statistics = statistics_offset(row, head, length, heads) + queries
-    log, delta = tl.load(logs + statistics, queries < length, 0.0), tl.load(deltas + statistics)
+    log, delta = tl.load(lse + statistics, queries < length, 0.0), tl.load(deltas + statistics)
     d_q = tl.zeros([QUERIES, padded(WIDTH)], tl.float32)
 
     for EDGE in tl.static_range(1, -1, -1):

@@ -1,4 +1,4 @@
-"""Attention's forward: an online softmax over blocks of keys, as in FlashAttention-2."""
+"""The forward pass of flash attention: an online softmax over blocks of keys, as in FlashAttention-2."""
 
 import triton
 import triton.language as tl
@@ -22,13 +22,13 @@ _LOWEST = tl.constexpr(-1e30)
 
 @triton.jit(do_not_specialize=["length", "heads"])
 def attention_forward(
-    query, key, value, sinks, limits, out, logs,
+    query, key, value, sinks, limits, out, lse,
     query_row, query_head, query_step, key_row, key_head, key_step, value_row, value_head, value_step,
     length, heads, factor, cap_scale,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CAPPED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """`logs` gets the base-2 logarithm of each softmax's denominator."""
+    """`lse` receives each softmax's log-sum-exp, in base 2."""
     # A row's last queries see the most keys, so they start first.
     tiles = tl.cdiv(length, QUERIES)
     row, place = (tl.program_id(0) // (tiles * heads)).to(tl.int64), tl.program_id(0) % (tiles * heads)
@@ -61,4 +61,4 @@ def attention_forward(
             result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
 
     store_tile(out, result * (1.0 / total)[:, None], row, head, start, length, heads, QUERIES, VALUE_WIDTH)
-    tl.store(logs + statistics_offset(row, head, length, heads) + queries, peak + tl.log2(total))
+    tl.store(lse + statistics_offset(row, head, length, heads) + queries, peak + tl.log2(total))

@@ -19,7 +19,7 @@ CUDNN_LENGTHS = 512
 
 
 def has_flash_attention_3(device: torch.device) -> bool:
-    """It is made for Hopper, and ends the process on a GPU for which it has no code."""
+    """Whether it is installed and the GPU is a Hopper. On any other GPU it would abort the process."""
     return importlib.util.find_spec(_FLASH) is not None and is_hopper(device)
 
 
@@ -34,7 +34,7 @@ def flash_attention_3_takes(query: Tensor, key: Tensor, value: Tensor, sinks: Te
 def flash_attention_3(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band: Band, options: Options
 ) -> Any:
-    # The number of documents and the longest one size its buffers and grids, and asking the device would be a sync.
+    # It needs the number of documents and the longest length on the host, and reading them would be a host sync.
     if not flash_attention_3_takes(query, key, value, sinks, options) or (band.packed and band.offsets is None):
         return NotImplemented
     library = importlib.import_module(_FLASH)
@@ -43,7 +43,7 @@ def flash_attention_3(
         "causal": True,
         "window_size": (-1, -1) if band.window is None else (band.window - 1, 0),
         "softcap": options.softcap or 0.0,
-        "num_splits": 1,  # Keeps the bits: its own choice follows the number of SMs.
+        "num_splits": 1,  # Keeps the bits: its default depends on the number of SMs.
         "deterministic": options.exact,
     }
     inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
@@ -63,7 +63,7 @@ def cudnn_takes(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None,
 def cudnn_attention(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band: Band, options: Options
 ) -> Any:
-    """Its backward is not deterministic, so under torch's flag for determinism only a direct call reaches it."""
+    """Call cuDNN directly. Its backward is not deterministic, so SDPA refuses it in torch's deterministic mode."""
     if not band.is_causal or not cudnn_takes(query, key, value, sinks, options):
         return NotImplemented
     for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
@@ -71,7 +71,7 @@ def cudnn_attention(
 
 
 def _torch_allows_cudnn(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """By all of its conditions but determinism."""
+    """Whether torch would choose cuDNN for these tensors if determinism were not required."""
     if not query.is_cuda:
         return False
     mode = torch.get_deterministic_debug_mode()

@@ -1,10 +1,10 @@
-"""What attention's forward and backward kernels share.
+"""Helpers that the forward and backward attention kernels share.
 
-A program holds one tile of queries or of keys, and walks over the blocks of the other kind that the band lets it meet.
-Those are blocks `low` to `high`. The ones from `inner_low` to `inner_high` lie wholly inside the band and the row, and
-have a loop with no masks. The rest, on both edges, share a second loop.
+A program holds one tile of queries and loops over the blocks of keys that the mask lets it see, or the other way round.
+Those are blocks `low` to `high`. The blocks from `inner_low` to `inner_high` are fully visible, and have a loop with no
+masking. The partly masked blocks at both edges (`EDGE`) share a second loop.
 
-Scores are kept in base 2, for exp2: `factor` holds log2(e), and the scale or the soft cap.
+Scores are kept in base 2, for exp2: `factor` includes log2(e), and the scale or the soft cap.
 """
 
 import triton
@@ -21,9 +21,9 @@ def padded(width):
 
 @triton.jit
 def load_tile(pointer, stride, start, length, ROWS: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
-    """Zeros beyond the width and, on an edge, beyond the length."""
+    """Load a tile, with zeros beyond the width and, if `EDGE`, beyond the length."""
     rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, padded(WIDTH))[None, :]
-    # Each step multiplies afresh. Offsets that were kept from step to step would spill in backward.
+    # Offsets are recomputed in each iteration. Keeping them would spill registers in backward.
     pointers = pointer + columns + rows.to(tl.int64) * stride
     if EDGE:
         tile = tl.load(pointers, (rows < length) & (columns < WIDTH), 0.0)
@@ -36,7 +36,7 @@ def load_tile(pointer, stride, start, length, ROWS: tl.constexpr, WIDTH: tl.cons
 
 @triton.jit
 def store_tile(pointer, tile, row, head, start, length, heads, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    """Into a contiguous [rows, length, heads, width]."""
+    """Store a tile into a contiguous [rows, length, heads, width] tensor."""
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(WIDTH))[None, :]
     pointers = pointer + ((row * length + start) * heads + head) * WIDTH + (rows * heads * WIDTH + columns)
     tl.store(pointers, tile.to(pointer.dtype.element_ty), (rows < length - start) & (columns < WIDTH))
@@ -49,7 +49,7 @@ def statistics_offset(row, head, length, heads):
 
 @triton.jit
 def key_blocks(limits, start, length, QUERIES: tl.constexpr, KEYS: tl.constexpr):
-    """For a tile of queries, which is whole blocks of keys long: each one's first key, and the bounds of the walk."""
+    """Each query's first key, and the four loop bounds. `QUERIES` must be a multiple of `KEYS`."""
     stop = tl.minimum(start + QUERIES, length)
     first_keys = tl.load(limits + 2 * tl.minimum(start + tl.arange(0, QUERIES), length - 1))
     inner_high = start // KEYS
@@ -59,7 +59,7 @@ def key_blocks(limits, start, length, QUERIES: tl.constexpr, KEYS: tl.constexpr)
 
 @triton.jit
 def query_blocks(limits, start, length, KEYS: tl.constexpr, QUERIES: tl.constexpr):
-    """For a tile of keys, which is whole blocks of queries long: where each one's queries end, and the same bounds."""
+    """One past each key's last query, and the four loop bounds. `KEYS` must be a multiple of `QUERIES`."""
     query_ends = tl.load(limits + 2 * tl.minimum(start + tl.arange(0, KEYS), length - 1) + 1)
     high = tl.cdiv(tl.load(limits + 2 * tl.minimum(start + KEYS, length) - 1), QUERIES)
     inner_low = tl.minimum((start + KEYS) // QUERIES, high)
@@ -79,7 +79,7 @@ def nth_block(n, low, inner_low, inner_high, EDGE: tl.constexpr):
 
 @triton.jit
 def in_band(lowest, spans, first, COLUMNS: tl.constexpr):
-    """Whether each of the columns from `first` on is among the `spans` that its row sees from its `lowest` on."""
+    """A tile's mask: whether each column from `first` on lies in its row's range [lowest, lowest + spans)."""
     offsets = tl.arange(0, COLUMNS)[None, :] + (first - lowest)[:, None]
     return offsets.to(tl.uint32) < spans.to(tl.uint32)[:, None]  # One comparison, since a negative offset wraps round.
 

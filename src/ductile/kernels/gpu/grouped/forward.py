@@ -1,7 +1,7 @@
 """The grouped matmul: each expert's rows times its matrix.
 
-Keeps the bits: a tile follows from the model's widths alone, and every sum runs in one order, with no split. So a
-row's result depends only on that row. How many rows each expert has is read on the device, so the host never waits.
+Keeps the bits: the tile size depends only on the model's widths, and there is no split-K, so a row's result depends
+only on that row. Each expert's row count is read on the device, so there is no host sync.
 """
 
 from collections.abc import Callable
@@ -30,19 +30,20 @@ def matmul(
     low_rank: tuple[Tensor, Tensor] | None = None,
     added: Tensor | None = None,
 ) -> Tensor:
-    """out = scale x (x stack' + narrow B') + bias + added, rounded once. `x` is cast to the dtype of the stack.
+    """out = scale x (x @ stack.T + latent @ B.T) + bias + added, rounded once. `x` is cast to the stack's dtype.
 
-    `stack` is [experts, outputs, inputs], `low_rank` is narrow and B, and `added` lies like `out` would with no index.
+    `stack` is [experts, outputs, inputs], `low_rank` is a LoRA adapter's (latent, B), and `added` is in sorted row
+    order.
     """
     (experts, outputs, inputs), count = stack.shape, len(groups.places)
-    narrow, b = low_rank or (None, None)
+    latent, b = low_rank or (None, None)
     if stack.dtype == torch.float32:
         tile = 64, tile_side(outputs, 64), tile_side(inputs, 16)
-    else:  # as is usual on Hopper. A second tile of fp32 values leaves registers for half of it only
+    else:  # The usual tile on Hopper. The fp32 values of `added` leave registers for only half of it.
         tile = 128, tile_side(outputs, 256 if added is None else 128), tile_side(inputs, 64)
-    # Each expert may end in a short tile, and so may the rows that chose none. Programs that are left over do nothing.
+    # Each expert may end in a partial tile, and so may the rows with no valid expert. Spare programs do nothing.
     row_tiles = min(count, count // tile[0] + experts + 1)
-    tensors = out.values, x.values, stack, bias, narrow, b, added
+    tensors = out.values, x.values, stack, bias, latent, b, added
     _pipelined(
         lambda stages: launch(
             _grouped_matmul,
@@ -60,7 +61,7 @@ def matmul(
 
 
 def _pipelined(start: Callable[[int], None]) -> None:
-    """With four stages where shared memory holds them, as on an A100 or an H100. Stages change no bit."""
+    """Launch with four pipeline stages, or three if shared memory is too small. The bits are the same either way."""
     global _short_of_memory
     try:
         start(3 if _short_of_memory else 4)
@@ -75,7 +76,7 @@ def _grouped_matmul(
     x,
     stack,
     bias,
-    narrow,
+    latent,
     b,
     added,
     out_index,
@@ -89,7 +90,7 @@ def _grouped_matmul(
     X: tl.constexpr,
     STACK: tl.constexpr,
     BIAS: tl.constexpr,
-    NARROW: tl.constexpr,
+    LATENT: tl.constexpr,
     B: tl.constexpr,
     ADDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -105,23 +106,23 @@ def _grouped_matmul(
     across: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
     band, inside = tl.program_id(0) // (BAND * across), tl.program_id(0) % (BAND * across)
     tiles = tl.minimum(tl.num_programs(0) // across - band * BAND, BAND)
-    owner, start, stop = _row_tile(band * BAND + inside % tiles, starts, count, experts, sources, HEIGHT, SLOTS)
+    slot, start, stop = _row_tile(band * BAND + inside % tiles, starts, count, experts, sources, HEIGHT, SLOTS)
     if start >= stop:
         return
-    expert = tl.minimum(owner, experts - 1).to(tl.int64)
+    expert = tl.minimum(slot, experts - 1).to(tl.int64)
     live = start + tl.arange(0, HEIGHT) < stop
-    rows = tl.minimum(start + tl.arange(0, HEIGHT), stop - 1).to(tl.int64)  # so that no load needs a mask for them
+    rows = tl.minimum(start + tl.arange(0, HEIGHT), stop - 1).to(tl.int64)  # Clamped, so loads need no row mask.
     columns = (inside // tiles * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
     wanted = below(columns, OUTPUTS, WIDTH)
 
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     x_rows = x + row_at(x_index, rows, live) * X[0]
-    if narrow is not None:
+    if latent is not None:
         b_rows = b + expert * B[0] + columns * B[1]
-        total = _add_matmul(total, narrow + rows * NARROW[0], b_rows, wanted, NARROW[1], B[2], RANK, RANK_DEPTH)
+        total = _add_matmul(total, latent + rows * LATENT[0], b_rows, wanted, LATENT[1], B[2], RANK, RANK_DEPTH)
     stack_rows = stack + expert * STACK[0] + columns * STACK[1]
     total = _add_matmul(total, x_rows, stack_rows, wanted, X[1], STACK[2], INPUTS, DEPTH)
-    total *= tl.where(owner < experts, scale, float("nan"))
+    total *= tl.where(slot < experts, scale, float("nan"))
     if bias is not None:
         total += tl.load(bias + expert * BIAS[0] + columns * BIAS[1], wanted, 0.0).to(tl.float32)[None, :]
     mask = live[:, None] & wanted[None, :]
@@ -133,7 +134,7 @@ def _grouped_matmul(
 
 @triton.jit
 def _row_tile(tile, starts, count, experts, sources, HEIGHT: tl.constexpr, SLOTS: tl.constexpr):
-    """A tile's expert, its first row, and the end of that expert's rows. An expert's sources share tiles."""
+    """A tile's expert, its first row, and the end of that expert's rows. Rows from different sources share tiles."""
     slots = tl.arange(0, SLOTS)
     firsts = tl.load(starts + slots * sources, slots <= experts, count).to(tl.int32)
     lasts = tl.load(starts + (slots + 1) * sources, slots < experts, count).to(tl.int32)
@@ -147,14 +148,14 @@ def _row_tile(tile, starts, count, experts, sources, HEIGHT: tl.constexpr, SLOTS
 def _add_matmul(
     total, left, right, wanted, LEFT: tl.constexpr, RIGHT: tl.constexpr, LENGTH: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """`left` and `right` point at lines of that length, with those strides."""
+    """Add a matmul to `total`. `left` and `right` point at vectors of `LENGTH`, with strides `LEFT` and `RIGHT`."""
     steps = tl.arange(0, DEPTH)
     lefts, rights = left[:, None] + steps[None, :] * LEFT, right[None, :] + steps[:, None] * RIGHT
     for first in range(0, LENGTH, DEPTH):
         inside = below(first + steps, LENGTH, DEPTH)
-        ours = tl.load(lefts, inside[None, :], 0.0)
-        theirs = tl.load(rights, inside[:, None] & wanted[None, :], 0.0)
-        total = tl.dot(cast(ours, theirs.dtype), theirs, total, input_precision="ieee")
+        left_tile = tl.load(lefts, inside[None, :], 0.0)
+        right_tile = tl.load(rights, inside[:, None] & wanted[None, :], 0.0)
+        total = tl.dot(cast(left_tile, right_tile.dtype), right_tile, total, input_precision="ieee")
         lefts += DEPTH * LEFT
         rights += DEPTH * RIGHT
     return total

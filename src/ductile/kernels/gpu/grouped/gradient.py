@@ -1,7 +1,7 @@
-"""The gradient of a grouped matmul's matrices.
+"""The weight gradient of a grouped matmul.
 
-Keeps the bits: a group's rows are summed in steps of one length from its first row on, so its product does not depend
-on where they lie. Each product is rounded, and then written, or added to the sums in the order of the sources.
+Keeps the bits: a group's rows are summed in fixed-size steps from its first row on, so its gradient does not depend on
+where the rows lie. Each group's gradient is rounded, and then written, or accumulated in the order of the sources.
 """
 
 import torch
@@ -25,9 +25,9 @@ def gradient(
     dtype: torch.dtype,
     adding: bool,
 ) -> None:
-    """Write or add each group's left' right to its expert's matrix in `out`. Operands and product are in `dtype`.
+    """Write or add each group's left.T @ right to its expert's matrix in `out`, rounding to `dtype` first.
 
-    `stops` has the end of each group, if some are to be left out: those end where they start.
+    `stops` gives each group's end, and is needed only to leave groups out, by ending them where they start.
     """
     if out.shape[1] < min(64, out.shape[2]):  # Hopper's matmul instruction needs 64 on the left.
         out, left, right = out.mT, right, left
@@ -68,9 +68,9 @@ def _grouped_gradient(
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
     ADDING: tl.constexpr,
-    SLOTS: tl.constexpr,  # at least as many as there are sources, or 0 if an expert has one product
+    SLOTS: tl.constexpr,  # at least the number of sources, or 0 if each expert has a single matmul
 ):
-    """The sums are read and written once. With one product they are read last, so that two programs fit an SM."""
+    """Read and write each accumulator once. With a single matmul it is read last, so that two programs fit an SM."""
     across: tl.constexpr = (RIGHTS + WIDTH - 1) // WIDTH
     tiles: tl.constexpr = (LEFTS + HEIGHT - 1) // HEIGHT * across
     expert, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -106,12 +106,12 @@ def _grouped_gradient(
         live = tl.arange(0, DEPTH) < end - start
         left_at = left + lefts[:, None] * LEFT[1] + _offsets(left_index, start, live, LEFT[0], DEPTH)[None, :]
         right_at = right + rights[None, :] * RIGHT[1] + _offsets(right_index, start, live, RIGHT[0], DEPTH)[:, None]
-        ours, theirs = tl.load(left_at, is_left & live[None, :], 0.0), tl.load(right_at, live[:, None] & is_right, 0.0)
-        part = tl.dot(cast(ours, DTYPE), cast(theirs, DTYPE), part, input_precision="ieee")
+        a, b = tl.load(left_at, is_left & live[None, :], 0.0), tl.load(right_at, live[:, None] & is_right, 0.0)
+        part = tl.dot(cast(a, DTYPE), cast(b, DTYPE), part, input_precision="ieee")
         if SLOTS:  # noqa: SIM102
             if start + DEPTH >= end:
                 total = _add_rounded(total, part, DTYPE)
-                # This is zero. A plain zero would be moved out of the branch, to where the matmul is still in flight.
+                # This is always zero. A constant would be hoisted out of the branch, to where the matmul is in flight.
                 part = tl.where(end < 0, part, 0.0)
 
     # Half a tile at a time takes fewer registers.

@@ -1,6 +1,6 @@
-"""What an expert does to each row between its matmuls: the gate, and an adapter's dropout.
+"""The elementwise kernels between an expert's matmuls: the gated activation, and LoRA dropout.
 
-Keeps the bits: multiplies and adds are never fused, so an element is rounded alike at every place in a tile.
+Keeps the bits: multiplies and adds are never fused, so an element is rounded the same at every place in a tile.
 """
 
 from typing import Any
@@ -18,21 +18,21 @@ _TILE = 16, 128
 
 
 def gated(hidden: Tensor, gate: Gate) -> Tensor:
-    """Of contiguous rows. It is computed in fp32, and rounded once."""
+    """The gated activation of contiguous rows, computed in fp32 and rounded once."""
     out = hidden.new_empty(len(hidden), hidden.shape[1] // (2 if gate.halves else 1))
     _launch_gate(out, hidden, None, None, gate)
     return out
 
 
 def gated_backward(hidden: Tensor, d_out: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-    """The result of `gated` again, so that it need not be kept, and the gradient of `hidden`."""
+    """Return the result of `gated`, recomputed so that it need not be saved, and the gradient of `hidden`."""
     out, d_hidden = torch.empty_like(d_out), torch.empty_like(hidden)
     _launch_gate(out, hidden, d_out, d_hidden, gate)
     return out, d_hidden
 
 
 def dropped(x: Indexed, seeds: Tensor, stream: int, probability: float, dtype: torch.dtype) -> Tensor:
-    """Dropout. Keeps the bits: an element's draw follows from its row's seed, the stream and its column alone."""
+    """Apply dropout. Keeps the bits: an element's mask depends only on its row's seed, `stream` and its column."""
     out = x.values.new_empty(len(seeds), x.values.shape[1], dtype=dtype)
     factor = 1 / (1 - probability) if probability < 1 else 0.0
     sizes = len(out), stream, probability, factor, x.values.stride(0), out.shape[1], *_TILE
@@ -87,7 +87,7 @@ def _expert_gate(
     else:
         x, up = tl.load(hidden + at, mask, 0.0).to(tl.float32), tl.full((HEIGHT, WIDTH), 1.0, tl.float32)
 
-    # Limits are applied by comparisons, which let a NaN through.
+    # Clamping uses comparisons, so that a NaN propagates.
     if LIMIT is None:
         value, slope = _activation(x, ACTIVATION, ALPHA)
         by_up = value
@@ -118,7 +118,7 @@ def _expert_gate(
 
 @triton.jit
 def _activation(x, KIND: tl.constexpr, ALPHA: tl.constexpr):
-    """The value and the derivative."""
+    """Return the activation and its derivative."""
     if KIND == "relu_squared":
         positive = tl.where(x < 0, 0.0, x)
         return positive * positive, 2 * positive

@@ -1,4 +1,4 @@
-"""What the grouped matmul and its gradient share."""
+"""Helpers that the grouped matmul and its gradient share."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Indexed:
-    """Row i of the groups is `values[index[i]]`, or with no index `values[i]`."""
+    """Rows with an optional gather index: sorted row i is `values[index[i]]`, or with no index `values[i]`."""
 
     values: Tensor
     index: Tensor | None = None
@@ -21,7 +21,7 @@ def tile_side(size: int, most: int) -> int:
 
 @triton.jit
 def row_at(index, rows, live):
-    """A row's number fits in 32 bits, which saves registers. Its offset may not."""
+    """Look up rows in the index. A row number fits in 32 bits, which saves registers, but its offset may not."""
     if index is not None:
         return tl.load(index + rows, live, 0).to(tl.int32).to(tl.int64)
     else:
@@ -30,7 +30,7 @@ def row_at(index, rows, live):
 
 @triton.jit
 def below(places, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """A mask that compiles to nothing where the tiles are whole."""
+    """The mask `places < SIZE`, which compiles to nothing if `SIZE` is a multiple of `TILE`."""
     if SIZE % TILE:
         return places < SIZE
     else:

@@ -1,1 +1,1 @@
-"""Kernels that work on each token apart, between the matmuls of a layer."""
+"""Kernels that work on each token separately, between the matmuls of a layer."""

@@ -1,4 +1,4 @@
-"""Adding up the results of each token's experts, in fp32 and in the order of its choices."""
+"""The sum of each token's expert outputs, in fp32 and in the order of its choices."""
 
 from typing import Any
 

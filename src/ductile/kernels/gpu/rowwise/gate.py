@@ -1,4 +1,4 @@
-"""SwiGLU. Backward keeps the gate and the up, and computes the activation again."""
+"""SwiGLU. Backward saves only the two inputs, and recomputes the activation."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 
 class _Swiglu(torch.autograd.Function):
-    """Keeps the bits: with no fused multiply-add, an element rounds alike wherever it lies among an owner's rows."""
+    """Keeps the bits: with no fused multiply-add, an element is rounded the same wherever its row lies."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""RMS norm. Backward keeps the input and one fp32 number a row."""
+"""RMSNorm. Backward saves the input, and each row's reciprocal RMS in fp32."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ductile.kernels.autograd import first_order
 from ductile.kernels.gpu.launch import launch, takes
 
-_TILE, _WIDEST = 4096, 16384  # elements. A row stays in registers.
+_TILE, _WIDEST = 4096, 16384  # in elements. A whole row must fit in registers.
 # Keeps the bits: how the weight's gradient is split among programs follows from the shape, never from the GPU.
 _MOST_PARTS = 512
 

@@ -1,4 +1,4 @@
-"""RoPE on queries and keys in one launch. It reads any strides, and writes each position's heads together."""
+"""RoPE on queries and keys in one launch. Inputs may have any strides, and outputs are stored token by token."""
 
 from collections.abc import Sequence
 from typing import Any
