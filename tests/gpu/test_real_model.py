@@ -8,8 +8,7 @@ import pytest
 from ductile import InputError
 from ductile.models.description import find_model
 from ductile.recipe.parser import read_recipe
-from tests.gpu.recipes import DENSE
-from tests.gpu.runs import noting_kernels
+from tests.gpu.runs import DENSE, noting_kernels
 from tests.support.paths import ROOT
 from tests.support.runs import train_here
 

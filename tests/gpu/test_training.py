@@ -7,8 +7,7 @@ import torch
 
 import ductile
 from ductile.data.packing import best_fit
-from tests.gpu.recipes import DENSE, LAYERS, MIXTURE
-from tests.gpu.runs import GpuRuns
+from tests.gpu.runs import DENSE, LAYERS, MIXTURE, GpuRuns
 from tests.support import tiny
 from tests.support.runs import assert_same_run, layout
 

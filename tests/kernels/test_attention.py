@@ -11,8 +11,8 @@ from ductile.kernels.attention import Band, Options, attend, attention, cudnn_at
 from ductile.kernels.gpu.flash import libraries
 from ductile.kernels.trials.attention import Heads, trials
 from ductile.kernels.trials.trial import Mismatch, with_gradients
-from tests.kernels import test_operations
 from tests.kernels.cases.attention import CASES, case, reference, starts_of
+from tests.kernels.cases.case import assert_equals_reference
 from tests.support.toy import assert_close
 
 CPU, SCALE = torch.device("cpu"), 0.3
@@ -76,7 +76,7 @@ def test_the_tiles_of_each_kind_of_gpu_give_the_reference(triton_back_end, monke
     if hopper and triton_back_end.name == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these tiles need Hopper's shared memory")
     monkeypatch.setattr("ductile.kernels.gpu.attention.is_hopper", lambda _: hopper)
-    test_operations.test_an_operation_equals_its_reference(triton_back_end, case)
+    assert_equals_reference(triton_back_end, case)
 
 
 @pytest.mark.parametrize(("dim", "stride", "length"), [(0, FAR, 3), (1, FAR, 3), (2, FAR, 2), (2, 2**23 - 16, 258)])

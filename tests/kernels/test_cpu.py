@@ -1,10 +1,8 @@
-"""Each kernel against plain torch."""
+"""Each CPU kernel against plain torch."""
 
+import functools
 import os
 import shutil
-import subprocess
-import sys
-from contextlib import suppress
 from dataclasses import replace
 from unittest import mock
 
@@ -18,6 +16,7 @@ from ductile.kernels.cpu.native import library, matmul
 from ductile.kernels.cpu.projection import AdaptedMatmul
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
 from ductile.kernels.nf4 import decode_nf4
+from ductile.kernels.projection import Weight, project
 from ductile.kernels.state import add_in_order
 from ductile.nn.loss import head_cross_entropy_sum
 from ductile.nn.projection import Adapter, Projection
@@ -109,7 +108,7 @@ def test_a_feed_forward_equals_its_plain_form(sizes):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("line", "lines", "block"), [(32, 1, 32), (96, 38, 64), (2112, 70, 128), (64, 2051, 32)])
-def test_a_product_that_decodes_nf4_has_the_bits_of_one_that_is_given_the_values(line, lines, block, transposed):
+def test_a_matmul_that_decodes_nf4_has_the_bits_of_one_that_is_given_the_values(line, lines, block, transposed):
     outputs, inputs = (line, lines) if transposed else (lines, line)
     plain = Projection("weight", outputs, inputs, torch.bfloat16, adapters=(Adapter(3, 6.0),))
     packed, blocks = replace(plain, packing=nf4.Nf4Format(block, transposed)), line * lines // block
@@ -127,7 +126,7 @@ def test_a_product_that_decodes_nf4_has_the_bits_of_one_that_is_given_the_values
     assert_same_bits(results(with_weights(packed, words), tensors), results(with_weights(plain, given), tensors))
 
 
-def test_a_products_bits_depend_on_neither_the_operands_order_in_memory_nor_the_other_rows():
+def test_a_matmuls_bits_depend_on_neither_the_operands_order_in_memory_nor_the_other_rows():
     left, right = drawn(45, 77), drawn(77, 70)
     expected = matmul.matmul(left, right)
     for a in (left, left.T.contiguous().T, torch.stack([left, left], dim=2)[..., 0]):
@@ -140,7 +139,7 @@ def test_a_products_bits_depend_on_neither_the_operands_order_in_memory_nor_the_
 
 
 @pytest.mark.parametrize("size", [5, 32, 101, 600])
-def test_a_symmetric_product_equals_the_whole_one(size):
+def test_a_symmetric_matmul_equals_the_whole_one(size):
     x = drawn(size, 2060 if size == 600 else 41)
     gram = matmul.matmul(x, x.T)
     expected = matmul.matmul(x, x.T, gram, beta=0.5, alpha=-2)
@@ -243,14 +242,22 @@ def test_an_adapter_equals_its_plain_form(sizes):
     def adapted(rows, *weights):
         return projection(dict(zip(("weight", "bias", "lora_A", "lora_B"), weights, strict=True)), rows, True)
 
+    def reference(rows, weight, bias, a, b):
+        return rows @ weight.T + bias + 6.0 / rank * (rows @ a.T @ b.T)
+
     shapes = (count, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)
-    check(adapted, adapted, [drawn(*shape) for shape in shapes])
+    check(adapted, reference, [drawn(*shape) for shape in shapes])
 
 
 def test_a_weight_without_values_never_reaches_the_kernel():
-    with mock.patch.object(AdaptedMatmul, "apply") as kernel, suppress(RuntimeError):
-        Projection("weight", 4, 8, torch.bfloat16)({"weight": drawn(4, 8).to("meta")}, drawn(3, 8), True)
-    assert not kernel.called
+    """The kernel is mocked, since it would crash on a meta tensor's null address."""
+
+    def result(matrix):
+        return project.kernel(drawn(3, 8), Weight(4, 8, [matrix], lambda: matrix))
+
+    with mock.patch.object(AdaptedMatmul, "apply", return_value="the kernel ran"):
+        assert result(drawn(4, 8)) == "the kernel ran"
+        assert result(drawn(4, 8).to("meta")) is NotImplemented
 
 
 def test_an_adapter_far_smaller_than_its_base_does_not_round_away():
@@ -283,15 +290,15 @@ def test_nf4_is_decoded_to_the_same_bits(block):
     assert torch.equal(decode_nf4.kernel(*inputs), decode_nf4.plain(*inputs))
 
 
-@pytest.mark.parametrize(("kept", "ahead"), [(0.05, 0.05), (0.05, None), (1.0, 1.0), (0.7, 1.0), (0.7, None)])
-def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, kept, ahead):
+@pytest.mark.parametrize(("gain", "nesterov"), [(0.05, 0.05), (0.05, None), (1.0, 1.0), (0.7, 1.0), (0.7, None)])
+def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, gain, nesterov):
     start, parts = torch.randn(4, 3001) * torch.logspace(-41, 3, 3001), drawn(3, 3001)
 
     def run():
         sums, weight, gradient, momentum = start.clone()
         add_in_order([(sums, parts)])
         direction = torch.empty_like(parts[0])
-        updates.move_momentum([updates.MomentumPiece(momentum, gradient, direction, 0.3, kept)], 0.95, ahead)
+        updates.move_momentum([updates.MomentumPiece(momentum, gradient, direction, 0.3, gain)], 0.95, nesterov)
         updates.apply_updates([updates.UpdatePiece(weight, direction, None, 0.013, 0.07)], False)
         norms = torch.tensor(
             tensor_norms([sums, gradient[:40], torch.full((5000,), 1.999)], alone), dtype=torch.float64
@@ -303,13 +310,18 @@ def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, kept, 
 
 @pytest.mark.parametrize("shape", [(38, 101), (101, 38)])
 @pytest.mark.parametrize("gram", [False, True])
-def test_orthogonalising_is_as_accurate_as_with_torchs_products(monkeypatch, shape, gram):
+def test_orthogonalising_is_as_accurate_as_with_torchs_matmuls(monkeypatch, shape, gram):
     matrix = drawn(*shape)
+    # A Newton-Schulz step applies its polynomial to the singular values.
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.double().norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected = left * values @ right
 
     def error():
-        return (orthogonalise(matrix, Muon(gram=gram)) - orthogonalise(matrix.double(), Muon(gram=gram))).norm()
+        return (orthogonalise(matrix, Muon(gram=gram)) - expected).norm() / expected.norm()
 
-    assert error() < 1.2 * without_kernels(monkeypatch, error)
+    assert error() < min(0.05, 1.2 * without_kernels(monkeypatch, error))
 
 
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e5])
@@ -328,13 +340,12 @@ def test_attention_takes_its_scale_as_a_tensor_too():
     assert torch.equal(*(attend(*heads, is_causal=True, scale=scale) for scale in (0.5, torch.tensor(0.5))))
 
 
-def test_with_no_compiler_and_no_cache_torch_does_the_work(tmp_path):
-    code = (
-        "import torch; from ductile.kernels import linears; from ductile.kernels.cpu.native import library;"
-        "x = torch.ones(2, 2).bfloat16();"
-        "print(library.kernels_in_use(), linears.linear(x, x).sum().item())"
-    )
+@pytest.mark.filterwarnings("error")
+def test_with_no_compiler_and_no_cache_torch_does_the_work_in_silence(tmp_path, monkeypatch, capfd, caplog):
     (tmp_path / "file").touch()
-    environment = os.environ | {"CC": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path / "file")}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    assert (done.stdout, done.stderr) == ("torch 8.0\n", "")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(library, "_kernels", functools.cache(library._kernels.__wrapped__))
+    x = torch.ones(2, 2).bfloat16()
+    assert (library.kernels_in_use(), linears.linear(x, x).sum().item()) == ("torch", 8)
+    assert (*capfd.readouterr(), caplog.text) == ("", "", "")

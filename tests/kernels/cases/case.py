@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support.toy import assert_close
+
 
 @dataclass(frozen=True)
 class Case:
@@ -36,3 +38,30 @@ def meta(*shape, dtype=torch.bfloat16):
 def of_every_family(name):
     families = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if found.name != "case"]
     return [item for family in families for item in getattr(importlib.import_module(f"{__package__}.{family}"), name)]
+
+
+def _results(function, inputs):
+    outputs = function(*inputs)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else [*outputs]
+    found = {f"output {index}": out.detach().cpu() for index, out in enumerate(outputs)}
+    if leaves := {index: tensor for index, tensor in enumerate(inputs) if tensor.requires_grad}:
+        generator = torch.Generator().manual_seed(1)
+        mixes = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
+        gradients = torch.autograd.grad(outputs, [*leaves.values()], mixes)
+        found |= {f"gradient {index}": gradient.cpu() for index, gradient in zip(leaves, gradients, strict=True)}
+    return found
+
+
+def _copied(tensor, device, wide=False):
+    dtype = torch.float64 if wide and tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def assert_equals_reference(back_end, case):
+    torch.manual_seed(0)
+    inputs = case.inputs()
+    actual = _results(lambda *given: case.run(back_end, *given), [_copied(t, back_end.device) for t in inputs])
+    expected = _results(case.reference, [_copied(t, "cpu", wide=True) for t in inputs])
+    assert {name: t.shape for name, t in actual.items()} == {name: t.shape for name, t in expected.items()}
+    for name in expected:
+        assert_close({name: actual[name]}, {name: expected[name]}, case.tolerance)
