@@ -29,7 +29,7 @@ def test_a_dense_microbatch_and_its_step_keep_their_limits(simulated_ranks):
     assert_within("step", measured.step)
 
 
-@pytest.mark.parametrize("degree", [1, RANKS])
+@pytest.mark.parametrize("degree", [pytest.param(1, marks=pytest.mark.slow), RANKS])
 def test_a_layer_of_experts_keeps_its_limits_whatever_their_number(simulated_ranks, degree):
     many, few = (simulated_ranks.run(1, count_moe_layer, degree, experts)[0] for experts in (128, 16))
     assert_within("moe_layer", many)

@@ -82,6 +82,17 @@ def test_a_kernel_that_fails_on_one_rank_is_used_on_none_and_one_line_says_so(gp
     assert reason in first[2][0]
 
 
+def prove_without_swiglu_on_the_last_rank(group):
+    last = group.rank == group.world - 1
+    trials = [trial for trial in layers.trials(torch.float32, []) if not (last and trial.kernel == "swiglu")]
+    return proof.prove(trials, group), swiglu.kernel(torch.ones(2, 2, device=group.device)) is NotImplemented
+
+
+def test_a_kernel_that_only_some_ranks_have_is_used_on_none(gpu_ranks):
+    expected = {"swiglu": "only some ranks have swiglu", "rotate": None}, True
+    assert gpu_ranks.run(2, prove_without_swiglu_on_the_last_rank) == [expected] * 2
+
+
 def prove_inside(group, setting):
     inside = torch.autocast(group.device.type, torch.bfloat16) if setting == "autocast" else torch.device(group.device)
     with inside, mock.patch.object(proof, "_fault", forgetting(proof._fault)):
@@ -115,7 +126,8 @@ def train_with_no_kernels(group, recipe, overrides):
 
 def test_the_plain_forms_keep_the_bits_too(gpu_ranks, llama, tmp_path):
     runs = Runs(gpu_ranks, tmp_path, llama)
+    common = "device=cuda", "steps=2", "batch.step_rows=4", "data.pack=true", "data.max_length=30"
     for world in (1, 3):
-        settings = "device=cuda", "steps=2", "data.pack=true", "data.max_length=30", f"output={tmp_path / str(world)}"
+        settings = *common, f"output={tmp_path / str(world)}"
         assert "Finished" in gpu_ranks.run(world, train_with_no_kernels, runs.recipe, settings)[0]
     assert_same_bits(runs.tensors("3"), runs.tensors("1"))

@@ -1,5 +1,6 @@
 """The start-up trials that real models ask for. A run says only that a kernel failed, and this gives the traceback."""
 
+import functools
 import traceback
 from unittest import mock
 
@@ -33,17 +34,22 @@ MODELS = {
 }
 
 
+@functools.cache
+def traceback_of(trial, device):
+    """Cached, since the models share many trials and the costly ones run at real widths."""
+    try:
+        trial.run(device, *trial.settings)
+    except Exception:
+        return traceback.format_exc(limit=-3)[-1000:]
+
+
 def tried(group, set_up, *arguments, **options):
     """The traceback of each trial that `set_up` asks for, or None."""
     found = {}
 
     def run(trial, device):
-        try:
-            trial.run(device, *trial.settings)
-            found[f"{trial.kernel}{trial.settings}"] = None
-        except Exception:
-            found[f"{trial.kernel}{trial.settings}"] = traceback.format_exc(limit=-3)[-1000:]
-            return "it failed"
+        failure = found[f"{trial.kernel}{trial.settings}"] = traceback_of(trial, device)
+        return failure and "it failed"
 
     with mock.patch.object(proof, "_fault", run):
         set_up(group, *arguments, **options)

@@ -31,13 +31,13 @@ class Case:
 
 ONE_LAYER = {"num_hidden_layers": 1}  # for speed in the interpreter
 QUICK = {
-    "dense": Case("llama", DENSE),
     "packed": Case("llama", DENSE, PACKED, ONE_LAYER),
     "mixture": Case("qwen3_moe", MIXTURE, (), ONE_LAYER),
-    "nf4 and lora": Case("qwen3_moe", MIXTURE | {"decode_nf4"}, QLORA, ONE_LAYER),
 }
 WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 SLOW = {
+    "dense": Case("llama", DENSE),
+    "nf4 and lora": Case("qwen3_moe", MIXTURE | {"decode_nf4"}, QLORA, ONE_LAYER),
     "recompute": Case("llama", DENSE, ("recompute=true", "keep_gathered=false")),
     "packed mixture, recompute": Case("qwen3_moe", MIXTURE, (*PACKED, "recompute=true", "keep_gathered=false")),
     "dropout": Case("llama", DENSE - {"attention"}, ("recompute=true",), {"attention_dropout": 0.1}, comparable=False),

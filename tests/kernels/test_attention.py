@@ -62,6 +62,17 @@ def test_rows_of_one_document_in_a_window_as_long_are_plainly_causal():
     assert not band_of([[7], [6, 1]]).is_causal
 
 
+@pytest.mark.parametrize(("documents", "window"), [([[260]], 2), ([[3] * 84 + [2, 3, 3]], None)])
+def test_the_first_query_of_a_block_sees_its_oldest_key(documents, window):
+    """The plain form's second block starts at query 256, which here looks back as far as any query can."""
+    inputs = drawn(CPU, 260, rows=1, heads=(1, 1), dtype=torch.float32)
+    actual = by(attention.plain, band_of(documents, window=window))(*inputs)
+    expected = reference(
+        *(tensor.transpose(1, 2) for tensor in inputs), documents=documents, window=window, scale=SCALE
+    )
+    torch.testing.assert_close(actual, expected)
+
+
 LONG = [
     case("long", [[700, 3, 297], [1000]], (4, 2), (64, 64), window=600),
     case("long and wide", [[513, 256], [128, 641]], (2, 1), (128, 128), sinks=True),

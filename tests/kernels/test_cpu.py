@@ -234,6 +234,11 @@ def test_the_head_equals_full_logits(transform):
         head_cross_entropy_sum(*inputs, labels + 2309, weights, transform)
 
 
+@pytest.mark.parametrize(("label", "taken"), [(-1, False), (0, True), (37, True), (38, False)])
+def test_only_labels_inside_the_vocabulary_reach_the_kernel(label, taken):
+    assert (cross_entropy.kernel(drawn(2, 38), torch.tensor([label, 5]), None) is not NotImplemented) == taken
+
+
 @pytest.mark.parametrize("sizes", [(9, 38, 22, 3), (1, 5, 7, 1), (520, 2060, 70, 40)])
 def test_an_adapter_equals_its_plain_form(sizes):
     count, inputs, outputs, rank = sizes
