@@ -20,7 +20,7 @@ from tests.support.jobs import DUCTILE, Job, send
 from tests.support.toy import assert_same_bits
 
 EXPERTS, STEP_ROWS = 5, 6
-TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")
+TIMINGS = ("seconds", "update_seconds", "peak_memory_mb", "mfu")
 STOPS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1
 KINDS = (
     "signal to the launcher",

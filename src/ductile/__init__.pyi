@@ -1,3 +1,6 @@
+from .api import RecipeRows as RecipeRows
+from .api import open_data as open_data
+from .api import train as train
 from .checkpoint.diff import Difference as Difference
 from .checkpoint.diff import diff as diff
 from .checkpoint.history import History as History
@@ -6,6 +9,9 @@ from .checkpoint.reader import Checkpoint as Checkpoint
 from .checkpoint.reshard import reshard as reshard
 from .checkpoint.save import save as save
 from .checkpoint.save import save_in_background as save_in_background
+from .data.microbatch import Microbatch as Microbatch
+from .data.microbatch import collate as collate
+from .data.rows import Row as Row
 from .errors import DamagedError as DamagedError
 from .errors import DuctileError as DuctileError
 from .errors import InputError as InputError
@@ -20,6 +26,8 @@ from .layout.piece import Piece as Piece
 from .layout.piece import Span as Span
 from .models.deepseek_v4.indexers import Indexers as Indexers
 from .models.export import export as export
+from .models.generation import Sampling as Sampling
+from .models.generation import generate as generate
 from .models.lora.adapt import adapt as adapt
 from .models.lora.adaptation import Lora as Lora
 from .models.moe.routers import Routers as Routers
@@ -34,6 +42,11 @@ from .nn.initial import random_weights as random_weights
 from .nn.quant.awq import AWQ as AWQ
 from .nn.seeds import seed_microbatch as seed_microbatch
 from .objectives.causal import CausalLoss as CausalLoss
+from .objectives.language_model import FrozenModel as FrozenModel
+from .objectives.language_model import LanguageModel as LanguageModel
+from .objectives.objective import Frozen as Frozen
+from .objectives.objective import Loss as Loss
+from .objectives.objective import Objective as Objective
 from .optim.optimizer import Optimizer as Optimizer
 from .optim.schedule import LossScale as LossScale
 from .optim.schedule import Schedule as Schedule
@@ -47,6 +60,7 @@ from .parallel.replicas.stage import Stage as Stage
 from .parallel.shard import shard as shard
 from .parallel.window import Gradients as Gradients
 from .parallel.window import Window as Window
+from .run.best import best_checkpoint as best_checkpoint
 from .state.adapter_record import AdapterRecord as AdapterRecord
 from .state.background import background as background
 from .state.migrate import change_owners as change_owners
@@ -69,5 +83,7 @@ from .state.storage_record import StorageRecord as StorageRecord
 from .state.window_record import Totals as Totals
 from .state.window_record import WindowHeader as WindowHeader
 from .state.window_record import WindowRecord as WindowRecord
+from .training.callbacks.hooks import Run as Run
+from .training.outcome import Result as Result
 from .transport.group import Group as Group
 from .transport.process import start as start

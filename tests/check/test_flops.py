@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ductile.check.flops import Cost, cost_of, listed_peak
 from ductile.data.rows import Row
 from ductile.recipe.parser import read_recipe
+from ductile.training.flops import Cost, listed_peak
 from ductile.training.job import Request, prepare
 from tests.support import tiny
 from tests.support.runs import Runs
@@ -19,7 +19,7 @@ def _row(*documents):
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_the_cost_is_what_torch_counts_in_the_stock_model(tmp_path, kind):
     folder = (tiny.save_model if kind == "llama" else tiny.save_mixture)(tmp_path / "model", kind)
-    cost = cost_of(prepare(Request(read_recipe(Runs(None, tmp_path, folder).recipe)), 1, torch.device("cpu")))
+    cost = prepare(Request(read_recipe(Runs(None, tmp_path, folder).recipe)), 1, torch.device("cpu")).cost
     model, length = tiny.load_model(folder), 7
     with FlopCounterMode(display=False) as counter:
         model(torch.arange(length)[None]).logits.sum().backward()

@@ -36,7 +36,7 @@ def lengths(rows):
 )
 @pytest.mark.parametrize("pack", ["false", "true"])
 def test_auto_holds_the_longest_row_that_cannot_be_split(project, monkeypatch, rows, expected, pack):
-    monkeypatch.setattr("ductile.training.datasets.require_packable", lambda module: None)
+    monkeypatch.setattr("ductile.training.inputs.datasets.require_packable", lambda module: None)
     project.write("rows.jsonl", *rows, of_length(40))
     job = project.job(f"data.pack={pack}")
     assert job.recipe.data.max_length == expected

@@ -7,7 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import ductile
 from ductile import InputError
-from ductile.data.order import collate
+from ductile.data.microbatch import collate
 from ductile.data.packing import best_fit, pack
 from ductile.data.rows import Row
 from ductile.models.build import build_on_meta

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from ductile import Checkpoint, InputError
 from ductile.checkpoint.diff import ABOUT
-from ductile.data.order import Order, collate
+from ductile.data.microbatch import collate
+from ductile.data.order import Order
 from tests.data.support import shown
 from tests.support.paths import FORMAT_1
 

@@ -8,7 +8,6 @@ import transformers
 
 import ductile
 from ductile import InputError, Role
-from ductile.objectives import causal
 from tests.models.reference import ROWS, files_in, gradients, tensors_of
 from tests.support import tiny
 from tests.support.sharded import whole
@@ -78,7 +77,7 @@ def test_gradients_equal_the_stock_models_and_export_returns_the_input(alone, ra
 def test_with_the_bf16_kernels_and_a_chunked_head_gradients_are_close_to_the_stock_models(
     alone, stock, family, monkeypatch
 ):
-    monkeypatch.delattr(causal, "cross_entropy_sum")
+    monkeypatch.delattr("ductile.nn.loss.F")  # which only the loss on full logits uses
     folder, expected_loss, expected = stock(family)
     loss, actual = gradients(alone, folder, dtype=torch.bfloat16)
     assert loss == pytest.approx(expected_loss, rel=5e-3)

@@ -6,7 +6,7 @@ from torch import nn
 import ductile
 from ductile import Box, Piece, Span
 from ductile.kernels.cpu.sdpa import _Replacing, causal_attention
-from ductile.nn.loss import head_cross_entropy_sum
+from ductile.nn.loss import Logits, cross_entropy_sum
 from tests.support.toy import assert_close, assert_same_bits
 
 
@@ -23,13 +23,13 @@ def test_the_chunked_head_equals_full_logits(targets, transform):
     labels, weights = torch.randint(1009, (targets,)), torch.rand(targets)
     logits = F.linear(*(tensor.double() for tensor in inputs.values()))
     expected = (F.cross_entropy(transform(logits) if transform else logits, labels, reduction="none") * weights).sum()
-    actual = head_cross_entropy_sum(*inputs.values(), labels, weights, transform, scale=4.0)
+    actual = cross_entropy_sum(Logits(*inputs.values(), transform), labels, weights, scale=4.0)[0]
     assert_close(gradients_of(actual * 3, inputs), gradients_of(expected * 3, inputs), 1e-5)
 
 
 def test_a_head_with_no_targets_gives_zeros():
     inputs = {"hidden": torch.ones(0, 3, requires_grad=True), "weight": torch.ones(5, 3, requires_grad=True)}
-    loss = head_cross_entropy_sum(*inputs.values(), None, torch.zeros(0, dtype=torch.int64), torch.zeros(0))
+    loss, _ = cross_entropy_sum(Logits(*inputs.values()), torch.zeros(0, dtype=torch.int64), torch.zeros(0))
     assert not any(tensor.any() for tensor in gradients_of(loss, inputs).values())
 
 

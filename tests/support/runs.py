@@ -16,7 +16,7 @@ from ductile.training.job import Request
 from tests.support import tiny
 from tests.support.toy import assert_same_bits
 
-TIMINGS = ("seconds", "update_seconds", "peak_memory_mb")
+TIMINGS = ("seconds", "update_seconds", "peak_memory_mb", "mfu")
 
 _shared_runs = {}
 

@@ -12,7 +12,7 @@ import torch
 
 import ductile.launch.worker  # noqa: F401
 from benchmarks.harness.results import this_machine
-from ductile.check.flops import listed_peak
+from ductile.training.flops import listed_peak
 
 _PACKAGES = "triton", "peft", "liger-kernel", "bitsandbytes", "flash-attn-3", "pytest", "pytest-xdist"
 

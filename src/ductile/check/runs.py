@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ductile.check.flops import cost_of, peak
 from ductile.check.recipes import confined
 from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
 from ductile.checkpoint.reader import Checkpoint
@@ -16,6 +15,7 @@ from ductile.launch.elastic import fit_layout
 from ductile.launch.worker import train
 from ductile.recipe.keys import Recipe
 from ductile.training.callbacks.reporter import Reporter
+from ductile.training.flops import peak
 from ductile.training.job import Request, prepare
 from ductile.training.watchdog import Guard
 from ductile.transport.group import Group
@@ -91,7 +91,7 @@ class Runs:
         self._train(self.recipe.model_copy(update=changes), sum(map(len, self._windows)), fewer, self.unbroken)
 
     def _train(self, recipe: Recipe, microbatches: int, group: Group, record: Record) -> None:
-        signal = train(Request(recipe, microbatches), group, record, self._guard)
+        signal = train(Request(recipe, microbatches), group, record, self._guard).signal
         gc.collect()  # A sharded model has reference cycles, and the next one needs its memory.
         if signal:
             raise Interrupted(signal)
@@ -103,7 +103,7 @@ class Runs:
         rows = [job.train.rows[job.order.row_at(at)] for at in positions]
         seconds = sum(line["seconds"] for line in lines[_WARM_UP_STEPS:])
         most, source = peak(self._group.device, self.recipe.precision)
-        used = cost_of(job).of(rows) / seconds / self._group.world / most
+        used = job.cost.of(rows) / seconds / self._group.world / most
         rate = sum(map(len, rows)) / seconds
         return (
             f"{rate:,.0f} tokens/s, {rate / self._group.world:,.0f} a rank; MFU {used:.1%} of {most / 1e12:.3g} "

@@ -4,25 +4,20 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-import torch
-
 from ductile.cli.display import byte_progress
 from ductile.data.order import proportions
 from ductile.data.rows import Row
 from ductile.errors import InputError, some
 from ductile.launch.worker import quieten_libraries
-from ductile.models.build import build_on_meta
-from ductile.models.description import Description, find_model
+from ductile.models.description import Description
 from ductile.nn.loss import IGNORED
 from ductile.recipe.keys import Recipe
-from ductile.training.datasets import (
+from ductile.training.inputs.datasets import (
     MixturePart,
-    check_data_exists,
     order_of,
-    read_data_as_run,
     rows_of,
-    with_chat_template,
 )
+from ductile.training.job import choose_objective, preview_data
 
 _OPEN, _CLOSE = "⟦", "⟧"
 
@@ -30,10 +25,7 @@ _OPEN, _CLOSE = "⟦", "⟧"
 def data_lines(recipe: Recipe, row: int) -> list[str]:
     """Return the lines to print. `row` is the row to show, counted from 1 in file order."""
     quieten_libraries()
-    check_data_exists(recipe)
-    description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
-    module = build_on_meta(description.config(), torch.float32)
-    data = read_data_as_run(recipe, description, module, byte_progress)
+    description, data = preview_data(recipe, choose_objective(recipe, None), byte_progress)
     train, rows = data.train, rows_of(data.train)
     if not 1 <= row <= len(rows.rows):
         raise InputError(f"--row must be from 1 to {len(rows.rows)}, not {row}")
@@ -49,7 +41,7 @@ def data_lines(recipe: Recipe, row: int) -> list[str]:
         table += _facts("eval", part)
     table += [("note", remark) for remark in data.remarks]
     table.append(("max_length", f"{data.recipe.data.max_length:,}" + (" (auto)" if data.auto_length else "")))
-    steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
+    steps = recipe.length(order.steps_an_epoch)
     table.append(("steps", f"{steps:,}, at {order.steps_an_epoch:,} an epoch"))
     table.append(("fingerprint", rows.fingerprint))
     shown = rows.rows[row - 1]

@@ -71,6 +71,9 @@ class TrainingDisplay(Reporter):
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
+        if "loss" not in metrics:
+            self.say("  ".join([*parts, f"eval_loss {metrics.get('eval_loss')}"]))
+            return
         if metrics.get("skipped"):
             parts.append("skipped: the gradient was not finite")
         elif metrics["loss"] is None:
@@ -84,7 +87,7 @@ class TrainingDisplay(Reporter):
             parts.append(f"eval_loss {metrics['eval_loss']:.4f}")
         self.say("  ".join(parts))
 
-    def close(self) -> None:
+    def close(self, exit_code: int = 0) -> None:
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()

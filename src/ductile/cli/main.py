@@ -211,6 +211,7 @@ def export(
     source: CheckpointArgument,
     destination: Destination,
     dtype: Annotated[Precision, typer.Option(help="The dtype of the weights. fp32 keeps every bit.")] = Precision.fp32,
+    best: Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint, not its newest.")] = False,
     merge: Annotated[
         bool, typer.Option("--merge", help="For a LoRA run: merge the adapters into the base model.")
     ] = False,
@@ -222,11 +223,13 @@ def export(
     from ductile.files.dtypes import PRECISIONS
     from ductile.launch.worker import quieten_libraries
     from ductile.models.export import export
+    from ductile.run.best import best_checkpoint
 
     quieten_libraries()
+    chosen = best_checkpoint(source) if best else source
     with byte_progress("Exporting") as progress:
-        folder = export(source, destination, PRECISIONS[dtype], merge=merge, base=base, progress=progress)
-    say(f"Exported to {folder}")
+        folder = export(chosen, destination, PRECISIONS[dtype], merge=merge, base=base, progress=progress)
+    say(f"Exported {chosen} to {folder}" if best else f"Exported to {folder}")
 
 
 @app.command()

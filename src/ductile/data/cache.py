@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
@@ -17,6 +18,8 @@ from ductile.data.summary import Summary
 from ductile.errors import InputError, StorageError
 from ductile.files.durable import local_path, new_folder, remove_folder, replace_file, write_synced, writing
 from ductile.state.schema import from_json, to_json
+
+T = TypeVar("T")
 
 _SUMMARY = "summary.json"
 
@@ -39,6 +42,16 @@ class Cache:
         with suppress(StorageError):  # another rank may be writing the same file
             replace_file(path, digest.encode())
         return digest
+
+    def remember(self, kind: type[T], inputs: object, compute: Callable[[], T]) -> T:
+        """Return a small dataclass that follows from `inputs`, computing it only the first time."""
+        path = self._folder / "facts" / xxhash.xxh3_128_hexdigest(ascii((_code_digest(), inputs)).encode())
+        with suppress(OSError, ValueError):
+            return from_json(kind, json.loads(path.read_bytes()))
+        value = compute()
+        with suppress(StorageError):  # another rank may be writing the same file
+            replace_file(path, json.dumps(to_json(value)).encode())
+        return value
 
     def entry(self, inputs: object, fill: Callable[[Path], Summary]) -> tuple[StoredRows, Summary]:
         """Return the entry for `inputs`, calling `fill` to write it if it is missing.

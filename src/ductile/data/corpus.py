@@ -10,22 +10,26 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
 from ductile.data.cache import Cache
-from ductile.data.documents import DocumentMaker
+from ductile.data.documents import DocumentMaker, Maker
 from ductile.data.encode import Vocabulary
-from ductile.data.order import proportions
+from ductile.data.examples.labels import LabelSurvey
+from ductile.data.examples.maker import ExampleMaker
+from ductile.data.order import permutation, proportions
 from ductile.data.packing import pack
 from ductile.data.readers.arrow import is_saved_dataset, open_dataset, read_dataset
 from ductile.data.readers.locate import DataFile, Found, find_files
 from ductile.data.readers.records import read_records
 from ductile.data.rows import Row, Rows
-from ductile.data.source import Record, Settings, Skip, Source
-from ductile.data.stored_rows import Chained, write_rows
+from ductile.data.source import BadRows, Labels, Record, Settings, Skip, Source, at
+from ductile.data.stored_rows import Chained, Chosen, write_rows
 from ductile.data.summary import Summary
 from ductile.errors import InputError
+from ductile.nn.seeds import derive_seed
 
 LONG_ROW_CHOICES = (
     "Raise data.max_length, or set data.long_chats to `truncate` (learn their beginnings), `split` (learn all, but in "
@@ -75,6 +79,57 @@ def prepare(
     find: Callable[[str], Found] = find_files,
 ) -> Corpus:
     """Return the sources' rows from the cache, reading and tokenising the files first if they are not there."""
+    inputs, skipped = _find_inputs(sources, find)
+    names = [one.name for one in inputs]
+
+    def fill(folder: Path) -> Summary:
+        summary = Summary()
+        maker = (DocumentMaker if sources[0].kind == "text" else ExampleMaker)(vocabulary, settings, summary)
+        documents = _documents(inputs, maker, progress)
+        rows = pack(documents, settings.max_length) if settings.pack else documents
+        summary.fingerprint = write_rows(folder, map(summary.count, rows))
+        paths = ", ".join(source.path for source in sources)
+        if not summary.rows:
+            reasons = "".join(f". Left out: {line}" for line in summary.drop_lines(names))
+            advice = f". Long rows cost 100% of the targets. {LONG_ROW_CHOICES}" if summary.lost_targets else ""
+            raise InputError(f"the data file {paths} has no rows{reasons}{advice}")
+        if _contents(inputs, cache) != before:
+            raise InputError(f"{paths} changed while it was being read")
+        return summary
+
+    with _opened(inputs):
+        before = _contents(inputs, cache)
+        return Corpus(*cache.entry((before, settings, vocabulary.digest), fill), names, skipped)
+
+
+def find_labels(
+    sources: Sequence[Source],
+    names: Sequence[str] | None,
+    bad_rows: BadRows,
+    cache: Cache,
+    find: Callable[[str], Found] = find_files,
+) -> Labels:
+    """Return the classes, or the number of values, that labelled sources have. It tokenises nothing.
+
+    `names` are the user's own, if there are any.
+    """
+    inputs, _ = _find_inputs(sources, find)
+    skip = (lambda place, cause: None) if bad_rows == "skip" else None
+
+    def read() -> Labels:
+        survey = LabelSurvey(sources[0].kind, names)
+        for one in inputs:
+            for place, row in one.records(lambda share: None, lambda note: None, skip):
+                with at(one.name, place, skip):
+                    survey.add(row, one.source)
+        return survey.labels(", ".join(source.path for source in sources))
+
+    with _opened(inputs):
+        return cache.remember(Labels, (_contents(inputs, cache), names, bad_rows), read)
+
+
+def _find_inputs(sources: Sequence[Source], find: Callable[[str], Found]) -> tuple[list[_Input], list[str]]:
+    """Return the inputs, and the files in folders that are not data."""
     inputs, skipped = [], []
     for source in sources:
         if is_dataset(source):
@@ -84,30 +139,19 @@ def prepare(
             files, others = find(source.path)
             inputs += [_Input(file.name, source, [file]) for file in files]
             skipped += others
-    names = [one.name for one in inputs]
+    return inputs, skipped
 
-    def contents() -> list[object]:
-        return [(replace(one.source, path=""), [(f.format, cache.digest(f)) for f in one.files]) for one in inputs]
 
-    def fill(folder: Path) -> Summary:
-        summary = Summary()
-        documents = _documents(inputs, DocumentMaker(vocabulary, settings, summary), progress)
-        rows = pack(documents, settings.max_length) if settings.pack else documents
-        summary.fingerprint = write_rows(folder, map(summary.count, rows))
-        paths = ", ".join(source.path for source in sources)
-        if not summary.rows:
-            reasons = "".join(f". Left out: {line}" for line in summary.drop_lines(names))
-            advice = f". Long rows cost 100% of the targets. {LONG_ROW_CHOICES}" if summary.lost_targets else ""
-            raise InputError(f"the data file {paths} has no rows{reasons}{advice}")
-        if contents() != before:
-            raise InputError(f"{paths} changed while it was being read")
-        return summary
+def _opened(inputs: Sequence[_Input]) -> ExitStack:
+    """Return a context that deletes the inputs' downloads when it ends."""
+    downloads = ExitStack()
+    for file in (file for one in inputs for file in one.files):
+        downloads.enter_context(closing(file))
+    return downloads
 
-    with ExitStack() as downloads:
-        for file in (file for one in inputs for file in one.files):
-            downloads.enter_context(closing(file))
-        before = contents()
-        return Corpus(*cache.entry((before, settings, vocabulary.digest), fill), names, skipped)
+
+def _contents(inputs: Sequence[_Input], cache: Cache) -> list[object]:
+    return [(replace(one.source, path=""), [(f.format, cache.digest(f)) for f in one.files]) for one in inputs]
 
 
 def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
@@ -121,6 +165,19 @@ def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
     rows, counts = cache.entry(("packed", corpus.summary.fingerprint, length), fill)
     summary = replace(corpus.summary, fingerprint=counts.fingerprint, lengths=counts.lengths, targets=counts.targets)
     return replace(corpus, rows=rows, summary=summary)
+
+
+def hold_out(corpus: Corpus, count: int) -> tuple[Corpus, Corpus]:
+    """Return the corpus without `count` of its rows, and those rows. Which they are depends on no seed."""
+    order, whole = permutation(len(corpus.rows), derive_seed("holdout")), corpus.summary
+    rest, held = (Chosen(corpus.rows, np.sort(part)) for part in (order[count:], order[:count]))
+    fingerprints = [xxhash.xxh3_128_hexdigest(f"{whole.fingerprint} {part} {count}".encode()) for part in "-+"]
+    taken = Summary(fingerprints[1])
+    for row in held:
+        taken.count(row)
+    lengths = dict(Counter(whole.lengths) - Counter(taken.lengths))
+    left = replace(whole, fingerprint=fingerprints[0], lengths=lengths, targets=whole.targets - taken.targets)
+    return replace(corpus, rows=rest, summary=left), Corpus(held, taken, corpus.names, [])
 
 
 def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
@@ -142,7 +199,7 @@ def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
     )
 
 
-def _documents(inputs: Sequence[_Input], maker: DocumentMaker, progress: Progress) -> Iterator[Row]:
+def _documents(inputs: Sequence[_Input], maker: Maker[Any], progress: Progress) -> Iterator[Row]:
     sizes = [sum(file.size() for file in one.files) for one in inputs]
     total, done, shown = max(sum(sizes), 1), 0, -1
 

@@ -1,12 +1,14 @@
 """From the records of files to tokenised documents that fit in a row, counting every record that is dropped."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Generic, TypeVar
 
 from ductile.data.chat.messages import messages_in
 from ductile.data.encode import Encoder, TextRow, Vocabulary
 from ductile.data.feedback import reason_not_to_learn
-from ductile.data.fields import columns_read, fields_of, ignored_columns, shape_of
+from ductile.data.fields import columns_read, fields_of, ignored_columns, is_filled, shape_of
 from ductile.data.readers.export_mistakes import refuse_printed_lists, refuse_whole_table
 from ductile.data.readers.table import Cells
 from ductile.data.rows import Row, tokenised_row
@@ -19,10 +21,11 @@ _BATCH_CHARACTERS = 1 << 21
 _BATCH_ROWS = 2048
 _MAX_UNREAD = 10  # how many ignored columns the summary names
 
-_Place = tuple[int, str, str]  # the file's number, its name, and a place in it such as "line 3"
+Place = tuple[int, str, str]  # the file's number, its name, and a place in it such as "line 3"
+Item = TypeVar("Item", bound=Sized)  # what waits to be tokenised
 
 
-class DocumentMaker:
+class Maker(ABC, Generic[Item]):
     """Tokenises records in batches, and yields the documents in the order of the records.
 
     Call `add_file` for each file in turn, and `flush` after the last.
@@ -30,7 +33,7 @@ class DocumentMaker:
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings, summary: Summary) -> None:
         self._encoder, self._settings, self._summary = Encoder(vocabulary, settings), settings, summary
-        self._waiting: list[tuple[_Place, TextRow | Row]] = []
+        self._waiting: list[tuple[Place, Item]] = []
         self._size = 0
 
     def add_file(self, file: int, name: str, records: Iterable[Record], source: Source) -> Iterator[Row]:
@@ -39,7 +42,7 @@ class DocumentMaker:
         keys: tuple[str, ...] = ()
         skip = self.skipper(file)
         for place, row in records:
-            items: Sequence[TextRow | Row] | str = ()
+            items: Sequence[Item] | str = ()
             with at(name, place, skip):
                 if keys != tuple(row):
                     read, keys = columns_read(tuple(row), source), tuple(row)
@@ -52,7 +55,7 @@ class DocumentMaker:
                 continue
             for item in items:
                 self._waiting.append(((file, name, place), item))
-                self._size += len(item.text) if isinstance(item, TextRow) else len(item)
+                self._size += len(item)
                 if self._size >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_ROWS:
                     yield from self.flush()
         for field, column in unseen.items() if keys else ():
@@ -61,17 +64,15 @@ class DocumentMaker:
     def flush(self) -> Iterator[Row]:
         """Tokenise the queued records, and yield their documents."""
         waiting, self._waiting, self._size = self._waiting, [], 0
-        encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, TextRow)])
-        for where, item in waiting:
-            if isinstance(item, Row):
-                yield item
-                continue
-            parts: list[Row] = []
-            with at(*where[1:], self.skipper(where[0])):
-                parts = self._fitted(where, item, next(encoded)())
-            for end, count in item.ends.items() if parts else ():
-                self._summary.ends[end] = self._summary.ends.get(end, 0) + count
-            yield from parts
+        return self._documents(waiting)
+
+    @abstractmethod
+    def _items(self, where: Place, row: dict[str, object], source: Source) -> Sequence[Item] | str:
+        """Return what a record gives, or a string with the reason to drop it."""
+
+    @abstractmethod
+    def _documents(self, waiting: Sequence[tuple[Place, Item]]) -> Iterator[Row]:
+        """Tokenise a batch."""
 
     def note(self, what: str, file: int, place: str = "") -> None:
         self._summary.notes.setdefault(what, Finding()).add(file, place)
@@ -83,8 +84,40 @@ class DocumentMaker:
     def _skip(self, file: int, place: str, cause: str) -> None:
         self._drop("unreadable", (file, "", f"{place}: {cause}"))
 
-    def _items(self, where: _Place, row: dict[str, object], source: Source) -> Sequence[TextRow | Row] | str:
-        """Return what a record gives, as text rows or already tokenised, or a string with the reason to drop it."""
+    def _is_too_long(self, row: Row) -> bool:
+        """Check a row that cannot be split against the limit, and record its length in `Summary.longest_unsplit`."""
+        self._summary.longest_unsplit = max(self._summary.longest_unsplit, len(row))
+        return len(row) > self._settings.unsplit_limit
+
+    def _too_long(self, where: Place, row: Row) -> InputError:
+        cause = f"the row has {len(row)} tokens, and data.max_length is {self._settings.unsplit_limit}"
+        return refusal(*where[1:], cause + (", the model's context" if self._settings.stretch_to else ""))
+
+    def _count_ends(self, text_row: TextRow) -> None:
+        for end, count in text_row.ends.items():
+            self._summary.ends[end] = self._summary.ends.get(end, 0) + count
+
+    def _drop(self, reason: str, where: Place) -> None:
+        self._summary.drops.setdefault(reason, Finding()).add(where[0], where[2])
+
+
+class DocumentMaker(Maker[TextRow | Row]):
+    """Makes rows for next-token prediction."""
+
+    def _documents(self, waiting: Sequence[tuple[Place, TextRow | Row]]) -> Iterator[Row]:
+        encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, TextRow)])
+        for where, item in waiting:
+            if isinstance(item, Row):
+                yield item
+                continue
+            parts: list[Row] = []
+            with at(*where[1:], self.skipper(where[0])):
+                parts = self._fitted(where, item, next(encoded)())
+            if parts:
+                self._count_ends(item)
+            yield from parts
+
+    def _items(self, where: Place, row: dict[str, object], source: Source) -> Sequence[TextRow | Row] | str:
         if reason := reason_not_to_learn(row, source, self._settings):
             return reason
         refuse_whole_table(row)
@@ -102,6 +135,8 @@ class DocumentMaker:
             chat = shape == "prompt_completion" and isinstance(messages_in(fields["prompt"]), list)
             for column in ignored_columns(row, "prompt_chat" if chat else shape, source):
                 self.note(f"`{column:.40}` is not read in a row of the shape {shape}", where[0], where[2])
+        if shape == "text" and is_filled(row.get("label")) and "label" not in source.columns.values():
+            self.note("`label` is not read. To learn it, set objective.name to classify or regress", where[0], where[2])
         if shape != "tokens":
             if not (text_rows := self._encoder.text_rows(shape, fields, row)):
                 return "empty"
@@ -118,7 +153,7 @@ class DocumentMaker:
             raise self._too_long(where, tokens)
         return [tokens]
 
-    def _fitted(self, where: _Place, text_row: TextRow, row: Row) -> list[Row]:
+    def _fitted(self, where: Place, text_row: TextRow, row: Row) -> list[Row]:
         """Fit a row to the length limit: split a plain text, and apply `long_chats` to a row with answers."""
         limit = self._settings.max_length if text_row.answers is None else self._settings.unsplit_limit
         policy = self._settings.long_chats
@@ -137,15 +172,3 @@ class DocumentMaker:
             self._drop("with nothing to learn", where)
         self._summary.splits += bool(parts) and len(row) > limit
         return parts
-
-    def _is_too_long(self, row: Row) -> bool:
-        """Check a row that cannot be split against the limit, and record its length in `Summary.longest_unsplit`."""
-        self._summary.longest_unsplit = max(self._summary.longest_unsplit, len(row))
-        return len(row) > self._settings.unsplit_limit
-
-    def _too_long(self, where: _Place, row: Row) -> InputError:
-        cause = f"the row has {len(row)} tokens, and data.max_length is {self._settings.unsplit_limit}"
-        return refusal(*where[1:], cause + (", the model's context" if self._settings.stretch_to else ""))
-
-    def _drop(self, reason: str, where: _Place) -> None:
-        self._summary.drops.setdefault(reason, Finding()).add(where[0], where[2])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,11 @@ class TextRow:
     answers: Sequence[Span] | None = None  # the character spans to train on, or None for the whole text
     templated: bool = False  # a chat template wrote the text, so it already has its special tokens
     ends: Mapping[str, int] = field(default_factory=dict)  # how many answers end in each token
-    closed: bool = False  # a plain text that already ends in an end token
+    closed: bool = False  # a plain text that gets no end token, for example because it has one
     notes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.text)
 
 
 class Encoder:
@@ -77,6 +80,26 @@ class Encoder:
             return []
         rows, notes = write_chat(self._template, chat, self._settings)
         return [TextRow(row.text, weight, row.spans, templated=True, ends=row.ends(chat), notes=notes) for row in rows]
+
+    def whole_text(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> TextRow | None:
+        """Return a record as the input of a classifier, or None if it is empty.
+
+        It gets no end token, so its tokens are those that the tokenizer or its chat template give at inference.
+        """
+        refuse_media(row)
+        if shape == "prompt_completion":
+            fields = {**fields, **{key: messages_in(fields[key]) for key in ("prompt", "completion")}}
+        parts = {"text": ("text",), "prompt_completion": ("prompt", "completion")}.get(shape, ())
+        if parts and (shape == "text" or not any(isinstance(fields[key], list) for key in parts)):
+            text = "".join(as_text(fields[key], f"`{key}`") for key in parts)
+            return TextRow(text, 1.0, closed=True) if text.strip() else None
+        chat = self._chat(shape, fields)
+        if all(map(is_empty, chat.messages)):
+            return None
+        # With no answer to learn and `train_prompts`, the writer gives one row and checks every message in it.
+        chat = replace(chat, weights=[0.0] * len(chat.weights))
+        (written,), notes = write_chat(self._template, chat, replace(self._settings, train_prompts=True))
+        return TextRow(written.text, 1.0, templated=True, notes=notes)
 
     def _plain(self, text: str, weight: float, answers: Sequence[Span] | None) -> TextRow:
         """Make a row of plain text. Text that was rendered by a chat template beforehand gets no second end token."""

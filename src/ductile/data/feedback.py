@@ -12,7 +12,10 @@ from ductile.data.fields import columns_read, is_filled, normalise_name
 from ductile.data.source import Settings, SetupError, Source
 
 MARKED_BAD = "marked as bad"
-PREFERENCE = "of preference data, whose better answers the source's `columns` can choose, as in `{completion: chosen}`"
+PREFERENCE = (
+    "of preference data, whose better answers the source's `columns` can choose, as in `{completion: chosen}`. "
+    "To train on the pairs, set objective.name to dpo or reward"
+)
 
 _VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "chosen")
 _WORSE = re.compile(r"(\w+_)?(rejected|dispreferred|non_preferred)(_\w+)?")
@@ -32,8 +35,9 @@ def reason_not_to_learn(row: Mapping[str, Any], source: Source, settings: Settin
     others = {key: value for key, value in row.items() if key not in read.values() and is_filled(value)}
     if settings.classifier and (labels := [key for key in others if normalise_name(key) not in ("id", "idx", "index")]):
         raise SetupError(
-            f"the model is a classifier ({settings.classifier}), and Ductile trains only language models: it would "
-            f"learn to write this text, and ignore `{labels[0]:.40}`. Use a causal language model's folder"
+            f"the model is a classifier ({settings.classifier}), and this objective trains a language model: it would "
+            f"learn to write this text, and ignore `{labels[0]:.40}`. Set objective.name to classify, regress or "
+            "reward, or use a causal language model's folder"
         )
     answered = not read.keys().isdisjoint({"messages", "completion", "output"})
     if any(is_bad(others.get(key), key, answered) for key in verdicts):

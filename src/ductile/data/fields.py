@@ -5,18 +5,17 @@ record, such as a chat, and is recognised by its fields.
 """
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ductile.data.json_values import WrittenFloat, parse_json
-from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Shape, Source
-from ductile.errors import some
+from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, RowKind, Shape, Source
+from ductile.errors import InputError, some
 
 # The column names that each field accepts, in order of preference.
-FIELDS = {
+_TEXT_FIELDS: dict[str, tuple[str, ...]] = {
     "input_ids": ("input_ids",),
     "labels": ("labels",),
     "token_weights": ("token_weights",),
@@ -34,6 +33,35 @@ FIELDS = {
     "history": ("history",),
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
+_CONTEXT = (
+    "weight",
+    "messages",
+    "tools",
+    "system",
+    "prompt",
+    "instruction",
+    "input",
+    "history",
+    "chat_template_kwargs",
+)
+_PAIR_FIELDS = {field: _TEXT_FIELDS[field] for field in _CONTEXT} | {
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "dispreferred"),
+    "prompt_ids": ("prompt_ids", "prompt_input_ids"),
+    "chosen_ids": ("chosen_ids", "chosen_input_ids"),
+    "rejected_ids": ("rejected_ids", "rejected_input_ids"),
+    "margin": ("margin",),
+}
+_LABELLED_FIELDS = {field: names for field, names in _TEXT_FIELDS.items() if field != "labels"} | {
+    "label": ("label", "labels")
+}
+_FIELDS_OF_KIND = {
+    "text": _TEXT_FIELDS,
+    "pairs": _PAIR_FIELDS,
+    "classes": _LABELLED_FIELDS,
+    "numbers": _LABELLED_FIELDS,
+}
+FIELDS = _TEXT_FIELDS | _PAIR_FIELDS | _LABELLED_FIELDS
 # The fields that each shape requires. A row that matches several shapes takes the first.
 _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
     ("tokens", ("input_ids",)),
@@ -43,6 +71,10 @@ _SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
     ("alpaca", ("instruction", "output")),
     ("alpaca", ("input", "output")),
 )
+_PAIR_SHAPES: tuple[tuple[Shape, tuple[str, ...]], ...] = (
+    ("tokens", ("chosen_ids", "rejected_ids")),
+    ("pair", ("chosen", "rejected")),
+)
 _FIELDS_OF = {
     "tokens": tuple(FIELDS),  # any other field is the text that the tokens came from, and needs no warning
     "text": ("text",),
@@ -51,16 +83,31 @@ _FIELDS_OF = {
     "prompt_chat": ("prompt", "completion", "tools", "system", "chat_template_kwargs"),
     "alpaca": ("instruction", "input", "output", "history", "tools", "system", "chat_template_kwargs"),
 }
-_MODIFIERS = ("labels", "weight", "token_weights")
+_MODIFIERS = ("labels", "weight", "token_weights", "label", "margin")
 _NEAR_MISSES = ("weights", "token_weight", "loss_mask", "completion_mask", "assistant_masks")
-_MAX_WEIGHT = float(np.finfo(np.float32).max)
+_MAX_FP32 = float(np.finfo(np.float32).max)
 
 
 def names_a_shape(names: Sequence[str], source: Source) -> bool:
     """Whether these column names include all the fields of some shape, as a table's header must."""
     given = set(map(normalise_name, names))
     present = {field for field in FIELDS if given.intersection(_names_of(field, source.columns))}
+    if source.kind != "text" and objective_advice(names, source.kind):
+        return True  # so that its first row gets the message that says so
     return any(present.issuperset(needed) for _, needed in _allowed(source))
+
+
+def objective_advice(names: Sequence[str], kind: RowKind) -> str:
+    """Return a sentence that names the objectives for rows with these columns, or nothing if `kind` is such rows'."""
+    given = set(map(normalise_name, names))
+    present = {field for field, accepted in FIELDS.items() if given.intersection(accepted)}
+    if any(present.issuperset(needed) for _, needed in _PAIR_SHAPES):
+        return "" if kind == "pairs" else ". These are preference pairs, for objective.name: dpo or reward"
+    if not any(present.issuperset(needed) for _, needed in _SHAPES):
+        return ""
+    if "label" in given:
+        return ". These are labelled rows, for objective.name: classify or regress" if kind == "pairs" else ""
+    return "" if kind == "text" else ". Rows without a label are for objective.name: causal or distill"
 
 
 def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[str, Any]]:
@@ -80,7 +127,7 @@ def shape_of(row: Mapping[str, Any], source: Source) -> tuple[list[Shape], dict[
         wanted = "; ".join(" and ".join(f"`{field}`" for field in needed) for _, needed in _allowed(source))
         raise ValueError(
             f"a row needs one of: {wanted}. This has {some(f'{key!r:.40}' for key in row)}. "
-            "Map its columns with the source's `columns`"
+            f"Map its columns with the source's `columns`{objective_advice([*row], source.kind)}"
         )
     return shapes, fields
 
@@ -106,12 +153,15 @@ def is_filled(value: Any) -> bool:
 
 def columns_read(keys: tuple[str, ...], source: Source) -> dict[str, str]:
     """Return the column that each field is read from."""
-    return _columns(keys, tuple(source.columns.items()))
+    return _columns(keys, tuple(source.columns.items()), source.kind)
 
 
 def _allowed(source: Source) -> list[tuple[Shape, tuple[str, ...]]]:
     """Return the shapes that the source allows. Mapping a shape's field in `columns` selects that shape."""
-    allowed = [(shape, needed) for shape, needed in _SHAPES if source.shape in ("auto", shape)]
+    shapes = _PAIR_SHAPES if source.kind == "pairs" else _SHAPES
+    if not (allowed := [(shape, needed) for shape, needed in shapes if source.shape in ("auto", shape)]):
+        known = ", ".join(dict(shapes))
+        raise InputError(f"the shape of {source.path} is {source.shape}, and this objective reads the shapes {known}")
     asked = {shape for shape, needed in allowed if source.columns.keys() & set(needed)}
     return [(shape, needed) for shape, needed in allowed if shape in asked or not asked]
 
@@ -127,9 +177,11 @@ def _names_of(field: str, mapped: Mapping[str, str]) -> Sequence[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _columns(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[str, str]:
+def _columns(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...], kind: RowKind) -> dict[str, str]:
     mapped, columns = dict(mapping), {}
-    for field in FIELDS:
+    for field in sorted(mapped.keys() - _FIELDS_OF_KIND[kind].keys()):
+        raise InputError(f"`columns` maps the field `{field}`, which this objective does not read. See objective.name")
+    for field in _FIELDS_OF_KIND[kind]:
         names = _names_of(field, mapped)
         found = [key for name in names for key in keys if normalise_name(key) == name]
         if not found:
@@ -142,7 +194,8 @@ def _columns(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dic
     for key in keys:
         # Unknown keys are allowed, but these were meant to change the loss and would silently have no effect.
         if normalise_name(key) in _NEAR_MISSES and key not in columns.values():
-            raise ValueError(f"the key `{key}` would be ignored. Rename it to `token_weights`, or remove it")
+            name = "token_weights" if kind == "text" else "weight"
+            raise ValueError(f"the key `{key}` would be ignored. Rename it to `{name}`, or remove it")
     return columns
 
 
@@ -179,9 +232,22 @@ def as_list(value: Any, what: str) -> list[Any] | None:
 
 def as_weight(value: Any, what: str) -> float:
     """Return a value as a loss weight that fits in fp32. A missing value is 1."""
-    number = value
     if value is None or (isinstance(value, str) and not value.strip()):
         return 1.0
+    if not 0 <= (number := _number(value, what)) <= _MAX_FP32:
+        raise ValueError(f"{what} must be finite and not negative, not {value!r:.40}")
+    return float(number)
+
+
+def as_number(value: Any, what: str) -> float:
+    """Return a value as a number that fits in fp32."""
+    if not abs(number := _number(value, what)) <= _MAX_FP32:
+        raise ValueError(f"{what} must be a finite number, not {value!r:.40}")
+    return float(number)
+
+
+def _number(value: Any, what: str) -> int | float:
+    number = value
     if isinstance(value, str):
         try:
             number = float(value)
@@ -189,6 +255,4 @@ def as_weight(value: Any, what: str) -> float:
             raise ValueError(f"{what} must be a number with a decimal point, such as 0.5, not {value!r:.40}") from None
     if isinstance(number, bool) or not isinstance(number, int | float):
         raise ValueError(f"{what} must be a number, not {value!r:.40}")
-    if not 0 <= number <= _MAX_WEIGHT or not math.isfinite(number):
-        raise ValueError(f"{what} must be finite and not negative, not {value!r:.40}")
-    return float(number)
+    return number

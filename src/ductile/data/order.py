@@ -7,12 +7,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ductile.data.rows import Row
-from ductile.nn.loss import IGNORED
 from ductile.nn.seeds import derive_seed
 
 
@@ -67,7 +63,7 @@ class Order:
             return offset
         if source not in self._shuffled or self._shuffled[source][0] != epoch:
             key = (self.seed, epoch, source) if self.shares else (self.seed, epoch)
-            self._shuffled[source] = epoch, _permutation(rows, derive_seed("order", *key))
+            self._shuffled[source] = epoch, permutation(rows, derive_seed("order", *key))
         return int(self._shuffled[source][1][offset])
 
 
@@ -77,50 +73,9 @@ def proportions(weights: Sequence[float]) -> list[Fraction]:
     return [weight / sum(exact) for weight in exact]
 
 
-def _permutation(length: int, seed: int) -> NDArray[np.intp]:
+def permutation(length: int, seed: int) -> NDArray[np.intp]:
     """Keeps the bits: the shuffle sorts by a fixed hash (SplitMix64), which no library release can change."""
     keys = np.arange(1, length + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.argsort(keys ^ (keys >> np.uint64(31)), kind="stable")
-
-
-@dataclass(frozen=True, eq=False)
-class Microbatch:
-    """Right-padded rows, as tensors of shape [rows, length]."""
-
-    input_ids: Tensor
-    labels: Tensor
-    weights: Tensor
-    tokens: Tensor  # False at padding
-    count: int  # the number of targets
-    weight: float  # the targets' total weight
-    positions: Tensor | None = None  # for packed rows, each token's position in its document
-
-
-def collate(rows: Sequence[Row]) -> Microbatch:
-    shape = len(rows), max(len(row.input_ids) for row in rows)
-    input_ids, labels, weights = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), np.zeros(shape)
-    for index, row in enumerate(rows):
-        length = len(row.input_ids)
-        input_ids[index, :length], labels[index, :length], weights[index, :length] = (
-            row.input_ids,
-            row.labels,
-            row.weights,
-        )
-    targets = weights[:, 1:][labels[:, 1:] != IGNORED]
-    return Microbatch(
-        torch.from_numpy(input_ids),
-        torch.from_numpy(labels),
-        torch.from_numpy(weights),
-        torch.arange(shape[1]) < torch.tensor([[len(row.input_ids)] for row in rows]),
-        len(targets),
-        math.fsum(targets),
-        _positions(rows, shape[1]) if any(row.documents for row in rows) else None,
-    )
-
-
-def _positions(rows: Sequence[Row], length: int) -> Tensor:
-    """Return position ids that restart at each document. The padding counts as one more document."""
-    parts = ((*(row.documents or [len(row)]), length - len(row)) for row in rows)
-    return torch.from_numpy(np.stack([np.concatenate([np.arange(size) for size in sizes]) for sizes in parts]))

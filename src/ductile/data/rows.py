@@ -18,6 +18,15 @@ class Row:
     labels: NDArray[np.int32]  # not shifted
     weights: NDArray[np.float64]  # aligned with the labels
     documents: tuple[int, ...] = ()  # in a packed row, the lengths of its documents
+    values: tuple[float, ...] = ()  # a labelled row's label, or a pair's margin
+    paired: bool = False  # its two documents are the chosen and the rejected answer, each after the prompt
+
+    @staticmethod
+    def of(prompt: Sequence[int], answer: Sequence[int], weight: float = 1.0) -> "Row":
+        """Return the row that predicts `answer` after `prompt`."""
+        ids = np.array([*prompt, *answer], np.int32)
+        labels = np.where(np.arange(len(ids)) < len(prompt), np.int32(IGNORED), ids)
+        return Row(ids, labels, np.full(len(ids), float(weight)))
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -9,7 +9,9 @@ from ductile.errors import InputError
 from ductile.redaction import redact
 
 Format = Literal["auto", "json", "csv", "parquet", "text", "datasets"]
-Shape = Literal["auto", "tokens", "text", "messages", "prompt_completion", "alpaca"]
+Shape = Literal["auto", "tokens", "text", "messages", "prompt_completion", "alpaca", "pair"]
+RowKind = Literal["text", "pairs", "classes", "numbers"]
+"""What an objective reads: text to predict, preference pairs, or texts that are labelled with classes or numbers."""
 Documents = Literal["file", "paragraph", "line"]
 LongChats = Literal["drop", "truncate", "split", "refuse"]
 BadRows = Literal["refuse", "skip"]
@@ -41,6 +43,15 @@ class Source:
     subset: str | None = None
     split: str | None = None
     for_evaluation: bool = False
+    kind: RowKind = "text"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The outputs of a model that classifies or regresses."""
+
+    names: tuple[str, ...]
+    multi_label: bool = False  # a row may have any number of the classes
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,7 @@ class Settings:
     classifier: str = ""  # the model's architecture name if it is a classifier, and otherwise empty
     bad_rows: BadRows = "refuse"
     stretch_to: int = 0  # a row that cannot be split may exceed `max_length`, up to this length
+    labels: Labels | None = None  # for labelled rows
 
     @property
     def unsplit_limit(self) -> int:

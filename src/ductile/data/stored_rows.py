@@ -1,8 +1,9 @@
 """Rows on disk, written as a stream and read by memory map.
 
 `rows.bin` holds, for each row:
-- four int32: its length, its number of documents, whether it has its own labels, and whether it has per-token weights
-- float64: one weight, or one for each token
+- six int32: its length, its numbers of documents and of values, and whether it has its own labels, has per-token
+  weights, and is a pair
+- float64: one weight, or one for each token; then its values
 - int32: its tokens, its labels if they differ from the tokens, and its documents' lengths
 
 `index.bin` holds each row's end offset and checksum (two uint64).
@@ -18,12 +19,13 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from ductile.data.rows import Row
 from ductile.errors import DamagedError
 
 _ROWS, _INDEX = "rows.bin", "index.bin"
-_HEADER, _ENTRY = struct.Struct("=4i"), struct.Struct("=2Q")
+_HEADER, _ENTRY = struct.Struct("=6i"), struct.Struct("=2Q")
 
 
 def write_rows(folder: Path, rows: Iterable[Row]) -> str:
@@ -33,11 +35,12 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> str:
         for row in rows:
             ids, labels, weights = row.input_ids.tobytes(), row.labels.tobytes(), row.weights.tobytes()
             documents = np.array(row.documents, np.int32).tobytes()
-            for part in (len(row).to_bytes(8, "little"), ids, labels, weights, documents):
+            values = np.array(row.values, np.float64).tobytes()
+            for part in (len(row).to_bytes(8, "little"), ids, labels, weights, documents, values):
                 digest.update(part)
             labelled, weighted = labels != ids, weights != weights[:8] * len(row)
-            header = _HEADER.pack(len(row), len(row.documents), labelled, weighted)
-            record = b"".join((header, weights if weighted else weights[:8], ids, labels * labelled, documents))
+            header = _HEADER.pack(len(row), len(row.documents), len(row.values), labelled, weighted, row.paired)
+            record = b"".join((header, weights if weighted else weights[:8], values, ids, labels * labelled, documents))
             end += data.write(record)
             index.write(_ENTRY.pack(end, xxhash.xxh3_64_intdigest(record)))
         for file in (data, index):
@@ -66,12 +69,14 @@ class StoredRows(Sequence[Row]):
         record = self._data[int(self._index[chosen - 1, 0]) if chosen else 0 : end].tobytes()
         if xxhash.xxh3_64_intdigest(record) != checksum:
             raise DamagedError(f"the cached tokens in {self._folder} are damaged. Remove that folder, and run again")
-        length, documents, labelled, weighted = _HEADER.unpack_from(record)
+        length, documents, count, labelled, weighted, paired = _HEADER.unpack_from(record)
         weights = np.frombuffer(record, np.float64, length if weighted else 1, _HEADER.size)
-        numbers = np.frombuffer(record, np.int32, offset=_HEADER.size + weights.nbytes)
+        values = np.frombuffer(record, np.float64, count, _HEADER.size + weights.nbytes)
+        numbers = np.frombuffer(record, np.int32, offset=_HEADER.size + weights.nbytes + values.nbytes)
         labels = numbers[length : 2 * length] if labelled else numbers[:length]
         lengths = tuple(numbers[len(numbers) - documents :].tolist())
-        return Row(numbers[:length], labels, np.broadcast_to(weights, length), lengths)
+        weights = np.broadcast_to(weights, length)
+        return Row(numbers[:length], labels, weights, lengths, tuple(values.tolist()), bool(paired))
 
 
 class Chained(Sequence[Row]):
@@ -88,3 +93,17 @@ class Chained(Sequence[Row]):
             return [self[one] for one in chosen]
         part = bisect.bisect_right(self._starts, chosen) - 1
         return self._parts[part][chosen - self._starts[part]]
+
+
+class Chosen(Sequence[Row]):
+    """Some rows of another sequence."""
+
+    def __init__(self, rows: Sequence[Row], numbers: NDArray[np.intp]) -> None:
+        self._rows, self._numbers = rows, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = self._numbers[at].tolist()
+        return [self._rows[one] for one in chosen] if isinstance(chosen, list) else self._rows[chosen]

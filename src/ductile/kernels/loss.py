@@ -6,10 +6,23 @@ from torch import Tensor
 
 from ductile.kernels.choice import Operation
 
+_BLOCK = 512
+
 
 def rows_at_once(logits: Tensor) -> int:
     """How many rows torch should process at a time, so that temporaries stay small and fit a CPU's cache."""
     return max(1, (1 << 18 if logits.is_cpu else 1 << 27) // logits.shape[1])
+
+
+def top_tokens(logits: Tensor) -> Tensor:
+    """`logits.argmax(dim=1)`. A CPU's argmax is not vectorised, so there it first finds the best block."""
+    vocabulary = logits.shape[1]
+    if not logits.is_cpu or vocabulary < 2 * _BLOCK:
+        return logits.argmax(dim=1)
+    whole = vocabulary // _BLOCK * _BLOCK
+    maxima = [logits[:, :whole].unflatten(1, (-1, _BLOCK)).amax(dim=2), logits[:, -_BLOCK:].amax(dim=1, keepdim=True)]
+    starts = (torch.cat(maxima, dim=1).argmax(dim=1) * _BLOCK).clamp(max=vocabulary - _BLOCK)
+    return starts + logits.gather(1, starts[:, None] + torch.arange(_BLOCK)).argmax(dim=1)
 
 
 @Operation

@@ -6,7 +6,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layou
 from ductile.launch.watched import Watch, outcome_of
 from ductile.layout.owners import describe_owners
 from ductile.nn.projection import projections_of
+from ductile.objectives.objective import Objective
 from ductile.run.folder import RunFolder
 from ductile.run.journal import note_start
 from ductile.run.resume import flat_keys
@@ -27,7 +28,7 @@ from ductile.training import machine
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.callbacks.trackers import with_trackers
 from ductile.training.job import Job, Request, prepare
-from ductile.training.outcome import Outcome
+from ductile.training.outcome import Outcome, Result
 from ductile.training.signals import noting_signals
 from ductile.training.stop import Stop
 from ductile.training.trainer import Trainer
@@ -55,7 +56,7 @@ def work(
     first = os.environ.get("RANK", "0") == "0"
     reporter = make_reporter() if first else Reporter()
     watch = Watch(request.timeout, request.grace, leave, note)
-    meeting_with_spares = None
+    meeting_with_spares, outcome = None, Outcome(1)
     try:
         device = own_device(request.recipe.device)
         meeting = watch.meet()
@@ -72,27 +73,36 @@ def work(
                 reporter.warn(advice)
         reporter = with_trackers(reporter, request.recipe) if first else reporter
         with watch.join(meeting, device, exact=request.recipe.exact) as (group, guard):
-            signal = train(request, group, reporter, guard)
-        outcome = Outcome(128 + signal if signal else 0)
+            code = train(request, group, reporter, guard).exit_code
+        outcome = Outcome(code)
     except DuctileError as error:
         outcome = outcome_of(error)
     finally:
-        reporter.close()
+        reporter.close(outcome.code)
     if meeting_with_spares:
         dismiss_spares(meeting_with_spares, outcome)
     return outcome
 
 
-def train(request: Request, group: Group, reporter: Reporter, guard: Guard | None = None) -> int:
-    """Collective. Train on ranks that have joined already. Returns the signal that stopped the run, or 0."""
-    _require_agreement(group, flat_keys(request.recipe) | {"--stop-after-microbatches": request.microbatches})
+def train(
+    request: Request,
+    group: Group,
+    reporter: Reporter,
+    guard: Guard | None = None,
+    *,
+    objective: Objective | None = None,
+    callbacks: Sequence[object] = (),
+) -> Result:
+    """Collective. Train on ranks that have joined already."""
+    given = {"the objective and the callbacks": [type(one).__name__ for one in (objective, *callbacks)]}
+    _require_agreement(group, flat_keys(request.recipe) | given | {"--stop-after-microbatches": request.microbatches})
     with RunFolder(request.recipe.output, job=group.gather(uuid.uuid4().hex)[0]) as folder:
         _claim(folder, request, group, reporter)
-        trainer = _resume(request, group, folder, reporter, guard or Guard())
+        trainer = _resume(request, group, folder, reporter, guard or Guard(), objective, callbacks)
         job = trainer.job
         if job.finished:
             reporter.say(finished_line(job))
-            return 0
+            return replace(_result(trainer, 0), metrics=folder.metrics.line_of(job.position.step) or {})
         with noting_signals() as signals:
             with trainer.guard.timing(), group.together():
                 if group.rank == 0:
@@ -104,12 +114,24 @@ def train(request: Request, group: Group, reporter: Reporter, guard: Guard | Non
                 _ = group.background
             _report_start(job, trainer, group, reporter)
             trainer.run(request, stop := Stop(group, signals, request.deadline))
-        if trainer.position.step >= job.about.steps and not trainer.unevaluated:
+        result, best = _result(trainer, stop.signal), trainer.evaluations.best_for(job.recipe)
+        if result.finished and best and result.step < result.steps:
+            reporter.say(f"Finished early after {result.step} steps: {job.recipe.best.metric} has stopped improving.")
+        elif result.finished:
             reporter.say(f"Finished {job.about.steps} steps.")
         else:
             where = _describe_position(trainer)
             reporter.say(f"Stopped {where}. Run the same command to go on, on any number of ranks.")
-        return stop.signal
+        if result.best and best:
+            reporter.say(f"The best step is {best.step}, with {job.recipe.best.metric} {best.value:.4f}: {result.best}")
+        return result
+
+
+def _result(trainer: Trainer, signal: int) -> Result:
+    recipe, steps = trainer.job.recipe, trainer.job.about.steps
+    best = trainer.evaluations.best_for(recipe) if recipe.checkpoint.keep_best else None
+    path = trainer.folder.history.folder / best.checkpoint if best else None
+    return Result(trainer.finished, trainer.position.step, steps, trainer.saver.newest, path, trainer.metrics, signal)
 
 
 def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter) -> None:
@@ -131,15 +153,23 @@ def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter
         time.sleep(1)
 
 
-def _resume(request: Request, group: Group, folder: RunFolder, reporter: Reporter, guard: Guard) -> Trainer:
+def _resume(
+    request: Request,
+    group: Group,
+    folder: RunFolder,
+    reporter: Reporter,
+    guard: Guard,
+    objective: Objective | None,
+    callbacks: Sequence[object],
+) -> Trainer:
     """Collective. Returns a trainer that has loaded the newest undamaged checkpoint, if there is one."""
     damaged: dict[str, str] = {}
     while True:
         with group.together():
-            job = prepare(request, group.world, group.device, reporter.watch, damaged)
+            job = prepare(request, group.world, group.device, reporter.watch, damaged, objective)
         _require_agreement(group, _local_facts(job))
         torch.set_num_threads(int(job.recipe.threads))
-        trainer = Trainer(job, group, folder, reporter, guard)
+        trainer = Trainer(job, group, folder, reporter, guard, callbacks)
         try:
             trainer.load()
         except DamagedError as error:
@@ -157,10 +187,13 @@ def _note_start(job: Job, group: Group, microbatches: int) -> None:
     layout |= {key: size for key in ("tensor", "replicas") if (size := getattr(job.recipe.layout, key)) > 1}
     if job.ownership.degree > 1:
         layout["expert owners"] = describe_owners(job.ownership.layers)
-    note_start(job.recipe.output, job.position.step, microbatches, job.checkpoint is not None, layout)
+    note_start(job.recipe.output, job.position.step, microbatches, job.checkpoint is not None, layout, job.notices)
 
 
 def finished_line(job: Job) -> str:
+    if job.position.step < job.about.steps:
+        advice = "Raise early_stopping.patience to train on"
+        return f"The run in {job.recipe.output} finished early, after {job.position.step} steps. {advice}."
     length = "epochs" if job.recipe.epochs else "steps"
     return f"The run in {job.recipe.output} is finished: {job.position.step} steps. Raise `{length}` to train on."
 
@@ -172,7 +205,7 @@ def _local_facts(job: Job) -> dict[str, Any]:
         "threads": job.recipe.threads,
         "the model's config": xxhash.xxh3_64_hexdigest(job.description.files["config.json"]),
         "the training data": job.about.data,
-        "the evaluation data": job.evaluation and job.evaluation.fingerprint,
+        "the evaluation data": {name: rows.fingerprint for name, rows in job.evaluation.items()},
         "the position to start from": repr(job.position),
         "whether the run is finished": job.finished,
     }
@@ -195,6 +228,8 @@ def _report_start(job: Job, trainer: Trainer, group: Group, reporter: Reporter) 
         f"{recipe.model}: {count:,} parameters in {recipe.precision} on {ranks}; "
         f"{job.order.rows:,} rows, {recipe.batch.step_rows} a step, {job.about.steps} steps."
     )
+    trained = sum(math.prod(p.piece.shape) for p in trainer.model.placements.values() if p.trainable)
+    reporter.say(f"{trained:,} parameters ({trained / count:.2%}) are trained.")
     reporter.kernels(trainer.model.kernels)
     for notice in job.notices:
         reporter.say(notice)

@@ -21,9 +21,9 @@ from ductile.nn.seeds import derive_seed
 from ductile.parallel.kernel_setup import KERNEL_HOOK
 
 
-def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0) -> Any:
+def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any = None) -> Any:
     """The `meta_model` of a config, marked so that `shard` replaces its layers by the kernels of the device."""
-    model = meta_model(config, dtype, seed)
+    model = meta_model(config, dtype, seed, architecture)
     vars(model)[KERNEL_HOOK] = use_our_kernels
     return model
 

@@ -6,7 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from ductile.checkpoint.diff import ABOUT
+from ductile.errors import InputError
 from ductile.models.description import CONFIG, Description, refusing
+from ductile.models.score_head import ScoreHead
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_CONFIG, _SPECIAL_TOKENS, _TEMPLATE = (
@@ -45,6 +47,20 @@ def for_chats(description: Description, extra: Mapping[str, Any]) -> tuple[Descr
             if tokenizer.eos_token not in ends:
                 _replace_eos(files, tokenizer.eos_token, ends[0])
     return Description(description.origin, files), bool(new)
+
+
+def with_padding_token(description: Description) -> Description:
+    """Give a classifier's tokenizer the padding token that the model skips, so that it can score batches."""
+    if (head := ScoreHead.of(description)) is None:
+        return description
+    files = dict(description.files)
+    with suppress(InputError):
+        if (tokenizer := description.tokenizer()).pad_token_id != head.pad_token_id:
+            token = tokenizer.convert_ids_to_tokens(head.pad_token_id)
+            files.setdefault(_TOKENIZER_CONFIG, b"{}")
+            for name in (_TOKENIZER_CONFIG, _SPECIAL_TOKENS):
+                _edit(files, name, lambda fields: fields.update(pad_token=token))
+    return Description(description.origin, files)
 
 
 def _trained_ends(description: Description, about: Mapping[str, Any]) -> list[str]:

@@ -21,17 +21,17 @@ from ductile.files.location import Location, PathLike, locate
 from ductile.files.writer import TensorWriter
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.piece import Box, Span
-from ductile.models.build import build_on_meta
-from ductile.models.chat_export import GENERATION_CONFIG, for_chats
+from ductile.models.chat_export import GENERATION_CONFIG, for_chats, with_padding_token
 from ductile.models.description import CONFIG, INDEX, SINGLE, Description, find_model
 from ductile.models.formats.conversion import Conversion, on_disk_form
 from ductile.models.lora.adapt import Plan
 from ductile.models.lora.adaptation import install, new_parameters
 from ductile.models.lora.merge import Merged, base_identity
 from ductile.models.lora.peft_export import peft_config, peft_targets
-from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
+from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from ductile.models.open import ADAPTATION, Origin, with_weights
-from ductile.nn.projection import adapters_of
+from ductile.models.score_head import SCORE_HEAD, SCORE_MODULE, build_model
+from ductile.nn.projection import adapters_of, trained_in_full
 from ductile.state.placement import require_same_names
 
 SHARD_BYTES = 5 * 10**9
@@ -62,6 +62,7 @@ def export(
         raise InputError(f"{checkpoint.folder} has no {CONFIG} attached, so it is not of a transformers model")
     checkpoint.check_files()
     description, added_stop = for_chats(Description(str(checkpoint.folder), checkpoint.attachments()), checkpoint.extra)
+    description = with_padding_token(description)
     files = {name: data for name, data in description.files.items() if name != ADAPTATION}
     origin = Origin.of(description)
     if origin is None and (merge or base):
@@ -76,7 +77,8 @@ def export(
             files = {name: data for name, data in files.items() if name not in base_files}
             files[PEFT_CONFIG] = _write_adapter(partial, checkpoint, description, origin, base, dtype, progress)
         else:
-            model = build_on_meta(config := description.config(), dtype)
+            model, config = build_model(description, dtype), description.config()
+            files.pop(SCORE_HEAD, None)  # The config says the same.
             if origin:
                 weights = _merged(checkpoint, description, origin, base)
             else:
@@ -103,7 +105,7 @@ def _saved(checkpoint: Checkpoint, otherwise: Fill | None) -> Fill:
 
 
 def _rebuild(description: Description, origin: Origin) -> tuple[Any, Plan]:
-    module = build_on_meta(description.config(), origin.dtype, origin.random_seed or 0)
+    module = build_model(description, origin.dtype, origin.random_seed or 0)
     return module, Plan(module, saved=origin.adaptation)
 
 
@@ -149,18 +151,22 @@ def _write_adapter(
     module, plan = _rebuild(description, origin)
     install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
     require_same_names(description.origin, checkpoint.manifest.parameters, dict(module.named_parameters()))
-    adapters = dict(adapters_of(module))
+    adapters, head = dict(adapters_of(module)), trained_in_full(module)
     for name in (name for name, entry in checkpoint.manifest.parameters.items() if entry.trainable):
-        if name not in adapters:
+        if name not in adapters and name not in head:
             raise InputError(f"{name} was trained and is no adapter, so only a merged export has the whole result")
     targets = peft_targets(plan.changed)
     specs = {spec.name: (spec, target) for target in targets for spec in target.specs(dtype)}
 
+    whole = [Spec(PEFT_PREFIX + name, dtype, tuple(module.get_parameter(name).shape)) for name in head]
+
     def values(key: str) -> list[Tensor]:
+        if key not in specs:
+            return [checkpoint.tensor(f"weights/{key.removeprefix(PEFT_PREFIX)}")]
         return [specs[key][1].value(key, lambda name: checkpoint.tensor(f"weights/{name}"))]
 
-    _write_files(folder, {PEFT_WEIGHTS: [spec for spec, _ in specs.values()]}, values, progress)
-    return peft_config(targets, base or origin.model)
+    _write_files(folder, {PEFT_WEIGHTS: [*(spec for spec, _ in specs.values()), *whole]}, values, progress)
+    return peft_config(targets, base or origin.model, SCORE_MODULE if head else None)
 
 
 def _write_model(

@@ -37,10 +37,14 @@ def require_causal(model: Any) -> None:
         )
 
 
-def require_packable(model: Any) -> None:
+def is_packable(model: Any) -> bool:
     if model not in _packable:
         _packable[model] = keeps_documents_apart(model)
-    if not _packable[model]:
+    return bool(_packable[model])
+
+
+def require_packable(model: Any) -> None:
+    if not is_packable(model):
         cause = "cannot be shown to keep documents apart" if _packable[model] is None else "lets one change the next"
         raise InputError(f"documents cannot be packed: this {model.config.model_type} model {cause}. Leave packing off")
 

@@ -1,17 +1,22 @@
-"""The output head fused with a weighted cross-entropy, so that only one chunk of logits is in memory at a time."""
+"""The output head fused with a loss for each token, so that only one chunk of logits is in memory at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ductile.kernels.autograd import first_order
 from ductile.kernels.linears import linear
-from ductile.kernels.loss import cross_entropy, rows_at_once
+from ductile.kernels.loss import cross_entropy, rows_at_once, top_tokens
 from ductile.kernels.matmul import matmul
 
 Transform = Callable[[Tensor], Tensor]
+ChunkLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
+"""`loss(chunk, logits, factors)` returns each row's loss. With factors, it overwrites the logits with the gradient of
+sum(factor x loss). The logits are the head's output, before any transform."""
 
 IGNORED = -100
 """The label of a position that the loss ignores."""
@@ -19,27 +24,67 @@ IGNORED = -100
 _MIN_CHUNK_ROWS = 512
 
 
-def cross_entropy_sum(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The unfused reference: sum(weight x cross-entropy), in fp32."""
-    return (F.cross_entropy(logits.float(), labels, reduction="none") * weights).sum()
+@dataclass(frozen=True, eq=False)
+class Logits:
+    """The logits `transform(linear(hidden, weight, bias))` of some tokens, which are never computed all at once.
+
+    Without a weight, `hidden` is the logits, because the model has computed them itself. The transform is elementwise.
+    """
+
+    hidden: Tensor  # [tokens, width]
+    weight: Tensor | None = None  # [vocabulary, width]
+    bias: Tensor | None = None
+    transform: Transform | None = None
+
+    def rows(self, chunk: slice) -> Tensor:
+        """Compute the logits of some of the tokens."""
+        return self.final(
+            self.hidden[chunk] if self.weight is None else linear(self.hidden[chunk], self.weight, self.bias)
+        )
+
+    def final(self, raw: Tensor) -> Tensor:
+        return self.transform(raw) if self.transform else raw
+
+    def copy(self) -> "Logits":
+        """Return these logits with their own copy of the head, which outlives the forward pass of a sharded model."""
+        weight, bias = (None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias))
+        return Logits(self.hidden.detach(), weight, bias, self.transform)
 
 
-def head_cross_entropy_sum(
-    hidden: Tensor,  # [targets, width]
-    weight: Tensor,  # [vocabulary, width]
-    bias: Tensor | None,
-    labels: Tensor,
-    weights: Tensor,
-    transform: Transform | None = None,
-    scale: float = 1.0,
-) -> Tensor:
-    """`cross_entropy_sum(transform(linear(hidden, weight, bias)), labels, weights)`, for an elementwise transform.
+def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Return sum(weight x cross-entropy) in fp32, and whether each label is the most likely token.
 
     The gradients are computed during forward. `scale` is the expected gradient of the result, such as a loss scale:
     applying it this early keeps small fp16 gradients from underflowing. Backward corrects for any other value.
     """
-    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, weight, bias)]
-    return _HeadLoss.apply(hidden, weight, bias, labels, weights, transform, scale, wanted)
+    if logits.weight is None:
+        losses = F.cross_entropy(logits.hidden.float(), labels, reduction="none")
+        return (losses * weights).sum(), top_tokens(logits.hidden.detach()) == labels
+    tops = torch.empty_like(labels)
+
+    def chunk_loss(chunk: slice, raw: Tensor, factors: Tensor | None) -> Tensor:
+        tops[chunk] = top_tokens(raw)  # Models only scale, shift and soft-cap their logits, which keeps the order.
+        return _cross_entropies(raw, labels[chunk], factors, logits.transform)
+
+    return weighted_sum(logits, chunk_loss, weights, scale), tops == labels
+
+
+def weighted_sum(logits: Logits, chunk_loss: ChunkLoss, weights: Tensor, scale: float) -> Tensor:
+    """Return sum(weight x loss) for logits that have a weight. `scale` is as in `cross_entropy_sum`."""
+    inputs = logits.hidden, logits.weight, logits.bias
+    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+    return _WeightedSum.apply(*inputs, chunk_loss, weights, scale, wanted)
+
+
+def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
+    """Return each label's log-probability in fp32. Backward computes the logits again, a chunk at a time."""
+    if logits.weight is None:
+        return -F.cross_entropy(logits.hidden.float(), labels, reduction="none")
+
+    def chunk_loss(chunk: slice, raw: Tensor, factors: Tensor | None) -> Tensor:
+        return _cross_entropies(raw, labels[chunk], factors, logits.transform)
+
+    return -_EachLoss.apply(logits.hidden, logits.weight, logits.bias, chunk_loss)
 
 
 def chunk_rows(targets: int, width: int, device: torch.device) -> int:
@@ -52,39 +97,48 @@ def chunk_rows(targets: int, width: int, device: torch.device) -> int:
     return targets if device.type != "cpu" and rows < targets <= 4 * rows else rows
 
 
-class _HeadLoss(torch.autograd.Function):
+def slices(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def _through_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss, factors: Tensor | None, wanted: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Return each row's loss, and the `wanted` gradients of sum(factor x loss) for `hidden`, `weight` and `bias`."""
+    vocabulary, width = weight.shape
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    d_hidden = torch.empty_like(hidden) if wanted[0] else None
+    d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if wanted[2] else None
+    d_weight = None
+    for chunk in [*slices(len(hidden), chunk_rows(len(hidden), width, hidden.device))] or [slice(0, 0)]:
+        logits = linear(hidden[chunk], weight, bias)
+        losses[chunk] = loss(chunk, logits, None if factors is None else factors[chunk])
+        if d_hidden is not None:
+            matmul(logits, weight, out=d_hidden[chunk])
+        if d_bias is not None:
+            d_bias += logits.sum(dim=0, dtype=torch.float32)
+        if wanted[1]:
+            part = matmul(logits.T, hidden[chunk])
+            d_weight = part if d_weight is None else d_weight.float().add_(part)
+    return losses, [
+        None if gradient is None else gradient.to(weight.dtype) for gradient in (d_hidden, d_weight, d_bias)
+    ]
+
+
+class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        labels: Tensor,
+        loss: ChunkLoss,
         weights: Tensor,
-        transform: Transform | None,
         scale: float,
         wanted: list[bool],
     ) -> Tensor:
-        vocabulary, width = weight.shape
-        step = chunk_rows(len(hidden), width, hidden.device)
-        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        d_hidden = torch.empty_like(hidden) if wanted[0] else None
-        d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if wanted[2] else None
-        d_weight = None
-        for start in range(0, max(len(hidden), 1), step):
-            chunk = slice(start, start + step)
-            logits = linear(hidden[chunk], weight, bias)
-            factors = weights[chunk] * scale if any(wanted) else None
-            losses[chunk] = _losses_then_gradient(logits, labels[chunk], factors, transform)
-            if d_hidden is not None:
-                matmul(logits, weight, out=d_hidden[chunk])
-            if d_bias is not None:
-                d_bias += logits.sum(dim=0, dtype=torch.float32)
-            if wanted[1]:
-                part = matmul(logits.T, hidden[chunk])
-                d_weight = part if d_weight is None else d_weight.float().add_(part)
-        ctx.scale = scale
-        ctx.gradients = [None if g is None else g.to(weight.dtype) for g in (d_hidden, d_weight, d_bias)]
+        factors, ctx.scale = weights * scale if any(wanted) else None, scale
+        losses, ctx.gradients = _through_head(hidden, weight, bias, loss, factors, wanted)
         return (losses * weights).sum()
 
     @staticmethod
@@ -93,17 +147,29 @@ class _HeadLoss(torch.autograd.Function):
         factor = d_loss / ctx.scale
         if factor.device.type != "cpu" or factor != 1:
             gradients = [None if gradient is None else gradient.mul_(factor) for gradient in gradients]
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None
 
 
-def _losses_then_gradient(
-    logits: Tensor, labels: Tensor, factors: Tensor | None, transform: Transform | None
-) -> Tensor:
+class _EachLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.loss = loss
+        return _through_head(hidden, weight, bias, loss, None, [False] * 3)[0]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        return *_through_head(hidden, weight, bias, ctx.loss, d_losses.contiguous(), ctx.needs_input_grad)[1], None
+
+
+def _cross_entropies(logits: Tensor, labels: Tensor, factors: Tensor | None, transform: Transform | None) -> Tensor:
     """Each row's cross-entropy. With `factors`, the logits are overwritten by the gradient of sum(factor x loss)."""
     if transform is None:
         return cross_entropy(logits, labels, factors)
     losses, step = logits.new_empty(len(logits), dtype=torch.float32), rows_at_once(logits)
-    for rows in (slice(start, start + step) for start in range(0, len(logits), step)):
+    for rows in slices(len(logits), step):
         with torch.set_grad_enabled(factors is not None):
             final = transform(raw := logits[rows].detach().requires_grad_())
         gradient = final.detach().clone(memory_format=torch.contiguous_format)

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,9 @@ from ductile.nn.quant.awq import AwqFormat
 from ductile.nn.quant.nf4 import Nf4Format
 
 QuantFormat = Nf4Format | AwqFormat
+
+TRAINED_IN_FULL = "_ductile_trained_in_full"
+"""A module with this attribute gets no adapter and is not frozen by LoRA. It is saved with the adapters."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,10 @@ class Projection:
         """The name of the parameter that holds each part of the quantised weight, such as its codes or its scales."""
         parts = self.packing.parts(self.experts, self.outputs, self.inputs) if self.packing else {}
         return {part: f"{self.weight}_{part}" for part in parts}
+
+    @functools.cached_property
+    def base(self) -> "Projection":
+        return replace(self, adapters=())
 
     def names_of(self, adapter: Adapter) -> tuple[str, str]:
         stem = f"{self.weight if adapter.half is None else self.halves[adapter.half]}_" if self.experts else ""
@@ -174,3 +182,22 @@ def adapters_of(root: nn.Module) -> Iterator[tuple[str, Adapter]]:
         for projection in projections_of(module).values():
             for adapter in projection.adapters:
                 yield from ((f"{prefix}.{name}".lstrip("."), adapter) for name in projection.names_of(adapter))
+
+
+@contextmanager
+def without_adapters(root: nn.Module) -> Iterator[None]:
+    """Let every projection compute its base matmul alone. The adapters' parameters stay where they are."""
+    adapted = {module: found for module in root.modules() if (found := projections_of(module))}
+    for module, projections in adapted.items():
+        vars(module)["projections"] = {name: projection.base for name, projection in projections.items()}
+    try:
+        yield
+    finally:
+        for module, projections in adapted.items():
+            vars(module)["projections"] = projections
+
+
+def trained_in_full(root: nn.Module) -> list[str]:
+    """Return the names of the parameters that are trained beside any adapters, such as a score head's."""
+    marked = ((path, module) for path, module in root.named_modules() if vars(module).get(TRAINED_IN_FULL))
+    return [name for path, module in marked for name, _ in module.named_parameters(path)]

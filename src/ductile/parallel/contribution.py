@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from torch import Tensor
 from ductile.errors import InputError
 from ductile.state.window_record import WORK_DTYPES, Totals
 from ductile.transport.device import download_together
+
+Metric = Tensor | float | tuple[Tensor | float, Tensor | float]
+"""A sum that is divided by its microbatch's weight, or a sum and its own weight."""
 
 
 class MicrobatchSummary(NamedTuple):
@@ -22,9 +26,10 @@ class MicrobatchSummary(NamedTuple):
     auxiliary: float
     terms: list[float]  # the elements of the auxiliary loss, if it is a vector
     tally_length: int
+    metrics: dict[str, tuple[float, float]]
 
     def totals(self) -> Totals:
-        return Totals(self.weight, self.targets, 1, self.loss, self.auxiliary, terms=tuple(self.terms))
+        return Totals(self.weight, self.targets, 1, self.loss, self.auxiliary, (), tuple(self.terms), self.metrics)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,31 +41,36 @@ class Contribution:
     weight: float | Tensor | None
     auxiliary: Tensor | None
     tally: Tensor | None
+    metrics: Mapping[str, Metric]
 
-    def summarise(self, ran: bool) -> tuple[MicrobatchSummary, Tensor | None]:
+    def summarise(self, ran: bool, *, trained: bool = True) -> tuple[MicrobatchSummary, Tensor | None]:
         """Check the arguments, and return their summary and the tally on the host. This is a round's one host sync.
 
-        `ran` says whether the model was called in this round.
+        `ran` says whether the model was called in this round. An evaluation's loss is not `trained`.
         """
         _require_scalar(self.loss, "loss")
-        if not self.loss.requires_grad:
+        if trained and not self.loss.requires_grad:
             raise InputError("the loss is not differentiable: it is detached, or was computed under torch.no_grad()")
         if not ran:
             raise InputError("the loss does not come from a call of the model in this round")
         is_vector = isinstance(self.auxiliary, Tensor) and self.auxiliary.ndim == 1
         if self.auxiliary is not None:
             _require_scalar(self.auxiliary.sum() if is_vector else self.auxiliary, "auxiliary loss")
-        loss, count, weight, auxiliary, tally = download_together(
-            self.loss, self.count, self.weight, self.auxiliary, self.tally
+        pairs = [_sum_and_weight(name, metric) for name, metric in self.metrics.items()]
+        loss, count, weight, auxiliary, tally, *numbers = download_together(
+            self.loss, self.count, self.weight, self.auxiliary, self.tally, *(n for pair in pairs for n in pair)
         )
         count, weight = count_and_weight(count, weight)
+        numbers = [weight if number is None else float(number) for number in numbers]
+        metrics = dict(zip(self.metrics, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
         if tally is not None and not (
             isinstance(tally, Tensor) and tally.ndim == 1 and len(tally) and tally.dtype in (torch.int32, torch.int64)
         ):
             raise InputError("the tally must be a vector of integers")
         terms = [] if auxiliary is None else auxiliary.reshape(-1).tolist()
         length = 0 if tally is None else len(tally)
-        return MicrobatchSummary(weight, count, loss.item(), sum(terms, 0.0), terms if is_vector else [], length), tally
+        summary = weight, count, loss.item(), sum(terms, 0.0), terms if is_vector else [], length, metrics
+        return MicrobatchSummary(*summary), tally
 
     def objective(self) -> Tensor:
         return self.loss if self.auxiliary is None else self.loss + self.auxiliary.sum()
@@ -80,6 +90,15 @@ def count_and_weight(count: object, weight: object) -> tuple[int, float]:
     if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or narrow or not 0 <= float(weight) < math.inf:
         raise InputError(f"the weight must be one finite fp32 or fp64 number that is not negative, not {weight!r}")
     return int(count), float(weight)
+
+
+def _sum_and_weight(name: object, metric: object) -> tuple[object, object]:
+    parts = metric if isinstance(metric, tuple) and len(metric) == 2 else (metric,)
+    single = all(part.numel() == 1 if isinstance(part, Tensor) else isinstance(part, numbers.Real) for part in parts)
+    if not (isinstance(name, str) and single):
+        raise InputError(f"the metric {name!r} must have a name, and be one number or a pair of a sum and its weight")
+    total, weight, *_ = (*(part.detach() if isinstance(part, Tensor) else part for part in parts), None)
+    return total, weight
 
 
 def _require_scalar(loss: object, what: str) -> None:

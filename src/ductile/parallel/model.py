@@ -86,6 +86,10 @@ class ShardedModel:
         with torch.no_grad(), self.forward_pass():
             pass
 
+    def adapters_off(self) -> AbstractContextManager[None]:
+        """A context in which the model is its base, without LoRA and without gradients. Every rank must enter it."""
+        return self.rounds.adapters_off()
+
     def inventory(self) -> Inventory:
         """Which tensors are owners' experts, and which are not. It does not communicate."""
         return Inventory.of(len(self.state.units) - 1, self.ownership, self.placements.values())

@@ -53,7 +53,7 @@ class Round:
         self.units = units
         self.training = training
         self.token = torch.zeros((), device=group.device, requires_grad=training)
-        self._prefetch, self._keep = prefetch, keep and training
+        self._prefetch, self._keep = prefetch, keep
         self._at = -1  # the unit that the schedule has reached
         self._tracked: dict[int, dict[str, Tensor]] = {}  # the weights that autograd tracks, by unit that ran here
         self._gathers: dict[int, dict[Bucket, Pending]] = {}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from ductile.errors import InputError
+from ductile.nn.projection import without_adapters
 from ductile.parallel.buffer_snapshot import BufferSnapshot
 from ductile.parallel.calls import Calls
 from ductile.parallel.round import Round
@@ -23,6 +24,9 @@ class RoundRunner:
         self.current: Round | None = None
         """The open round."""
         self._calls = Calls.join(self, type(state.module).__name__, state.groups.all)
+        self.weights_are_fixed = False
+        """While this is set, no rank changes its pieces, so rounds without gradients also keep what they all-gather."""
+        self._adapters_on = True
         self._between_windows = True
         self._buffers_before: BufferSnapshot | None = None
 
@@ -41,14 +45,37 @@ class RoundRunner:
                 refusal = error
             round_.finish_forward()
             if refusal or not round_.training:
-                with self._calls.together():  # In a trained round, the other ranks meet this vote in their next call.
+                # In a trained round, the other ranks meet this vote in their next call.
+                with self._calls.together() as vote:
+                    vote.value = self._adapters_on
                     if refusal:
                         raise refusal
+                vote.agreed("whether the adapters are on")  # Owners run experts for the other ranks' tokens too.
         except BaseException:
             self.end()
             raise
         if not round_.training:
             self.end()
+
+    @contextmanager
+    def fixed_weights(self) -> Iterator[None]:
+        """Collective. Around many rounds without gradients, which then all-gather once under `keep_gathered`."""
+        before, self.weights_are_fixed = self.weights_are_fixed, True
+        try:
+            yield
+        finally:
+            self.weights_are_fixed = before
+            if not before:
+                self.drop_kept_weights()
+
+    @contextmanager
+    def adapters_off(self) -> Iterator[None]:
+        before, self._adapters_on = self._adapters_on, False
+        try:
+            with torch.no_grad(), without_adapters(self._state.module):
+                yield
+        finally:
+            self._adapters_on = before
 
     def begin(self, *, training: bool) -> Round:
         """Collective. Open a round."""
@@ -58,16 +85,19 @@ class RoundRunner:
                 "the model was called twice in one round. Give each call's loss to Window.backward before the next, "
                 "and run calls that are not trained first, under torch.no_grad()"
             )
+        if training and not self._adapters_on:
+            self._calls.refuse("a forward pass with the adapters off cannot be trained")
         self.agree("a forward pass that is trained" if training else "a forward pass without gradients")
-        self._buffers_before, replica = None, self._state.groups.replica
+        self._buffers_before, replica, keep = None, self._state.groups.replica, training or self.weights_are_fixed
         if self._keep and (lasting := [bucket for bucket in self._state.buckets if bucket.outlasts_window]):
             # If one rank wrote to a piece between windows, or its round failed, all ranks must all-gather again.
             stale = self._between_windows and any(bucket.is_stale() for bucket in lasting)
             states = replica.gather([sum(bucket.kept for bucket in lasting), stale])
             if any(state != [states[0][0], False] for state in states):
                 self.drop_kept_weights(frozen_too=True)
-            self._between_windows &= not training
-        self.current = Round(self._state.units, replica, training=training, prefetch=self._prefetch, keep=self._keep)
+            self._between_windows &= not keep
+        keep &= self._keep
+        self.current = Round(self._state.units, replica, training=training, prefetch=self._prefetch, keep=keep)
         return self.current
 
     def end(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ductile.errors import InputError, StateError, require_same
 from ductile.internals import is_persistent, own_buffers, own_parameters
 from ductile.layout.owners import Ownership
-from ductile.nn.projection import adapters_of
+from ductile.nn.projection import adapters_of, trained_in_full
 from ductile.parallel.buckets.frozen_hash import buffer_terms, frozen_terms
 from ductile.parallel.groups import RankGroups
 from ductile.parallel.unit import Unit
@@ -35,6 +35,8 @@ class ShardedState:
         """The placements of the parameters that can have gradients and optimizer state. Quantised ones cannot."""
         self.header = StorageHeader(architecture, len(units) - 1, ownership, (*self.placements.values(),))
         self.adapter_scales = {name: adapter.scale for name, adapter in adapters_of(module)}
+        if self.adapter_scales:
+            self.adapter_scales |= dict.fromkeys(trained_in_full(module), 1.0)
         self._has_weights = False
         self._frozen_terms: int | None = None
         self._buffer_terms: dict[str, int] = {}

@@ -1,6 +1,5 @@
 """The window: gradient accumulation for one optimizer step, with the weight that the sums are divided by."""
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ductile.errors import InputError, StateError, nearest, require_same
 from ductile.parallel.buckets.tensor_buckets import require_equal_gradients
-from ductile.parallel.contribution import Contribution, MicrobatchSummary, count_and_weight
+from ductile.parallel.contribution import Contribution, Metric, MicrobatchSummary, count_and_weight
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.sums import Accumulator, Sums
 from ductile.state.placement import require_same_placements
@@ -80,17 +79,19 @@ class Window:
         weight: float | Tensor | None = None,
         auxiliary: Tensor | None = None,
         tally: Tensor | None = None,
+        metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         """Collective. Add this rank's microbatch, and end the round.
 
         `loss` is the unnormalised, weighted sum over its `count` targets. `weight` is the sum of their weights, by
         default `count`; it never multiplies the loss. `auxiliary` is a further loss on the same scale, which has its
         own total. It may be a vector of losses, each of which also gets a total in `terms`. `tally` is a vector of
-        integers to add up, such as router counts.
+        integers to add up, such as router counts. `metrics` are weighted sums like the loss that are not trained on.
+        One that has a weight of its own is given as (sum, weight).
 
         After an `InputError` the window is unchanged, and the round starts again from its forward pass.
         """
-        self._run_round(Contribution(loss, count, weight, auxiliary, tally))
+        self._run_round(Contribution(loss, count, weight, auxiliary, tally, metrics or {}))
 
     def idle(self) -> None:
         """Collective. Take part in a round with no microbatch. Whatever this rank ran in the round is dropped."""
@@ -277,11 +278,6 @@ class Window:
             self._sums.present.update(name for name, flag in zip(absent, found, strict=True) if flag)
 
     def _totals_with(self, additions: Iterable[Totals]) -> Totals:
-        totals = self._totals
-        for new in additions:  # Keeps the bits: the totals grow by one microbatch at a time, in order.
-            added = ("weight", "count", "microbatches", "loss", "auxiliary")
-            totals = replace(totals, **{key: getattr(totals, key) + getattr(new, key) for key in added})
-            pairs = itertools.zip_longest(totals.terms, new.terms, fillvalue=0.0)
-            totals = replace(totals, terms=tuple(a + b for a, b in pairs))
+        totals = sum(additions, self._totals)
         check_window(self.dtype, self._scale, totals)
         return totals

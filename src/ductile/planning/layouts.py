@@ -20,7 +20,7 @@ from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of, resolve_owners
-from ductile.training.datasets import read_data_as_run, with_chat_template
+from ductile.training.job import choose_objective, preview_data
 from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000
@@ -76,7 +76,7 @@ def _row_length(recipe: Recipe) -> tuple[int, str]:
     description = Description.read(recipe.model, find_model(recipe.model))
     module = build_on_meta(description.config(), torch.float32)
     try:
-        data = read_data_as_run(recipe, with_chat_template(description, recipe), module)
+        data = preview_data(recipe, choose_objective(recipe, None))[1]
     except InputError as error:
         return min(LEAST_AUTO_LENGTH, context_length(module) or LEAST_AUTO_LENGTH), str(error)
     return int(data.recipe.data.max_length), ""

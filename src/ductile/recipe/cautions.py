@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ductile.data.order import collate
+from ductile.data.microbatch import collate
 from ductile.data.rows import Rows
 from ductile.errors import InputError
 from ductile.models.moe.routers import Routers

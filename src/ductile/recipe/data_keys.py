@@ -8,7 +8,7 @@ from ductile.data import source
 from ductile.data.fields import FIELDS
 from ductile.data.readers.text import check_encoding
 from ductile.errors import nearest
-from ductile.recipe.values import Limit, Positive, Section, Text
+from ductile.recipe.values import Limit, Positive, Section, Share, Text
 
 
 def _known_fields(columns: dict[str, str]) -> dict[str, str]:
@@ -33,6 +33,8 @@ def _one_character(delimiter: str) -> str:
 class SourceKeys(Section):
     path: Text
     """a file, folder, glob or fsspec URL; or with `format: datasets`, a data set's name or folder"""
+    name: Annotated[Text, Field(max_length=64, pattern=r"^[\w.-]+$")] | None = None
+    """in `data.eval`, or in a mixture with `data.holdout`: also report this source's metrics, as in `eval_loss/NAME`"""
     weight: Limit | None = None
     """this source's relative share of a mixture's rows. Give it for every source or for none"""
     format: source.Format = "auto"
@@ -59,9 +61,9 @@ class SourceKeys(Section):
             raise ValueError("`subset` and `split` need `format: datasets`")
         return self
 
-    def plain(self) -> source.Source:
-        """Return these keys, without the weight, as the data package's `Source`."""
-        return source.Source(**self.model_dump(exclude={"weight"}))
+    def plain(self, kind: source.RowKind = "text") -> source.Source:
+        """Return the keys that say how to read the source, as the data package's `Source`."""
+        return source.Source(**self.model_dump(exclude={"name", "weight"}), kind=kind)
 
 
 def _as_sources(value: Any, handler: Any) -> Any:
@@ -106,7 +108,9 @@ class Data(Section):
     train: Sources
     """the training data, as a path, a source, or a list of them: see [Data](data.md)"""
     eval: Sources | None = None
-    """the evaluation data, written like `train` but without weights. Its loss is logged at the last step"""
+    """the evaluation data, written like `train` but without weights. See [Evaluation](evaluation.md)"""
+    holdout: Positive | Share | None = None
+    """take this many rows out of the training data, or below 1 this share of them, and evaluate on those"""
     max_length: Annotated[Positive, Field(ge=2)] | Literal["auto"] = "auto"
     """the most tokens in a row. `auto` fits the longest chat, with at least 512 and at most the model's context length.
     It is resolved at the first start and then kept"""
@@ -135,6 +139,10 @@ class Data(Section):
     def _each_evaluation_row_counts_once(self) -> Self:
         if self.eval and sources_of(self.eval)[0].weight is not None:
             raise ValueError("the sources of `eval` take no `weight`: each of their rows counts once")
+        if any(one.name and not (one.weight and self.holdout) for one in sources_of(self.train)):
+            raise ValueError(
+                "a training source's `name` is for its held-out rows, so it needs a `weight` and `holdout`"
+            )
         return self
 
     @property

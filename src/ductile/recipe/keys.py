@@ -1,5 +1,6 @@
 """The recipe's keys, with their defaults and limits. Their docstrings become docs/recipe-keys.md."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -7,7 +8,21 @@ from pydantic import BeforeValidator, Field, model_validator
 from ductile.files.dtypes import PRECISIONS
 from ductile.optim.schedule import Schedule, ScheduleKind
 from ductile.recipe.data_keys import Data
-from ductile.recipe.values import Amount, Count, Edges, Fraction, Limit, Positive, Precision, Section, Text
+from ductile.recipe.objective_keys import ObjectiveKeys
+from ductile.recipe.values import (
+    Amount,
+    Count,
+    Edges,
+    Fraction,
+    Limit,
+    Positive,
+    Precision,
+    Section,
+    Share,
+    Text,
+    exactly,
+)
+from ductile.recipe.watch_keys import BestKeys, EarlyStopping, Logging
 from ductile.redaction import redact_all
 from ductile.state.options import JORDAN, AdamW, Clip, Coefficients, Muon
 
@@ -77,8 +92,9 @@ class OptimizerSettings(Section):
     """what to do with a step whose gradient is not finite. fp16 always skips"""
     schedule: ScheduleKind = "constant"
     """the learning-rate schedule. `wsd` is warm-up, stable, decay"""
-    warmup_steps: Count = 0
-    """the length of the linear warm-up, in which step s uses lr x s / `warmup_steps`"""
+    warmup_steps: Count | Share = 0
+    """the length of the linear warm-up, in which step s uses lr x s / `warmup_steps`. Below 1, it is a share of the
+    run's steps, rounded up"""
     decay_steps: Count | None = None
     """the length of `wsd`'s decay. Null is a tenth of the steps"""
     final_lr_factor: Annotated[Amount, Field(le=1)] = 0.0
@@ -106,7 +122,8 @@ class OptimizerSettings(Section):
         return Muon(**fields)
 
     def schedule_over(self, steps: int) -> Schedule:
-        return Schedule(self.schedule, steps, self.warmup_steps, self.decay_steps, self.final_lr_factor)
+        warmup = math.ceil(exactly(self.warmup_steps) * steps) if self.warmup_steps < 1 else int(self.warmup_steps)
+        return Schedule(self.schedule, steps, warmup, self.decay_steps, self.final_lr_factor)
 
     def clip_options(self) -> Clip:
         return Clip(self.clip_value, self.clip_tensor_norm, self.clip)
@@ -154,23 +171,14 @@ class Checkpoints(Section):
     """also save after every so many minutes. A timed save can follow any round, even inside a window"""
     keep: Positive = 2
     """how many checkpoints to keep. Older ones are deleted after a save has succeeded"""
+    keep_best: bool = False
+    """also save and keep the evaluated step that is best by `best.metric`, for `ductile export --best`"""
     prune_earlier: bool = False
     """also delete checkpoints retained under an earlier, larger `keep`. Giving `keep` on the command line sets this"""
     background: bool = True
     """write checkpoints while training continues, from a copy of the rank's state in host memory"""
     resume_from: Text | None = None
     """a checkpoint or run folder to start from, if `output` has no checkpoint yet"""
-
-
-class Logging(Section):
-    every_steps: Positive = 1
-    """how often to print metrics and send them to TensorBoard and W&B. `metrics.jsonl` has every step"""
-    eval_every_steps: Positive | None = None
-    """evaluate after every so many steps, as well as at the last step"""
-    tensorboard: Text | None = None
-    """a folder for TensorBoard's files: see [Watching a run](report.md)"""
-    wandb: Text | None = None
-    """a Weights & Biases project"""
 
 
 class Recipe(Section):
@@ -184,8 +192,8 @@ class Recipe(Section):
     """the random seed for shuffling, dropout and random weights"""
     steps: Positive | None = None
     """the number of optimizer steps. The data repeats as needed. Set this or `epochs`"""
-    epochs: Positive | None = None
-    """the number of passes over the data. An epoch's last step may have fewer rows"""
+    epochs: Positive | Annotated[Limit, Field(lt=1e12)] | None = None
+    """the number of passes over the data, which may be a fraction. An epoch's last step may have fewer rows"""
     precision: Literal["auto", Precision] = "auto"
     """the dtype to compute in. `auto` is bf16 where the hardware supports it"""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -204,6 +212,7 @@ class Recipe(Section):
     freeze: tuple[Text, ...] = ()
     """patterns of the parameter names not to train, such as `["*embed*"]`. These parameters are kept in `precision`"""
     data: Data
+    objective: ObjectiveKeys = ObjectiveKeys()
     batch: Batch = Batch()
     optimizer: OptimizerSettings = OptimizerSettings()
     moe: Moe = Moe()
@@ -216,12 +225,26 @@ class Recipe(Section):
     layout: Layout = Layout()
     checkpoint: Checkpoints = Checkpoints()
     logging: Logging = Logging()
+    best: BestKeys = BestKeys()
+    early_stopping: EarlyStopping | None = None
+    """with this key, the run finishes once its evaluations stop improving"""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set either `steps` or `epochs`" + (", not both" if self.steps else ""))
         return self
+
+    @model_validator(mode="after")
+    def _something_to_evaluate(self) -> Self:
+        if (self.checkpoint.keep_best or self.early_stopping) and not (self.data.eval or self.data.holdout):
+            key = "early_stopping" if self.early_stopping else "checkpoint.keep_best"
+            raise ValueError(f"`{key}` needs evaluation data: set data.eval or data.holdout")
+        return self
+
+    def length(self, steps_an_epoch: int) -> int:
+        """Return the run's length if the data does not change. A fraction of an epoch is rounded up to whole steps."""
+        return self.steps or math.ceil(exactly(self.epochs or 0) * steps_an_epoch)
 
     def shown(self) -> Any:
         """Return the recipe as JSON data that is safe to store or print, with credentials removed from its URLs."""

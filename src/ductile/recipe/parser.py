@@ -178,6 +178,11 @@ _SYNONYMS = {
     "target_modules": "lora.targets",
     "load_in_4bit": "quantize",
     "gradient_checkpointing": "recompute",
+    "warmup_ratio": "optimizer.warmup_steps",
+    "val_set_size": "data.holdout",
+    "ref_model": "objective.reference",
+    "loss_type": "objective.loss",
+    "load_best_model_at_end": "checkpoint.keep_best",
 }
 
 

@@ -1,5 +1,6 @@
 """The validated types of recipe values, and the base class of a recipe's sections."""
 
+import fractions
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -17,9 +18,15 @@ Count = Annotated[int, Number, Field(ge=0, lt=2**62)]
 Amount = Annotated[float, Number, Field(ge=0)]
 Limit = Annotated[float, Number, Field(gt=0)]
 Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
+Share = Annotated[float, Number, Field(gt=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Edges = tuple[Annotated[int, Number], ...]
 Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def exactly(number: float) -> fractions.Fraction:
+    """Return a number as it was written, so that 0.1 of 30 is 3 and not a little more."""
+    return fractions.Fraction(repr(number))
 
 
 class Section(BaseModel):

@@ -2,13 +2,14 @@
 
 import datetime
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ductile.files.durable import PathLike, locate, replace_file
 from ductile.files.lines import read_lines
+from ductile.redaction import redact
 from ductile.state.schema import from_json, to_json
 
 EVENTS = "events.jsonl"
@@ -23,12 +24,16 @@ class Start:
     microbatches: int  # the microbatches that the open window already had
     resumed: bool
     layout: dict[str, int | str]
+    notices: tuple[str, ...] = ()  # what the job told the user, such as accepted changes and rows left out
 
 
-def note_start(output: str, step: int, microbatches: int, resumed: bool, layout: dict[str, int | str]) -> None:
+def note_start(
+    output: str, step: int, microbatches: int, resumed: bool, layout: dict[str, int | str], notices: Sequence[str] = ()
+) -> None:
     """Log a start. Call it on rank 0, with the run folder locked. A job that does not resume clears the log first."""
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-    starts = [*(read_starts(output) if resumed else ()), Start(now, step, microbatches, resumed, layout)]
+    start = Start(now, step, microbatches, resumed, layout, tuple(map(redact, notices)))
+    starts = [*(read_starts(output) if resumed else ()), start]
     lines = (json.dumps({"event": "start", **to_json(start)}) + "\n" for start in starts)
     write_file(output, EVENTS, "".join(lines).encode())
 

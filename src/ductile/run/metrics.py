@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import os
 import tempfile
 import time
@@ -13,6 +12,7 @@ from typing import IO, Any
 from ductile.files.durable import exists, remove_file, writing
 from ductile.files.lines import read_lines, replace_lines, upload
 from ductile.files.location import Location, Remote
+from ductile.run.evaluations import is_evaluated
 
 METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 30
@@ -45,7 +45,7 @@ class Metrics:
         if exists(self._rescued(step)):
             return False
         line = self.line_of(step) if evaluated else None
-        return line is None or "eval_loss" in line
+        return line is None or is_evaluated(line)
 
     def resume(self, step: int) -> None:
         """Drop the lines after `step`, and merge in the lines that were saved with its rescue checkpoint."""
@@ -114,8 +114,8 @@ class Metrics:
 
 
 def _encode(metrics: Mapping[str, Any]) -> bytes:
-    line = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
-    return json.dumps(line).encode() + b"\n"
+    """JSON has no infinity and no NaN, so those become null."""
+    return json.dumps(json.loads(json.dumps(metrics), parse_constant=lambda _: None)).encode() + b"\n"
 
 
 def _step_of(line: bytes) -> int:

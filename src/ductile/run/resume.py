@@ -11,6 +11,7 @@ from ductile.errors import InputError
 from ductile.optim.schedule import LossScale
 from ductile.recipe.keys import Recipe
 from ductile.redaction import redact_all
+from ductile.run.evaluations import Evaluations
 from ductile.run.stall import Stall
 from ductile.state.schema import from_json, to_json
 
@@ -20,6 +21,8 @@ _FREE = (
     "layout",
     "checkpoint",
     "logging",
+    "best",
+    "early_stopping",
     "recompute",
     "prefetch",
     "keep_gathered",
@@ -28,6 +31,9 @@ _FREE = (
     "epochs",
     "data.train",
     "data.eval",
+    "data.holdout",
+    "objective.reference",  # A frozen model is compared by its weights.
+    "objective.teacher",
     "data.cache",
     "data.bad_rows",
     "data.long_chats",
@@ -43,12 +49,15 @@ _FIXED: tuple[str, ...] = (
     "freeze",
     "lora",
     "quantize",
+    "objective.labels",
     "optimizer.name",
     "optimizer.masters",
     "optimizer.amsgrad",
     "optimizer.roles",
     "optimizer.muon.form",
 )
+# Keys that are compared as a whole, because their own keys vary or they may be null.
+_WHOLE = ("roles", "owners", "lora", "quantize", "template_variables", "class_weights", "samples", "early_stopping")
 # Keys whose change alters the result only by floating-point rounding.
 _ROUNDING = ("batch.micro_rows", "threads", "exact")
 
@@ -81,10 +90,15 @@ class About:
     weights: str | None = None  # a digest of samples of the weights that the run started from
     kept: tuple[str, ...] = ()  # checkpoints retained under an earlier, larger `keep`, which are not pruned
     finals: tuple[str, ...] = ()  # checkpoints that ended the run before it was extended
+    objective: str | None = None  # the class of a user's own objective
+    frozen: str | None = None  # a hash of the weights of the objective's second model
+    evaluations: Evaluations = field(default_factory=Evaluations)
+    callbacks: dict[str, str] = field(default_factory=dict)  # each callback's state, as JSON
 
 
 def to_extra(position: Position, about: About) -> dict[str, Any]:
-    return {"position": to_json(position), ABOUT: redact_all(to_json(about))}
+    # A callback's state must come back as it was given, so it is not redacted.
+    return {"position": to_json(position), ABOUT: redact_all(to_json(about)) | {"callbacks": about.callbacks}}
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
@@ -92,6 +106,14 @@ def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
         return from_json(Position, checkpoint.extra["position"]), from_json(About, checkpoint.extra[ABOUT])
     except (KeyError, ValueError) as error:
         raise InputError(f"{checkpoint.folder} was not written by `ductile train` ({error})") from None
+
+
+def require_same_objective(saved: Recipe, now: Recipe) -> None:
+    if saved.objective.name != now.objective.name:
+        raise InputError(
+            f"the checkpoint was trained with objective.name: {saved.objective.name}, and cannot go on with "
+            f"{now.objective.name}. Export it, and start a run with the export as its `model` and a new `output`"
+        )
 
 
 def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, edit: str | None) -> list[str]:
@@ -117,6 +139,10 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
         fixed_keys += ("precision",)
     if fixed := [changes[key] for key in fixed_keys if key in changes]:
         raise InputError(f"the saved state cannot serve this recipe: {'; '.join(fixed)}. Use a new `output`")
+    if now.objective != saved.objective:
+        changes["objective"] = (
+            f"the objective was {saved.objective or 'built in'} and is now {now.objective or 'built in'}"
+        )
     if edit:
         changes["files"] = edit
     if now.steps < saved.steps:
@@ -149,7 +175,7 @@ def flat_keys(recipe: Recipe) -> dict[str, Any]:
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
-        if isinstance(value, dict) and key not in ("roles", "owners", "lora", "quantize", "template_variables"):
+        if isinstance(value, dict) and key not in _WHOLE:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             # Later patterns win, so these maps are compared as ordered lists.

@@ -27,7 +27,8 @@ def continue_run(
         steps = saved.steps
     elif recipe.epochs:
         epoch, offset = divmod(position.row, order.rows)
-        steps = max(1, done + (recipe.epochs - epoch) * order.steps_an_epoch - offset // order.step_rows)
+        passed = epoch * order.steps_an_epoch + offset // order.step_rows
+        steps = max(1, done + recipe.length(order.steps_an_epoch) - passed)
     if new_data:
         notices.append(f"The new data starts at step {done + 1}, from its first row.")
     return position, replace(now, steps=steps, data_after=done if new_data else saved.data_after), notices

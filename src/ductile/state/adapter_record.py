@@ -21,7 +21,7 @@ class Base:
     """What saved adapters depend on: the base model's weights, and the LoRA scales."""
 
     identity: str  # a hash of the frozen parameters and the buffers, the same on every layout
-    scales: dict[str, float]  # by the parameter name of each LoRA A and B
+    scales: dict[str, float]  # by the name of each LoRA A and B, and 1 for each parameter trained in full beside them
 
     def check(self, placements: Iterable[Placement]) -> None:
         if not self.scales:

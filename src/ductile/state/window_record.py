@@ -1,8 +1,9 @@
 """A window's pending gradients and totals, as plain data."""
 
+import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -27,6 +28,22 @@ class Totals:
     auxiliary: AnyFloat = 0.0  # the summed auxiliary losses, which are trained on but logged separately
     tally: tuple[int, ...] = ()  # whatever the caller counts, such as each expert's tokens
     terms: tuple[AnyFloat, ...] = ()  # the parts of `auxiliary`, where it was given as a vector
+    metrics: dict[str, tuple[AnyFloat, AnyFloat]] = field(default_factory=dict, hash=False)  # each sum, and its weight
+
+    def __add__(self, other: "Totals") -> "Totals":
+        """Keeps the bits only if microbatches are added one at a time, in order. The tally stays this one's."""
+        sums = {key: getattr(self, key) + getattr(other, key) for key in ("weight", "count", "microbatches", "loss")}
+        terms = tuple(a + b for a, b in itertools.zip_longest(self.terms, other.terms, fillvalue=0.0))
+        metrics = dict(self.metrics)
+        for name, (total, weight) in other.metrics.items():
+            before = metrics.get(name, (0.0, 0.0))
+            metrics[name] = before[0] + total, before[1] + weight
+        return replace(self, **sums, auxiliary=self.auxiliary + other.auxiliary, terms=terms, metrics=metrics)
+
+    @property
+    def means(self) -> dict[str, float | None]:
+        """Each metric's sum over its weight."""
+        return {name: total / weight if weight else None for name, (total, weight) in self.metrics.items()}
 
     @property
     def mean_loss(self) -> float | None:

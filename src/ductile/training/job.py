@@ -1,24 +1,28 @@
 """Everything that can be checked and prepared before any rank communicates or any file is written."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from ductile.data.order import Order
 from ductile.data.rows import Rows
-from ductile.errors import InputError
+from ductile.data.source import RowKind
+from ductile.errors import DuctileError, InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import Location, locate
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
-from ductile.models.build import build_on_meta
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
 from ductile.models.lora.adaptation import describe
 from ductile.models.moe.routers import Routers
 from ductile.models.open import with_weights
+from ductile.models.score_head import ScoreHead, build_model
+from ductile.objectives.choose import objective_of
+from ductile.objectives.objective import Objective
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
@@ -29,22 +33,27 @@ from ductile.recipe.ownership import describe_ownership, grid_of, resolve_owners
 from ductile.recipe.roles import choose_roles, describe_roles, matching
 from ductile.run.metrics import Metrics
 from ductile.run.recovery import choose_checkpoint
-from ductile.run.resume import About, Position, from_checkpoint, review_changes, review_rounding
+from ductile.run.resume import About, Position, from_checkpoint, require_same_objective, review_changes, review_rounding
 from ductile.run.retention import spare_earlier
 from ductile.run.stages import continue_run, describe_extension, require_steps_left
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.callbacks.trackers import check_trackers
-from ductile.training.datasets import (
+from ductile.training.flops import Cost, cost_of
+from ductile.training.inputs.datasets import (
+    RecipeData,
     Watch,
-    check_data_exists,
     order_of,
     read_data,
     rows_of,
+    select_data,
     unwatched,
     with_chat_template,
 )
-from ductile.training.model_folder import review_model, sample_weights
+from ductile.training.inputs.frozen import SecondModel, is_the_base, open_second
+from ductile.training.inputs.head import with_score_head
+from ductile.training.inputs.model_folder import review_model, sample_weights
+from ductile.training.inputs.prompts import Prompts, read_prompts
 
 
 @dataclass(frozen=True)
@@ -75,13 +84,31 @@ class Job:
     ownership: Ownership
     order: Order
     train: Rows
-    evaluation: Rows | None
+    evaluation: dict[str, Rows]  # by the source's name, which is "" for those that have none
+    prompts: Prompts | None
+    objective: Objective
+    second: SecondModel | None  # the objective's frozen model, unless that is the base of the adapters
+    cost: Cost
+    accept_changes: bool
     notices: list[str]
     saved: About | None  # as the checkpoint has it
 
     @property
     def recipe(self) -> Recipe:
         return self.about.recipe
+
+    def with_frozen(self, identity: str) -> "Job":
+        """The second model's weights are known only once they have been read."""
+        assert self.second
+        notices, change = self.notices, f"the weights of {self.second.name} are not those of the run's frozen model"
+        if self.saved and self.saved.frozen not in (None, identity):
+            if not self.accept_changes:
+                raise InputError(
+                    f"the run cannot resume as it was: {change}. "
+                    "Undo that, use a new `output`, or pass --accept-changes"
+                )
+            notices = [*notices, f"Accepted: {change}."]
+        return replace(self, about=replace(self.about, frozen=identity), notices=notices)
 
     def with_kernels(self, kernels: str) -> "Job":
         """Which kernels run is known only once they have been tried on the ranks' devices."""
@@ -96,11 +123,13 @@ def prepare(
     device: torch.device,
     watch: Watch = unwatched,
     damaged: Mapping[str, str] | None = None,
+    own_objective: Objective | None = None,
 ) -> Job:
     recipe = request.recipe
+    objective = choose_objective(recipe, own_objective)
     grid_of(recipe.layout, ranks)
     check_trackers(recipe)
-    check_data_exists(recipe)  # before a download, which may be long
+    select_data(recipe)  # before a download, which may be long
 
     choice = choose_checkpoint(recipe, damaged or {})
     checkpoint = choice.checkpoint
@@ -110,31 +139,35 @@ def prepare(
         position, saved = from_checkpoint(checkpoint)
         model = review_model(saved, recipe, choice.attachments)
         description = model.description
+        require_same_objective(saved.recipe, recipe)
         defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads}
     else:
         position, folder = Position(), find_model(recipe.model)
         description = with_chat_template(Description.read(recipe.model, folder), recipe)
+        description = with_score_head(description, recipe, objective)
         defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
     recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
     if recipe.precision == "fp16" and not recipe.optimizer.masters:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
 
     dtype = PRECISIONS[recipe.precision]
-    module = build_on_meta(description.config(), dtype, recipe.seed)
+    module = build_model(description, dtype, recipe.seed)
+    objective.check(module)
     plan = plan_adapters(recipe, description, module)
     freeze(module, recipe.freeze)
+    cost = cost_of(module, adapted=plan is not None)
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
     plan_split(module, default_units(module), recipe.layout.tensor)
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     if recipe.indexer_loss:
         Indexers(module).require()
-    data = read_data(recipe, description, module, watch, saved if checkpoint else None, choice.own)
+    data = read_data(recipe, description, module, watch, saved if checkpoint else None, choice.own, objective.rows)
     recipe, notices = data.recipe, data.notices()
-    train, evaluation = rows_of(data.train), rows_of(data.evaluation) if data.evaluation else None
+    train, evaluation = rows_of(data.train), data.evaluation_rows()
     require_targets(train, recipe)
     order = order_of(train, recipe)
-    steps = recipe.steps or (recipe.epochs or 0) * order.steps_an_epoch
+    steps = recipe.length(order.steps_an_epoch)
     about = About(
         recipe,
         steps,
@@ -142,6 +175,7 @@ def prepare(
         machine.environment(device),
         auto_length=data.auto_length,
         answer_ends=list(train.ends),
+        objective=type(own_objective).__name__ if own_objective else None,
     )
 
     saved_roles = None
@@ -163,7 +197,17 @@ def prepare(
             notices.append("The checkpoint was resharded to another replica count, which keeps a run only to rounding.")
         ends = list(dict.fromkeys([*train.ends, *(saved.answer_ends or ())]))
         about = replace(about, seconds=saved.seconds, answer_ends=ends, weights=saved.weights)
+        about = replace(about, evaluations=saved.evaluations, callbacks=saved.callbacks)
         saved_roles = checkpoint.manifest.optimizer.roles if checkpoint.manifest.optimizer else None
+    rows = " ".join([train.fingerprint, *(f"{name}:{each.fingerprint}" for name, each in evaluation.items())])
+    about = replace(about, evaluations=replace(about.evaluations, data=rows))
+    prompts = read_prompts(recipe, description, about.answer_ends or ())
+    second = None
+    if objective.frozen and is_the_base(objective.frozen, recipe):
+        cost = cost.with_forward_of(cost)
+    elif objective.frozen:
+        second = open_second(objective.frozen, recipe, description, experts, ownership, ranks, data.longest)
+        cost, notices = cost.with_forward_of(second.cost), [*notices, *second.notices]
     opened = None
     random_seed = recipe.seed if recipe.init == "random" else None
     if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
@@ -187,8 +231,9 @@ def prepare(
     notices += opened.notices if opened else ()
     description = replace(description, files=opened.files) if opened else description
     resumed = checkpoint.folder if checkpoint else None
-    finished = choice.own and position.step >= about.steps
-    finished = finished and Metrics(locate(recipe.output)).is_complete(position.step, evaluated=bool(evaluation))
+    finished = choice.own and (position.step >= about.steps or about.evaluations.out_of_patience(recipe))
+    evaluated = bool(evaluation or prompts)
+    finished = finished and Metrics(locate(recipe.output)).is_complete(position.step, evaluated=evaluated)
     return Job(
         about,
         position,
@@ -203,9 +248,43 @@ def prepare(
         order,
         train,
         evaluation,
+        prompts,
+        objective,
+        second,
+        cost,
+        request.accept_changes,
         notices,
         saved if checkpoint else None,
     )
+
+
+def choose_objective(recipe: Recipe, own: Objective | None) -> Objective:
+    if own is None:
+        return objective_of(recipe.objective)
+    if not isinstance(own, Objective) or type(own).loss is Objective.loss:
+        raise InputError("the objective must be an object of a subclass of ductile.Objective that implements `loss`")
+    if own.rows not in get_args(RowKind):
+        raise InputError(f"an objective's `rows` is one of {', '.join(get_args(RowKind))}, not {own.rows!r}")
+    if own.rows in ("classes", "numbers") and not own.scores:
+        raise InputError(f"an objective with the rows `{own.rows}` needs a score head. Set its `scores` attribute")
+    if recipe.objective.name != "causal":
+        raise InputError(f"the recipe has objective.name: {recipe.objective.name}, and another objective was passed")
+    return own
+
+
+def preview_data(recipe: Recipe, objective: Objective, watch: Watch = unwatched) -> tuple[Description, RecipeData]:
+    """Return the data as `prepare` would have it now. That says what is wrong with a checkpoint, and this does not."""
+    select_data(recipe)
+    description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
+    saved, own = None, True
+    with suppress(DuctileError):
+        if (choice := choose_checkpoint(recipe, {})).checkpoint:
+            saved, own = from_checkpoint(choice.checkpoint)[1], choice.own
+            if objective.scores and (head := ScoreHead.of(Description(recipe.output, choice.attachments))):
+                description = head.attached_to(description)
+    description = with_score_head(description, recipe, objective)
+    module = build_model(description, torch.float32)
+    return description, read_data(recipe, description, module, watch, saved, own, objective.rows)
 
 
 def freeze(module: Any, patterns: Sequence[str]) -> None:

@@ -1,7 +1,6 @@
 """A job's checkpoints: writing each, by default while training goes on, and pruning once it is whole."""
 
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -12,7 +11,9 @@ from ductile.files.durable import Location, exists
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
 from ductile.run.folder import RunFolder
+from ductile.run.resume import About, Position, to_extra
 from ductile.state.background import background
+from ductile.training.callbacks.hooks import Callbacks
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Job
 from ductile.training.watchdog import Guard
@@ -20,11 +21,19 @@ from ductile.training.watchdog import Guard
 
 class Saver:
     def __init__(
-        self, job: Job, optimizer: Optimizer, window: Window, folder: RunFolder, reporter: Reporter, guard: Guard
+        self,
+        job: Job,
+        optimizer: Optimizer,
+        window: Window,
+        folder: RunFolder,
+        reporter: Reporter,
+        guard: Guard,
+        callbacks: Callbacks,
     ) -> None:
+        self._callbacks = callbacks
         self._job, self._folder, self._reporter, self._guard = job, folder, reporter, guard
         self._state, self._group = (window.model, optimizer, window), window.model.group
-        self._newest, self._at = job.checkpoint, time.monotonic()
+        self.newest, self._at = job.checkpoint, time.monotonic()
         self._writing: tuple[int, Future[str | None]] | None = None
         self.durable_step = job.position.step
         """The steps that a whole checkpoint covers."""
@@ -39,16 +48,20 @@ class Saver:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing[1].done()
 
-    def save(self, step: int, extra: Mapping[str, Any], *, last: bool) -> None:
-        """Collective. The last save has nothing to overlap with, so it needs no copy."""
+    def path(self, step: int) -> Location:
+        """Return where the state is saved now, after that many steps."""
+        return self._folder.history.path(step, self._state[2].totals.microbatches)
+
+    def save(self, position: Position, about: About, *, blocking: bool) -> None:
+        """Collective. A `blocking` save needs no copy of the state."""
         self.finish()
-        path = self._folder.history.path(step, self._state[2].totals.microbatches)
-        if path != self._newest:
+        if (path := self.path(position.step)) != self.newest:
             with self._guard.timing():
-                self._write(path, step, extra, self._job.recipe.checkpoint.background and not (last or self.failed))
+                self._write(path, position, about, about.recipe.checkpoint.background and not (blocking or self.failed))
         self._at = time.monotonic()
 
-    def _write(self, path: Location, step: int, extra: Mapping[str, Any], in_background: bool) -> None:
+    def _write(self, path: Location, position: Position, about: About, in_background: bool) -> None:
+        step, extra = position.step, to_extra(position, about)
         with self._group.together():
             if self._group.rank == 0:
                 self._folder.sync()
@@ -58,10 +71,10 @@ class Saver:
         options |= {"adapters_only": self._job.recipe.lora is not None, "before_commit": self._folder.require_current}
         if in_background:
             written = save_in_background(path, *self._state, **options)
-            self._newest, self._writing = path, (step, background(lambda: self._prune(written.result())))
+            self.newest, self._writing = path, (step, background(lambda: self._prune(written.result(), about)))
         else:
-            self._newest = save(path, *self._state, **options)
-            self._announce(step, self._prune(path))
+            self.newest = save(path, *self._state, **options)
+            self._announce(step, self._prune(path, about))
 
     def finish(self) -> None:
         """Collective. Wait for the save that is being written."""
@@ -73,7 +86,7 @@ class Saver:
             with self._group.together():
                 trouble = future.result()
         except StorageError as error:
-            self._newest, self.failed = None, True
+            self.newest, self.failed = None, True
             self._reporter.warn(f"{error}. Training waits while the save is tried once more")
         else:
             self._announce(step, trouble)
@@ -86,17 +99,19 @@ class Saver:
 
     def _announce(self, step: int, trouble: str | None) -> None:
         self.durable_step, self.failed = step, False
-        self._reporter.say(f"Saved {self._newest}")
+        self._reporter.say(f"Saved {self.newest}")
         if trouble:
             self._reporter.warn(f"older checkpoints were not pruned: {trouble}")
+        self._callbacks.call("on_save", self.newest)
 
-    def _prune(self, saved: Location) -> str | None:
+    def _prune(self, saved: Location, about: About) -> str | None:
         """What went wrong. A checkpoint too many is no reason to stop."""
         try:
             if self._group.rank == 0:
                 self._folder.require_current()
-                about = self._job.about
-                self._folder.history.prune(about.recipe.checkpoint.keep, saved, spare={*about.kept, *about.finals})
+                settings, best = about.recipe.checkpoint, about.evaluations.best_for(about.recipe)
+                spare = {*about.kept, *about.finals, *([best.checkpoint] if best and settings.keep_best else [])}
+                self._folder.history.prune(settings.keep, saved, spare=spare)
         except DuctileError as error:
             return str(error)
         return None

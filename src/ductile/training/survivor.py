@@ -11,6 +11,7 @@ from ductile.checkpoint.rescue import Rescue
 from ductile.errors import DuctileError
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
+from ductile.run.evaluations import Evaluations
 from ductile.run.folder import RunFolder
 from ductile.run.resume import Position, to_extra
 from ductile.training.job import Job
@@ -24,6 +25,7 @@ class _Step:
     """A finished step, with all that its checkpoint needs apart from the tensors."""
 
     position: Position
+    evaluations: Evaluations
     mark: int  # `Rescue.mark()` after the step. It changes just before the tensors change again.
     metrics: Mapping[str, Any]
     earlier: tuple[tuple[int, bytes], ...]  # each step since the last whole checkpoint, with its metrics compressed
@@ -40,13 +42,15 @@ class Survivor:
         self._rescue = Rescue(optimizer, window, job.description.files, adapters_only=job.recipe.lora is not None)
         self._step: _Step | None = None  # never changed in place, since another thread reads it
 
-    def finished(self, position: Position, metrics: Mapping[str, Any], durable_step: int) -> None:
+    def finished(
+        self, position: Position, evaluations: Evaluations, metrics: Mapping[str, Any], durable_step: int
+    ) -> None:
         """Record a step as soon as all its changes to the state are made. The caller may still add to `metrics`."""
         earlier = []
         if last := self._step:
             earlier = [*last.earlier, (last.position.step, zlib.compress(json.dumps(last.metrics).encode(), 1))]
         unsaved = tuple(line for line in earlier if line[0] > durable_step)
-        self._step = _Step(position, self._rescue.mark(), metrics, unsaved)
+        self._step = _Step(position, evaluations, self._rescue.mark(), metrics, unsaved)
 
     def write(self, at_rest: bool) -> str | None:
         """Save this rank's pieces of the last finished step, and return a sentence for the user.
@@ -78,5 +82,5 @@ class Survivor:
             folder.require_current()
             folder.metrics.rescue(step.lines(), number)
 
-        extra = to_extra(step.position, replace(self._job.about, seconds=0.0))
+        extra = to_extra(step.position, replace(self._job.about, seconds=0.0, evaluations=step.evaluations))
         return self._rescue.write(folder.history.rescue_path(number), step.mark, extra, before_commit)

@@ -41,6 +41,7 @@ class Guard:
     """The training loop's interface to a watchdog. This base class never acts, which suits a single process."""
 
     since: float | None = None  # when the work inside `timing` began, by the monotonic clock
+    ends_the_process = False  # whether it does so after an unexpected error
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -59,6 +60,8 @@ class Guard:
 
 
 class Watchdog(Guard):
+    ends_the_process = True
+
     def __init__(
         self,
         meeting: Meeting,

@@ -23,7 +23,7 @@ from ductile.transport.threads import starting_patient_threads
 from ductile.transport.vote import Vote
 from ductile.transport.waits import waiting
 
-_FRAME_BYTES = 256  # Most messages fit in this, and then cost one collective.
+_FRAME_BYTES = 1024  # Most messages fit in this, and then cost one collective.
 
 
 @dataclass(frozen=True)

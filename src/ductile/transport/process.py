@@ -39,6 +39,23 @@ def start(device: str = "auto", *, threads: int = 1) -> Iterator[Group]:
         yield group
 
 
+@contextmanager
+def restoring_settings(device: torch.device) -> Iterator[None]:
+    """Give the caller back torch's random state and the settings that `join` changes for the whole process."""
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    strict, lenient = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(strict, warn_only=lenient)
+            torch.backends.cudnn.benchmark = benchmark
+
+
 def own_device(kind: str) -> torch.device:
     """The device for this process's local rank."""
     return choose_device(kind, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0)))

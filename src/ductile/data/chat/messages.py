@@ -136,6 +136,11 @@ def messages_in(value: Any) -> Any:
     return value
 
 
+def is_answer(written: Any) -> bool:
+    """Whether a message, as the data has it, is the assistant's."""
+    return _message(written)[0]["role"] == "assistant"
+
+
 def refuse_media(keys: Mapping[str, Any]) -> None:
     for key in _MEDIA:
         if keys.get(key):

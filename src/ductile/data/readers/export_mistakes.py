@@ -13,7 +13,9 @@ _ADVICE = 'Save the table with to_json(orient="records", lines=True) or to_parqu
 _MESSAGES = re.compile(r"\s*\[\s*\{(?='\w+': )(?>.*?'(?:role|from)': ').*\}\s*\]\s*", re.DOTALL)
 _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from)"')
 _LIST = re.compile(r"\s*\[[\s\[{(]*('|array\(|np\.|-?[\d.]+\s+-?\d)")
-_LIST_FIELDS = ("messages", "tools", "history", "input_ids", "labels", "token_weights")
+_LIST_FIELDS: tuple[str, ...] = ("messages", "tools", "history", "input_ids", "labels", "token_weights")
+_LIST_FIELDS += ("prompt_ids", "chosen_ids", "rejected_ids", "label")
+_TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 
 
 def refuse_whole_table(row: Mapping[str, Any]) -> None:
@@ -30,11 +32,11 @@ def refuse_printed_lists(fields: Mapping[str, Any], in_table: bool) -> None:
     Outside a table such text may be intended, so only the fields that can hold a list are checked there.
     """
     for field, value in fields.items():
-        if not isinstance(value, str) or not (in_table or field in ("prompt", "completion", *_LIST_FIELDS)):
+        if not isinstance(value, str) or not (in_table or field in (*_TEXT_OR_MESSAGES, *_LIST_FIELDS)):
             continue
         if _LIST.match(value) if field in _LIST_FIELDS else _MESSAGES.fullmatch(value):
             raise ValueError(
                 f"`{field}` is a list as Python prints it, which is not JSON. pandas' to_csv does that. {_ADVICE}"
             )
-        if in_table and field in ("prompt", "completion") and _JSON_MESSAGES.match(value):
+        if in_table and field in _TEXT_OR_MESSAGES and _JSON_MESSAGES.match(value):
             parse_json(value, f"`{field}` begins as a list of messages, which Excel cuts at 32,767 characters. It")

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ductile.data.fields import normalise_name
+from ductile.data.fields import normalise_name, objective_advice
 from ductile.data.readers.text import split_lines
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Skip, refusal, reject
 from ductile.errors import InputError
@@ -162,6 +162,7 @@ def _find_header(
     raise InputError(
         f"{name}: none of the first {HEADER_WITHIN_LINES} lines is a header with known columns, such as `text`, or "
         f"`prompt` and `completion`. It begins {first!r:.80}. Map its columns with the source's `columns`"
+        + objective_advice(re.split(f'[{_DELIMITERS}"]', first), "text")
     )
 
 

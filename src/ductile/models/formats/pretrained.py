@@ -20,7 +20,7 @@ from ductile.models.formats.prequantized import assemble, find_published
 from ductile.models.formats.quantize import Words
 from ductile.models.formats.unread import describe_unread, require_no_lost_scales, require_plain_values
 from ductile.models.matrices import Matrix
-from ductile.nn.projection import QuantFormat
+from ductile.nn.projection import QuantFormat, trained_in_full
 
 
 class PretrainedWeights:
@@ -44,6 +44,12 @@ class PretrainedWeights:
         with refusing(f"the weights of {origin} do not fit its config"):
             conversions = plan_conversions(model, shapes | {key: p.shape for key, p in self._published.items()})
         self._conversions = {name: conversion for conversion in conversions for name in conversion.shapes}
+        # A score head starts at zero, unless the files hold one of its shape.
+        shapes_of_head = {name: tuple(model.get_parameter(name).shape) for name in trained_in_full(model)}
+        stored = {name: self._conversions[name].shapes[name] for name in shapes_of_head.keys() & self._conversions}
+        self.fresh = {name for name, shape in shapes_of_head.items() if stored.get(name) != shape}
+        conversions = [conversion for conversion in conversions if self.fresh.isdisjoint(conversion.shapes)]
+        self._conversions = {name: c for name, c in self._conversions.items() if name not in self.fresh}
         self._packed = {name for name, c in self._conversions.items() if not self._published.keys().isdisjoint(c.keys)}
 
         tensors = model.state_dict(keep_vars=True)
@@ -51,7 +57,9 @@ class PretrainedWeights:
         self.unread = tuple(sorted(key for key in self._files if stands_for.get(key, key) not in used))
         self.notices = describe_unread(origin, used, self.unread)
         found = {tensors[name] for name in self._conversions if name in tensors}
-        missing = [name for name, parameter in model.named_parameters() if parameter not in found]
+        missing = [
+            name for name, parameter in model.named_parameters() if parameter not in found and name not in self.fresh
+        ]
         require_plain_values(origin, self._dtypes_to_cast(model))
         require_no_lost_scales(origin, used, self.unread, whole=not missing)
 
@@ -74,6 +82,9 @@ class PretrainedWeights:
         return {key: self._files[key].header.entries[key].spec.dtype for key in keys if key not in self._published}
 
     def __call__(self, name: str, span: Span, out: Tensor) -> None:
+        if name in self.fresh:
+            out[: len(span)] = 0
+            return
         first, *others = self._saved_as[name]
         self._read(first, span, out)
         for other in others:

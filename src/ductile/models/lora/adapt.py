@@ -25,7 +25,7 @@ from ductile.models.lora.adaptation import (
 from ductile.models.lora.peft_import import read_peft
 from ductile.models.matrices import Matrix, find_matrices, unreachable_experts
 from ductile.nn.initial import uniform_values
-from ductile.nn.projection import Adapter, QuantFormat
+from ductile.nn.projection import Adapter, QuantFormat, trained_in_full
 from ductile.nn.quant.awq import AWQ
 
 
@@ -66,7 +66,8 @@ class Plan:
         saved: Adaptation | None = None,
     ) -> None:
         self._module, self._saved = module, saved
-        self._matrices = find_matrices(module)
+        whole = trained_in_full(module)
+        self._matrices = {name: m for name, m in find_matrices(module).items() if m.full("weight") not in whole}
         self._kinds = choose_kinds(self._matrices, quantize)
         self.unreachable = unreachable_experts(module)
         if self.unreachable and (quantize.get("all") if isinstance(quantize, Mapping) else quantize):

@@ -12,7 +12,7 @@ from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.internals import own_parameters
 from ductile.models.matrices import Matrix, select, short_names
-from ductile.nn.projection import Adapter, QuantFormat, projected_class, projections_of
+from ductile.nn.projection import Adapter, QuantFormat, projected_class, projections_of, trained_in_full
 from ductile.nn.quant.awq import AWQ, AwqFormat
 from ductile.nn.quant.nf4 import BLOCK, Nf4Format
 
@@ -142,6 +142,8 @@ def install(root: nn.Module, changes: Mapping[Matrix, Mapping[str, nn.Parameter]
     """Give each matrix its new parameters. If any is an adapter, all others are frozen."""
     if any(matrix.projection.adapters for matrix in changes):
         root.requires_grad_(False)
+        for name in trained_in_full(root):
+            root.get_parameter(name).requires_grad_()
     for matrix, parameters in changes.items():
         module, projection = matrix.module, matrix.projection
         vars(module)["projections"] = {**projections_of(module), projection.weight: projection}

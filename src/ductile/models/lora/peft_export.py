@@ -60,7 +60,7 @@ def peft_targets(matrices: Sequence[Matrix]) -> list[PeftTarget]:
     return targets
 
 
-def peft_config(targets: Sequence[PeftTarget], base: str) -> bytes:
+def peft_config(targets: Sequence[PeftTarget], base: str, score_head: str | None = None) -> bytes:
     usual = Counter(target.adapter for target in targets).most_common(1)[0][0]
     stacks = [target.matrix.name for target in targets if target.matrix.projection.experts]
     layers = [target.matrix for target in targets if not target.matrix.projection.experts]
@@ -74,7 +74,7 @@ def peft_config(targets: Sequence[PeftTarget], base: str) -> bytes:
             alphas[pattern] = _plain(adapter.alpha * factor)
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if score_head else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "inference_mode": True,
         "r": usual.rank,
@@ -87,6 +87,7 @@ def peft_config(targets: Sequence[PeftTarget], base: str) -> bytes:
         "target_parameters": stacks or None,
         "rank_pattern": ranks,
         "alpha_pattern": alphas,
+        "modules_to_save": score_head and [score_head],
     }
     return json.dumps(config, indent=2).encode() + b"\n"
 

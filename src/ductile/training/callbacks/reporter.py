@@ -25,7 +25,7 @@ class Reporter:
         """After each round. A fraction is the part of the open window that is done."""
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
-        """A line of the metrics."""
+        """A line of the metrics. The evaluation before the first step comes as step 0, without a `loss`."""
 
-    def close(self) -> None:
+    def close(self, exit_code: int = 0) -> None:
         """Nothing more will be reported."""

@@ -118,11 +118,11 @@ class _Tracking(Reporter):
                 tracker.log(metrics["step"], scalars_of(metrics))
         self._inner.step(metrics, steps)
 
-    def close(self) -> None:
+    def close(self, exit_code: int = 0) -> None:
         for name, tracker in [*self._trackers.items()]:
             with self._surviving(name):
                 tracker.close()
-        self._inner.close()
+        self._inner.close(exit_code)
 
     @contextmanager
     def _surviving(self, name: str) -> Iterator[None]:

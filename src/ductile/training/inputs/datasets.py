@@ -1,7 +1,9 @@
 """From a recipe's `data` keys to its rows."""
 
 import functools
+import itertools
 import json
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +16,7 @@ import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
 from ductile.data.cache import Cache, default_folder, open_cache
-from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, mix, packed, prepare
+from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, hold_out, is_dataset, mix, packed, prepare
 from ductile.data.encode import Vocabulary
 from ductile.data.order import Order
 from ductile.data.readers.arrow import files_of_dataset
@@ -22,20 +24,21 @@ from ductile.data.readers.locate import DataFile
 from ductile.data.readers.selection import Selection, refuse_foreign_files, select_files
 from ductile.data.readers.text import read_blocks
 from ductile.data.rows import Rows
-from ductile.data.source import LEAST_AUTO_LENGTH, Settings
-from ductile.errors import DuctileError, InputError, some
+from ductile.data.source import LEAST_AUTO_LENGTH, Labels, RowKind, Settings
+from ductile.errors import InputError, some
 from ductile.models.chat_export import stop_ids
 from ductile.models.description import CONFIG, Description
 from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.probe import require_packable
+from ductile.models.score_head import ScoreHead
 from ductile.recipe.data_keys import SourceKeys, sources_of
 from ductile.recipe.keys import Recipe
+from ductile.recipe.values import exactly
 from ductile.run.folder import RECIPE
 from ductile.run.journal import EVENTS
 from ductile.run.metrics import METRICS
-from ductile.run.recovery import choose_checkpoint
-from ductile.run.resume import About, from_checkpoint
+from ductile.run.resume import About
 
 Watch = Callable[[str], AbstractContextManager[Progress]]
 """Given a label, shows the progress of one job."""
@@ -56,12 +59,19 @@ class MixturePart:
     weight: float
     corpus: Corpus
     max_length: int
+    label: str = ""  # the name that its evaluation metrics are reported under
 
     @property
     def lost_share(self) -> float:
         """Of the targets, with rows that were too long."""
         summary = self.corpus.summary
         return summary.lost_targets / max(summary.targets + summary.lost_targets, 1)
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest sequence that a model runs."""
+        summary = self.corpus.summary
+        return summary.longest if self.corpus.rows[0].paired else max(summary.lengths)
 
     def loss_lines(self) -> Iterator[str]:
         summary = self.corpus.summary
@@ -90,13 +100,20 @@ class RecipeData:
     def notices(self) -> list[str]:
         return [*self.remarks, *(notice for part in (*self.train, *self.evaluation) for notice in part.notices())]
 
+    def evaluation_rows(self) -> dict[str, Rows]:
+        """Return the evaluation rows by the name of their source, which is "" for those that have none."""
+        labels = dict.fromkeys(part.label for part in self.evaluation)
+        named = {label: rows_of([part for part in self.evaluation if part.label == label]) for label in labels}
+        return {label: replace(rows, shares=()) for label, rows in named.items()}
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest row, or of a pair's longer sequence."""
+        return max(part.longest for part in (*self.train, *self.evaluation))
+
 
 def rows_of(parts: Sequence[MixturePart]) -> Rows:
     return mix([part.corpus for part in parts], [part.weight for part in parts])
-
-
-def check_data_exists(recipe: Recipe) -> None:
-    _select(recipe)
 
 
 def with_chat_template(description: Description, recipe: Recipe) -> Description:
@@ -119,12 +136,17 @@ def read_data(
     watch: Watch = unwatched,
     saved: About | None = None,
     own: bool = True,
+    kind: RowKind = "text",
 ) -> RecipeData:
     """What is `auto` stays as the checkpoint has it, unless that is another run's, of other data."""
+    whole = {"pack": recipe.data.pack, "train_prompts": recipe.data.train_prompts}
+    for key, given in (whole | {"long_chats: split": recipe.data.long_chats == "split"}).items():
+        if given and kind != "text":
+            raise InputError(f"data.{key} is for next-token prediction. A pair or a labelled text is always one row")
     if recipe.data.pack:
         require_packable(module)
     with open_cache(recipe.data.cache) as cache:
-        reader = _Reader(recipe, description, module, cache, watch)
+        reader = _Reader(recipe, description, module, cache, watch, kind)
         if saved and not own:
             with suppress(InputError):
                 if rows_of((kept := reader.read(saved)).train).fingerprint == saved.data:
@@ -132,25 +154,21 @@ def read_data(
         return reader.read(saved if own else None)
 
 
-def read_data_as_run(recipe: Recipe, description: Description, module: Any, watch: Watch = unwatched) -> RecipeData:
-    """As `train` would have it now. That command says what is wrong with a checkpoint, and this does not."""
-    saved, own = None, True
-    with suppress(DuctileError):
-        if (choice := choose_checkpoint(recipe, {})).checkpoint:
-            saved, own = from_checkpoint(choice.checkpoint)[1], choice.own
-    return read_data(recipe, description, module, watch, saved, own)
-
-
 class _Reader:
-    def __init__(self, recipe: Recipe, description: Description, module: Any, cache: Cache, watch: Watch) -> None:
-        self._recipe, self._cache, self._watch = recipe, cache, watch
-        self._files, self._vocabulary = _select(recipe), _vocabulary(description)
+    def __init__(
+        self, recipe: Recipe, description: Description, module: Any, cache: Cache, watch: Watch, kind: RowKind
+    ) -> None:
+        self._recipe, self._cache, self._watch, self._kind = recipe, cache, watch, kind
+        self._files, self._vocabulary = select_data(recipe), _vocabulary(description)
         self._table, self._context = position_limit(module), context_length(module)
         self._most = self._context or sys.maxsize
         self._least = min(LEAST_AUTO_LENGTH, self._most)
         data, size = recipe.data, module.config.get_text_config().vocab_size
         settings = Settings(self._least, size, data.pack, data.train_prompts, bad_rows=data.bad_rows)
         self._settings = _for_chats(settings, recipe, description)
+        if head := ScoreHead.of(description):
+            labels = Labels(head.labels, head.problem_type == "multi_label_classification")
+            self._settings = replace(self._settings, labels=labels, classifier="")
 
     def read(self, saved: About | None) -> RecipeData:
         data, before = self._recipe.data, saved.recipe.data if saved else None
@@ -175,8 +193,10 @@ class _Reader:
             train.append(self._part(group, corpus, length))
 
         evaluation = []
-        if data.eval:  # It may have longer rows, since training must not depend on it.
-            group, longer = sources_of(data.eval), length
+        held_out = sources_of(data.eval) if data.eval else ()
+        for name in dict.fromkeys(source.name for source in held_out):
+            # Evaluation may have longer rows, since training must not depend on it.
+            group, longer = [source for source in held_out if source.name == name], length
             corpus = self._prepare(
                 group, replace(stretched if auto else settings, max_length=length), for_evaluation=True
             )
@@ -185,13 +205,17 @@ class _Reader:
                 corpus = packed(corpus, longer, self._cache) if data.pack else corpus
             evaluation.append(self._part(group, corpus, longer))
 
+        parts = [*train, *evaluation]
+        if data.holdout:
+            train, held = _held_out(train, data.holdout, "holdout" if data.eval else "")
+            evaluation += held
         # A run that has begun goes on with the data that it had.
         unasked = data.long_chats == "auto" and settings.long_chats == "drop"
         if unasked and not (saved and rows_of(train).fingerprint == saved.data):
-            for part in (*train, *evaluation):
+            for part in parts:
                 self._refuse_great_loss(part)
         settled = data.model_copy(update={"max_length": length, "long_chats": policy})
-        remarks = [*self._files.notices, *self._past_the_context([*train, *evaluation])]
+        remarks = [*self._files.notices, *self._past_the_context(parts)]
         if auto and not saved and length > self._least:
             remarks.append(f"data.max_length is {length:,}, for the longest row that cannot be split.")
         return RecipeData(self._recipe.model_copy(update={"data": settled}), auto, train, evaluation, remarks)
@@ -199,7 +223,8 @@ class _Reader:
     def _prepare(self, group: Sequence[SourceKeys], settings: Settings, for_evaluation: bool = False) -> Corpus:
         files = self._files.evaluation if for_evaluation else self._files.train
         with self._watch("Tokenising") as progress:
-            plain = [replace(one.plain(), for_evaluation=for_evaluation and is_dataset(one.plain())) for one in group]
+            plain = [one.plain(self._kind) for one in group]
+            plain = [replace(one, for_evaluation=for_evaluation and is_dataset(one)) for one in plain]
             return prepare(plain, settings, self._vocabulary, self._cache, progress, files.__getitem__)
 
     def _length_for(self, corpus: Corpus, least: int) -> int:
@@ -212,11 +237,12 @@ class _Reader:
 
     def _part(self, group: Sequence[SourceKeys], corpus: Corpus, length: int) -> MixturePart:
         name = ", ".join(source.path for source in group)
-        if (table := self._table) and table < (longest := max(corpus.summary.lengths)):
+        part = MixturePart(name, group[0].weight or 1.0, corpus, length, group[0].name or "")
+        if (table := self._table) and table < (longest := part.longest):
             raise InputError(
                 f"{name} has a row of {longest} tokens, and the model has {table} positions. Lower data.max_length"
             )
-        return MixturePart(name, group[0].weight or 1.0, corpus, length)
+        return part
 
     def _refuse_great_loss(self, part: MixturePart) -> None:
         if part.lost_share > MOST_LOST_SHARE:
@@ -235,7 +261,23 @@ class _Reader:
                 )
 
 
-def _select(recipe: Recipe) -> Selection:
+def _held_out(train: Sequence[MixturePart], holdout: float, label: str) -> tuple[list[MixturePart], list[MixturePart]]:
+    """Return the parts without their held-out rows, and those rows. Each part gives in proportion to its size."""
+    ends = [0, *itertools.accumulate(len(part.corpus.rows) for part in train)]
+    total = math.ceil(exactly(holdout) * ends[-1]) if holdout < 1 else int(holdout)
+    rest, held = [], []
+    for part, (start, end) in zip(train, itertools.pairwise(ends), strict=True):
+        if (count := total * end // ends[-1] - total * start // ends[-1]) >= end - start:
+            raise InputError(f"data.holdout takes {count:,} rows of {part.name}, which has {end - start:,}")
+        left, taken = hold_out(part.corpus, count) if count else (part.corpus, None)
+        rest.append(replace(part, corpus=left))
+        if taken:
+            held.append(MixturePart(f"held out of {part.name}", 1.0, taken, part.max_length, part.label or label))
+    return rest, held
+
+
+def select_data(recipe: Recipe) -> Selection:
+    """Find the recipe's data files, and refuse a path that has none."""
     data, output = recipe.data, recipe.output.rstrip("/")
     train, evaluation = (
         [source.path for source in sources_of(written or ()) if not is_dataset(source.plain())]

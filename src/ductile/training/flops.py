@@ -3,17 +3,15 @@
 import functools
 import re
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ductile.data.rows import Row
 from ductile.files.dtypes import PRECISIONS
-from ductile.models.build import build_on_meta
 from ductile.models.matrices import Matrix, find_matrices
-from ductile.training.job import Job
 from ductile.transport.device import describe, synchronize
 
 # NVIDIA's figures for dense 16-bit matmuls, in TFLOP/s. The first entry whose words are all in a GPU's name counts.
@@ -29,7 +27,7 @@ _DATA_SHEETS = {
     "GB200": 2500,
     "L40S": 362,
 }
-_MEASURING_SECONDS = 0.3
+_MEASURING_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,11 +37,16 @@ class Cost:
     token: float  # for each token, in the matmuls with weights
     pair: float  # in one attention layer, for each pair of a query and a key that it attends to
     windows: tuple[int | None, ...]  # each attention layer's sliding window, or None for full attention
+    forward: float = 0.0  # the part of `token` that is in the forward pass
+    frozen: "Cost | None" = None  # of a second model, which runs only forward
 
-    def of(self, rows: Iterable[Row]) -> float:
+    def with_forward_of(self, other: "Cost") -> "Cost":
+        return replace(self, frozen=Cost(other.forward, other.pair / 3, other.windows))
+
+    def of(self, rows: Sequence[Row]) -> float:
         lengths = [length for row in rows for length in row.documents or (len(row),)]
         pairs = sum(_pairs(length, window or length) for length in lengths for window in self.windows)
-        return self.token * sum(lengths) + self.pair * pairs
+        return self.token * sum(lengths) + self.pair * pairs + (self.frozen.of(rows) if self.frozen else 0)
 
 
 def _pairs(length: int, window: int) -> int:
@@ -52,11 +55,13 @@ def _pairs(length: int, window: int) -> int:
     return seen * (seen + 1) // 2 + (length - seen) * seen
 
 
-def cost_of(job: Job) -> Cost:
-    """Each weight that is active for a token costs 6 FLOPs, or 4 if it is frozen and so gets no gradient."""
-    module = build_on_meta(job.description.config(), PRECISIONS[job.recipe.precision])  # without adapters or packing
+def cost_of(module: Any, *, adapted: bool = False) -> Cost:
+    """Return the cost of a model that has no adapters yet. If it is going to be `adapted`, all its weights are frozen.
+
+    Each weight that is active for a token costs 6 FLOPs, or 4 if it is frozen and so gets no gradient.
+    """
     config = module.config.get_text_config()
-    trained = {name for name, p in job.module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad and not adapted}
     choices = _first(config, "num_experts_per_tok", "top_k_experts", "moe_k") or 1
     active: dict[str, float] = {
         f"{path}.{name}": weight.numel()
@@ -70,12 +75,12 @@ def cost_of(job: Job) -> Cost:
     token = sum(weights * (6 if name in trained else 4) for name, weights in active.items())
 
     heads = _first(config, "num_attention_heads")
-    key = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // max(heads, 1)
+    key = _first(config, "qk_head_dim", "head_dim") or _first(config, "hidden_size") // max(heads, 1)
     window = _first(config, "sliding_window") or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * _first(config, "num_hidden_layers")
     attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
     windows = tuple(window if kind == "sliding_attention" else None for kind in attending)
-    return Cost(token, 6 * heads * (key + (_first(config, "v_head_dim") or key)), windows)
+    return Cost(token, 6 * heads * (key + (_first(config, "v_head_dim") or key)), windows, 2 * sum(active.values()))
 
 
 def _uses(matrix: Matrix, module: Any, choices: int) -> float:
@@ -111,7 +116,7 @@ def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
     """Time square matmuls of doubling size, since a GPU needs large ones and a CPU may be very slow."""
     best, size, seconds = 0.0, 128, 0.0
     while size <= 8192 and seconds < _MEASURING_SECONDS:
-        matrix = torch.randn(size, size, dtype=dtype, device=device)
+        matrix = torch.randn(size, size, generator=torch.Generator(), dtype=dtype, device="cpu").to(device)
         times = []
         for _ in range(3):
             synchronize(device)

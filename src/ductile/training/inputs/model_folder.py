@@ -13,9 +13,10 @@ from ductile.errors import some
 from ductile.internals import SAVED_FROM
 from ductile.models.description import CONFIG, Description, refusing
 from ductile.models.open import ADAPTATION
+from ductile.models.score_head import SCORE_HEAD
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About
-from ductile.training.datasets import with_chat_template
+from ductile.training.inputs.datasets import with_chat_template
 
 _SAMPLES, _SAMPLE_BYTES = 256, 256  # of each file
 _NOTES = ("transformers_version", SAVED_FROM)  # which saving a model again rewrites
@@ -44,7 +45,7 @@ def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes])
         same = weights == sample_weights(folder) if weights else not edited
     if not edited:
         return ModelReview(description, same)
-    own = {name: data for name, data in attachments.items() if name == ADAPTATION}
+    own = {name: data for name, data in attachments.items() if name in (ADAPTATION, SCORE_HEAD)}
     edit = f"{some(edited)} of {recipe.model} {'differ' if edited[1:] else 'differs'} from the checkpoint's copy"
     return ModelReview(Description(recipe.model, {**found.files, **own}), same, edit)
 

@@ -1,0 +1,1 @@
+"""Rows that count as one example each: preference pairs, and labelled texts."""
