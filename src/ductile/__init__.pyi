@@ -25,7 +25,7 @@ from .layout.piece import Box as Box
 from .layout.piece import Piece as Piece
 from .layout.piece import Span as Span
 from .models.deepseek_v4.indexers import Indexers as Indexers
-from .models.export import export as export
+from .models.export.write import export as export
 from .models.generation import Sampling as Sampling
 from .models.generation import generate as generate
 from .models.lora.adapt import adapt as adapt

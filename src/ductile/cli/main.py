@@ -222,7 +222,7 @@ def export(
     """Write a transformers folder, or for a LoRA run a PEFT adapter, with its tokenizer."""
     from ductile.files.dtypes import PRECISIONS
     from ductile.launch.worker import quieten_libraries
-    from ductile.models.export import export
+    from ductile.models.export.write import export
     from ductile.run.best import best_checkpoint
 
     quieten_libraries()

@@ -26,8 +26,8 @@ from ductile.data.readers.text import read_blocks
 from ductile.data.rows import Rows
 from ductile.data.source import LEAST_AUTO_LENGTH, Labels, RowKind, Settings
 from ductile.errors import InputError, some
-from ductile.models.chat_export import stop_ids
 from ductile.models.description import CONFIG, Description
+from ductile.models.export.chats import stop_ids
 from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.probe import require_packable

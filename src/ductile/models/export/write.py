@@ -21,8 +21,8 @@ from ductile.files.location import Location, PathLike, locate
 from ductile.files.writer import TensorWriter
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.piece import Box, Span
-from ductile.models.chat_export import GENERATION_CONFIG, for_chats, with_padding_token
 from ductile.models.description import CONFIG, INDEX, SINGLE, Description, find_model
+from ductile.models.export.chats import GENERATION_CONFIG, for_chats, with_padding_token
 from ductile.models.formats.conversion import Conversion, on_disk_form
 from ductile.models.lora.adapt import Plan
 from ductile.models.lora.adaptation import install, new_parameters

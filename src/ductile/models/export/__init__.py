@@ -1,0 +1,1 @@
+"""From a checkpoint to a transformers folder or a PEFT adapter."""
