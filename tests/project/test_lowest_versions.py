@@ -25,7 +25,7 @@ SUBSET = (
     "tests/recipe",
     "tests/cli/test_commands.py::test_the_offline_commands",
     "tests/checkpoint/test_object_storage.py::test_every_command_takes_urls_and_gives_what_it_gives_on_a_disk",
-    "tests/models/test_chat_export.py::test_an_adapter_and_a_merged_model_stop_there_too",
+    "tests/models/export/test_chats.py::test_an_adapter_and_a_merged_model_stop_there_too",
     "tests/models/test_families.py::test_gradients_equal_the_stock_models_and_export_returns_the_input",
     "tests/project/lowest_version_runs.py",
 )
