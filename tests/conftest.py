@@ -114,6 +114,15 @@ def runs(ranks, tmp_path, llama):
 
 
 @pytest.fixture
+def hub(tmp_path_factory):
+    """A mock of huggingface.co that this process uses. `hub.client.but(token=TOKEN).active()` logs in."""
+    from tests.support.hub import serving
+
+    with serving(tmp_path_factory.mktemp("hub")) as mock:
+        yield mock
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """The command in this process: its exit code, standard output and standard error."""
     import torch
