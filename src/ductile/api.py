@@ -23,7 +23,7 @@ from ductile.recipe.parser import read_recipe, validate, with_overrides
 from ductile.training.callbacks.hooks import check_callbacks
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.callbacks.trackers import with_trackers
-from ductile.training.inputs.datasets import order_of, rows_of
+from ductile.training.inputs.mixture import order_of, rows_of
 from ductile.training.job import Request, choose_objective, preview_data
 from ductile.training.outcome import Result
 from ductile.transport.meeting import meet

@@ -12,11 +12,7 @@ from ductile.launch.worker import quieten_libraries
 from ductile.models.description import Description
 from ductile.nn.loss import IGNORED
 from ductile.recipe.keys import Recipe
-from ductile.training.inputs.datasets import (
-    MixturePart,
-    order_of,
-    rows_of,
-)
+from ductile.training.inputs.mixture import MixturePart, order_of, rows_of
 from ductile.training.job import choose_objective, preview_data
 
 _OPEN, _CLOSE = "⟦", "⟧"

@@ -40,18 +40,12 @@ from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.callbacks.trackers import check_trackers
 from ductile.training.flops import Cost, cost_of
-from ductile.training.inputs.datasets import (
-    RecipeData,
-    Watch,
-    order_of,
-    read_data,
-    rows_of,
-    select_data,
-    unwatched,
-    with_chat_template,
-)
+from ductile.training.inputs.chat_template import with_chat_template
+from ductile.training.inputs.data_files import select_data
+from ductile.training.inputs.datasets import Watch, read_data, unwatched
 from ductile.training.inputs.frozen import SecondModel, is_the_base, open_second
 from ductile.training.inputs.head import with_score_head
+from ductile.training.inputs.mixture import RecipeData, order_of, rows_of
 from ductile.training.inputs.model_folder import review_model, sample_weights
 from ductile.training.inputs.prompts import Prompts, read_prompts
 

@@ -1,31 +1,23 @@
-"""From a recipe's `data` keys to its rows."""
+"""Tokenising a recipe's data, and resolving its `auto` settings."""
 
 import functools
-import itertools
 import json
-import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
-from ductile.data.cache import Cache, default_folder, open_cache
-from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, hold_out, is_dataset, mix, packed, prepare
+from ductile.data.cache import Cache, open_cache
+from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, packed, prepare
 from ductile.data.encode import Vocabulary
-from ductile.data.order import Order
-from ductile.data.readers.arrow import files_of_dataset
-from ductile.data.readers.locate import DataFile
-from ductile.data.readers.selection import Selection, refuse_foreign_files, select_files
-from ductile.data.readers.text import read_blocks
-from ductile.data.rows import Rows
 from ductile.data.source import LEAST_AUTO_LENGTH, Labels, RowKind, Settings
-from ductile.errors import InputError, some
+from ductile.errors import InputError
 from ductile.models.description import CONFIG, Description
 from ductile.models.export.chats import stop_ids
 from ductile.models.limits import context_length, position_limit
@@ -34,99 +26,18 @@ from ductile.models.probe import require_packable
 from ductile.models.score_head import ScoreHead
 from ductile.recipe.data_keys import SourceKeys, sources_of
 from ductile.recipe.keys import Recipe
-from ductile.recipe.values import exactly
-from ductile.run.folder import RECIPE
-from ductile.run.journal import EVENTS
-from ductile.run.metrics import METRICS
 from ductile.run.resume import About
+from ductile.training.inputs.data_files import select_data
+from ductile.training.inputs.mixture import MixturePart, RecipeData, rows_of, split_holdout
 
 Watch = Callable[[str], AbstractContextManager[Progress]]
-"""Given a label, shows the progress of one job."""
+"""Takes a label, and returns a context that shows a progress bar."""
 
-MAX_TEMPLATE_BYTES = 1 << 20
 MOST_LOST_SHARE = 0.1
 
 
 def unwatched(label: str) -> AbstractContextManager[Progress]:
     return nullcontext(no_progress)
-
-
-@dataclass(frozen=True, eq=False)
-class MixturePart:
-    """A source of a mixture, or all the sources if they have no weights."""
-
-    name: str
-    weight: float
-    corpus: Corpus
-    max_length: int
-    label: str = ""  # the name that its evaluation metrics are reported under
-
-    @property
-    def lost_share(self) -> float:
-        """Of the targets, with rows that were too long."""
-        summary = self.corpus.summary
-        return summary.lost_targets / max(summary.targets + summary.lost_targets, 1)
-
-    @property
-    def longest(self) -> int:
-        """The length of the longest sequence that a model runs."""
-        summary = self.corpus.summary
-        return summary.longest if self.corpus.rows[0].paired else max(summary.lengths)
-
-    def loss_lines(self) -> Iterator[str]:
-        summary = self.corpus.summary
-        if cut := summary.truncated.count:
-            yield f"{cut:,} truncated to {self.max_length:,} tokens ({summary.truncated.where(self.corpus.names)})"
-        if summary.lost_targets:
-            yield f"{summary.lost_targets:,} targets are lost, {self.lost_share:.1%} of those in {self.name}"
-
-    def notices(self) -> Iterator[str]:
-        summary, names = self.corpus.summary, self.corpus.names
-        yield from (f"Rows left out: {line}." for line in summary.drop_lines(names))
-        yield from (f"Long rows: {line}." for line in self.loss_lines())
-        yield from (f"Note: {line}." for line in summary.note_lines(names))
-        if self.corpus.skipped:
-            yield f"Not read, since by name they are not data: {some(self.corpus.skipped)}."
-
-
-@dataclass(frozen=True, eq=False)
-class RecipeData:
-    recipe: Recipe  # with data.max_length settled
-    auto_length: bool
-    train: list[MixturePart]
-    evaluation: list[MixturePart]
-    remarks: list[str]  # on the data as a whole
-
-    def notices(self) -> list[str]:
-        return [*self.remarks, *(notice for part in (*self.train, *self.evaluation) for notice in part.notices())]
-
-    def evaluation_rows(self) -> dict[str, Rows]:
-        """Return the evaluation rows by the name of their source, which is "" for those that have none."""
-        labels = dict.fromkeys(part.label for part in self.evaluation)
-        named = {label: rows_of([part for part in self.evaluation if part.label == label]) for label in labels}
-        return {label: replace(rows, shares=()) for label, rows in named.items()}
-
-    @property
-    def longest(self) -> int:
-        """The length of the longest row, or of a pair's longer sequence."""
-        return max(part.longest for part in (*self.train, *self.evaluation))
-
-
-def rows_of(parts: Sequence[MixturePart]) -> Rows:
-    return mix([part.corpus for part in parts], [part.weight for part in parts])
-
-
-def with_chat_template(description: Description, recipe: Recipe) -> Description:
-    """The recipe's template becomes one of the model's files, so that checkpoints and exports have it."""
-    if not recipe.data.chat_template:
-        return description
-    file = DataFile(recipe.data.chat_template)
-    if file.size() > MAX_TEMPLATE_BYTES:
-        raise InputError(f"the chat template {file.name} is over the limit of {MAX_TEMPLATE_BYTES >> 20} MiB")
-    with file.open() as stream:
-        template = "".join(read_blocks(file.name, stream, None))
-    kept = {name: data for name, data in description.files.items() if "chat_template" not in name}
-    return replace(description, files=kept | {"chat_template.jinja": template.encode()})
 
 
 def read_data(
@@ -138,7 +49,11 @@ def read_data(
     own: bool = True,
     kind: RowKind = "text",
 ) -> RecipeData:
-    """What is `auto` stays as the checkpoint has it, unless that is another run's, of other data."""
+    """Return the recipe's training and evaluation rows.
+
+    `saved` describes the checkpoint to resume from, and `own` says whether it is this run's. The `auto` settings keep
+    the checkpoint's values, unless it belongs to another run that trained on other data.
+    """
     whole = {"pack": recipe.data.pack, "train_prompts": recipe.data.train_prompts}
     for key, given in (whole | {"long_chats: split": recipe.data.long_chats == "split"}).items():
         if given and kind != "text":
@@ -207,9 +122,9 @@ class _Reader:
 
         parts = [*train, *evaluation]
         if data.holdout:
-            train, held = _held_out(train, data.holdout, "holdout" if data.eval else "")
+            train, held = split_holdout(train, data.holdout, "holdout" if data.eval else "")
             evaluation += held
-        # A run that has begun goes on with the data that it had.
+        # A resumed run is never refused for data that it has already trained on.
         unasked = data.long_chats == "auto" and settings.long_chats == "drop"
         if unasked and not (saved and rows_of(train).fingerprint == saved.data):
             for part in parts:
@@ -231,7 +146,7 @@ class _Reader:
         return max(least, corpus.summary.longest, min(corpus.summary.longest_unsplit, self._most))
 
     def _serves(self, stretched: Corpus, length: int) -> bool:
-        """Whether these are also the rows that `length` would give."""
+        """Whether the rows of the pass that resolved `auto` equal those that `max_length: length` would give."""
         fits = self._length_for(stretched, self._least) <= length <= self._most
         return fits and (length == self._least or not stretched.summary.splits)
 
@@ -259,50 +174,6 @@ class _Reader:
                     f"{part.name} has rows of up to {longest:,} tokens, longer than the model's context of "
                     f"{self._most:,}. The model was not made for the later positions."
                 )
-
-
-def _held_out(train: Sequence[MixturePart], holdout: float, label: str) -> tuple[list[MixturePart], list[MixturePart]]:
-    """Return the parts without their held-out rows, and those rows. Each part gives in proportion to its size."""
-    ends = [0, *itertools.accumulate(len(part.corpus.rows) for part in train)]
-    total = math.ceil(exactly(holdout) * ends[-1]) if holdout < 1 else int(holdout)
-    rest, held = [], []
-    for part, (start, end) in zip(train, itertools.pairwise(ends), strict=True):
-        if (count := total * end // ends[-1] - total * start // ends[-1]) >= end - start:
-            raise InputError(f"data.holdout takes {count:,} rows of {part.name}, which has {end - start:,}")
-        left, taken = hold_out(part.corpus, count) if count else (part.corpus, None)
-        rest.append(replace(part, corpus=left))
-        if taken:
-            held.append(MixturePart(f"held out of {part.name}", 1.0, taken, part.max_length, part.label or label))
-    return rest, held
-
-
-def select_data(recipe: Recipe) -> Selection:
-    """Find the recipe's data files, and refuse a path that has none."""
-    data, output = recipe.data, recipe.output.rstrip("/")
-    train, evaluation = (
-        [source.path for source in sources_of(written or ()) if not is_dataset(source.plain())]
-        for written in (data.train, data.eval)
-    )
-    others = [
-        output,
-        *(f"{output}/{name}" for name in (METRICS, EVENTS, "checkpoints")),  # in case it is the data's own folder
-        data.cache or default_folder(),
-        data.chat_template,
-        recipe.model,
-        recipe.lora.adapter if recipe.lora else None,
-        recipe.checkpoint.resume_from,
-        recipe.logging.tensorboard,
-    ]
-    selection = select_files(train, evaluation, filter(None, others), RECIPE)
-    for source in sources_of(data.train):
-        if source.format == "datasets":
-            refuse_foreign_files(source.path, files_of_dataset(source.plain()), selection, filter(None, others))
-    return selection
-
-
-def order_of(rows: Rows, recipe: Recipe) -> Order:
-    batch = recipe.batch
-    return Order(len(rows.rows), batch.step_rows, batch.micro_rows, recipe.seed, recipe.data.shuffle, rows.shares)
 
 
 def _for_chats(settings: Settings, recipe: Recipe, description: Description) -> Settings:

@@ -10,7 +10,7 @@ from ductile.models.score_head import Problem, ScoreHead, classifier_class, padd
 from ductile.objectives.objective import Objective
 from ductile.recipe.data_keys import sources_of
 from ductile.recipe.keys import Recipe
-from ductile.training.inputs.datasets import select_data
+from ductile.training.inputs.data_files import select_data
 
 _REWARD = Labels(("reward",))
 

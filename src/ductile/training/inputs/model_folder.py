@@ -1,4 +1,4 @@
-"""At a resume: whether `model` is still the run's model, and whether its config or tokenizer has been edited."""
+"""Checks at a resume that `model` still names the run's model, and that its config and tokenizer are unedited."""
 
 import json
 import os
@@ -16,23 +16,27 @@ from ductile.models.open import ADAPTATION
 from ductile.models.score_head import SCORE_HEAD
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About
-from ductile.training.inputs.datasets import with_chat_template
+from ductile.training.inputs.chat_template import with_chat_template
 
-_SAMPLES, _SAMPLE_BYTES = 256, 256  # of each file
-_NOTES = ("transformers_version", SAVED_FROM)  # which saving a model again rewrites
-# Other files may be on one side only because another release attaches other ones.
+_SAMPLES, _SAMPLE_BYTES = 256, 256  # for each weight file
+_SAVE_METADATA = ("transformers_version", SAVED_FROM)  # `save_pretrained` rewrites these keys
+# Adding or removing one of these files counts as an edit. Others may be missing because an older release did not
+# store them in its checkpoints.
 _OPTIONAL = ("chat_template", "generation_config", "added_tokens", "special_tokens_map", "tokenizer_config")
 
 
 @dataclass(frozen=True)
 class ModelReview:
-    description: Description  # to go on with, if any edit is accepted
-    same: bool  # the recipe names the run's model, wherever it is now
-    edit: str | None = None  # for a message
+    description: Description  # the config and tokenizer to train with, provided that the user accepts any edit
+    same: bool  # whether the recipe names the run's model, perhaps at a new path
+    edit: str | None = None  # says which files were edited
 
 
 def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes]) -> ModelReview:
-    """A resume needs no folder, and never asks the Hub. But a folder that is there must not be ignored."""
+    """Compare the model's folder with the checkpoint's copy of its config and tokenizer.
+
+    If the model is not a local folder, or the folder is gone, the checkpoint's copy is used. Nothing is downloaded.
+    """
     description = with_chat_template(Description(saved.recipe.model, attachments), recipe)
     before, folder = (Path(os.path.realpath(os.path.expanduser(r.model))) for r in (saved.recipe, recipe))
     if not os.path.isfile(folder / CONFIG):
@@ -40,7 +44,7 @@ def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes])
     found = with_chat_template(Description.read(recipe.model, folder), recipe)
     edited = _differing(description.files, found.files)
     same = before == folder
-    if not same:  # A base model and its tuned form may differ only in their weights.
+    if not same:  # A base model and a fine-tune of it may differ only in their weights.
         weights = None if recipe.init == "random" else saved.weights or sample_weights(before)
         same = weights == sample_weights(folder) if weights else not edited
     if not edited:
@@ -51,7 +55,7 @@ def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes])
 
 
 def sample_weights(folder: Path) -> str | None:
-    """A digest of bytes from all over the weights, which tells models apart without reading them."""
+    """Hash evenly spaced samples of the weight files. This identifies a model without reading all its weights."""
     digest, paths = xxhash.xxh3_128(), sorted(folder.glob("model*.safetensors"))
     for path in paths:
         with refusing(f"{path} cannot be read"), path.open("rb", buffering=0) as file:
@@ -63,12 +67,14 @@ def sample_weights(folder: Path) -> str | None:
 
 
 def _differing(saved: Mapping[str, bytes], found: Mapping[str, bytes]) -> list[str]:
+    """Return the names of the files that were edited, added or removed."""
     one_sided = {name for name in saved.keys() ^ found.keys() if any(word in name for word in _OPTIONAL)}
     unequal = (name for name in saved.keys() & found.keys() if saved[name] != found[name])
-    return sorted(one_sided | {name for name in unequal if _meaning(saved[name]) != _meaning(found[name])})
+    return sorted(one_sided | {name for name in unequal if _parsed(saved[name]) != _parsed(found[name])})
 
 
-def _meaning(data: bytes) -> object:
+def _parsed(data: bytes) -> object:
+    """Return a JSON file's values without its formatting and save metadata, or any other file's bytes."""
     with suppress(ValueError, AttributeError, RecursionError):
-        return {key: value for key, value in json.loads(data).items() if key not in _NOTES}
+        return {key: value for key, value in json.loads(data).items() if key not in _SAVE_METADATA}
     return data
