@@ -213,7 +213,7 @@ def with_a_later_job(group, recipe, folder):
     write = saving.write_tensors
 
     def overtaken(*arguments):
-        (folder / ".job").write_text("a later one")
+        (folder / ".jobs/2").write_text("a later one")
         return write(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,5 @@
 """The on-disk cache of tokenised data. An entry's name is a hash of all its inputs, so no entry is ever stale."""
 
-import fcntl
 import functools
 import json
 import os
@@ -17,6 +16,7 @@ from ductile.data.stored_rows import StoredRows
 from ductile.data.summary import Summary
 from ductile.errors import InputError, StorageError
 from ductile.files.durable import local_path, new_folder, remove_folder, replace_file, write_synced, writing
+from ductile.files.lock import locked
 from ductile.state.schema import from_json, to_json
 
 T = TypeVar("T")
@@ -61,8 +61,7 @@ class Cache:
         path = self._folder / xxhash.xxh3_128_hexdigest(ascii((_code_digest(), inputs)).encode())
         if found := _read(path):
             return found
-        with writing(path), path.with_suffix(".lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with writing(path), locked(path.with_suffix(".lock")):
             if not (found := _read(path)):
                 if path.exists():
                     remove_folder(path)

@@ -134,6 +134,20 @@ def replace_file(path: Location, data: bytes) -> None:
         write_synced(partial, data)
 
 
+def create_file(path: Location, data: bytes) -> bool:
+    """Write a small file only if it does not exist, and return whether it did. A reader may briefly find it empty."""
+    if isinstance(path, Remote):
+        return store.create(path, data)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            write_synced(path, data)
+        except FileExistsError:
+            return False
+        _sync_folder(path.parent)
+    return True
+
+
 def remove_file(location: Location) -> None:
     """Delete a file if it exists."""
     if isinstance(location, Remote):

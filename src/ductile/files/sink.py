@@ -104,6 +104,7 @@ class _S3Sink:
         self._location, self._size, self._part_bytes = location, size, part_bytes(size)
         self._buffer = bytearray()
         self._upload: str | None = None
+        self._receipt = ["ETag"]  # the fields of a part's response that completing the upload needs
         self._parts: list[Future[dict[str, Any]]] = []
         self._threads = ThreadPoolExecutor(store.PARALLEL_REQUESTS, "ductile-upload")
 
@@ -138,7 +139,7 @@ class _S3Sink:
 
     def _start_part(self) -> None:
         if self._upload is None:
-            self._upload = store.change(self._location, _call("create_multipart_upload"))["UploadId"]
+            self._upload = store.change(self._location, self._create_upload)
         for part in self._parts[-2 * store.PARALLEL_REQUESTS :]:
             if part.done():
                 part.result()  # raises if the part failed, to stop early
@@ -146,10 +147,18 @@ class _S3Sink:
         _IN_FLIGHT.acquire()
         self._parts.append(self._threads.submit(self._send, len(self._parts) + 1, data))
 
+    def _create_upload(self, s3: Any, path: str) -> str:
+        """An upload that is created with a checksum algorithm can be completed only with each part's checksum."""
+        upload = _call("create_multipart_upload")(s3, path)
+        if algorithm := upload.get("ChecksumAlgorithm") or s3.s3_additional_kwargs.get("ChecksumAlgorithm"):
+            self._receipt.append(f"Checksum{algorithm.upper()}")
+        return upload["UploadId"]
+
     def _send(self, number: int, data: bytearray) -> dict[str, Any]:
         try:
             send = _call("upload_part", UploadId=self._upload, PartNumber=number, Body=bytes(data))
-            return {"PartNumber": number, "ETag": store.change(self._location, send)["ETag"]}
+            answer = store.change(self._location, send)
+            return {"PartNumber": number} | {field: answer[field] for field in self._receipt if field in answer}
         finally:
             _IN_FLIGHT.release()
 
@@ -160,10 +169,18 @@ def open_uploads(folder: Remote) -> list[tuple[str, str]]:
         return []
     bucket, _, key = folder.path.partition("/")
     prefix = key and f"{key}/"
-    answer = store.request(
-        "read", folder, lambda s3, _: s3.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix), ()
-    )
-    return [(upload["Key"].removeprefix(prefix), upload["UploadId"]) for upload in (answer or {}).get("Uploads", ())]
+
+    def listed(s3: Any, _: str) -> list[tuple[str, str]]:
+        found: list[tuple[str, str]] = []
+        after: dict[str, str] = {}
+        while True:  # A page has at most 1,000 uploads.
+            page = s3.call_s3("list_multipart_uploads", s3.req_kw, Bucket=bucket, Prefix=prefix, **after)
+            found += [(upload["Key"].removeprefix(prefix), upload["UploadId"]) for upload in page.get("Uploads", ())]
+            last, after = after, {name: page.get(f"Next{name}", "") for name in ("KeyMarker", "UploadIdMarker")}
+            if not page.get("IsTruncated") or after == last:
+                return found
+
+    return store.request("read", folder, listed, ()) or []
 
 
 def abort_upload(location: Remote, upload: str) -> None:

@@ -6,6 +6,7 @@ A missing file gives None or an empty list. A store that does not respond raises
 import functools
 import os
 import random
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ PAUSES: Sequence[float] = (0.1, 0.3, 1, 2, 4, 8)
 
 PARALLEL_REQUESTS = 4
 
+_AZURE = ("az", "abfs", "abfss")
 _PERMANENT = (PermissionError, NotImplementedError, ImportError, TypeError, ValueError)
 _BOTOCORE_PERMANENT = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
 
@@ -114,6 +116,33 @@ def names(folder: Remote, *, deep: bool) -> list[str]:
     return request("read", folder, listed) or []
 
 
+def create(location: Remote, data: bytes) -> bool:
+    """Write a small file only if it does not exist. Returns whether it now holds `data`, which must be unique.
+
+    The store checks that itself if it can. Otherwise two processes that write at the same moment may both succeed.
+    """
+
+    def write(filesystem: Any, path: str) -> None:
+        try:
+            if is_s3(location):  # Older releases of s3fs would silently ignore `mode`.
+                bucket, _, key = path.partition("/")
+                filesystem.call_s3("put_object", filesystem.req_kw, Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
+            else:
+                if not is_object_store(location):
+                    filesystem.makedirs(filesystem._parent(path), exist_ok=True)
+                filesystem.pipe_file(path, data, mode="create")
+        except Exception as error:
+            cause = str(error.__cause__)
+            if isinstance(error, NotImplementedError | TypeError) or "(NotImplemented)" in cause or "(501)" in cause:
+                filesystem.pipe_file(path, data)
+            elif not isinstance(error, FileExistsError) and "(PreconditionFailed)" not in cause:
+                raise
+
+    if details(location) is None:
+        change(location, write)
+    return read_whole(location) == data  # A refusal may be of a retry, after a write whose response was lost.
+
+
 def remove(location: Remote) -> None:
     request("remove", location, lambda filesystem, path: filesystem.rm_file(path))
 
@@ -129,7 +158,12 @@ def move(source: Remote, target: Remote) -> None:
     def copy(filesystem: Any, path: str) -> None:
         if not is_object_store(target):
             filesystem.makedirs(filesystem._parent(path), exist_ok=True)
-        filesystem.cp_file(filesystem._strip_protocol(str(source)), path)
+        if target.scheme not in _AZURE:
+            filesystem.cp_file(filesystem._strip_protocol(str(source)), path)
+            return
+        with tempfile.TemporaryDirectory(prefix="ductile-") as folder:  # adlfs's `cp_file` only starts a copy.
+            filesystem.get_file(filesystem._strip_protocol(str(source)), spooled := os.path.join(folder, "file"))
+            filesystem.put_file(spooled, path)
 
     change(target, copy)
     remove(source)
@@ -137,7 +171,7 @@ def move(source: Remote, target: Remote) -> None:
 
 def is_object_store(location: Remote) -> bool:
     """Whether the store has no real folders, and shows a file only once all of it has arrived."""
-    return is_s3(location) or location.scheme in ("gs", "gcs", "az", "abfs", "abfss", "oss", "oci")
+    return is_s3(location) or location.scheme in ("gs", "gcs", *_AZURE, "oss", "oci")
 
 
 def require_reachable(location: Remote) -> None:

@@ -3,12 +3,11 @@
 Only rank 0 uses it, except when the ranks that survive a failure write a rescue checkpoint.
 """
 
-import fcntl
 import itertools
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import yaml
 
@@ -23,16 +22,16 @@ from ductile.files.durable import (
     remove_file,
     replace_file,
     require_writable,
-    writing,
 )
 from ductile.files.lines import read_lines, replace_lines
+from ductile.files.lock import Claims, Lock
 from ductile.recipe.keys import Recipe
 from ductile.redaction import redact
 from ductile.run.journal import EVENTS
 from ductile.run.metrics import METRICS, Metrics
 
 LOCK = ".lock"
-JOB = ".job"
+JOBS = ".jobs"
 RECIPE = "recipe.resolved.yaml"
 
 
@@ -40,15 +39,16 @@ class RunFolder:
     """One job's access to a run folder.
 
     A local folder is protected by a file lock. An object store has no locks, and a host that loses its network may
-    lose its lock. So each job also writes its id into the folder, and stops if it later finds another job's id there.
+    lose its lock. So each job also makes a numbered claim with its id, and stops if it finds a later claim.
     """
 
     def __init__(self, output: str, job: str = "") -> None:
         self.path = locate(output)
         self.history, self.metrics = History(self.path), Metrics(self.path)
-        self._job = job.encode()
-        self._lock: IO[bytes] | None = None
-        self._newest: Location | None = None
+        self.job, self._claims = job, Claims(self.path / JOBS)
+        self._lock = Lock(self.path / LOCK) if isinstance(self.path, Path) else None
+        self._newest: Location | None = None  # the newest checkpoint, and the latest claim, before this job
+        self._claim = 0
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +56,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self.metrics.close()
         if self._lock:
-            self._lock.close()
+            self._lock.release()
 
     def claim(self) -> None:
         """Raise if the folder cannot be used, and lock it if it already holds a run. Writes nothing."""
@@ -69,17 +69,20 @@ class RunFolder:
         With `patient`, first wait for an object store to come back from a short outage.
         """
         if patient:
-            exists(self.path / JOB)
+            exists(self.path / JOBS)
         require_writable(self.path)
         if exists(self.path / MANIFEST):
             raise InputError(
                 f"the output {self.path} is a checkpoint. Set checkpoint.resume_from to it, and choose a new output"
             )
-        self._newest = self.history.newest()
         for name in (METRICS, EVENTS):
-            if exists(self.path / name) and not exists(self.path / RECIPE) and not self._newest:
+            if exists(self.path / name) and not exists(self.path / RECIPE) and not self.history.newest():
                 raise InputError(f"{self.path} holds a {name} that is not of a Ductile run. Choose another output")
-        return self._take_lock() if exists(self.path / LOCK) else True
+        if self._lock and exists(self.path / LOCK) and not self._lock.acquire(wait=False):
+            return False
+        self._claim = self._claims.latest()
+        self._newest = self.history.newest()
+        return True
 
     def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> Location | None:
         """Take the folder over for a job that starts after `step` finished steps.
@@ -88,9 +91,10 @@ class RunFolder:
         subfolder, whose path is returned.
         """
         # Another job may have started, saved and ended while this one was loading its model.
-        if not self._lock and (not self._take_lock() or self.history.newest() != self._newest):
+        if self._lock and not self._lock.acquire(wait=False):
             raise self.in_use()
-        replace_file(self.path / JOB, self._job)
+        if self.history.newest() != self._newest or not self._claims.succeed(self._claim, self.job.encode()):
+            raise self.in_use()
         for path in self.history.ever_whole():
             if str(path) in damaged:
                 self.history.set_aside(path, "damaged")
@@ -124,23 +128,8 @@ class RunFolder:
 
     def require_current(self) -> None:
         """Raise if a later job has taken the folder over."""
-        if read_file(self.path / JOB) not in (self._job, None):
+        if (latest := self._claims.latest()) and read_file(self._claims.path(latest)) != self.job.encode():
             raise DuctileError(f"another job has taken the run folder {self.path} over, so this one stops")
 
     def in_use(self) -> InputError:
         return InputError(f"another job is using the run folder {self.path}")
-
-    def _take_lock(self) -> bool:
-        """Return False if another job holds the lock. The OS releases it when a process dies, so it is never stale."""
-        if not isinstance(self.path, Path):
-            return True
-        with writing(path := self.path / LOCK):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = path.open("ab")
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                lock.close()
-                return False
-        self._lock = lock
-        return True

@@ -1,7 +1,5 @@
 """Finding the files that a recipe's data sources name, without those of the run and the model."""
 
-
-
 from ductile.data.cache import default_folder
 from ductile.data.corpus import is_dataset
 from ductile.data.readers.arrow import files_of_dataset
