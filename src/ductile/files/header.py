@@ -23,6 +23,7 @@ CHECKSUM_BYTES = 8
 DIGEST_BYTES = 16
 CHECKSUMS = "__checksums__"
 """The last tensor of a checked file: a checksum for each chunk of each other tensor, then the file's digest."""
+_FP4, _FP4_PAIRS = "F4", torch.float4_e2m1fn_x2  # A header's shape counts the values, and torch's counts the pairs.
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ def plan_header(specs: Iterable[Spec], metadata: Mapping[str, str] | None = None
     offset = 0
     for spec in ordered:
         end = offset + spec.nbytes
-        table[spec.name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": [offset, end]}
+        if spec.dtype == _FP4_PAIRS:
+            dtype, shape = _FP4, (*spec.shape[:-1], 2 * spec.shape[-1])
+        else:
+            dtype, shape = DTYPE_NAMES[spec.dtype], spec.shape
+        table[spec.name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -112,9 +117,12 @@ def _parse_entry(name: str, fields: object) -> tuple[int, Spec]:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]} if len(
             shape
         ) <= MAX_DIMS and all(type(n) is int and 0 <= n < 2**63 for n in shape):
-            if dtype not in DTYPES:
+            if dtype == _FP4 and shape and shape[-1] % 2 == 0:
+                spec = Spec(name, _FP4_PAIRS, (*shape[:-1], shape[-1] // 2))
+            elif dtype in DTYPES:
+                spec = Spec(name, DTYPES[dtype], tuple(shape))
+            else:
                 raise ValueError(f"tensor {name} has the unknown dtype {dtype}")
-            spec = Spec(name, DTYPES[dtype], tuple(shape))
             if math.prod(max(n, 1) for n in shape) * spec.dtype.itemsize >= 2**63:
                 raise ValueError(f"the shape of tensor {name} does not fit in 64 bits")
             if stop - start != spec.nbytes:

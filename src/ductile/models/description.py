@@ -1,6 +1,7 @@
 """Finding and reading a model's config, tokenizer and weight files, in a folder or on the Hugging Face Hub."""
 
 import fnmatch
+import itertools
 import json
 import sys
 import tempfile
@@ -19,11 +20,8 @@ from ductile.errors import InputError
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-_MODELOPT = "hf_quant_config.json"  # NVIDIA's exports may say only here that they are quantised
-
-ONLY_SUPPORTED = (
-    "Only bitsandbytes' NF4 and AWQ's 4-bit GEMM layout are supported: use such a model, or the floating-point original"
-)
+MODELOPT = "hf_quant_config.json"  # NVIDIA's exports may say only here that they are quantised
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # The second is compressed-tensors' older name.
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -36,6 +34,7 @@ _VOCABULARIES = (
 )
 _DESCRIPTION = (
     CONFIG,
+    MODELOPT,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -83,21 +82,26 @@ class Description:
                 raise InputError(f"the model {self.origin} needs remote code, which Ductile does not run")
             with Description(self.origin, {CONFIG: self.files[CONFIG]})._folder() as folder:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.quantization()
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
+        for part, key in itertools.product((config, config.get_text_config()), QUANTIZATION_KEYS):
+            vars(part).pop(key, None)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError(f"the model {self.origin} is a {config.model_type}, which is no causal language model")
         return config
 
     def quantization(self) -> Mapping[str, Any]:
-        """The config's `quantization_config`, or {} if it has none. Only NF4 and AWQ are accepted."""
+        """The config's `quantization_config`, or the same from ModelOpt's file. It is {} for floating-point weights."""
+        if MODELOPT in self.files:
+            with refusing(f"the {MODELOPT} of {self.origin} cannot be used"):
+                fields = json.loads(self.files[MODELOPT])
+                if (settings := fields.get("quantization", fields)).get("quant_algo"):
+                    return {**settings, "quant_method": "modelopt"}
         with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
             fields = json.loads(self.files[CONFIG])
-            settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
-            if settings and (name := _unsupported_format(settings)):
-                raise InputError(f"the model {self.origin} is quantised as {name}. {ONLY_SUPPORTED}")
-        return settings or {}
+            parts = fields, fields.get("text_config") or {}
+            section: Any = next((part[key] for part in parts for key in QUANTIZATION_KEYS if part.get(key)), {})
+            # DeepSeek-V4 says outside the section how its experts are stored.
+            outside = {key: value for key, value in fields.items() if key == "expert_dtype"}
+            return {**outside, **section} if section else {}
 
     def tokenizer(self) -> Any:
         if not any(fnmatch.filter(self.files, pattern) for pattern in _VOCABULARIES):
@@ -114,23 +118,9 @@ class Description:
             yield Path(folder)
 
 
-def _unsupported_format(settings: Mapping[str, Any]) -> str | None:
-    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed format")
-    if method == "bitsandbytes":
-        kind = settings.get("bnb_4bit_quant_type", "fp4") if settings.get("load_in_4bit") else "int8"
-        return None if kind == "nf4" else f"bitsandbytes' {kind}"
-    if method != "awq":
-        return str(method)
-    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
-    bits = settings.get("bits", settings.get("w_bit", 4))
-    if settings.get("backend") == "llm-awq" or not settings.get("zero_point", True):
-        return "AWQ " + ("for llm-awq" if settings.get("zero_point", True) else "without zero points")
-    return None if (bits, layout) == (4, "gemm") else f"{bits}-bit AWQ in the {layout} layout"
-
-
 def find_model(model: str) -> Path:
     """A folder with the model's config and tokenizer. A Hub name is downloaded without its weights."""
-    return find_folder(model, "model", [*_DESCRIPTION, INDEX, _MODELOPT])
+    return find_folder(model, "model", [*_DESCRIPTION, INDEX])
 
 
 def find_folder(name: str, what: str, patterns: list[str]) -> Path:
@@ -147,11 +137,6 @@ def find_folder(name: str, what: str, patterns: list[str]) -> Path:
 
 def find_weights(model: str, folder: Path) -> list[Path]:
     """The safetensors files of the folder that `find_model` returned. They are downloaded if they are missing."""
-    if (folder / _MODELOPT).is_file():
-        with refusing(f"{folder / _MODELOPT} cannot be used"):
-            fields = json.loads((folder / _MODELOPT).read_bytes())
-            if kind := fields.get("quantization", fields).get("quant_algo"):
-                raise InputError(f"the model {model} is quantised as {kind}, says its {_MODELOPT}. {ONLY_SUPPORTED}")
     names = [SINGLE]
     if not (folder / SINGLE).exists() and (folder / INDEX).exists():
         with refusing(f"{folder / INDEX} cannot be used"):

@@ -14,6 +14,8 @@ from ductile.layout.copy import Fill
 from ductile.models.build import build_on_meta, initial_weights
 from ductile.models.description import Description, find_model, find_weights
 from ductile.models.formats.pretrained import PretrainedWeights
+from ductile.models.formats.schemes import scheme_of
+from ductile.models.formats.stored import require_decodable
 from ductile.models.lora.adapt import Plan
 from ductile.models.lora.adaptation import Adaptation, Lora, Quantize
 from ductile.models.lora.peft_import import PEFT_CONFIG
@@ -62,13 +64,15 @@ def open_model(
     """A causal language model from a folder or a Hub name, to compute in `dtype`. No weights are read yet.
 
     With `random_seed`, the weights are random, with the distributions of its own initialiser. `lora`, `quantize` and
-    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays quantised, and any other
-    quantised format is refused. Stored tensors that the model does not read are logged, and listed as `unread`.
+    `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays quantised. One in FP8, MXFP4 or INT4
+    stays so with `lora` or `quantize`, and is otherwise decoded. Stored tensors that the model does not read are
+    logged, and listed as `unread`.
     """
     folder = find_model(model)
     description = Description.read(model, folder)
     module = build_on_meta(description.config(), dtype, random_seed or 0)
-    plan = Plan(module, lora, quantize) if lora or quantize or description.quantization() else None
+    always_packed = random_seed is None and scheme_of(description.quantization()).needs_lora
+    plan = Plan(module, lora, quantize) if lora or quantize or always_packed else None
     opened = with_weights(module, description, model, dtype, random_seed, plan, seed, folder)
     for line in opened.notices:
         logging.getLogger("ductile").warning("%s", line)
@@ -94,8 +98,9 @@ def with_weights(
     else:
         folder = folder or find_model(model)
         # On a resume `description` comes from the checkpoint, but only the base's own config says how it is quantised.
-        stored = Description.read(model, folder).quantization() if plan else {}
-        weights = PretrainedWeights(module, find_weights(model, folder), model, stored)
+        base = Description.read(model, folder)
+        require_decodable(base, folder, trained=plan is None)
+        weights = PretrainedWeights(module, find_weights(model, folder), model, base.quantization())
         weights.load_buffers(module)
         unread, notices = weights.unread, tuple(weights.notices)
         if (folder / PEFT_CONFIG).is_file():  # transformers would load this adapter with the model

@@ -16,8 +16,9 @@ from ductile.kernels.projection import Factors, Weight, project
 from ductile.layout.piece import Shape
 from ductile.nn.quant.awq import AwqFormat
 from ductile.nn.quant.nf4 import Nf4Format
+from ductile.nn.quant.scaled import ScaledFormat
 
-QuantFormat = Nf4Format | AwqFormat
+QuantFormat = Nf4Format | AwqFormat | ScaledFormat
 
 TRAINED_IN_FULL = "_ductile_trained_in_full"
 """A module with this attribute gets no adapter and is not frozen by LoRA. It is saved with the adapters."""

@@ -1,6 +1,6 @@
 """Measuring a recipe's model on the meta device, for the sizes that do not depend on the layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.tensor import plan_split, valid_degrees
 from ductile.parallel.unit import default_units
 from ductile.planning.activations import CpuActivations, GpuActivations, SavedActivations
+from ductile.planning.packings import expected_packings
 from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.keys import Recipe
 from ductile.recipe.roles import choose_roles
@@ -77,10 +78,9 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
     description, dtype = Description.read(recipe.model, find_model(recipe.model)), PRECISIONS[recipe.precision]
     module = build_on_meta(description.config(), dtype)
     parameters, matrices = sum(p.numel() for p in module.parameters()), [*find_matrices(module).values()]
-    # Only a prequantised model's weight files say which matrices are quantised. Nearly all are, and AWQ takes about as
-    # much space as NF4.
-    planned = recipe.model_copy(update={"quantize": "nf4"}) if recipe.lora and description.quantization() else recipe
-    if plan := plan_adapters(planned, description, module):
+    if plan := plan_adapters(recipe, description, module):
+        stored = expected_packings(description.quantization(), matrices) if recipe.init == "pretrained" else {}
+        plan.adaptation = replace(plan.adaptation, packings=plan.adaptation.packings | stored)
         install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
     freeze(module, recipe.freeze)
 

@@ -17,10 +17,6 @@ def plan_adapters(recipe: Recipe, description: Description, module: Any) -> Plan
     if lora is None:
         if recipe.quantize:
             raise InputError("`quantize` needs `lora`: packed weights cannot be trained")
-        if description.quantization() and recipe.init == "pretrained":
-            raise InputError(
-                f"the model {recipe.model} is quantised, so it needs `lora`: its weights cannot be trained"
-            )
         return None
     if recipe.freeze:
         raise InputError("`lora` already freezes the whole model. Leave `freeze` out, and choose with lora.targets")

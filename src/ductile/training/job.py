@@ -17,6 +17,7 @@ from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
+from ductile.models.formats.stored import require_decodable
 from ductile.models.lora.adaptation import describe
 from ductile.models.moe.routers import Routers
 from ductile.models.open import with_weights
@@ -148,6 +149,8 @@ def prepare(
     module = build_model(description, dtype, recipe.seed)
     objective.check(module)
     plan = plan_adapters(recipe, description, module)
+    if folder and recipe.init == "pretrained":
+        require_decodable(description, folder, trained=plan is None)
     freeze(module, recipe.freeze)
     cost = cost_of(module, adapted=plan is not None)
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}

@@ -79,7 +79,7 @@ def test_nvidias_own_file_says_whether_the_weights_are_quantised(llama, tmp_path
     path.write_text(json.dumps({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}))
     assert ductile.open_model(folder).unread == ()
     path.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(InputError, match=r"quantised as NVFP4, says its hf_quant_config.json"):
+    with pytest.raises(InputError, match="quantised as ModelOpt's NVFP4"):
         ductile.open_model(folder)
 
 

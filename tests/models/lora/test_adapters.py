@@ -170,7 +170,7 @@ def test_a_target_that_matches_nothing_lists_what_there_is(mixtral, llama):
     ("settings", "message"),
     [
         ({"quant_method": "gptq"}, "quantised as gptq"),
-        ({"quant_method": "mxfp4"}, "quantised as mxfp4"),
+        ({"quant_method": "mxfp4"}, "does not say that it is AWQ"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes' int8"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes' fp4"),
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the gemv layout"),

@@ -1,4 +1,4 @@
-"""Reading weights that were published already quantised: bitsandbytes' NF4, and AWQ's GEMM layout."""
+"""Reading weights that were published in bitsandbytes' NF4, or in AWQ's GEMM layout."""
 
 import functools
 import json
@@ -17,6 +17,7 @@ from ductile.layout.copy import Read, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
 from ductile.models.formats.conversion import Conversion
 from ductile.models.formats.quantize import Words, box_of, require_finite
+from ductile.models.formats.schemes import Scheme
 from ductile.models.matrices import Matrix
 from ductile.nn.projection import QuantFormat
 from ductile.nn.quant.awq import AwqFormat
@@ -44,18 +45,18 @@ class Published:
         return self.packing.decode(words, self.shape[0], self.shape[1], torch.float32)
 
 
-def find_published(files: Files, settings: Mapping[str, Any], origin: str) -> dict[str, Published]:
-    """The quantised matrices, by the key that each would have unquantised. `settings` is the `quantization_config`."""
+def find_published(files: Files, scheme: Scheme, origin: str) -> dict[str, Published]:
+    """The quantised matrices, by the key that each would have unquantised."""
     found = {}
     for key in files:
         stem, _, last = key.rpartition(".")
         if last == "qweight":
-            if settings.get("quant_method") != "awq":
+            if scheme.method != "awq":
                 raise InputError(f"{origin} has the packed weight {key}, and its config does not say that it is AWQ")
-            found[f"{stem}.weight"] = _awq(files, stem, settings.get("group_size", settings.get("q_group_size", 128)))
+            found[f"{stem}.weight"] = _awq(files, stem, scheme.awq_group)
         elif _STATE in key:
             found[key.partition(_STATE)[0]] = _nf4(files, key)
-        elif last == "SCB" or (last == "scales" and settings and f"{stem}.qweight" not in files):
+        elif last == "SCB" or (last == "scales" and scheme.needs_lora and f"{stem}.qweight" not in files):
             what = "an 8-bit weight" if last == "SCB" else "a scaled activation"
             raise InputError(f"{key} of {origin} belongs to {what}, which is not supported")
     return found

@@ -1,23 +1,25 @@
 """Reading pretrained weights, with each rank reading only its own pieces."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ductile.errors import InputError, some
-from ductile.files.reader import TensorFile
 from ductile.layout.copy import copy_from_whole, copy_overlap
-from ductile.layout.piece import Box, Span
+from ductile.layout.piece import Box, Shape, Span
 from ductile.models.description import refusing
-from ductile.models.formats.conversion import plan_conversions
-from ductile.models.formats.prequantized import assemble, find_published
+from ductile.models.formats.conversion import Conversion, plan_conversions
+from ductile.models.formats.prequantized import Published, assemble
 from ductile.models.formats.quantize import Words
+from ductile.models.formats.scaled import ScaledTensor, assemble_scaled
+from ductile.models.formats.stored import StoredTensors
 from ductile.models.formats.unread import describe_unread, require_no_lost_scales, require_plain_values
 from ductile.models.matrices import Matrix
 from ductile.nn.projection import QuantFormat, trained_in_full
@@ -28,21 +30,13 @@ class PretrainedWeights:
 
     def __init__(self, model: Any, paths: Sequence[Path], origin: str, quantization: Mapping[str, Any]) -> None:
         self._origin = origin
-        files = [TensorFile(path, checked=False) for path in paths]
-        self._files = {key: file for file in files for key in file.header.entries}
-        self._published = find_published(self._files, quantization, origin)
-        if self._published and not quantization:
-            raise InputError(f"{origin} has packed weights, and its config has no quantization_config")
-        # Conversions are planned as if each quantised matrix were one floating-point weight.
-        stems = {key.removesuffix(".weight") for key in self._published}
-        stands_for = {
-            key: f"{stem}.weight"
-            for key in self._files
-            if (stem := re.sub(r"\.(weight\..*|qweight|qzeros|scales)$", "", key)) in stems
-        }
-        shapes = {key: f.header.entries[key].spec.shape for key, f in self._files.items() if key not in stands_for}
+        self._stored = StoredTensors(paths, origin, quantization)
+        specs, quantised = self._stored.specs, self._stored.quantised
+        self._published = {key: source for key, source in quantised.items() if isinstance(source, Published)}
+        self._scaled = {key: source for key, source in quantised.items() if isinstance(source, ScaledTensor)}
         with refusing(f"the weights of {origin} do not fit its config"):
-            conversions = plan_conversions(model, shapes | {key: p.shape for key, p in self._published.items()})
+            conversions = plan_conversions(model, {key: spec.shape for key, spec in specs.items()})
+            conversions = [self._without_transpose(conversion) for conversion in conversions]
         self._conversions = {name: conversion for conversion in conversions for name in conversion.shapes}
         # A score head starts at zero, unless the files hold one of its shape.
         shapes_of_head = {name: tuple(model.get_parameter(name).shape) for name in trained_in_full(model)}
@@ -54,14 +48,15 @@ class PretrainedWeights:
 
         tensors = model.state_dict(keep_vars=True)
         used = {key for conversion in conversions for key in conversion.keys}
-        self.unread = tuple(sorted(key for key in self._files if stands_for.get(key, key) not in used))
+        unused = [key for key in specs if key not in used]
+        self.unread = tuple(sorted(part for key in unused for part in self._stored.keys_of(key)))
         self.notices = describe_unread(origin, used, self.unread)
         found = {tensors[name] for name in self._conversions if name in tensors}
         missing = [
             name for name, parameter in model.named_parameters() if parameter not in found and name not in self.fresh
         ]
         require_plain_values(origin, self._dtypes_to_cast(model))
-        require_no_lost_scales(origin, used, self.unread, whole=not missing)
+        require_no_lost_scales(origin, used, unused, whole=not missing)
 
         tied: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
@@ -76,10 +71,18 @@ class PretrainedWeights:
         if missing:
             raise InputError(". ".join([f"the weights of {origin} lack {some(missing)}", *self.notices]))
 
+    def _without_transpose(self, conversion: Conversion) -> Conversion:
+        """If transformers only transposes a scaled tensor, read it transposed, so that any part can be read alone."""
+        (key, *others), source = conversion.keys, self._scaled.get(conversion.keys[0])
+        if conversion.boxes is not None or others or not source or not _only_transposes(conversion, source.shape):
+            return conversion
+        self._scaled[key] = replace(source, transposed=not source.transposed)
+        return replace(conversion, boxes={key: Box.whole(self._scaled[key].shape)})
+
     def _dtypes_to_cast(self, model: Any) -> dict[str, torch.dtype]:
         floating = {name for name, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()}
         keys = (key for name, conversion in self._conversions.items() if name in floating for key in conversion.keys)
-        return {key: self._files[key].header.entries[key].spec.dtype for key in keys if key not in self._published}
+        return {key: self._stored.specs[key].dtype for key in keys}
 
     def __call__(self, name: str, span: Span, out: Tensor) -> None:
         if name in self.fresh:
@@ -102,11 +105,16 @@ class PretrainedWeights:
         for name in sorted(self._packed - by_weight.keys()):
             if self._conversions[name].shapes[name] != self._shapes[name] or len(self._shapes[name]) != 2:
                 raise InputError(f"{name} of {self._origin} is packed, and is no matrix that can be read so")
-        return {
-            matrix.name: assemble(matrix, self._conversions[name], self._published)
-            for name, matrix in by_weight.items()
-            if name in self._packed
-        }
+        kept = {matrix.name: self._as_stored(matrix, name) for name, matrix in by_weight.items()}
+        return {name: found for name, found in kept.items() if found}
+
+    def _as_stored(self, matrix: Matrix, name: str) -> tuple[QuantFormat, Words] | None:
+        conversion = self._conversions.get(name)
+        if conversion and name in self._packed:
+            return assemble(matrix, conversion, self._published)
+        if conversion and conversion.boxes and all(key in self._scaled for key in conversion.keys):
+            return assemble_scaled(matrix.projection, [(self._scaled[k], box) for k, box in conversion.boxes.items()])
+        return None
 
     def load_buffers(self, model: Any) -> None:
         for name, buffer in model.named_buffers():
@@ -116,11 +124,23 @@ class PretrainedWeights:
     def _read(self, name: str, span: Span, out: Tensor) -> None:
         conversion = self._conversions[name]
         if conversion.boxes is None or name in self._packed:
-            copy_from_whole(conversion.run({key: self._whole(key) for key in conversion.keys})[name], span, out)
+            copy_from_whole(conversion.run({k: self._stored.tensor(k) for k in conversion.keys})[name], span, out)
             return
         for key, box in conversion.boxes.items():
             if any(box.intersect(wanted) for wanted in span.boxes):
-                copy_overlap(Span.of(box), functools.partial(self._files[key].read, key), span, out)
+                read = self._scaled[key].read if key in self._scaled else functools.partial(self._stored.read, key)
+                copy_overlap(Span.of(box), read, span, out)
 
-    def _whole(self, key: str) -> Tensor:
-        return self._published[key].decoded() if key in self._published else self._files[key].tensor(key)
+
+class _KeepViews(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.contiguous else func(*args, **(kwargs or {}))
+
+
+def _only_transposes(conversion: Conversion, shape: Shape) -> bool:
+    """Whether a conversion of one tensor of this shape swaps its last two dims, and does nothing else."""
+    probe = torch.empty(shape, device="meta")
+    with _KeepViews():
+        result, *others = conversion.run({conversion.keys[0]: probe}).values()
+    same_layout = (result.shape, result.stride()) == (probe.mT.shape, probe.mT.stride())
+    return not others and same_layout and result.untyped_storage() is probe.untyped_storage()

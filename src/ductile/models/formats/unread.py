@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 
 from ductile.errors import InputError, some
-from ductile.models.description import ONLY_SUPPORTED
+from ductile.models.formats.schemes import ONLY_SUPPORTED
 
 _PLAIN_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

@@ -160,10 +160,10 @@ def describe(changed: Sequence[Matrix], unreachable: Sequence[str]) -> list[str]
     lines = [f"These experts can have no adapters, and stay floating: {', '.join(short_names(unreachable))}"] * bool(
         unreachable
     )
-    for kind in ("nf4", "awq"):
-        if same := [m for m in changed if m.projection.packing and m.projection.packing.kind == kind]:
-            values = sum(math.prod(matrix.projection.shape) for matrix in same)
-            lines.append(f"{kind.upper()}: {values:,} weights in {', '.join(short_names(m.name for m in same))}")
+    for label in sorted({matrix.projection.packing.label for matrix in changed if matrix.projection.packing}):
+        same = [m for m in changed if m.projection.packing and m.projection.packing.label == label]
+        values = sum(math.prod(matrix.projection.shape) for matrix in same)
+        lines.append(f"{label}: {values:,} weights in {', '.join(short_names(m.name for m in same))}")
     adapters = [(matrix, adapter) for matrix in changed for adapter in matrix.projection.adapters]
     values = sum(math.prod(shape) for matrix, adapter in adapters for shape in matrix.projection.shapes_of(adapter))
     ranks = " and ".join(map(str, sorted({adapter.rank for _, adapter in adapters})))

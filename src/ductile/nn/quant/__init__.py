@@ -1,1 +1,1 @@
-"""The 4-bit weight formats."""
+"""The quantised weight formats."""

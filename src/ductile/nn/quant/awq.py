@@ -7,7 +7,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class AwqFormat:
     group: int
     scales: Literal["fp32", "bf16", "fp16"] = "fp16"
     kind: Literal["awq"] = "awq"
+    label: ClassVar[str] = "AWQ"
 
     def shapes(self, name: str, outputs: int, inputs: int) -> dict[str, tuple[Shape, torch.dtype]]:
         """The shape and dtype of each tensor of one matrix, as AWQ stores them."""

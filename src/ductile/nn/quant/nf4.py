@@ -9,7 +9,7 @@ hold the block on their boundary, so the experts can be divided among owners in 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,7 @@ class Nf4Format:
     runs: int = 1  # the number of equal parts that were quantised separately, such as a gate and an up projection
     windows: bool = False  # whether experts may start inside a block, and so store an offset
     kind: Literal["nf4"] = "nf4"
+    label: ClassVar[str] = "NF4"
 
     def blocks(self, experts: Shape, numel: int) -> int:
         """The number of blocks that each matrix of `numel` elements stores."""
