@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import uuid
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 from ductile.check.recipes import confined
 from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
 from ductile.checkpoint.reader import Checkpoint
+from ductile.hub.sharing import sharing
 from ductile.launch.elastic import fit_layout
 from ductile.launch.worker import train
 from ductile.recipe.keys import Recipe
@@ -59,7 +61,7 @@ class Runs:
     def __init__(self, recipe: Recipe, folder: Path, group: Group, guard: Guard, reporter: Reporter) -> None:
         """Collective. Reads the model's config and the data."""
         self._folder, self._group, self._guard = folder, group, _WithoutRescue(guard)
-        with group.together():
+        with sharing(group.gather(uuid.uuid4().hex)[0]), group.together():
             self._job = job = prepare(Request(confined(recipe, folder)), group.world, group.device, reporter.watch)
         # The recipe keeps its length, so that the learning rates are those of its real first steps.
         self.recipe = job.recipe.model_copy(update={"steps": max(job.about.steps, STEPS), "epochs": None})

@@ -148,6 +148,26 @@ def data(
 
 
 @app.command()
+def cache(
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[FOLDER]", help="A recipe's data.cache. By default, ~/.cache/ductile.")
+    ] = None,
+    prune: Annotated[bool, typer.Option("--prune", help="Delete the entries that no job is using.")] = False,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Prune only entries unused for this long, such as 30d.")
+    ] = None,
+    down_to: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Prune the oldest only until this much is left, such as 50GB.")
+    ] = None,
+) -> None:
+    """Show the cache of tokenised data, or prune it. This is safe while jobs are running."""
+    from ductile.cli.cache import cache_lines
+
+    for line in cache_lines(folder, prune, older_than, down_to):
+        say(line)
+
+
+@app.command()
 def plan(
     recipe: Annotated[Path, typer.Argument(metavar="RECIPE.yaml", help="The job to plan.")],
     ranks: Annotated[int, typer.Option(metavar="N", help="The total number of ranks, on all hosts.")],

@@ -11,10 +11,10 @@ _PARTS = ("state", "buffers", "activations", "process")
 _TRAFFIC = ("within_hosts", "between_hosts")
 
 
-def parse_size(text: str) -> float:
+def parse_size(text: str, flag: str = "--memory") -> float:
     """Return the bytes in a size such as `80GB` or `24GiB`."""
     if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT])(i?)B?", text, re.IGNORECASE | re.ASCII)):
-        raise InputError(f"--memory must be a size with a unit, such as 80GB or 24GiB, not {text!r}")
+        raise InputError(f"{flag} must be a size with a unit, such as 80GB or 24GiB, not {text!r}")
     return float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1)
 
 

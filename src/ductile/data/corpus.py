@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -28,8 +28,11 @@ from ductile.data.rows import Row, Rows
 from ductile.data.source import BadRows, Labels, Record, Settings, Skip, Source, at
 from ductile.data.stored_rows import Chained, Chosen, write_rows
 from ductile.data.summary import Summary
-from ductile.errors import InputError
+from ductile.errors import InputError, some
+from ductile.hub.sharing import once_a_host
 from ductile.nn.seeds import derive_seed
+
+T = TypeVar("T")
 
 LONG_ROW_CHOICES = (
     "Raise data.max_length, or set data.long_chats to `truncate` (learn their beginnings), `split` (learn all, but in "
@@ -49,19 +52,26 @@ class Corpus:
 
 @dataclass(frozen=True, eq=False)
 class _Input:
-    """One data file, or one Hugging Face dataset with its Arrow files."""
+    """One data file, or one Hugging Face dataset, which is opened only if this rank has to read it."""
 
     name: str
     source: Source
-    files: list[DataFile]
-    dataset: Any = None
+    file: DataFile | None = None
+
+    @functools.cached_property
+    def _dataset(self) -> Any:
+        return open_dataset(self.source)
+
+    @functools.cached_property
+    def files(self) -> list[DataFile]:
+        return [self.file] if self.file else [DataFile(file["filename"]) for file in self._dataset.cache_files]
 
     def records(
         self, advance: Callable[[float], None], note: Callable[[str], None], skip: Skip | None
     ) -> Iterator[Record]:
-        if self.dataset is not None:
-            return read_dataset(self.name, self.dataset, advance, skip)
-        return read_records(self.files[0], self.source, advance, note, skip)
+        if self.file:
+            return read_records(self.file, self.source, advance, note, skip)
+        return read_dataset(self.name, self._dataset, advance, skip)
 
 
 def is_dataset(source: Source) -> bool:
@@ -80,26 +90,27 @@ def prepare(
 ) -> Corpus:
     """Return the sources' rows from the cache, reading and tokenising the files first if they are not there."""
     inputs, skipped = _find_inputs(sources, find)
-    names = [one.name for one in inputs]
+    names, paths = [one.name for one in inputs], ", ".join(source.path for source in sources)
 
-    def fill(folder: Path) -> Summary:
+    def fill(contents: str, folder: Path) -> Summary:
         summary = Summary()
         maker = (DocumentMaker if sources[0].kind == "text" else ExampleMaker)(vocabulary, settings, summary)
         documents = _documents(inputs, maker, progress)
         rows = pack(documents, settings.max_length) if settings.pack else documents
         summary.fingerprint = write_rows(folder, map(summary.count, rows))
-        paths = ", ".join(source.path for source in sources)
         if not summary.rows:
             reasons = "".join(f". Left out: {line}" for line in summary.drop_lines(names))
             advice = f". Long rows cost 100% of the targets. {LONG_ROW_CHOICES}" if summary.lost_targets else ""
             raise InputError(f"the data file {paths} has no rows{reasons}{advice}")
-        if _contents(inputs, cache) != before:
+        if _contents(inputs, cache) != contents:
             raise InputError(f"{paths} changed while it was being read")
         return summary
 
-    with _opened(inputs):
-        before = _contents(inputs, cache)
-        return Corpus(*cache.entry((before, settings, vocabulary.digest), fill), names, skipped)
+    def look_up(contents: str) -> Corpus:
+        key, shown = (contents, settings, vocabulary.digest), _shown(paths, settings.max_length, settings.pack)
+        return Corpus(*cache.entry(key, functools.partial(fill, contents), shown), names, skipped)
+
+    return _first_on_one_rank(inputs, cache, (settings, vocabulary.digest), look_up)
 
 
 def find_labels(
@@ -124,8 +135,8 @@ def find_labels(
                     survey.add(row, one.source)
         return survey.labels(", ".join(source.path for source in sources))
 
-    with _opened(inputs):
-        return cache.remember(Labels, (_contents(inputs, cache), names, bad_rows), read)
+    key = names, bad_rows
+    return _first_on_one_rank(inputs, cache, key, lambda contents: cache.remember(Labels, (contents, key), read))
 
 
 def _find_inputs(sources: Sequence[Source], find: Callable[[str], Found]) -> tuple[list[_Input], list[str]]:
@@ -133,25 +144,38 @@ def _find_inputs(sources: Sequence[Source], find: Callable[[str], Found]) -> tup
     inputs, skipped = [], []
     for source in sources:
         if is_dataset(source):
-            dataset = open_dataset(source)
-            inputs.append(_Input(source.path, source, [DataFile(f["filename"]) for f in dataset.cache_files], dataset))
+            inputs.append(_Input(source.path, source))
         else:
             files, others = find(source.path)
-            inputs += [_Input(file.name, source, [file]) for file in files]
+            inputs += [_Input(file.name, source, file) for file in files]
             skipped += others
     return inputs, skipped
 
 
-def _opened(inputs: Sequence[_Input]) -> ExitStack:
-    """Return a context that deletes the inputs' downloads when it ends."""
-    downloads = ExitStack()
-    for file in (file for one in inputs for file in one.files):
-        downloads.enter_context(closing(file))
-    return downloads
+def _first_on_one_rank(inputs: Sequence[_Input], cache: Cache, key: object, look_up: Callable[[str], T]) -> T:
+    """Call `look_up` with a hash of the inputs, to take a result from the cache or to put it there.
+
+    One rank of the host downloads, hashes and reads the inputs. The others get the hash from it, and find the result.
+    """
+
+    def first() -> str:
+        look_up(contents := _contents(inputs, cache))
+        return contents
+
+    with ExitStack() as downloads:
+        for file in (one.file for one in inputs if one.file):
+            downloads.enter_context(closing(file))
+        return look_up(once_a_host((cache.folder, [(one.name, one.source) for one in inputs], key), first))
 
 
-def _contents(inputs: Sequence[_Input], cache: Cache) -> list[object]:
-    return [(replace(one.source, path=""), [(f.format, cache.digest(f)) for f in one.files]) for one in inputs]
+def _contents(inputs: Sequence[_Input], cache: Cache) -> str:
+    parts = [(replace(one.source, path=""), [(f.format, cache.digest(f)) for f in one.files]) for one in inputs]
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def _shown(paths: str, length: int, pack: bool) -> str:
+    """Describe a cache entry for `ductile cache`."""
+    return f"{paths} ({'packed, ' * pack}max_length {length})"
 
 
 def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
@@ -162,7 +186,9 @@ def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
         counts.fingerprint = write_rows(folder, map(counts.count, pack(corpus.rows, length)))
         return counts
 
-    rows, counts = cache.entry(("packed", corpus.summary.fingerprint, length), fill)
+    rows, counts = cache.entry(
+        ("packed", corpus.summary.fingerprint, length), fill, _shown(some(corpus.names), length, True)
+    )
     summary = replace(corpus.summary, fingerprint=counts.fingerprint, lengths=counts.lengths, targets=counts.targets)
     return replace(corpus, rows=rows, summary=summary)
 

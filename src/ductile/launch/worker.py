@@ -15,6 +15,7 @@ import transformers
 import xxhash
 
 from ductile.errors import DamagedError, DuctileError
+from ductile.hub.sharing import sharing
 from ductile.kernels.trials.proof import lacks_a_compiler
 from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, wait_as_spare
 from ductile.launch.watched import Watch, outcome_of
@@ -165,7 +166,7 @@ def _resume(
     """Collective. Returns a trainer that has loaded the newest undamaged checkpoint, if there is one."""
     damaged: dict[str, str] = {}
     while True:
-        with group.together():
+        with sharing(group.gather(uuid.uuid4().hex)[0]), group.together():
             job = prepare(request, group.world, group.device, reporter.watch, damaged, objective)
         _require_agreement(group, _local_facts(job))
         torch.set_num_threads(int(job.recipe.threads))
@@ -203,6 +204,7 @@ def _local_facts(job: Job) -> dict[str, Any]:
     return {
         "precision": job.recipe.precision,
         "threads": job.recipe.threads,
+        "the commits on huggingface.co": job.about.commits,
         "the model's config": xxhash.xxh3_64_hexdigest(job.description.files["config.json"]),
         "the training data": job.about.data,
         "the evaluation data": {name: rows.fingerprint for name, rows in job.evaluation.items()},

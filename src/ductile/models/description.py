@@ -3,19 +3,19 @@
 import fnmatch
 import itertools
 import json
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from ductile.checkpoint.manifest import is_attachment_name
 from ductile.errors import InputError
+from ductile.hub.address import Address, is_hub_name
+from ductile.hub.snapshot import Snapshot
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -124,15 +124,19 @@ def find_model(model: str) -> Path:
 
 
 def find_folder(name: str, what: str, patterns: list[str]) -> Path:
-    """The local folder `name`, or a download of the files that match `patterns` in the Hub repository `name`."""
+    """The local folder `name`, or a download of the files that match `patterns` in the Hub repository `name`.
+
+    That may be given as `owner/name@revision`. The download is a folder that is named after its commit.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists():
         raise InputError(f"the {what} {name} is a file. Give the folder that holds its {patterns[0]}")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not is_hub_name(name):
         raise InputError(f"the {what} folder {name} does not exist")
-    return _download(name, patterns, None, what)
+    snapshot = Snapshot(Address.parse(name), what)
+    return snapshot.download(snapshot.matching(patterns))
 
 
 def find_weights(model: str, folder: Path) -> list[Path]:
@@ -143,8 +147,9 @@ def find_weights(model: str, folder: Path) -> list[Path]:
             names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
             if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
                 raise ValueError(f"{outside[0]} is outside the model's folder")
-    if not Path(model).expanduser().is_dir() and not all((folder / name).exists() for name in names):
-        folder = _download(model, names, revision=folder.name)
+    if is_hub_name(model) and not all((folder / name).exists() for name in names):
+        snapshot = Snapshot(Address.parse(model).at(folder.name))
+        snapshot.download({*names} & {*snapshot.names} if snapshot.listed else names, progress=True)
     if names == [SINGLE] and not (folder / SINGLE).exists():
         raise InputError(
             f"the model {model} has no safetensors weights, and pickled weights are never read. "
@@ -153,8 +158,8 @@ def find_weights(model: str, folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _download(model: str, patterns: list[str], revision: str | None, what: str = "model") -> Path:
-    with refusing(f"the {what} {model} is not a folder, and cannot be had from huggingface.co"):
-        shown = revision is not None and sys.stderr.isatty()  # only weights take long enough for a progress bar
-        with nullcontext() if shown else huggingface_hub.utils.disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))
+def lasting_name(model: str, folder: Path | None) -> str:
+    """Return a name that finds the same model later: an absolute path, or a Hub name at the commit of `folder`."""
+    if is_hub_name(model):
+        return str(Address.parse(model).at(folder.name)) if folder else model
+    return str(Path(model).expanduser().absolute())

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,14 @@ from typing import Any
 
 import torch
 
+from ductile.checkpoint.manifest import MANIFEST
+from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
+from ductile.hub.address import Address, is_hub_name
+from ductile.hub.snapshot import last_cached
 from ductile.layout.copy import Fill
 from ductile.models.build import build_on_meta, initial_weights
-from ductile.models.description import Description, find_model, find_weights
+from ductile.models.description import Description, find_model, find_weights, lasting_name
 from ductile.models.formats.pretrained import PretrainedWeights
 from ductile.models.formats.schemes import scheme_of
 from ductile.models.formats.stored import require_decodable
@@ -38,7 +43,7 @@ class OpenModel:
 class Origin:
     """The base model of an adapted model, and what was done to it. Checkpoints carry this as `adaptation.json`."""
 
-    model: str
+    model: str  # an absolute path, or `owner/name@commit`
     dtype: DType
     random_seed: int | None
     adaptation: Adaptation
@@ -52,6 +57,20 @@ class Origin:
             raise InputError(f"the {ADAPTATION} of {description.origin} cannot be used: {error}") from None
 
 
+def guess_base(address: Address, checkpoint: Checkpoint) -> str | None:
+    """Return the likely commit of a LoRA run's base, if the checkpoint records none. The base's hash then checks it."""
+    manifest = checkpoint.folder / MANIFEST
+    return last_cached(address, manifest.stat().st_mtime if isinstance(manifest, Path) else math.inf)
+
+
+def base_of(origin: Origin, checkpoint: Checkpoint) -> str:
+    """Return the name by which to find a LoRA run's base."""
+    address = Address.parse(origin.model)
+    if address.revision or not is_hub_name(origin.model):
+        return origin.model
+    return str(address.at(guess_base(address, checkpoint)))
+
+
 def open_model(
     model: str,
     dtype: torch.dtype = torch.float32,
@@ -61,7 +80,7 @@ def open_model(
     quantize: Quantize = None,
     seed: int = 0,
 ) -> OpenModel:
-    """A causal language model from a folder or a Hub name, to compute in `dtype`. No weights are read yet.
+    """A causal language model from a folder or a Hub `name@revision`, to compute in `dtype`. No weights are read yet.
 
     With `random_seed`, the weights are random, with the distributions of its own initialiser. `lora`, `quantize` and
     `seed` are as for `adapt`. A model that was published in NF4 or AWQ stays quantised. One in FP8, MXFP4 or INT4
@@ -108,7 +127,6 @@ def with_weights(
     if plan is None:
         return OpenModel(module, weights, description.files, unread, notices)
     adapted = plan.apply(weights, seed)
-    local = Path(model).expanduser()
-    origin = Origin(str(local.absolute()) if local.is_dir() else model, dtype, random_seed, plan.adaptation)
+    origin = Origin(lasting_name(model, folder), dtype, random_seed, plan.adaptation)
     files = {**description.files, ADAPTATION: json.dumps(to_json(origin)).encode()}
     return OpenModel(module, adapted, files, unread, notices)

@@ -20,6 +20,7 @@ from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of, resolve_owners
+from ductile.training.inputs.revisions import pin_recipe
 from ductile.training.job import choose_objective, preview_data
 from ductile.transport.device import device_type, gpu_count
 
@@ -32,6 +33,7 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     """Return the plan as JSON data, with sizes in bytes. With `memory`, it also lists the layouts that fit in it."""
     if not 1 <= ranks <= MAX_RANKS or (host_ranks is not None and host_ranks < 1):
         raise InputError(f"--ranks must be from 1 to {MAX_RANKS:,}, and --host-ranks 1 or more")
+    recipe = pin_recipe(recipe)[0]
     here = torch.device(device_type(recipe.device))
     cpu = here.type == "cpu"
     grid, host = grid_of(recipe.layout, ranks), min(ranks, host_ranks or 8)

@@ -54,6 +54,8 @@ class SourceKeys(Section):
     split: Text | None = None
     """the data set's split. The default is `train`; in `data.eval` it is the validation or else the test split, if
     there is one"""
+    revision: Text | None = None
+    """the branch, tag or commit of [data on huggingface.co](hub.md#revisions)"""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -62,8 +64,11 @@ class SourceKeys(Section):
         return self
 
     def plain(self, kind: source.RowKind = "text") -> source.Source:
-        """Return the keys that say how to read the source, as the data package's `Source`."""
-        return source.Source(**self.model_dump(exclude={"name", "weight"}), kind=kind)
+        """Return the keys that say how to read the source, as the data package's `Source`.
+
+        `pin_recipe` has written the revision into the path.
+        """
+        return source.Source(**self.model_dump(exclude={"name", "weight", "revision"}), kind=kind)
 
 
 def _as_sources(value: Any, handler: Any) -> Any:

@@ -150,7 +150,7 @@ class LoraSettings(Section):
     dtype: Precision | None = None
     """the dtype that the adapters compute in. Null uses `precision`"""
     adapter: Text | None = None
-    """a PEFT adapter to start from"""
+    """a PEFT adapter to start from: a folder, `owner/name` or `owner/name@revision`"""
 
 
 class Layout(Section):
@@ -184,6 +184,9 @@ class Checkpoints(Section):
 class Recipe(Section):
     model: Text
     """a transformers causal language model: its name on huggingface.co, or a folder"""
+    revision: Text | None = None
+    """the model's branch, tag or commit on huggingface.co. A run [keeps to the commit](hub.md#revisions) that it began
+    with"""
     init: Literal["pretrained", "random"] = "pretrained"
     """the starting weights. `random` initialises them from the config and the seed alone"""
     output: Text

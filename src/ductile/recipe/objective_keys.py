@@ -35,7 +35,7 @@ class ObjectiveKeys(Section):
     sft_weight: Amount = 0.0
     """for `dpo`: the coefficient of the chosen answer's mean cross-entropy"""
     reference: Text | None = None
-    """for `dpo`: the reference model's name or folder. Null is the model before its first step"""
+    """for `dpo`: the reference model's folder, name or `name@revision`. Null is the model before its first step"""
     labels: Annotated[tuple[Text, ...], BeforeValidator(_in_quotes), Field(min_length=1, max_length=1 << 16)] | None = (
         None
     )
@@ -45,7 +45,7 @@ class ObjectiveKeys(Section):
     delta: Limit = 1.0
     """for `regress` with `huber`: the error at which the loss turns from squared to linear"""
     teacher: Text | None = None
-    """for `distill`: the teacher's name or folder"""
+    """for `distill`: the teacher's folder, name or `name@revision`"""
     quantize: Literal["nf4"] | None = None
     """for `distill`: quantise the teacher as it loads"""
     kl: Literal["forward", "reverse"] = "forward"

@@ -18,6 +18,7 @@ from ductile.state.schema import from_json, to_json
 # Keys that may change at any resume. The run's length and data are compared by step count and fingerprint instead.
 _FREE = (
     "output",
+    "revision",  # It is compared as a part of `model`.
     "layout",
     "checkpoint",
     "logging",
@@ -94,6 +95,7 @@ class About:
     frozen: str | None = None  # a hash of the weights of the objective's second model
     evaluations: Evaluations = field(default_factory=Evaluations)
     callbacks: dict[str, str] = field(default_factory=dict)  # each callback's state, as JSON
+    commits: dict[str, str] = field(default_factory=dict)  # what the Hub's branches and tags were resolved to
 
 
 def to_extra(position: Position, about: About) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Base:
         if identity != self.identity:
             raise StateError(
                 f"the adapters were trained on another base: its weights had the hash {self.identity}, "
-                f"and these have {identity}"
+                f"and these have {identity}. If it is on huggingface.co, name its commit, as in owner/name@commit"
             )
 
 

@@ -33,7 +33,7 @@ from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import describe_ownership, grid_of, resolve_owners
 from ductile.recipe.roles import choose_roles, describe_roles, matching
 from ductile.run.metrics import Metrics
-from ductile.run.recovery import choose_checkpoint
+from ductile.run.recovery import Choice, choose_checkpoint
 from ductile.run.resume import About, Position, from_checkpoint, require_same_objective, review_changes, review_rounding
 from ductile.run.retention import spare_earlier
 from ductile.run.stages import continue_run, describe_extension, require_steps_left
@@ -49,6 +49,7 @@ from ductile.training.inputs.head import with_score_head
 from ductile.training.inputs.mixture import RecipeData, order_of, rows_of
 from ductile.training.inputs.model_folder import review_model, sample_weights
 from ductile.training.inputs.prompts import Prompts, read_prompts
+from ductile.training.inputs.revisions import pin_frozen, pin_recipe
 
 
 @dataclass(frozen=True)
@@ -124,10 +125,11 @@ def prepare(
     objective = choose_objective(recipe, own_objective)
     grid_of(recipe.layout, ranks)
     check_trackers(recipe)
-    select_data(recipe)  # before a download, which may be long
 
     choice = choose_checkpoint(recipe, damaged or {})
     checkpoint = choice.checkpoint
+    recipe, pins = pin_recipe(recipe, checkpoint)
+    select_data(recipe)  # before a download, which may be long
     defaults: dict[str, object]
     folder = None
     if checkpoint:
@@ -203,8 +205,10 @@ def prepare(
     if objective.frozen and is_the_base(objective.frozen, recipe):
         cost = cost.with_forward_of(cost)
     elif objective.frozen:
-        second = open_second(objective.frozen, recipe, description, experts, ownership, ranks, data.longest)
+        frozen = pin_frozen(objective.frozen, pins)
+        second = open_second(frozen, recipe, description, experts, ownership, ranks, data.longest)
         cost, notices = cost.with_forward_of(second.cost), [*notices, *second.notices]
+    about, notices = replace(about, commits=pins.commits), [*pins.notices(), *notices]
     opened = None
     random_seed = recipe.seed if recipe.init == "random" else None
     if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
@@ -271,17 +275,18 @@ def choose_objective(recipe: Recipe, own: Objective | None) -> Objective:
 
 def preview_data(recipe: Recipe, objective: Objective, watch: Watch = unwatched) -> tuple[Description, RecipeData]:
     """Return the data as `prepare` would have it now. That says what is wrong with a checkpoint, and this does not."""
+    choice, saved = Choice(None, {}, False, {}), None
+    with suppress(DuctileError):
+        if (found := choose_checkpoint(recipe, {})).checkpoint:
+            choice, saved = found, from_checkpoint(found.checkpoint)[1]
+    recipe = pin_recipe(recipe, choice.checkpoint)[0]
     select_data(recipe)
     description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
-    saved, own = None, True
-    with suppress(DuctileError):
-        if (choice := choose_checkpoint(recipe, {})).checkpoint:
-            saved, own = from_checkpoint(choice.checkpoint)[1], choice.own
-            if objective.scores and (head := ScoreHead.of(Description(recipe.output, choice.attachments))):
-                description = head.attached_to(description)
+    if objective.scores and (head := ScoreHead.of(Description(recipe.output, choice.attachments))):
+        description = head.attached_to(description)
     description = with_score_head(description, recipe, objective)
     module = build_model(description, torch.float32)
-    return description, read_data(recipe, description, module, watch, saved, own, objective.rows)
+    return description, read_data(recipe, description, module, watch, saved, choice.own, objective.rows)
 
 
 def freeze(module: Any, patterns: Sequence[str]) -> None:

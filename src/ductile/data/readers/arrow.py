@@ -1,13 +1,18 @@
 """Reading Parquet files and Hugging Face datasets, which both hold Arrow tables."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from ductile.data.json_values import parse_json
 from ductile.data.source import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Skip, Source, at, one_line
 from ductile.errors import InputError
+from ductile.hub.address import Address, is_commit, is_hub_name
+from ductile.hub.commits import resolve
+from ductile.hub.requests import explain, has_reply, with_retries
 
 _BATCH_ROWS, _BATCH_BYTES = 64, 1 << 22
 _MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
@@ -41,7 +46,7 @@ def open_dataset(source: Source) -> Any:
         if is_saved_dataset(path):
             found = datasets.load_from_disk(path, keep_in_memory=False)
         else:
-            found = datasets.load_dataset(path, source.subset, split=split, keep_in_memory=False)
+            found = _load(datasets, path, source.subset, split)
             if split:
                 return found
         splits = found if isinstance(found, datasets.DatasetDict) else {"train": found}
@@ -50,6 +55,28 @@ def open_dataset(source: Source) -> Any:
         if split not in splits:
             raise ValueError(f"it has no split {split}, only {', '.join(map(str, splits))}")
         return splits[split]
+
+
+def _load(datasets: Any, path: str, subset: str | None, split: str | None) -> Any:
+    load = functools.partial(datasets.load_dataset, name=subset, split=split, keep_in_memory=False)
+    if not is_hub_name(path):
+        return load(path)
+    address = Address.parse(path, "dataset")
+    try:
+        found = with_retries(lambda: load(address.name, revision=address.revision))
+    except Exception as error:
+        resolve(address, "data set")  # whose error tells a mistyped name from a lost connection
+        if has_reply(error):
+            raise InputError(explain(error, address, "data set")) from None
+        raise
+    # If it cannot ask the Hub, `datasets` takes its newest copy, of any revision. Its folder names its commit.
+    for part in found.values() if isinstance(found, dict) else [found]:
+        for commit in {Path(file["filename"]).parent.name for file in part.cache_files}:
+            if address.is_pinned and is_commit(commit) and commit != address.revision:
+                raise ValueError(
+                    f"huggingface.co cannot be asked for it, and the cached copy is of the commit {commit}"
+                )
+    return found
 
 
 def files_of_dataset(source: Source) -> list[str]:

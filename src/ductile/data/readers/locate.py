@@ -1,5 +1,6 @@
 """Finding the files that a source names, on disk or at a URL, and hashing their content."""
 
+import functools
 import glob
 import os
 import posixpath
@@ -15,6 +16,9 @@ import xxhash
 
 from ductile.data.source import Format, one_line
 from ductile.errors import DuctileError, InputError
+from ductile.hub.address import split_url
+from ductile.hub.requests import explain, has_reply, with_retries
+from ductile.hub.sharing import once_a_host
 
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -65,7 +69,7 @@ class DataFile:
         """Return metadata that changes whenever the content does, or None if the metadata cannot be relied on."""
         with reading(self.name):
             if self._remote:
-                info = self._remote[0].info(self._remote[1])
+                info = with_retries(functools.partial(self._remote[0].info, self._remote[1]))
                 version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), None)
                 return version and repr((self.name, info["size"], version))
             stat = os.stat(self._local())
@@ -81,7 +85,7 @@ class DataFile:
         if self._path is None:
             assert self._remote
             path = os.path.join(self._copies.enter_context(tempfile.TemporaryDirectory(prefix="ductile-")), "data")
-            self._remote[0].get_file(self._remote[1], path)
+            with_retries(functools.partial(self._remote[0].get_file, self._remote[1], path))
             self._path = path
         return self._path
 
@@ -128,15 +132,20 @@ def _on_disk(path: str) -> tuple[list[DataFile], bool]:
 
 def _at_url(url: str) -> tuple[list[DataFile], bool]:
     system, path = fsspec.core.url_to_fs(url)
-    over_http = url.startswith(("http://", "https://"))  # `?` begins a query there, and any page looks like a folder
-    if over_http or system.isfile(path):
-        system.info(path)
+    in_folder = not glob.has_magic(path)
+
+    def listing() -> list[str] | None:
+        """Return None if the URL names one file."""
+        # Over HTTP, `?` begins a query, and any page looks like a folder.
+        if url.startswith(("http://", "https://")) or system.isfile(path):
+            system.info(path)
+            return None
+        if in_folder:
+            return None if system.info(path)["type"] == "file" else list(system.find(path))
+        return [found for found, info in system.glob(path, detail=True).items() if info["type"] == "file"]
+
+    if (paths := once_a_host(("listing", url), reading(url)(lambda: with_retries(listing)))) is None:
         return [DataFile(url, (system, path))], False
-    if in_folder := not glob.has_magic(path):
-        system.info(path)
-        paths = system.find(path)
-    else:
-        paths = [found for found, info in system.glob(path, detail=True).items() if info["type"] == "file"]
     # As on disk, hidden files are skipped unless the pattern names them.
     paths = [found for found in paths if found.count("/.") <= path.count("/.")]
     root = len(path if in_folder else _before_wildcards(path))
@@ -162,6 +171,8 @@ def reading(name: str) -> Iterator[None]:
     except DuctileError:
         raise
     except Exception as error:
+        if (on_hub := split_url(name)) and has_reply(error):
+            raise InputError(f"{name} cannot be read: {explain(error, on_hub[0], 'repository')}") from None
         # Over HTTP, fsspec reports every failure as a missing file.
         cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
         if cause is None or getattr(cause, "status", None) == 404:

@@ -29,7 +29,7 @@ from ductile.models.lora.adaptation import install, new_parameters
 from ductile.models.lora.merge import Merged, base_identity
 from ductile.models.lora.peft_export import peft_config, peft_targets
 from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
-from ductile.models.open import ADAPTATION, Origin, with_weights
+from ductile.models.open import ADAPTATION, Origin, base_of, with_weights
 from ductile.models.score_head import SCORE_HEAD, SCORE_MODULE, build_model
 from ductile.nn.projection import adapters_of, trained_in_full
 from ductile.state.placement import require_same_names
@@ -118,7 +118,9 @@ def _merged(checkpoint: Checkpoint, description: Description, origin: Origin, ba
         install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
         require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
         return Merged(plan.changed, _saved(checkpoint, None))
-    opened = with_weights(module, description, base or origin.model, origin.dtype, origin.random_seed, plan)
+    opened = with_weights(
+        module, description, base or base_of(origin, checkpoint), origin.dtype, origin.random_seed, plan
+    )
     require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
     manifest.base.require_identity(base_identity(manifest, module, opened.weights))
     buffers = dict(module.named_buffers(remove_duplicate=False))

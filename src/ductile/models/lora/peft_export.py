@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ductile.files.header import Spec
+from ductile.hub.address import Address, is_hub_name
 from ductile.models.lora.peft_import import PEFT_PREFIX
 from ductile.models.matrices import Matrix
 from ductile.nn.projection import Adapter
@@ -64,6 +65,7 @@ def peft_config(targets: Sequence[PeftTarget], base: str, score_head: str | None
     usual = Counter(target.adapter for target in targets).most_common(1)[0][0]
     stacks = [target.matrix.name for target in targets if target.matrix.projection.experts]
     layers = [target.matrix for target in targets if not target.matrix.projection.experts]
+    address = Address.parse(base) if is_hub_name(base) else Address(base)
     ranks, alphas = {}, {}
     for target in targets:
         adapter, pattern = target.adapter, re.escape(target.matrix.name)
@@ -75,7 +77,8 @@ def peft_config(targets: Sequence[PeftTarget], base: str, score_head: str | None
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if score_head else "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": address.name,
+        "revision": address.revision,
         "inference_mode": True,
         "r": usual.rank,
         "lora_alpha": _plain(usual.alpha),

@@ -10,6 +10,7 @@ from pathlib import Path
 import xxhash
 
 from ductile.errors import some
+from ductile.hub.address import Address
 from ductile.internals import SAVED_FROM
 from ductile.models.description import CONFIG, Description, refusing
 from ductile.models.open import ADAPTATION
@@ -40,7 +41,8 @@ def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes])
     description = with_chat_template(Description(saved.recipe.model, attachments), recipe)
     before, folder = (Path(os.path.realpath(os.path.expanduser(r.model))) for r in (saved.recipe, recipe))
     if not os.path.isfile(folder / CONFIG):
-        return ModelReview(description, before == folder)
+        # A run that recorded no commit may be given one.
+        return ModelReview(description, before == folder or saved.recipe.model == Address.parse(recipe.model).name)
     found = with_chat_template(Description.read(recipe.model, folder), recipe)
     edited = _differing(description.files, found.files)
     same = before == folder
