@@ -1,6 +1,10 @@
 import pytest
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 import ductile
 from tests.models.shrink import tiny_configs
@@ -16,23 +20,33 @@ REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "is not causal")
 REFUSED["reformer"] = "has values only while its unit runs"  # its backward runs the layers again by itself
 
 
+KINDS = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
+
+
 def stock_model(kind, folder, grouped=(True, False)):
-    """The first tiny config that transformers itself can save, load and train, with its loss and gradients."""
+    """The first tiny config that transformers itself can save, load and train, with its loss and gradients.
+
+    A multimodal model is saved as it is published, with its towers, unless only its language model can be shrunk.
+    """
     reasons = []
-    for make in tiny_configs(kind, grouped):
+    autos = {
+        transformers.AutoModelForMultimodalLM: MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+        transformers.AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    }
+    for auto, make in ((auto, make) for auto in autos if kind in autos[auto] for make in tiny_configs(kind, grouped)):
         try:
             with torch.device("meta"):
-                size = transformers.AutoModelForCausalLM.from_config(make()).num_parameters()
+                size = auto.from_config(make()).num_parameters()
             if size > 5_000_000:
                 raise ValueError(f"{size} parameters")
             torch.manual_seed(0)
-            built = transformers.AutoModelForCausalLM.from_config(make())
+            built = auto.from_config(make())
             built.save_pretrained(folder)
-            if type(built.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            if type(built.config) is not type(make()):
                 make().save_pretrained(folder)  # the text part of a model that is published whole
             stock = tiny.load_model(folder).train()
-            for name, parameter in built.named_parameters():  # from_pretrained unfreezes sinusoidal tables
-                stock.get_parameter(name).requires_grad_(parameter.requires_grad)
+            for name, parameter in built.named_parameters() if type(built) is type(stock) else ():
+                stock.get_parameter(name).requires_grad_(parameter.requires_grad)  # from_pretrained unfreezes tables
             loss, gradients = tiny.gradients(stock, ROWS)
             if not all(gradient.isfinite().all() for gradient in gradients.values()):
                 raise ValueError("its gradients are not finite")

@@ -61,7 +61,9 @@ def save_mixture(folder, kind, **settings):
 
 def load_model(folder, dtype=torch.float32):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    causal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMultimodalLM
+    return auto.from_pretrained(folder, dtype=dtype, **options)
 
 
 def random_rows(count, seed=0):

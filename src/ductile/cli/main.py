@@ -236,10 +236,13 @@ def export(
         bool, typer.Option("--merge", help="For a LoRA run: merge the adapters into the base model.")
     ] = False,
     base: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="For a LoRA run: the base model, if it has moved.")
+        str | None, typer.Option(metavar="MODEL", help="The model that the run began with, if it has moved.")
     ] = None,
+    trained_only: Annotated[
+        bool, typer.Option("--trained-only", help="Leave out what only that model has, such as an image tower.")
+    ] = False,
 ) -> None:
-    """Write a transformers folder, or for a LoRA run a PEFT adapter, with its tokenizer."""
+    """Write the published model with the trained weights in it, or for a LoRA run a PEFT adapter."""
     from ductile.files.dtypes import PRECISIONS
     from ductile.launch.worker import quieten_libraries
     from ductile.models.export.write import export
@@ -248,7 +251,9 @@ def export(
     quieten_libraries()
     chosen = best_checkpoint(source) if best else source
     with byte_progress("Exporting") as progress:
-        folder = export(chosen, destination, PRECISIONS[dtype], merge=merge, base=base, progress=progress)
+        folder = export(
+            chosen, destination, PRECISIONS[dtype], merge=merge, base=base, trained_only=trained_only, progress=progress
+        )
     say(f"Exported {chosen} to {folder}" if best else f"Exported to {folder}")
 
 

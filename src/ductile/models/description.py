@@ -4,7 +4,7 @@ import fnmatch
 import itertools
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from ductile.checkpoint.manifest import is_attachment_name
 from ductile.errors import InputError
 from ductile.hub.address import Address, is_hub_name
 from ductile.hub.snapshot import Snapshot
+from ductile.models.architectures import is_language_model
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -84,7 +85,7 @@ class Description:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for part, key in itertools.product((config, config.get_text_config()), QUANTIZATION_KEYS):
             vars(part).pop(key, None)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not is_language_model(config):
             raise InputError(f"the model {self.origin} is a {config.model_type}, which is no causal language model")
         return config
 
@@ -116,6 +117,20 @@ class Description:
                 (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
             yield Path(folder)
+
+
+def is_described(name: str) -> bool:
+    """Whether a relative path is that of a config or tokenizer file."""
+    return any(fnmatch.fnmatchcase(name, p) and name.count("/") == p.count("/") for p in _DESCRIPTION)
+
+
+def edit_json(files: dict[str, bytes], name: str, change: Callable[[dict[str, Any]], object]) -> None:
+    """Apply `change` to a JSON file, if it exists. A file whose fields do not change keeps its bytes."""
+    if name in files:
+        with refusing(f"the model's {name} cannot be used"):
+            change(fields := json.loads(files[name]))
+        if fields != json.loads(files[name]):
+            files[name] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def find_model(model: str) -> Path:

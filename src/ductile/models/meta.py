@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ductile.internals import kept_in_fp32, model_from_config, own_buffers
+from ductile.models.architectures import remove_towers, trained_wrapper
 from ductile.models.deepseek_v4.connections import use_our_connections
 from ductile.models.description import refusing
 from ductile.models.moe.experts import route_experts
@@ -19,8 +20,10 @@ def meta_model(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any
     """The model as `from_pretrained(dtype=dtype)` makes it, with real buffers and meta parameters.
 
     To copy a model, pass its class as `architecture`, because its config may be only the text part of the original.
+    A multimodal model that `AutoModelForCausalLM` does not know is built in its published class, without its towers.
     """
-    config = copy.deepcopy(config)
+    config, wrapper = copy.deepcopy(config), trained_wrapper(config)
+    architecture = architecture or wrapper
     # The grouped experts of transformers need aligned sizes, and sdpa cannot soft-cap attention logits.
     options = {"experts_implementation": "eager"}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
@@ -30,6 +33,8 @@ def meta_model(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any
         model = (functools.partial(model_from_config, architecture) if architecture else auto)(
             config, dtype=dtype, **options
         )
+    if type(model) is wrapper:
+        remove_towers(model)
 
     in_fp32 = [pattern.replace("*", ".*") for pattern in kept_in_fp32(model, dtype)]
 

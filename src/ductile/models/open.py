@@ -25,6 +25,7 @@ from ductile.models.lora.adapt import Plan
 from ductile.models.lora.adaptation import Adaptation, Lora, Quantize
 from ductile.models.lora.peft_import import PEFT_CONFIG
 from ductile.models.probe import require_causal
+from ductile.models.source.record import record_source
 from ductile.state.schema import DType, from_json, to_json
 
 ADAPTATION = "adaptation.json"
@@ -114,6 +115,8 @@ def with_weights(
     notices: tuple[str, ...] = ()
     if random_seed is not None:
         weights = initial_weights(module, random_seed)
+        if folder:
+            description = record_source(model, folder, None).attached_to(description)
     else:
         folder = folder or find_model(model)
         # On a resume `description` comes from the checkpoint, but only the base's own config says how it is quantised.
@@ -122,6 +125,7 @@ def with_weights(
         weights = PretrainedWeights(module, find_weights(model, folder), model, base.quantization())
         weights.load_buffers(module)
         unread, notices = weights.unread, tuple(weights.notices)
+        description = record_source(model, folder, weights.stored, unread).attached_to(description)
         if (folder / PEFT_CONFIG).is_file():  # transformers would load this adapter with the model
             notices += (f"The model {model} also holds a PEFT adapter, which is used only if lora.adapter names it.",)
     if plan is None:

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ductile.errors import InputError
 from ductile.internals import own_parameters, tree_leaves
+from ductile.models.architectures import trained_wrapper
 from ductile.models.isolation import probing
 from ductile.models.limits import position_limit
 from ductile.models.meta import meta_model
@@ -29,7 +30,10 @@ _packable: weakref.WeakKeyDictionary[nn.Module, bool | None] = weakref.WeakKeyDi
 
 def require_causal(model: Any) -> None:
     """Refuse a model that sees later tokens: it would learn to copy its targets, and would see the padding."""
-    if is_causal(model) is False:
+    causal = is_causal(model)
+    if causal is None and type(model) is trained_wrapper(model.config):
+        raise InputError(f"this {model.config.model_type} model does not run on text alone, so it cannot be trained")
+    if causal is False:
         switches = [key for key in ("is_decoder", "is_causal", "causal") if getattr(model.config, key, None) is False]
         raise InputError(
             f"this {model.config.model_type} model is not causal: what it computes for a token depends on the later "

@@ -17,6 +17,7 @@ from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
+from ductile.models.export.review import follow_source, require_exportable
 from ductile.models.formats.stored import require_decodable
 from ductile.models.lora.adaptation import describe
 from ductile.models.moe.routers import Routers
@@ -231,6 +232,11 @@ def prepare(
     weights = opened.weights if opened else None
     notices += opened.notices if opened else ()
     description = replace(description, files=opened.files) if opened else description
+    if not checkpoint:
+        require_exportable(module, description, train.ends)
+    elif not opened:
+        description, warnings = follow_source(description, recipe.model)
+        notices += warnings
     resumed = checkpoint.folder if checkpoint else None
     finished = choice.own and (position.step >= about.steps or about.evaluations.out_of_patience(recipe))
     evaluated = bool(evaluation or prompts)

@@ -125,3 +125,10 @@ def test_smollm2_base_tuned_with_chatml_answers_and_stops(tune, tmp_path):
     settings = "model=HuggingFaceTB/SmolLM2-135M", "steps=12", "optimizer={lr: 5e-4, warmup_steps: 0}"
     checkpoint = tune(*settings, rows=[chat(question, "Six.")], template=CHATML)
     assert answer(ductile.export(checkpoint, tmp_path / "tuned"), question, 12) == "Six.<|im_end|>"
+
+
+def test_a_file_that_the_export_could_not_edit_is_refused_before_training(tune, tmp_path):
+    (tmp_path / "base/generation_config.json").write_text('{"eos_token_id": 2,}')
+    with pytest.raises(InputError, match=r"generation_config\.json cannot be used"):
+        tune()
+    assert not (tmp_path / "run").exists()

@@ -1,13 +1,13 @@
 """Editing an export's configs so that it chats as it was trained: with one template, and stopping after an answer."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ductile.checkpoint.diff import ABOUT
 from ductile.errors import InputError
-from ductile.models.description import CONFIG, Description, refusing
+from ductile.models.description import CONFIG, Description, edit_json, refusing
 from ductile.models.score_head import ScoreHead
 
 GENERATION_CONFIG = "generation_config.json"
@@ -32,7 +32,7 @@ def for_chats(description: Description, extra: Mapping[str, Any]) -> tuple[Descr
     with refusing(f"the tokenizer and the configs of {description.origin} cannot be used"):
         if _TEMPLATE in files:  # transformers prefers this file, but llama.cpp would prefer an older template
             files.pop("chat_template.json", None)
-            _edit(files, _TOKENIZER_CONFIG, lambda fields: fields.pop("chat_template", None))
+            edit_json(files, _TOKENIZER_CONFIG, lambda fields: fields.pop("chat_template", None))
         about = extra.get(ABOUT)
         ends = _trained_ends(description, about) if isinstance(about, dict) else []
         stops = stop_ids(description)
@@ -42,8 +42,8 @@ def for_chats(description: Description, extra: Mapping[str, Any]) -> tuple[Descr
             ids = tokenizer.convert_tokens_to_ids(ends)
             if new := [token for token in ids if token not in stops]:
                 files.setdefault(GENERATION_CONFIG, _generation_config(description))
-                _edit(files, GENERATION_CONFIG, lambda fields: fields.update(eos_token_id=[*new, *stops]))
-            _edit(files, CONFIG, lambda fields: _stop_in_config(fields, ids))
+                edit_json(files, GENERATION_CONFIG, lambda fields: fields.update(eos_token_id=[*new, *stops]))
+            edit_json(files, CONFIG, lambda fields: _stop_in_config(fields, ids))
             if tokenizer.eos_token not in ends:
                 _replace_eos(files, tokenizer.eos_token, ends[0])
     return Description(description.origin, files), bool(new)
@@ -59,7 +59,7 @@ def with_padding_token(description: Description) -> Description:
             token = tokenizer.convert_ids_to_tokens(head.pad_token_id)
             files.setdefault(_TOKENIZER_CONFIG, b"{}")
             for name in (_TOKENIZER_CONFIG, _SPECIAL_TOKENS):
-                _edit(files, name, lambda fields: fields.update(pad_token=token))
+                edit_json(files, name, lambda fields: fields.update(pad_token=token))
     return Description(description.origin, files)
 
 
@@ -108,17 +108,9 @@ def _replace_eos(files: dict[str, bytes], old: str | None, new: str) -> None:
             named["template"] = pinned(named["template"])
 
     files.setdefault(_TOKENIZER_CONFIG, b"{}")
-    _edit(files, _TOKENIZER_CONFIG, in_tokenizer_config)
-    _edit(files, _SPECIAL_TOKENS, lambda fields: fields.update(eos_token=new))
+    edit_json(files, _TOKENIZER_CONFIG, in_tokenizer_config)
+    edit_json(files, _SPECIAL_TOKENS, lambda fields: fields.update(eos_token=new))
     files |= {name: pinned(data.decode()).encode() for name, data in files.items() if name.endswith(".jinja")}
-
-
-def _edit(files: dict[str, bytes], name: str, change: Callable[[dict[str, Any]], object]) -> None:
-    """Apply `change` to a JSON file, if it exists. A file whose fields do not change keeps its bytes."""
-    if name in files:
-        change(fields := json.loads(files[name]))
-        if fields != json.loads(files[name]):
-            files[name] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def _listed(ids: Any) -> list[int]:

@@ -1,7 +1,10 @@
 """How the tensors in a transformers model's files become its parameters, found from transformers' own mappings."""
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +89,39 @@ def on_disk_form(model: Any, tensors: Mapping[str, Tensor]) -> tuple[list[Spec],
         raise InputError(f"transformers would not load {some(sorted(lost))} back from this model's on-disk form")
     by_key = {key: conversion for conversion in conversions for key in conversion.keys}
     return [Spec(key, saved[key].dtype, tuple(saved[key].shape)) for key in by_key], by_key
+
+
+def reversal(
+    model: Any, conversion: Conversion, shapes: Mapping[str, Shape]
+) -> Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]:
+    """A function from the whole results of a conversion back to its stored tensors, whose shapes are in `shapes`."""
+    stored = {key: shapes[key] for key in conversion.keys}
+    with suppress(Exception):  # An operation on values may fail on integers in any way.
+        places = _places(conversion, stored, "meta").values()
+        if sum(p.numel() for p in places if not p.is_floating_point()) == sum(map(math.prod, stored.values())):
+            return functools.partial(_put_back, conversion, stored)
+    results = {name: torch.empty(shape, device="meta") for name, shape in conversion.shapes.items()}
+    if {key: tuple(tensor.shape) for key, tensor in revert_weight_conversion(model, results).items()} != stored:
+        raise InputError(f"transformers changes {conversion.keys[0]} as it loads, and an export could not undo that")
+    return lambda tensors: revert_weight_conversion(model, dict(tensors))
+
+
+def _places(conversion: Conversion, stored: Mapping[str, Shape], device: str) -> dict[str, Tensor]:
+    """Convert tensors that count their own elements. Each element of a result then says where it came from."""
+    sizes = [math.prod(shape) for shape in stored.values()]
+    counting = torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64, device=device)
+    return conversion.run(
+        {key: part.view(stored[key]) for key, part in zip(stored, counting.split(sizes), strict=True)}
+    )
+
+
+def _put_back(conversion: Conversion, stored: Mapping[str, Shape], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    sizes, places = [math.prod(shape) for shape in stored.values()], _places(conversion, stored, "cpu")
+    flat = next(iter(tensors.values())).new_empty(sum(sizes))
+    for name, tensor in tensors.items():
+        for index, values in zip(*(t.flatten().split(1 << 22) for t in (places.pop(name), tensor)), strict=True):
+            flat[index] = values
+    return {key: part.view(stored[key]) for key, part in zip(stored, flat.split(sizes), strict=True)}
 
 
 def _plan_group(

@@ -15,7 +15,7 @@ from ductile.errors import InputError, some
 from ductile.layout.copy import copy_from_whole, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
 from ductile.models.description import refusing
-from ductile.models.formats.conversion import Conversion, plan_conversions
+from ductile.models.formats.conversion import Conversion, plan_conversions, reversal
 from ductile.models.formats.prequantized import Published, assemble
 from ductile.models.formats.quantize import Words
 from ductile.models.formats.scaled import ScaledTensor, assemble_scaled
@@ -30,8 +30,8 @@ class PretrainedWeights:
 
     def __init__(self, model: Any, paths: Sequence[Path], origin: str, quantization: Mapping[str, Any]) -> None:
         self._origin = origin
-        self._stored = StoredTensors(paths, origin, quantization)
-        specs, quantised = self._stored.specs, self._stored.quantised
+        self.stored = StoredTensors(paths, origin, quantization)
+        specs, quantised = self.stored.specs, self.stored.quantised
         self._published = {key: source for key, source in quantised.items() if isinstance(source, Published)}
         self._scaled = {key: source for key, source in quantised.items() if isinstance(source, ScaledTensor)}
         with refusing(f"the weights of {origin} do not fit its config"):
@@ -49,7 +49,7 @@ class PretrainedWeights:
         tensors = model.state_dict(keep_vars=True)
         used = {key for conversion in conversions for key in conversion.keys}
         unused = [key for key in specs if key not in used]
-        self.unread = tuple(sorted(part for key in unused for part in self._stored.keys_of(key)))
+        self.unread = tuple(sorted(part for key in unused for part in self.stored.keys_of(key)))
         self.notices = describe_unread(origin, used, self.unread)
         found = {tensors[name] for name in self._conversions if name in tensors}
         missing = [
@@ -70,6 +70,8 @@ class PretrainedWeights:
         self._saved_as = {name: tied[tensor] for name, tensor in tensors.items()}
         if missing:
             raise InputError(". ".join([f"the weights of {origin} lack {some(missing)}", *self.notices]))
+        for conversion in (conversion for conversion in conversions if conversion.boxes is None):
+            reversal(model, conversion, {key: specs[key].shape for key in conversion.keys})  # An export will need it.
 
     def _without_transpose(self, conversion: Conversion) -> Conversion:
         """If transformers only transposes a scaled tensor, read it transposed, so that any part can be read alone."""
@@ -82,7 +84,7 @@ class PretrainedWeights:
     def _dtypes_to_cast(self, model: Any) -> dict[str, torch.dtype]:
         floating = {name for name, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()}
         keys = (key for name, conversion in self._conversions.items() if name in floating for key in conversion.keys)
-        return {key: self._stored.specs[key].dtype for key in keys}
+        return {key: self.stored.specs[key].dtype for key in keys}
 
     def __call__(self, name: str, span: Span, out: Tensor) -> None:
         if name in self.fresh:
@@ -124,11 +126,11 @@ class PretrainedWeights:
     def _read(self, name: str, span: Span, out: Tensor) -> None:
         conversion = self._conversions[name]
         if conversion.boxes is None or name in self._packed:
-            copy_from_whole(conversion.run({k: self._stored.tensor(k) for k in conversion.keys})[name], span, out)
+            copy_from_whole(conversion.run({k: self.stored.tensor(k) for k in conversion.keys})[name], span, out)
             return
         for key, box in conversion.boxes.items():
             if any(box.intersect(wanted) for wanted in span.boxes):
-                read = self._scaled[key].read if key in self._scaled else functools.partial(self._stored.read, key)
+                read = self._scaled[key].read if key in self._scaled else functools.partial(self.stored.read, key)
                 copy_overlap(Span.of(box), read, span, out)
 
 

@@ -61,6 +61,10 @@ class StoredTensors:
         """The tensors in the files that make up one of `specs`."""
         return self._keys.get(name, [name])
 
+    def file_of(self, key: str) -> TensorFile:
+        """The file that holds one of the `keys_of` a tensor."""
+        return self._files[key]
+
     def read(self, name: str, offset: int, out: Tensor) -> None:
         """Fill the flat `out` with the elements of one of `specs` from `offset` on, decoding them if need be."""
         source = self.quantised.get(name)

@@ -25,6 +25,7 @@ from ductile.nn.projection import Adapter
 PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 
 _MAX_CONFIG_BYTES = 1 << 24
+_LANGUAGE_MODEL = re.compile(r"\b(language|text)_model\.")
 
 
 def read_peft(
@@ -48,7 +49,7 @@ def read_peft(
                 raise InputError(f"{origin} sets ensure_weight_tying, so its {matrix.name} also adapts the embedding")
             projection, count = matrix.projection, 1 if len(stems) > 1 else sum(matrix.projection.experts) or 1
             rank = file.header.entries[_key(stems[0], "A")].spec.shape[0] // count
-            target = matrix.name if count > 1 else _target_of(stems[0])
+            target = _target_of(stems[0]) + (f".{projection.weight}" if count > 1 else "")
             patterns = config.get("alpha_pattern") or {}
             alphas = (alpha for pattern, alpha in patterns.items() if _matches(pattern, target))
             settings = {"alpha": next(alphas, config.get("lora_alpha", 8)), "rslora": bool(config.get("use_rslora"))}
@@ -116,10 +117,10 @@ class _Keys:
         if not stems or any(len(entry.spec.shape) != 2 for entry in self._entries.values()):
             raise InputError(f"{self._origin} holds no LoRA matrices, or other tensors too")
         by_module, by_expert = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
-        alone = not any(".language_model." in name for name in self._matrices)
+        alone = not any(map(_LANGUAGE_MODEL.search, self._matrices))
         for stem in stems:
             # transformers may build only the text part of a multimodal model.
-            by_module[_target_of(stem).replace(".language_model.", ".") if alone else _target_of(stem)].append(stem)
+            by_module[_LANGUAGE_MODEL.sub("", _target_of(stem)) if alone else _target_of(stem)].append(stem)
         stacks = defaultdict(list)
         for matrix in (matrix for matrix in self._matrices.values() if matrix.projection.experts):
             stacks[matrix.path].append(matrix)

@@ -24,6 +24,7 @@ from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.probe import require_packable
 from ductile.models.score_head import ScoreHead
+from ductile.models.source.record import SOURCE
 from ductile.recipe.data_keys import SourceKeys, sources_of
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About
@@ -190,6 +191,6 @@ def _for_chats(settings: Settings, recipe: Recipe, description: Description) -> 
 def _vocabulary(description: Description) -> Vocabulary:
     digest = xxhash.xxh3_128(f"{version('transformers')} {version('tokenizers')}".encode())
     for name, data in sorted(description.files.items()):
-        if name != ADAPTATION:  # which only a resume has, and which would make it tokenise again
+        if name not in (ADAPTATION, SOURCE):  # which only a resume has, and which would make it tokenise again
             digest.update(f"{name} {xxhash.xxh3_128_hexdigest(data)}".encode())
     return Vocabulary(functools.cache(description.tokenizer), digest.hexdigest(), stop_ids(description))

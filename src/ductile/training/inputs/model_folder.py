@@ -15,6 +15,7 @@ from ductile.internals import SAVED_FROM
 from ductile.models.description import CONFIG, Description, refusing
 from ductile.models.open import ADAPTATION
 from ductile.models.score_head import SCORE_HEAD
+from ductile.models.source.record import SOURCE
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About
 from ductile.training.inputs.chat_template import with_chat_template
@@ -51,7 +52,7 @@ def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes])
         same = weights == sample_weights(folder) if weights else not edited
     if not edited:
         return ModelReview(description, same)
-    own = {name: data for name, data in attachments.items() if name in (ADAPTATION, SCORE_HEAD)}
+    own = {name: data for name, data in attachments.items() if name in (ADAPTATION, SCORE_HEAD, SOURCE)}
     edit = f"{some(edited)} of {recipe.model} {'differ' if edited[1:] else 'differs'} from the checkpoint's copy"
     return ModelReview(Description(recipe.model, {**found.files, **own}), same, edit)
 

@@ -1,0 +1,49 @@
+"""Which files of a model's folder go with it into an export: processor configs, code, licences and the like."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from ductile.models.description import is_described
+
+# Weights in any format, which training makes stale, and their indexes.
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pth?|ckpt|pkl|gguf|ggml|onnx(_data)?|h5|msgpack|ot|tflite|nemo|npz|distcp)(\.index\.json)?",
+    re.IGNORECASE,
+)
+# An export is never quantised and has no adapter beside its weights. Data and a trainer's logs are not to be published.
+_LEFT_OUT = re.compile(
+    r"(hf_)?quant(ize|ization)?_config\.json|adapter_config\.json|trainer_state\.json|(all|train|eval)_results\.json"
+    r"|.*\.(jsonl|ndjson|parquet|arrow|csv|tsv|npy)(\.\w+)?|.*\.(log|pyc|bak|swp|lock)|.*\.tfevents\..*|.*~",
+    re.IGNORECASE,
+)
+_RUN_MARK = "recipe.resolved.yaml"
+
+
+def companion_names(names: Iterable[str]) -> list[str]:
+    """The companion files among the relative paths of all files of a model's folder or repository.
+
+    A subfolder that holds weights is another copy of the model or a training run, and is left out whole.
+    """
+    paths = [PurePosixPath(name) for name in names]
+    copies = {path.parts[0] for path in paths if path.parts[1:] and _marks_a_copy(path.name)}
+    return sorted(
+        str(path)
+        for path in paths
+        if path.parts[0] not in copies and not any(part.startswith(".") for part in path.parts)
+        if not (_WEIGHTS.fullmatch(path.name) or _LEFT_OUT.fullmatch(path.name) or is_described(str(path)))
+    )
+
+
+def find_companions(folder: Path) -> list[str]:
+    """Links to files are followed, since the Hub's cache is made of them. Links to folders are not."""
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
+    return [name for name in companion_names(names) if (folder / name).is_file()]
+
+
+def _marks_a_copy(name: str) -> bool:
+    return name == _RUN_MARK or bool(_WEIGHTS.fullmatch(name))
