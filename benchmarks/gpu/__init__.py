@@ -12,6 +12,7 @@ PARTS = {
     "moe": "the benchmark of a mixture of experts",
     "packed": "the benchmark of a Llama on packed rows",
     "lora": "the benchmark of NF4 and LoRA",
+    "dpo": "the benchmark of DPO, beside TRL",
     "profile": "each job's slowest CUDA kernels and idle share, and each kernel's time beside torch's own",
 }
 PART_SECONDS = 510

@@ -1,4 +1,4 @@
-"""Run the tests and benchmarks that need a GPU. Each part writes one JSON file, and all write to log.txt.
+"""Run the tests and benchmarks that need a GPU. All parts write to results.json and log.txt.
 
 The exit code is 0 if everything ran and was correct, 1 if not, and 2 if nothing could be run. A missed speed target is
 printed, and does not change it.

@@ -73,6 +73,8 @@ def job_of(name: str, folder: Path | str, ranks: int, gpu_bytes: int | None) -> 
         job = replace(job, config=QWEN3_30B | {"num_hidden_layers": _layers_that_fit(ranks * (gpu_bytes or 0))})
     if name == "lora":
         job = replace(job, config=QWEN3_30B | {"num_hidden_layers": _LORA_LAYERS}, lr=1e-3, lora_rank=16)
+    if name == "dpo":  # A pair is two sequences, so these are the other jobs' tokens in a microbatch.
+        job = replace(job, length=job.length // 2, lr=2e-6)
     if gpu_bytes is None:
         config = {key: _TINY.get(key, value) for key, value in job.config.items()}
         job = replace(job, config=config, device="cpu", step_rows=2 * ranks, length=64, lr=1e-3)
@@ -115,11 +117,13 @@ PEERS = {
         ("compile", "compiled_loss", "unsharded"),
         (),
     ],
+    "dpo": [("compile",), ()],
 }
 
 
 def peer_name(job: Job, options: tuple[str, ...]) -> str:
     base = "PEFT" if "unsharded" in options else "FSDP2 + PEFT" if job.lora_rank else "FSDP2"
+    base = "TRL on FSDP2" if job.name == "dpo" else base
     if not job.lora_rank:
         return ", ".join([base, *(OPTIONS[option] for option in options)])
     names = OPTIONS | {"compile": "compiled attention"}

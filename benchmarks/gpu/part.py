@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks import ROOT
 
 _POLL_SECONDS = 0.2
+RESULTS = "results.json"
 _LEAST_SECONDS = 10  # Importing torch and transformers takes about as long.
 _LOG_CHARACTERS, _TAIL_CHARACTERS = 100_000, 3_000
 
@@ -62,12 +63,10 @@ class Part:
         self.save()
 
     def save(self, finished: bool = False) -> dict[str, Any]:
-        """Write the part's result file. This runs after each child, so an interrupted command keeps its results."""
+        """Write the part's record. This runs after each child, so an interrupted command keeps its results."""
         record = {"part": self.name, "rehearsal": self.setting.rehearsal, "finished": finished, "faults": self.faults}
         record |= {"seconds": round(time.monotonic() - self._started), "host": self.setting.host, "result": self.result}
-        draft = self.setting.out / f"{self.name}.draft"
-        draft.write_text(json.dumps(record, indent=1) + "\n")
-        draft.replace(draft.with_suffix(".json"))
+        write_records(self.setting.out, {self.name: record})
         return record
 
     def run(
@@ -136,3 +135,15 @@ def _end(process: subprocess.Popen) -> None:
             member.kill()
     process.wait()
     psutil.wait_procs(family, timeout=10)
+
+
+def read_records(folder: Path) -> dict[str, Any]:
+    """Return the record of each part that has run into a folder. They share one file, to be easy to bring back."""
+    return json.loads((folder / RESULTS).read_text()) if (folder / RESULTS).is_file() else {}
+
+
+def write_records(folder: Path, records: dict[str, Any]) -> None:
+    """Add records to a folder's file. Those of other parts stay."""
+    draft = (folder / RESULTS).with_suffix(".draft")
+    draft.write_text(json.dumps(read_records(folder) | records, indent=1) + "\n")
+    draft.replace(folder / RESULTS)

@@ -79,7 +79,7 @@ def _ours(part: Part, job: Job, role: str) -> dict[str, Any]:
 
 def _peer(part: Part, job: Job, options: tuple[str, ...]) -> dict[str, Any]:
     side = {"name": peer_name(job, options), "role": "peer", "options": [*options], "steps": []}
-    needed = [_PACKAGES[option] for option in options if option in _PACKAGES]
+    needed = [_PACKAGES[option] for option in options if option in _PACKAGES] + ["trl"] * (job.name == "dpo")
     if missing := [package for package in needed if package not in part.setting.host["versions"]]:
         return side | {"fault": f"{missing[0]} is not installed"}
     if job.device == "cpu" and not ON_A_CPU_TOO.issuperset(options):

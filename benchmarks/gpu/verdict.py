@@ -9,7 +9,8 @@ from benchmarks.gpu.jobs import TIMED_STEPS, WARM_UP_STEPS
 from benchmarks.harness import compare
 from benchmarks.harness.compare import Side
 
-SPEED_TARGETS = {"dense": 1.1, "packed": 1.1, "moe": 1.5, "lora": 2.0}  # over the fastest peer, in no more memory
+# Each is over the fastest peer, in no more memory.
+SPEED_TARGETS = {"dense": 1.1, "packed": 1.1, "moe": 1.5, "lora": 2.0, "dpo": 1.1}
 EXACT_TARGET = 0.9  # of the speed with `exact: false`
 
 
@@ -44,7 +45,7 @@ def figures(side: Side, result: dict[str, Any], host: dict[str, Any]) -> dict[st
     job, times = result["job"], [step["seconds"] for step in side["steps"][WARM_UP_STEPS:]]
     gpu_seconds, peak = seconds(side) * job["ranks"], host.get("peak_flops")
     return {
-        "tokens_a_second": job["step_rows"] * job["length"] / gpu_seconds,
+        "tokens_a_second": job["step_rows"] * job["length"] * (2 if job["name"] == "dpo" else 1) / gpu_seconds,
         "mfu": result["step_flops"] / gpu_seconds / peak if peak else None,
         "spread": max(times) / min(times) - 1,
         "peak_memory_mb": memory(side),

@@ -1,7 +1,7 @@
 """Fetch the wheels that an offline GPU host lacks. `make gpu` puts them on its path, and installs nothing.
 
-The host is taken to have torch, Triton, transformers, PEFT, pytest and Ductile's dependencies other than pydantic and
-bitsandbytes. Name anything else that it lacks.
+The host is taken to have torch, Triton, transformers, PEFT, Accelerate, pandas, pytest and Ductile's dependencies other
+than pydantic and bitsandbytes. Name anything else that it lacks.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from benchmarks import ROOT
 WHEELS = ROOT / ".wheels"
 LIMIT_MIB = 64
 _WITH_DEPENDENCIES = ["pydantic>=2.10"]
-_ALONE = ["liger-kernel"]  # Its dependencies are torch and Triton, which must stay the host's own.
+# These depend on torch, Triton and others that must stay the host's own. The last three are for TRL.
+_ALONE = ["liger-kernel", "trl", "datasets", "dill", "multiprocess"]
 _GLIBC_MINORS = range(17, 29)
 
 

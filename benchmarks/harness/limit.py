@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import torch
 import ductile
 from benchmarks.harness.devices import now
 from benchmarks.harness.processes import on_ranks, serve
-from benchmarks.harness.work import Work
+from benchmarks.harness.work import Work, prompt_length
 from ductile.files.dtypes import PRECISIONS
 from ductile.kernels.cpu.native import matmul as native
 
@@ -62,6 +63,21 @@ def step_matmuls(work: Work, config: Any) -> Counter[Matmul]:
     row = Counter({matmul: times * config.num_hidden_layers for matmul, times in layer.items()})
     row.update(_linear(length, width, config.vocab_size, trained))
     return Counter({matmul: times * work.step_rows for matmul, times in row.items()})
+
+
+def dpo_matmuls(work: Work, config: Any) -> Counter[Matmul]:
+    """Count a dense model's matmuls for a step of pairs, with the reference's forward. The head sees only answers."""
+    work, width = replace(work, step_rows=2 * work.step_rows), config.hidden_size
+    matmuls, answer = step_matmuls(work, config), work.length - prompt_length(work.length)
+    for times, rows in ((-work.step_rows, work.length), (work.step_rows, answer)):
+        matmuls.update(dict.fromkeys(_linear(rows, width, config.vocab_size, True), times))
+    # Forward has a projection's matmul with the transposed weight, and half of attention's that transpose no left.
+    for matmul, times in [*matmuls.items()]:
+        if matmul.batch > 1 and matmul.transposed != "left":
+            matmuls[matmul] += times // 2
+        elif matmul.transposed == "right":
+            matmuls[matmul] += times
+    return +matmuls
 
 
 def _linear(rows: int, inputs: int, outputs: int, trained: bool, batch: int = 1) -> Iterator[Matmul]:

@@ -1,7 +1,7 @@
 """The job that all sides of a training benchmark run, and the files that describe it."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from benchmarks import ROOT
 from benchmarks.harness.devices import most_ranks
 from ductile.files.dtypes import PRECISIONS
+
+DPO_BETA = 0.01
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,26 @@ def write_rows(work: Work) -> None:
     ids *= -(-needed // len(ids))
     rows = (ids[start : start + work.length] for start in range(0, needed, work.length))
     work.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+
+
+def write_pairs(work: Work) -> None:
+    """Write preference pairs to `work.data`, each made of two of the rows of `write_rows`."""
+    write_rows(replace(work, step_rows=2 * work.step_rows))
+    rows = [json.loads(line)["input_ids"] for line in work.data.read_text().splitlines()]
+    work.data.write_text(as_pairs(rows))
+
+
+def as_pairs(rows: list[list[int]]) -> str:
+    """Return JSON lines in which each two rows are a pair, with the first one's beginning as the prompt."""
+    cut = prompt_length(len(rows[0]))
+    return "".join(
+        json.dumps({"prompt_ids": first[:cut], "chosen_ids": first[cut:], "rejected_ids": second[cut:]}) + "\n"
+        for first, second in zip(rows[::2], rows[1::2], strict=True)
+    )
+
+
+def prompt_length(length: int) -> int:
+    return length // 4
 
 
 def output_of(work: Work, name: str) -> Path:

@@ -1,11 +1,11 @@
 """The performance page's section on GPUs, and storing the results that it shows."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu import PART_SECONDS, PARTS, verdict
 from benchmarks.gpu.jobs import OPTIONS, ROWS_PER_RANK, TIMED_STEPS, WARM_UP_STEPS
+from benchmarks.gpu.part import read_records, write_records
 from benchmarks.gpu.wheels import LIMIT_MIB
 from benchmarks.page.markdown import blocks, count, pair, table
 
@@ -16,20 +16,20 @@ _TITLES = {
     "packed": "the same on packed documents",
     "moe": "Qwen3-30B-A3B's shape, full training",
     "lora": "the same with NF4 and LoRA",
+    "dpo": "Llama-3.2-1B's shape, DPO",
 }
 
 
 def load(folder: Path) -> Records:
     """Read the GPU benchmarks' results. Raise ValueError for one that must not be shown."""
-    paths = {name: folder / f"{name}.json" for name in _TITLES}
-    records = {name: json.loads(path.read_text()) for name, path in paths.items() if path.is_file()}
+    records = {name: record for name, record in read_records(folder).items() if name in _TITLES}
     for name, record in records.items():
         if not isinstance(record, dict) or record.get("part") != name:
-            raise ValueError(f"{paths[name]} is not a result of `make gpu`")
+            raise ValueError(f"{name} in {folder} is not a result of `make gpu`")
         if record["rehearsal"]:
-            raise ValueError(f"{paths[name]} is from a rehearsal, whose figures mean nothing")
+            raise ValueError(f"{name} in {folder} is from a rehearsal, whose figures mean nothing")
         if not record["finished"] or "sides" not in record["result"]:
-            raise ValueError(f"{paths[name]} is from a benchmark that was cut short")
+            raise ValueError(f"{name} in {folder} is from a benchmark that was cut short")
     return records
 
 
@@ -38,8 +38,7 @@ def store(source: Path, destination: Path) -> None:
     if not (records := load(source)):
         raise ValueError(f"{source} has no result of a GPU benchmark")
     destination.mkdir(parents=True, exist_ok=True)
-    for name, record in records.items():
-        (destination / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+    write_records(destination, records)
 
 
 def section(records: Records) -> str:
@@ -53,8 +52,8 @@ def section(records: Records) -> str:
         own Python, installs nothing and downloads nothing. That Python needs torch, Triton, transformers, PEFT, pytest
         and Ductile's other dependencies, except those that `make gpu-wheels` has fetched beforehand into `.wheels`.""",
         table(["Command", "What it does"], _COMMANDS.items()),
-        f"""Each part ends within {PART_SECONDS / 60:g} minutes. It writes `PART.json` as it goes, with the hardware and
-        the versions, and adds its processes' output to `log.txt`. One part's failure does not stop the others. The
+        f"""Each part ends within {PART_SECONDS / 60:g} minutes. It adds to `results.json` as it goes, with the hardware
+        and the versions, and adds its processes' output to `log.txt`. One part's failure does not stop the others. The
         command exits with 0 if everything ran and was correct, whatever the speed. Without a GPU it says so and
         fails.""",
         table(["Part", "What it runs"], [(f"`{name}`", text) for name, text in PARTS.items()]),
@@ -67,7 +66,7 @@ def section(records: Records) -> str:
         and clipping. Packed rows are full, and hold documents of log-normal lengths. The mixture has 128 experts and as
         many layers as fit, which on one 80 GB GPU is 4; with LoRA it has 8. So the output head is a larger share of
         the work than in the real model, and the routing is not a trained router's. LoRA has rank 16, on attention and
-        experts.""",
+        experts. A row of DPO is a pair of sequences of 2,048 tokens, and its peer is [TRL](#dpo).""",
         """Ductile runs as `ductile train` with its defaults, and with `layout.expert: all` for the mixture's full
         training. The peer is transformers with FSDP2, fused AdamW, cuDNN attention and `grouped_mm` experts. Its
         weights stay gathered through a step if they fit. It runs in several configurations, each in its own process,
@@ -82,8 +81,9 @@ def section(records: Records) -> str:
 
 
 _COMMANDS = {
-    "`make gpu-wheels HOST_PYTHON=3.12`": "on a host with a network: fetches pydantic and Liger, and checks that they "
-    f'and the tree stay under {LIMIT_MIB} MiB. `WHEELS="bitsandbytes"` adds packages, without their dependencies',
+    "`make gpu-wheels HOST_PYTHON=3.12`": "on a host with a network: fetches pydantic, Liger and TRL, and checks "
+    f'that they and the tree stay under {LIMIT_MIB} MiB. `WHEELS="bitsandbytes"` adds packages, without their '
+    "dependencies",
     '`make gpu PARTS="kernels ranks" OUT=folder`': "runs those parts, by default all, into that folder or `runs/gpu`. "
     "`PYTHON=` names the interpreter, and `MINUTES=` limits the whole command",
     "`make gpu PARTS=dense RANKS=1 PEERS=0`": "uses fewer GPUs, and tries only that many peer configurations",

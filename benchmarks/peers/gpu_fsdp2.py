@@ -20,7 +20,7 @@ from benchmarks.gpu.jobs import TIMED_STEPS, WARM_UP_STEPS, Job
 from benchmarks.harness.devices import now
 from benchmarks.peers import packed_attention
 from benchmarks.peers.fsdp2 import add_adapters
-from benchmarks.peers.loop import CLIP
+from benchmarks.peers.loop import CLIP, compiled
 from ductile.training.machine import peak_memory_mb
 
 _FASTEST_FIRST = [
@@ -69,6 +69,18 @@ def main(job: Job, options: list[str]) -> None:
     dist.destroy_process_group()
 
 
+def dpo(job: Job, options: list[str]) -> None:
+    from benchmarks.peers import trl_dpo
+
+    sizes = {"ranks": job.ranks, "steps": WARM_UP_STEPS + TIMED_STEPS, "step_rows": job.step_rows, "length": job.length}
+    work = {"folder": job.folder, "model": str(job.model), "lr": job.lr, **sizes}
+    _join(job)
+    rank = dist.get_rank()
+    for step in trl_dpo.main(work, [*options, "keep"], str(job.file("data.jsonl"))):
+        if rank == 0:
+            note(**step)
+
+
 def _join(job: Job) -> torch.device:
     device = torch.device("cpu")
     if job.device == "cuda":
@@ -94,7 +106,7 @@ def _load(job: Job, options: list[str], device: torch.device) -> Any:
     if "compile" in options:
         for layer in model.model.layers:  # PEFT gives adapted experts a new class at each call, which recompiles.
             module = layer.self_attn if job.lora_rank else layer
-            module.forward = _compiled(module.forward, device)
+            module.forward = compiled(module.forward, device)
     return model.train()
 
 
@@ -106,11 +118,6 @@ def _use_liger(job: Job, options: list[str]) -> None:
     swiglu = "liger_experts" in options if "num_experts" in job.config else layers
     apply = getattr(liger, f"apply_liger_kernel_to_{job.config['model_type']}")
     apply(rope=layers, rms_norm=layers, swiglu=swiglu, fused_linear_cross_entropy="liger_loss" in options)
-
-
-def _compiled(function: Any, device: torch.device) -> Any:
-    """A rehearsal traces the same graphs, and generates no code for them."""
-    return torch.compile(function, dynamic=False, backend="inductor" if device.type == "cuda" else "aot_eager")
 
 
 def _fits_gathered(model: Any, device: torch.device) -> bool:
@@ -131,7 +138,7 @@ def _loss_function(model: Any, options: list[str], device: torch.device) -> Any:
     """Return a function that computes the mean loss over a microbatch's targets."""
     if "compiled_loss" not in options:
         return lambda inputs, labels: model(**inputs, labels=labels, use_cache=False).loss
-    cross_entropy = _compiled(lambda logits, targets: F.cross_entropy(logits[0].float(), targets), device)
+    cross_entropy = compiled(lambda logits, targets: F.cross_entropy(logits[0].float(), targets), device)
     # A row's first label is ignored, so rolling it to the end shifts the labels without slicing the logits.
     return lambda inputs, labels: cross_entropy(model(**inputs, use_cache=False).logits, labels[0].roll(-1))
 
@@ -157,4 +164,5 @@ def _average(gradients: list[Tensor]) -> None:
 
 if __name__ == "__main__":
     with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-        main(Job(**json.loads(sys.argv[1])), sys.argv[2:])
+        asked = Job(**json.loads(sys.argv[1]))
+        (dpo if asked.name == "dpo" else main)(asked, sys.argv[2:])

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +20,13 @@ def take_device() -> torch.device:
     torch.set_num_threads(1)
     if not CUDA:
         return torch.device("cpu")
-    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     return device
+
+
+def compiled(function: Any, device: torch.device) -> Any:
+    """A rehearsal on a CPU traces the same graphs, and generates no code for them."""
+    return torch.compile(function, dynamic=False, backend="inductor" if device.type == "cuda" else "aot_eager")
 
 
 def train(
@@ -28,7 +34,19 @@ def train(
 ) -> list[dict[str, float]]:
     """Collective. `gradients` runs this rank's [microbatches, 1, length] forward and backward, and yields each loss."""
     rows = torch.tensor([json.loads(line)["input_ids"] for line in work.data.read_text().splitlines()], device=device)
-    mine, steps = rows[dist.get_rank() :: work.ranks, None], []
+    return train_on(rows[:, None], work.step_rows * (work.length - 1), work, device, gradients, update)
+
+
+def train_on(
+    microbatches: Any,
+    targets: int,
+    work: Work,
+    device: torch.device,
+    gradients: Callable[[Any], Iterable[Tensor]],
+    update: Callable[[], None],
+) -> list[dict[str, float]]:
+    """Collective. Like `train`, given all ranks' microbatches and their number of targets."""
+    mine, steps = microbatches[dist.get_rank() :: work.ranks], []
     for _ in range(work.steps):
         started = now(device)
         total = sum(loss.detach().float() for loss in gradients(mine))
@@ -41,7 +59,7 @@ def train(
         steps.append(
             {
                 "loss": total.item() / work.step_rows,
-                "tokens": work.step_rows * (work.length - 1),
+                "tokens": targets,
                 "seconds": ended - started,
                 "update_seconds": ended - updating,
                 "peak_memory_mb": memory.item(),

@@ -133,6 +133,16 @@ def test_the_limit_counts_the_operations_that_torch_counts(model_type, lora_rank
     assert operations == 3 * (sum(counts.values()) - masked - rotary + adapters)
 
 
+def test_dpos_limit_is_a_third_more_than_training_on_its_sequences_with_the_head_on_the_answers_alone():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, vocab_size=50, num_hidden_layers=2)
+    training, dpo = (
+        sum(matmul.flops * times for matmul, times in count(Work("", step_rows=rows, length=12), config).items())
+        for count, rows in ((limit.step_matmuls, 6), (limit.dpo_matmuls, 3))
+    )
+    assert 3 * dpo == 4 * (training - 6 * 3 * 6 * 16 * 50)
+
+
 def test_muons_limit_counts_the_operations_of_torchs_muon():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, vocab_size=50, num_hidden_layers=2)
@@ -245,7 +255,7 @@ def test_a_machine_without_bf16_keeps_the_results_that_need_it(places, monkeypat
         command.main(["growth", "muon"])
     assert "muon is measured in bf16" in capsys.readouterr().err and ran == []
     command.main([])
-    assert "keep their stored results: dense, muon, moe, lora, mhc" in capsys.readouterr().out
+    assert "keep their stored results: dense, muon, moe, lora, dpo, mhc" in capsys.readouterr().out
     assert {"fp32", "growth"} <= set(ran) and "dense" not in ran
 
 

@@ -1,6 +1,5 @@
 """`make gpu` must work the first time that it meets a GPU. Nothing here is timed, and the figures are made up."""
 
-import json
 import os
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.children import inputs
 from benchmarks.gpu.children.profile import covered
 from benchmarks.gpu.jobs import PEERS, TIMED_STEPS, WARM_UP_STEPS, job_of
-from benchmarks.gpu.part import Part, Setting
+from benchmarks.gpu.part import Part, Setting, read_records, write_records
 from benchmarks.page import gpu as page
 from benchmarks.peers import packed_attention
 from ductile.data.packing import best_fit
@@ -83,11 +82,11 @@ def test_a_benchmark_fails_without_ductile_or_without_any_peer():
 def test_the_page_shows_stored_figures_and_never_a_rehearsals(tmp_path):
     assert "Nothing has been measured on a GPU" in page.section(page.load(tmp_path / "stored"))
     sides = OURS, side("peer", "peer", 1.5), side("other", "peer", 1, steps=0)
-    (tmp_path / "dense.json").write_text(json.dumps(record_of(*sides, rehearsal=True)))
+    write_records(tmp_path, {"dense": record_of(*sides, rehearsal=True)})
     with pytest.raises(ValueError, match="from a rehearsal"):
         page.store(tmp_path, tmp_path / "stored")
     assert not (tmp_path / "stored").exists()
-    (tmp_path / "dense.json").write_text(json.dumps(record_of(*sides)))
+    write_records(tmp_path, {"dense": record_of(*sides)})
     page.store(tmp_path, tmp_path / "stored")
     text = page.section(page.load(tmp_path / "stored"))
     assert "Nothing has been measured" not in text
@@ -178,7 +177,7 @@ def test_a_hang_and_a_crash_are_recorded(part, monkeypatch):
     assert part.run("too late", ["-c", ""], 0).fault == "there was no time left for it"
     script = "from benchmarks.gpu.findings import note; note(name='a', outcome='passed', seconds=0); 1 / 0"
     checks._record(part, "tests", *part.collect("a crash", ["-c", script], 200))
-    saved = json.loads((part.setting.out / "kernels.json").read_text())
+    saved = read_records(part.setting.out)["kernels"]
     assert (saved["faults"], saved["result"]["tests"]["counts"]) == (["tests: it exited with 1"], {"passed": 1})
     assert "ZeroDivisionError" in saved["result"]["tests"]["output"]
 
@@ -187,8 +186,8 @@ def test_a_part_that_raises_costs_no_other_part(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(command, "_describe_host", lambda environment: HOST)
     monkeypatch.setattr(command, "_WORK", dict.fromkeys(PARTS, lambda part: None) | {"kernels": lambda part: 1 / 0})
     assert command.main(["--out", str(tmp_path)]) == 1
-    assert sorted(os.listdir(tmp_path)) == sorted([*(f"{name}.json" for name in PARTS), "log.txt"])
-    assert len(os.listdir(tmp_path)) <= 8
+    assert sorted(os.listdir(tmp_path)) == ["log.txt", "results.json"]
+    assert [*read_records(tmp_path)] == [*PARTS]
     assert capsys.readouterr().out.count("FAILED") == 1
 
 
@@ -214,14 +213,14 @@ def test_a_rehearsal_passes(name, tmp_path):
     variables = f"PYTHON={sys.executable}", f"OUT={tmp_path}", f"PARTS={name}", f"RANKS={2 if name == 'moe' else 1}"
     done = subprocess.run(["make", "gpu", "REHEARSE=1", *variables], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + (tmp_path / "log.txt").read_text()
-    result = json.loads((tmp_path / f"{name}.json").read_text())["result"]
+    result = read_records(tmp_path)[name]["result"]
     assert [side for side in result.get("sides", ()) if side["fault"] and "seconds" in side] == []
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_tests_that_it_names_are_collected_without_the_packages_that_a_gpu_host_may_lack():
-    missing = "bitsandbytes", "boto3", "datasets", "flask", "moto", "s3fs", "tensorboard", "wandb"
+    missing = "bitsandbytes", "boto3", "datasets", "flask", "moto", "s3fs", "tensorboard", "trl", "wandb"
     script = f"import sys, pytest; sys.modules.update(dict.fromkeys({missing})); sys.exit(pytest.main(sys.argv[1:]))"
     arguments = [sys.executable, "-c", script, "-q", "--collect-only", "-m", "gpu"]
     done = subprocess.run(arguments, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)

@@ -15,10 +15,11 @@ from ductile.kernels.cpu.attention import NativeAttention
 from ductile.kernels.cpu.native import library, matmul
 from ductile.kernels.cpu.projection import AdaptedMatmul
 from ductile.kernels.cpu.sdpa import _CausalAttention, with_fast_attention
+from ductile.kernels.loss import cross_entropy
 from ductile.kernels.nf4 import decode_nf4
 from ductile.kernels.projection import Weight, project
 from ductile.kernels.state import add_in_order
-from ductile.nn.loss import head_cross_entropy_sum
+from ductile.nn.loss import Logits, cross_entropy_sum
 from ductile.nn.projection import Adapter, Projection
 from ductile.nn.quant import nf4
 from ductile.optim.newton_schulz import orthogonalise
@@ -229,9 +230,9 @@ def test_the_head_equals_full_logits(transform):
         ).sum()
 
     inputs = [drawn(37, 38), drawn(2309, 38) / 8, drawn(2309)]
-    check(lambda *inputs: head_cross_entropy_sum(*inputs, labels, weights, transform), reference, inputs, 0.01)
+    check(lambda *inputs: cross_entropy_sum(Logits(*inputs, transform), labels, weights)[0], reference, inputs, 0.01)
     with pytest.raises(RuntimeError, match="out of bounds"):
-        head_cross_entropy_sum(*inputs, labels + 2309, weights, transform)
+        cross_entropy_sum(Logits(*inputs, transform), labels + 2309, weights)
 
 
 @pytest.mark.parametrize(("label", "taken"), [(-1, False), (0, True), (37, True), (38, False)])
@@ -283,7 +284,7 @@ def test_a_value_that_is_not_finite_is_not_hidden(bad):
         layers.swiglu(x, clean),
         layers.rms_norm(x, drawn(8), 1e-6),
         NativeAttention.apply(x, clean, clean, 1.0, None),
-        head_cross_entropy_sum(x[0, 0], drawn(5, 8), None, labels, torch.ones(4)),
+        cross_entropy_sum(Logits(x[0, 0], drawn(5, 8)), labels, torch.ones(4))[0],
     ):
         assert not out.isfinite().all()
 

@@ -15,10 +15,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 import yaml
 
 import ductile
 from tests.data.support import save_chat_model
+from tests.support import tiny
 from tests.support.paths import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,7 +96,27 @@ def test_the_commands_run(stand_in, command, monkeypatch, capsys):
     assert "ranks: 2 → 1" in Path("runs/chat/report.html").read_text()
 
 
-@pytest.mark.parametrize("recipe", blocks("yaml", *PAGES), ids=lambda recipe: " ".join(recipe.split())[:40])
+def test_the_guide_from_a_base_model_to_dpo_runs(clone, command):
+    base = transformers.AutoTokenizer.from_pretrained(save_chat_model(clone / "plain", None))
+    base.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    name = MODEL.removesuffix("-Instruct")
+    base.save_pretrained(tiny.save_model(clone / name, "llama", vocab_size=len(base), max_position_embeddings=8192))
+    for _, *arguments in command_lines("post-training.md"):
+        shorter = ["epochs=0.3", "precision=fp32"] * (arguments[0] == "train")
+        assert command(*arguments, *shorter)[::2] == (0, ""), arguments
+    assert "reward_accuracy" in Path("runs/dpo/metrics.jsonl").read_text()
+    assert Path("runs/dpo/export/chat_template.jinja").exists()
+
+
+def test_the_examples_of_training_from_python_run(stand_in):
+    exec("".join(blocks("python", "python.md")), {})
+    assert "tokens_so_far" in Path("runs/budget/metrics.jsonl").read_text()
+    assert "eval_cross_entropy" in Path("runs/focal/metrics.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    "recipe", blocks("yaml", *PAGES, "evaluation.md"), ids=lambda recipe: " ".join(recipe.split())[:40]
+)
 def test_the_recipes_train(stand_in, command, recipe, monkeypatch):
     Path("faq.csv").write_text("Asked,Reply\nWhy?,Because.\n")
     fields = yaml.safe_load((ROOT / "examples/chat.yaml").read_text()) | yaml.safe_load(recipe)

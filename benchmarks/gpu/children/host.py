@@ -14,7 +14,7 @@ import ductile.launch.worker  # noqa: F401
 from benchmarks.harness.results import this_machine
 from ductile.training.flops import listed_peak
 
-_PACKAGES = "triton", "peft", "liger-kernel", "bitsandbytes", "flash-attn-3", "pytest", "pytest-xdist"
+_PACKAGES = "triton", "peft", "trl", "liger-kernel", "bitsandbytes", "flash-attn-3", "pytest", "pytest-xdist"
 
 
 def describe() -> dict[str, Any]:

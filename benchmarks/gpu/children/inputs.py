@@ -9,8 +9,8 @@ import transformers
 
 from benchmarks.gpu.findings import note
 from benchmarks.gpu.jobs import Job
-from benchmarks.harness.limit import step_matmuls
-from benchmarks.harness.work import Work
+from benchmarks.harness.limit import dpo_matmuls, step_matmuls
+from benchmarks.harness.work import DPO_BETA, Work, as_pairs
 from ductile.data.packing import best_fit
 from ductile.training.machine import cores
 
@@ -28,7 +28,8 @@ def write(job: Job) -> None:
         draft.rename(job.model)
     generator = np.random.default_rng(0)
     documents = [generator.integers(config.vocab_size, size=length).tolist() for length in document_lengths(job)]
-    job.file("data.jsonl").write_text("".join(json.dumps({"input_ids": tokens}) + "\n" for tokens in documents))
+    lines = "".join(json.dumps({"input_ids": tokens}) + "\n" for tokens in documents)
+    job.file("data.jsonl").write_text(as_pairs(documents) if job.name == "dpo" else lines)
     rows = [[documents[index] for index in row] for row in best_fit([*map(len, documents)], job.length)]
     job.file("rows.json").write_text(json.dumps(rows))
     job.file("recipe.yaml").write_text(json.dumps(recipe(job)))
@@ -38,7 +39,7 @@ def write(job: Job) -> None:
 def document_lengths(job: Job) -> list[int]:
     """Packed documents are log-normal around an eighth of a row, and are chosen to fill a step's rows exactly."""
     if not job.packed:
-        return [job.length] * job.step_rows
+        return [job.length] * job.step_rows * (2 if job.name == "dpo" else 1)
     drawn = np.random.default_rng(0).lognormal(np.log(job.length / 8), 1.0, _DRAWN_DOCUMENTS)
     lengths = drawn.astype(int).clip(2, job.length).tolist()
     full = [row for row in best_fit(lengths, job.length) if sum(lengths[index] for index in row) == job.length]
@@ -51,6 +52,8 @@ def document_lengths(job: Job) -> list[int]:
 def step_flops(job: Job, config: transformers.PreTrainedConfig, lengths: list[int]) -> int:
     """Count the FLOPs of a step's necessary matmuls. Attention counts only the causal half within each document."""
     work = Work(job.folder, ranks=job.ranks, step_rows=job.step_rows, length=job.length, lora_rank=job.lora_rank)
+    if job.name == "dpo":
+        return sum(matmul.flops * times for matmul, times in dpo_matmuls(work, config).items())
     unpacked = sum(matmul.flops * times for matmul, times in step_matmuls(work, config).items())
     unseen = job.step_rows * job.length**2 - sum(length**2 for length in lengths)
     return unpacked - 6 * unseen * config.num_attention_heads * config.head_dim * config.num_hidden_layers
@@ -70,6 +73,8 @@ def recipe(job: Job) -> dict[str, object]:
         "optimizer": {"lr": job.lr},
     }
     keys["data"] |= {"shuffle": False, "cache": str(job.file("cache"))}
+    if job.name == "dpo":
+        return keys | {"objective": {"name": "dpo", "beta": DPO_BETA}}
     if rank := job.lora_rank:
         return keys | {
             "quantize": "nf4",

@@ -51,7 +51,7 @@ def test_each_owner_reads_and_holds_only_its_own_experts(ranks, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_granite_loads_on_3_ranks_matches_transformers_and_trains(ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.ranks.DEADLINE_SECONDS", 1200)
+    monkeypatch.setattr(ranks, "deadline_seconds", 1200)
     name, speech = (
         "ibm-granite/granite-3.1-1b-a400m-instruct",
         ROOT / "examples/data/speeches-eval.jsonl",
