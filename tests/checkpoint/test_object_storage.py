@@ -130,6 +130,7 @@ def test_every_command_takes_urls_and_gives_what_it_gives_on_a_disk(s3, command,
     assert b"<svg" in s3.get("run/report.html") == s3.get("page.html")
 
 
+@pytest.mark.slow
 def test_inspecting_and_verifying_a_url_do_not_import_transformers(s3):
     source = s3.upload(FORMAT_1 / "checkpoint", "saved")
     script = "import sys; from ductile.cli.main import inspect, verify; inspect(sys.argv[1]); verify(sys.argv[1]); "

@@ -26,6 +26,7 @@ def compile_and_check(arch, *cases):
     return {kernel["kernel"] for kernel in kernels}
 
 
+@pytest.mark.slow
 def test_gradient_accumulation_builds_with_no_spills_and_no_float_atomics():
     assert compile_and_check(90, "state_sums") == {"add_parts", "divide_or_clamp"}
 

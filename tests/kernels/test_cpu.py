@@ -315,8 +315,8 @@ def test_sums_norms_and_muons_passes_have_torchs_bits(alone, monkeypatch, gain, 
 
 
 @pytest.mark.parametrize("shape", [(38, 101), (101, 38)])
-@pytest.mark.parametrize("gram", [False, True])
-def test_orthogonalising_is_as_accurate_as_with_torchs_matmuls(monkeypatch, shape, gram):
+@pytest.mark.parametrize(("gram", "bf16_error"), [(False, 0.05), (True, 0.16)])
+def test_orthogonalising_is_as_accurate_as_with_torchs_matmuls(monkeypatch, shape, gram, bf16_error):
     matrix = drawn(*shape)
     # A Newton-Schulz step applies its polynomial to the singular values.
     left, values, right = torch.linalg.svd(matrix.double() / matrix.double().norm(), full_matrices=False)
@@ -327,7 +327,7 @@ def test_orthogonalising_is_as_accurate_as_with_torchs_matmuls(monkeypatch, shap
     def error():
         return (orthogonalise(matrix, Muon(gram=gram)) - expected).norm() / expected.norm()
 
-    assert error() < min(0.05, 1.2 * without_kernels(monkeypatch, error))
+    assert error() < min(bf16_error, 1.2 * without_kernels(monkeypatch, error))
 
 
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e5])

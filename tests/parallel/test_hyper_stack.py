@@ -82,7 +82,7 @@ def train(group, owners, dtype, lora, parts, records=None, **options):
     ("dtype", "lora"),
     [
         (torch.float32, True),
-        (torch.bfloat16, False),
+        pytest.param(torch.bfloat16, False, marks=pytest.mark.slow),
         pytest.param(torch.float32, False, marks=pytest.mark.slow),
         pytest.param(torch.bfloat16, True, marks=pytest.mark.slow),
     ],

@@ -39,6 +39,17 @@ def import_libraries():
         importlib.import_module(name)
 
 
+def import_bitsandbytes():
+    """It imports torch's compiler, which would cost each rank that decodes NF4 five seconds."""
+    import torch
+
+    from ductile.kernels.cpu.bitsandbytes import import_quietly
+
+    if torch.version.cuda is None:  # With a CUDA build it would touch the GPU.
+        with suppress(ImportError):
+            import_quietly()
+
+
 class Fork:
     """A forked process, with the members of `Popen` that launchers use. `connection` leads to its function."""
 
@@ -129,7 +140,7 @@ class ForkServer:
         return process
 
 
-PRELOADED = ForkServer(import_libraries)
+PRELOADED = ForkServer(import_libraries, import_bitsandbytes)
 
 
 def run_module(command):

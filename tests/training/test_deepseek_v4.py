@@ -73,7 +73,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("kind",), slow_except([("muon",), ("lora in bf16",)], zip(KINDS)))
+@pytest.mark.parametrize(("kind",), slow_except([("muon",)], zip(KINDS)))
 def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(runs, kind):
     settings = "steps=2", "batch.step_rows=4", *KINDS[kind]
     runs.train("unbroken", 1, *settings)

@@ -57,7 +57,7 @@ def with_an_unbroken_run(ranks, folder, bases, kind):
 
 @pytest.mark.parametrize(
     ("kind",),
-    slow_except(list(zip(["fp32 adapters in bf16", "nf4 with muon", "published nf4", "awq in bf16"])), zip(KINDS)),
+    slow_except(list(zip(["fp32 adapters in bf16", "nf4 with muon", "awq in bf16"])), zip(KINDS)),
 )
 def test_three_owners_of_which_one_is_empty_give_the_same_bits(ranks, tmp_path, bases, kind):
     runs, settings = with_an_unbroken_run(ranks, tmp_path, bases, kind)

@@ -20,7 +20,7 @@ def decodes_exactly(dtype: torch.dtype, block: int) -> bool:
     codes = torch.randint(256, (67, block // 2), dtype=torch.uint8, generator=generator, device="cpu")
     scales = torch.rand(67, 1, dtype=torch.float32, generator=generator, device="cpu")
     try:
-        _import_quietly()
+        import_quietly()
         return torch.equal(decode(codes, scales, dtype), decode_nf4.plain(codes, scales, dtype))
     except Exception:  # It is not installed, or has nothing for this CPU.
         return False
@@ -31,7 +31,7 @@ def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.ops.bitsandbytes.dequantize_4bit(codes.view(-1, 1), scales.view(-1), shape[1], "nf4", shape, dtype)
 
 
-def _import_quietly() -> None:
+def import_quietly() -> None:
     """Import bitsandbytes with the `kernels` package hidden, or it would download code. Silence its warning too."""
     if "bitsandbytes" in sys.modules:
         return
