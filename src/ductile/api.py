@@ -41,6 +41,7 @@ def train(
     stop_after_microbatches: int | None = None,
     time_limit: float | None = None,
     accept_changes: bool = False,
+    grace: float = 600.0,
 ) -> Result:
     """Start or resume a run in this process, as `ductile train` does. It raises on an error, and never exits.
 
@@ -52,14 +53,17 @@ def train(
         callbacks: Objects with any of `on_start(run)`, `on_step(run, metrics)`, `on_evaluation(run, metrics)`,
             `on_save(run, path)` and `on_end(run)`; and with `state_dict` and `load_state_dict` if they have state.
         overrides: As on the command line, such as "optimizer.lr=1e-5".
-        time_limit: In seconds. This and the other arguments are the command's flags.
+        time_limit: In seconds, as is `grace`. These and the other arguments are the command's flags.
     """
     settings, callbacks = _read(recipe, overrides), [*callbacks]
     check_callbacks(callbacks)
     if stop_after_microbatches is not None and stop_after_microbatches < 0:
         raise InputError(f"stop_after_microbatches must not be negative, and is {stop_after_microbatches}")
     deadline = None if time_limit is None else time.time() + time_limit
-    request, device = Request(settings, stop_after_microbatches, deadline, accept_changes), own_device(settings.device)
+    if not 0 < grace < 1e8:
+        raise InputError(f"grace must be a positive number of seconds, under 1e8, and is {grace}")
+    request = Request(settings, stop_after_microbatches, deadline, accept_changes, grace)
+    device = own_device(settings.device)
     verbosity, deterministic = transformers.logging.get_verbosity(), settings.exact or device.type == "cpu"
     with restoring_settings(device), join(meet(), device, deterministic=deterministic) as group:
         reporter, code = with_trackers(TrainingDisplay(), settings) if group.rank == 0 else Reporter(), 1

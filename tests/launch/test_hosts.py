@@ -1,8 +1,6 @@
-"""Two hosts, as network namespaces that one virtual cable joins. It needs root and iproute2."""
+"""Two hosts, as network namespaces that a virtual switch joins. It needs root and iproute2."""
 
 import json
-import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +9,7 @@ import pytest
 
 import ductile
 from tests.support import tiny
+from tests.support.hosts import NoNamespaces, network
 from tests.support.jobs import TORCHRUN, Job
 from tests.support.runs import HEADS, Runs, assert_same_run
 
@@ -19,20 +18,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def hosts():
-    names = [f"ductile-{os.getpid()}-{index}" for index in range(2)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("network namespaces cannot be made here")
     try:
-        commands = [f"netns add {names[1]}", f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
-        for index, name in enumerate(names):
-            steps = f"addr add 10.0.0.{index + 1}/24 dev cable", "link set cable up", "link set lo up"
-            commands += [f"-n {name} {step}" for step in steps]
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
+        with network(2) as made:
+            yield made
+    except NoNamespaces as error:
+        pytest.skip(str(error))
 
 
 def test_a_job_on_two_hosts_has_the_bits_of_the_same_layout_on_one(ranks, hosts, tmp_path):
@@ -42,7 +32,7 @@ def test_a_job_on_two_hosts_has_the_bits_of_the_same_layout_on_one(ranks, hosts,
     jobs = []
     for index, host in enumerate(hosts):
         torchrun = f"--nnodes 2 --node-rank {index} --nproc-per-node 2 --master-addr 10.0.0.1 --master-port 29500"
-        command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", *torchrun.split()]
+        command = [*host.prefix, sys.executable, "-m", "torch.distributed.run", *torchrun.split()]
         command += ["-m", "ductile", "train", runs.recipe, layout, f"output={tmp_path / 'hosts'}"]
         jobs.append(subprocess.Popen(command))  # The host's name leads to no address here, so the cable must be found.
     try:
@@ -65,13 +55,13 @@ class Elastic:
         torchrun = f"--nnodes 1:2 --nproc-per-node 2 --max-restarts 5 --local-addr 10.0.0.{index + 1}"
         torchrun += f" --rdzv-backend c10d --rdzv-endpoint 10.0.0.{self.stays + 1}:29400 --rdzv-id run"
         torchrun += f" --rdzv-conf is_host={int(index == self.stays)},last_call_timeout=5,read_timeout=600"
-        command = ["ip", "netns", "exec", self.hosts[index], *TORCHRUN, *torchrun.split(), "-m", "ductile", "train"]
+        command = [*self.hosts[index].prefix, *TORCHRUN, *torchrun.split(), "-m", "ductile", "train"]
         environment = {"GLOO_SOCKET_IFNAME": "cable", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         command += [self.runs.recipe, *self.settings, "--timeout", "15s"]
         return Job(command, self.output, environment, cold=True)
 
     def cable(self, state):
-        subprocess.run(["ip", "-n", self.hosts[self.lost], "link", "set", "cable", state], check=True)
+        self.hosts[self.lost].set_cable(state)
 
     def until_it_trains(self, job, world):
         """Returns the step from which it went on."""

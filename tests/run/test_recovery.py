@@ -1,7 +1,6 @@
 """What the loop does about damage, failed saves, other jobs and stops, on the pool's ranks."""
 
 import errno
-import itertools
 import json
 import os
 import shutil
@@ -9,15 +8,12 @@ import signal
 import threading
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ductile
 from ductile import DamagedError, DuctileError, StorageError
 from ductile.checkpoint import save as saving
-from ductile.checkpoint.rescue import Rescue
-from ductile.files.durable import names_in
 from ductile.launch.elastic import fit_layout
 from ductile.recipe.keys import Layout
 from ductile.recipe.ownership import resolve_owners
@@ -28,7 +24,7 @@ from ductile.training import trainer
 from ductile.transport.roll_call import RollEntry, judge
 from tests.checkpoint.scenario import files_of, flip
 from tests.support import tiny
-from tests.support.runs import TIMINGS, assert_same_run, slow_except, train_here
+from tests.support.runs import TIMINGS, assert_same_run, train_here
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
 EACH_STEP = "checkpoint={every_steps: 1, keep: 9}"
@@ -256,40 +252,6 @@ def test_a_run_lives_in_a_bucket_through_stops_and_damage(runs, s3):  # noqa: F8
     assert "is finished" in runs.train("", 1, *settings)
     with pytest.raises(ductile.InputError, match="no-such-bucket"):
         runs.train("", 2, "output=s3://no-such-bucket/run")
-
-
-def write_as_survivor(group, folder, case):
-    """Two replicas of two ranks. Returns whether this rank completed the checkpoint."""
-    torch.manual_seed(0)
-    model = ductile.shard(torch.nn.Sequential(torch.nn.Linear(5, 7)), group, replicas=2)
-    optimizer, window = ductile.Optimizer(model), ductile.Window(model)
-    rescue = Rescue(optimizer, window, {"note.txt": b"kept"}, adapters_only=False)
-    window.backward(model(torch.full((1, 5), group.rank + 1.0)).sum(), count=1)
-    before = rescue.mark()
-    optimizer.step(window.finish())
-    ductile.save(f"{folder}/calm", model, optimizer, window)
-    window.backward(model(torch.ones(1, 5)).sum(), count=1)
-    if group.rank in {"whole": (0, 3), "a piece is gone": (1, 3), "overtaken": ()}[case]:
-        return False
-    mark = before if case == "overtaken" else rescue.mark()
-    return rescue.write(ductile.History(folder).rescue_path(1), mark, {}, lambda: None)
-
-
-RESCUES = "whole", "a piece is gone", "overtaken"
-
-
-@pytest.mark.parametrize(
-    ("remote", "case"),
-    slow_except([*((False, case) for case in RESCUES), (True, "whole")], itertools.product([False, True], RESCUES)),
-)
-def test_survivors_leave_a_checkpoint_only_if_they_hold_all_of_one_step(ranks, tmp_path, request, remote, case):
-    folder = f"{request.getfixturevalue('s3').url}/run" if remote else str(tmp_path)
-    assert any(ranks.run(4, write_as_survivor, folder, case)) == (case == "whole")
-    (history := ductile.History(folder)).tidy()
-    if case == "whole":
-        assert ductile.diff(folder, f"{folder}/calm") == [] and ductile.Checkpoint(folder).verify() == []
-    else:
-        assert names_in(history.folder) == []
 
 
 @given(

@@ -13,7 +13,7 @@ from ductile.launch.attempt import attempt
 from ductile.launch.handover import handing_over, take_over
 from ductile.launch.mailbox import Mailbox
 from ductile.launch.start import check_rank_count, leaving_directly, once_a_host
-from ductile.launch.watched import Watch, outcome_of
+from ductile.launch.watched import Watch
 from ductile.launch.worker import quieten_libraries
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
@@ -21,6 +21,7 @@ from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request, prepare
 from ductile.training.outcome import Outcome
 from ductile.training.signals import noting_signals
+from ductile.training.watchdog import outcome_of
 from ductile.transport.process import choose_device, own_device
 
 _GRACE_SECONDS = 20  # The check has nothing to save, and torchrun kills its ranks after 30 s.

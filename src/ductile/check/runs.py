@@ -48,6 +48,8 @@ class Record(Reporter):
 class _WithoutRescue(Guard):
     """A watchdog with only its timeouts. The check needs no rescue checkpoint, which would keep a model in memory."""
 
+    rescues = False
+
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
 

@@ -5,13 +5,15 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+import xxhash
+
 from ductile.checkpoint.manifest import MANIFEST, contents_of, read_manifest, shard_name
 from ductile.errors import DamagedError, InputError
 from ductile.files import draft
 from ductile.files.durable import exists, move_folder, names_in, remove_partial_folders
 from ductile.files.location import Location, PathLike, locate
 
-_NAME = re.compile(r"step-([0-9]+)-microbatch-([0-9]+)(-rescued)?")
+_NAME = re.compile(r"step-([0-9]+)-microbatch-([0-9]+)((?:-[0-9a-f]{8})?-rescued)?")
 
 
 class History:
@@ -24,9 +26,9 @@ class History:
         """Where to save after `step` whole steps and that many microbatches of the next."""
         return self.folder / f"step-{step:08d}-microbatch-{microbatches:04d}"
 
-    def rescue_path(self, step: int) -> Location:
-        """Where surviving ranks write. An interrupted save of the same step may still be using `path`."""
-        return self.folder / f"{self.path(step).name}-rescued"
+    def rescue_path(self, step: int, job: str) -> Location:
+        """Where that job's surviving ranks write. No other job writes there, nor does a save of the same step."""
+        return self.folder / f"{self.path(step).name}-{xxhash.xxh32_hexdigest(job.encode())}-rescued"
 
     def all(self) -> list[Location]:
         """The checkpoints, oldest first. A folder without its manifest is not a checkpoint."""

@@ -103,6 +103,22 @@ def train(
 
 
 @app.command()
+def status(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    wait: Annotated[bool, typer.Option("--wait", help="First wait for a save that has outlived its job.")] = False,
+) -> None:
+    """Say how far a run has come. Exits 0 if it is finished, and 3 if it needs another job."""
+    from ductile.files.location import locate
+    from ductile.run.status import status_of
+    from ductile.run.writers import Writers
+
+    if wait:
+        Writers(locate(run)).wait()
+    say(str(found := status_of(run)))
+    raise typer.Exit(0 if found.finished else 3)
+
+
+@app.command()
 def check(
     arguments: Annotated[
         list[str] | None,

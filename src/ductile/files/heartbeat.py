@@ -39,12 +39,12 @@ class Heartbeat:
         self._thread.join()
 
     def _beat(self) -> None:
-        replace_file(self.location, f"{self._process} {next(self._beats)}".encode())
+        with suppress(DuctileError):  # The next beat may get through.
+            replace_file(self.location, f"{self._process} {next(self._beats)}".encode())
 
     def _keep_beating(self) -> None:
         while not self._stopped.wait(BEAT_SECONDS):
-            with suppress(DuctileError):  # The next beat may get through.
-                self._beat()
+            self._beat()
 
 
 class Observer:

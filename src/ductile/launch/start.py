@@ -36,7 +36,7 @@ def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: C
     # Refuse bad input once, here, and download once, before there are several processes to do both.
     quieten_libraries()
     with RunFolder(request.recipe.output) as folder:
-        folder.claim()
+        folder.claim(reporter.say)
         job = prepare(request, ranks, choose_device(request.recipe.device, ranks), reporter.watch)
     if job.finished and job.checkpoint and not Checkpoint(job.checkpoint).verify():
         reporter.say(finished_line(job))

@@ -8,8 +8,6 @@ from typing import NoReturn
 
 import torch
 
-from ductile.errors import DuctileError, RankError
-from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.training.outcome import Outcome
 from ductile.training.watchdog import Guard, Watchdog
 from ductile.transport.group import Group
@@ -49,27 +47,10 @@ class Watch:
         watchdog = Watchdog(meeting, timeout=self.timeout, grace=self.grace, leave=self.leave, note=self.note)
         with (
             closing(watchdog),
-            _handing_faults_to(watchdog),
+            watchdog.handling_faults(),
             join(meeting, device, deterministic=deterministic) as group,
-            _handing_faults_to(watchdog),
+            watchdog.handling_faults(),
             watchdog.watching_gpu(group),
-            _handing_faults_to(watchdog),
+            watchdog.handling_faults(),
         ):
             yield group, watchdog
-
-
-def outcome_of(error: DuctileError) -> Outcome:
-    return Outcome(error.exit_code, str(error), retry=isinstance(error, RankError | ReductionFailure))
-
-
-@contextmanager
-def _handing_faults_to(watchdog: Watchdog) -> Iterator[None]:
-    """Give an error to the watchdog before any outer clean-up runs, since that can hang once a rank is lost."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, DuctileError) and not isinstance(error, RankError):
-            watchdog.outcome = outcome_of(error)
-        else:
-            watchdog.fail(error)
-        raise

@@ -1,7 +1,6 @@
 """What each rank of `ductile train` does: join the others, lock the run folder, resume, and train."""
 
 import gc
-import itertools
 import math
 import os
 import time
@@ -18,13 +17,14 @@ from ductile.errors import DamagedError, DuctileError
 from ductile.hub.sharing import sharing
 from ductile.kernels.trials.proof import lacks_a_compiler
 from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, wait_as_spare
-from ductile.launch.watched import Watch, outcome_of
+from ductile.launch.watched import Watch
 from ductile.layout.owners import describe_owners
 from ductile.nn.projection import projections_of
 from ductile.objectives.objective import Objective
 from ductile.run.folder import RunFolder
 from ductile.run.journal import note_start
 from ductile.run.resume import flat_keys
+from ductile.run.writers import POLL_SECONDS
 from ductile.training import machine
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.callbacks.trackers import with_trackers
@@ -33,7 +33,7 @@ from ductile.training.outcome import Outcome, Result
 from ductile.training.signals import noting_signals
 from ductile.training.stop import Stop
 from ductile.training.trainer import Trainer
-from ductile.training.watchdog import Guard
+from ductile.training.watchdog import Guard, outcome_of
 from ductile.transport.group import Group
 from ductile.transport.process import own_device
 
@@ -136,22 +136,22 @@ def _result(trainer: Trainer, signal: int) -> Result:
 
 
 def _claim(folder: RunFolder, request: Request, group: Group, reporter: Reporter) -> None:
-    """Collective. Lock the run folder.
+    """Collective. Lock the run folder, once no earlier job's rescue checkpoint is being written.
 
-    An elastic job waits for the lock, because a host that was cut off holds it until its own watchdog ends it.
+    An elastic job also waits for the lock, because a host that was cut off holds it until its own watchdog ends it.
     """
-    deadline = time.monotonic() + (request.timeout + request.grace if request.elastic else 0)
-    for tries in itertools.count():
+    deadline, told = time.monotonic() + (request.timeout + request.grace if request.elastic else 0), None
+    while True:
         with group.together() as vote:
             if group.rank == 0:
                 vote.value = folder.try_to_claim(patient=request.elastic or request.counted_from is not None)
-                if not vote.value and time.monotonic() >= deadline:
+                if vote.value == "in use" and time.monotonic() >= deadline:
                     raise folder.in_use()
-        if vote.values[0]:
+        if (state := vote.values[0]) == "claimed":
             return
-        if not tries:
-            reporter.say(f"Waiting for the job that is using {folder.path} to end.")
-        time.sleep(1)
+        if state != told:
+            reporter.say(folder.waiting_line(told := state))
+        time.sleep(POLL_SECONDS)
 
 
 def _resume(

@@ -4,10 +4,10 @@ Only rank 0 uses it, except when the ranks that survive a failure write a rescue
 """
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import yaml
 
@@ -29,10 +29,13 @@ from ductile.recipe.keys import Recipe
 from ductile.redaction import redact
 from ductile.run.journal import EVENTS
 from ductile.run.metrics import METRICS, Metrics
+from ductile.run.writers import Writers
 
 LOCK = ".lock"
 JOBS = ".jobs"
 RECIPE = "recipe.resolved.yaml"
+
+Availability = Literal["claimed", "in use", "being saved"]
 
 
 class RunFolder:
@@ -44,7 +47,7 @@ class RunFolder:
 
     def __init__(self, output: str, job: str = "") -> None:
         self.path = locate(output)
-        self.history, self.metrics = History(self.path), Metrics(self.path)
+        self.history, self.metrics, self.writers = History(self.path), Metrics(self.path), Writers(self.path)
         self.job, self._claims = job, Claims(self.path / JOBS)
         self._lock = Lock(self.path / LOCK) if isinstance(self.path, Path) else None
         self._newest: Location | None = None  # the newest checkpoint, and the latest claim, before this job
@@ -58,13 +61,19 @@ class RunFolder:
         if self._lock:
             self._lock.release()
 
-    def claim(self) -> None:
-        """Raise if the folder cannot be used, and lock it if it already holds a run. Writes nothing."""
-        if not self.try_to_claim():
+    def claim(self, say: Callable[[str], None] = lambda line: None) -> None:
+        """Raise if the folder cannot be used, and lock it if it already holds a run. Changes no part of the run.
+
+        It first waits for any rescue checkpoint that is being written, and says so.
+        """
+        while (state := self.try_to_claim()) == "being saved":
+            say(self.waiting_line(state))
+            self.writers.wait()
+        if state == "in use":
             raise self.in_use()
 
-    def try_to_claim(self, *, patient: bool = False) -> bool:
-        """Like `claim`, but return False if another job holds the lock.
+    def try_to_claim(self, *, patient: bool = False) -> Availability:
+        """Like `claim`, but return at once if another job holds the lock or is writing a rescue checkpoint.
 
         With `patient`, first wait for an object store to come back from a short outage.
         """
@@ -78,11 +87,18 @@ class RunFolder:
         for name in (METRICS, EVENTS):
             if exists(self.path / name) and not exists(self.path / RECIPE) and not self.history.newest():
                 raise InputError(f"{self.path} holds a {name} that is not of a Ductile run. Choose another output")
-        if self._lock and exists(self.path / LOCK) and not self._lock.acquire(wait=False):
-            return False
-        self._claim = self._claims.latest()
-        self._newest = self.history.newest()
-        return True
+        in_use = self._lock and exists(self.path / LOCK) and not self._lock.acquire(wait=False)
+        if self.writers.any_alive():
+            return "being saved"
+        if in_use:
+            return "in use"
+        self._claim, self._newest = self._claims.latest(), self.history.newest()
+        return "claimed"
+
+    def waiting_line(self, state: Availability) -> str:
+        if state == "being saved":
+            return f"Waiting for the previous job's last step to be written to {self.path}."
+        return f"Waiting for the job that is using {self.path} to end."
 
     def begin(self, recipe: Recipe, step: int, damaged: Iterable[str]) -> Location | None:
         """Take the folder over for a job that starts after `step` finished steps.
@@ -99,6 +115,7 @@ class RunFolder:
             if str(path) in damaged:
                 self.history.set_aside(path, "damaged")
         self.history.tidy()
+        self.writers.clear()
         earlier = None if self.history.newest() else self._set_records_aside()
         replace_file(self.path / RECIPE, yaml.safe_dump(recipe.shown(), sort_keys=False).encode())
         self.metrics.resume(step)

@@ -1,4 +1,4 @@
-"""A job's checkpoints: writing each, by default while training goes on, and pruning once it is whole."""
+"""Saving a job's checkpoints, asynchronously by default, and pruning older ones after each commit."""
 
 import time
 from concurrent.futures import Future, wait
@@ -20,6 +20,8 @@ from ductile.training.watchdog import Guard
 
 
 class Saver:
+    """Writes one checkpoint at a time. A new save first waits for the previous one."""
+
     def __init__(
         self,
         job: Job,
@@ -36,24 +38,25 @@ class Saver:
         self.newest, self._at = job.checkpoint, time.monotonic()
         self._writing: tuple[int, Future[str | None]] | None = None
         self.durable_step = job.position.step
-        """The steps that a whole checkpoint covers."""
+        """The step of the newest committed checkpoint."""
         self.failed = False
-        """A background save has failed, so another is owed, and if that fails too the job ends."""
+        """True after a background save has failed. The next save then blocks, and its failure ends the job."""
 
     def due(self) -> bool:
-        """By this rank's clock."""
+        """Whether `checkpoint.every_minutes` has passed since the last save, by this rank's clock."""
         minutes = self._job.recipe.checkpoint.every_minutes
         return minutes is not None and time.monotonic() - self._at >= minutes * 60
 
     def busy(self) -> bool:
+        """Whether this rank's background save is still running."""
         return self._writing is not None and not self._writing[1].done()
 
     def path(self, step: int) -> Location:
-        """Return where the state is saved now, after that many steps."""
+        """Return the checkpoint's path for that step and the microbatches that the open window has."""
         return self._folder.history.path(step, self._state[2].totals.microbatches)
 
     def save(self, position: Position, about: About, *, blocking: bool) -> None:
-        """Collective. A `blocking` save needs no copy of the state."""
+        """Collective. Save, unless this position is saved already. A `blocking` save makes no copy of the state."""
         self.finish()
         if (path := self.path(position.step)) != self.newest:
             with self._guard.timing():
@@ -77,7 +80,7 @@ class Saver:
             self._announce(step, self._prune(path, about))
 
     def finish(self) -> None:
-        """Collective. Wait for the save that is being written."""
+        """Collective. Wait for the background save, and report its result."""
         if self._writing is None:
             return
         self.drain()
@@ -92,7 +95,7 @@ class Saver:
             self._announce(step, trouble)
 
     def drain(self) -> None:
-        """Also on the way out after another error, to let a good save be completed."""
+        """Wait for the background save without communicating, so that it can commit even after an error."""
         if self._writing is not None:
             with self._guard.timing():
                 wait([self._writing[1]])
@@ -105,7 +108,7 @@ class Saver:
         self._callbacks.call("on_save", self.newest)
 
     def _prune(self, saved: Location, about: About) -> str | None:
-        """What went wrong. A checkpoint too many is no reason to stop."""
+        """Delete old checkpoints. Returns the error message if that fails, which does not stop training."""
         try:
             if self._group.rank == 0:
                 self._folder.require_current()

@@ -31,7 +31,10 @@ def noting_signals() -> Iterator[list[int]]:
 
 
 class SignalPipe:
-    """Tells another thread of signals. Handlers run only in the main thread, and not while it is in a collective."""
+    """Tells another thread of signals. Handlers run only in the main thread, and not while it is in a collective.
+
+    A process has only one wakeup descriptor, so what is read here is passed on to whoever had set one before.
+    """
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
@@ -42,12 +45,16 @@ class SignalPipe:
 
     def received(self) -> bool:
         """Whether a stop signal has arrived since the last call."""
-        with suppress(BlockingIOError):
-            return any(number in self._wanted for number in os.read(self._reader, 256))
-        return False
+        numbers = b""
+        with suppress(OSError):
+            numbers = os.read(self._reader, 256)
+            if self._previous >= 0:
+                os.write(self._previous, numbers)
+        return any(number in self._wanted for number in numbers)
 
     def close(self) -> None:
         signal.set_wakeup_fd(self._previous)
+        self.received()
         os.close(self._reader)
         os.close(self._writer)
 

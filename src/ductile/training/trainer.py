@@ -24,13 +24,12 @@ from ductile.training.callbacks.reporter import Reporter
 from ductile.training.evaluation import Evaluator
 from ductile.training.inputs.frozen import shard_second
 from ductile.training.job import Job, Request
+from ductile.training.rescue.survivor import Survivor
 from ductile.training.rounds import Rounds
 from ductile.training.saving import Saver
 from ductile.training.steps import Steps, with_advice
 from ductile.training.stop import Stop
-from ductile.training.survivor import Survivor
 from ductile.training.watchdog import Guard
-from ductile.transport.device import synchronize
 from ductile.transport.group import Group
 
 
@@ -86,7 +85,7 @@ class Trainer:
         """The last line that this job has logged."""
         self._unevaluated = False  # the last step's evaluation was cut short
         self._seconds = job.about.seconds  # spent on the open window
-        self._survivor: Survivor | None = None
+        self._survivor = Survivor(job, self.optimizer, self.window, folder)
 
     @property
     def finished(self) -> bool:
@@ -102,9 +101,11 @@ class Trainer:
 
     def run(self, request: Request, stop: Stop) -> None:
         """Collective. Train until the end or a reason to stop, and save."""
-        if self.model.grid.replicas > 1:
-            self._survivor = Survivor(self.job, self.optimizer, self.window, self.folder)
-            self.guard.arm(self._survivor.write)
+        with self._survivor.protecting(self.guard, request.grace):
+            self._train_and_save(request, stop)
+        self._callbacks.call("on_end")
+
+    def _train_and_save(self, request: Request, stop: Stop) -> None:
         try:
             self._callbacks.call("on_start")
             self._catch_up_on_evaluation(stop)
@@ -117,7 +118,6 @@ class Trainer:
             if isinstance(error, DuctileError) or not self.guard.ends_the_process:
                 self.saver.drain()
             raise
-        self._callbacks.call("on_end")
 
     def _has_steps_left(self) -> bool:
         return self.position.step < self.job.about.steps and not self.evaluations.out_of_patience(self.job.recipe)
@@ -164,6 +164,9 @@ class Trainer:
         self._seconds += time.perf_counter() - started
 
     def _step(self, stop: Stop) -> None:
+        if not self._survivor.may_step():  # A signal has come, so the window is saved as it is.
+            self.position = replace(self.position, complete=True)
+            return
         try:
             self.position, metrics = self._steps.take(self.position, self._seconds)
         except ReductionFailure:  # The ranks can still agree, and the window is whole.
@@ -173,11 +176,12 @@ class Trainer:
         self._seconds, self._run.step = 0.0, self.position.step
         if self.evaluations.initial:
             metrics["initial"], self.evaluations = self.evaluations.initial, replace(self.evaluations, initial=None)
-        if self._survivor:  # before the next collective, in which another rank's death may show
-            synchronize(self.group.device)  # A rescue reads on another stream, and the routers' biases have just moved.
-            self._survivor.finished(self.position, self.evaluations, metrics, self.saver.durable_step)
+        if not self._callbacks.have_state:  # before the next collective, in which another rank's death may show
+            self._remember_step(metrics)
         metrics["peak_memory_mb"] = max(self.group.gather(metrics["peak_memory_mb"]))
         self._callbacks.add_metrics("on_step", metrics)
+        if self._callbacks.have_state:
+            self._remember_step(metrics)
         if self._evaluator.due(self.position):
             self._evaluate(metrics, stop)
         with self.guard.timing(), self.group.together():
@@ -197,6 +201,10 @@ class Trainer:
         if stall and step == self.job.about.steps and not self._has_learned():
             raise stall.nothing_learned()
         self._keep_if_best()
+
+    def _remember_step(self, metrics: dict[str, Any]) -> None:
+        if self._survivor.active:
+            self._survivor.finished(self.position, self._about(0.0), metrics, self.saver.durable_step)
 
     def _has_learned(self) -> bool:
         """Whether any step on the present data has changed the weights."""

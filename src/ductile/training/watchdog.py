@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 
 from ductile.data.source import one_line
-from ductile.errors import RankError
+from ductile.errors import DuctileError, RankError
+from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.redaction import redact
 from ductile.training.outcome import Outcome
 from ductile.training.signals import SignalPipe
@@ -42,6 +43,7 @@ class Guard:
 
     since: float | None = None  # when the work inside `timing` began, by the monotonic clock
     ends_the_process = False  # whether it does so after an unexpected error
+    rescues = True  # whether the job is worth a rescue checkpoint
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -57,6 +59,11 @@ class Guard:
 
         It is told whether the main thread has stopped, and returns a sentence for the user.
         """
+
+    @contextmanager
+    def handling_faults(self) -> Iterator[None]:
+        """Deal with a fault in the block before any outer clean-up runs, since that can hang once a rank is lost."""
+        yield
 
 
 class Watchdog(Guard):
@@ -102,7 +109,18 @@ class Watchdog(Guard):
             finally:
                 self._gpu = None
 
-    def fail(self, error: Exception) -> None:
+    @contextmanager
+    def handling_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, DuctileError) and not is_fault(error):
+                self.outcome = outcome_of(error)
+            else:
+                self._fail(error)
+            raise
+
+    def _fail(self, error: Exception) -> None:
         """Hand the main thread's error to the watchdog, and block until that ends the process."""
         if not _is_lost_contact(error) and not isinstance(error, NoConnection):
             print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
@@ -182,6 +200,15 @@ class Watchdog(Guard):
         speaks = self._meeting.rank == verdict.speaker if self._verdict else os.environ.get("LOCAL_RANK", "0") == "0"
         message = f"the ranks {what} {verdict.whom}" if speaks else None
         self._leave(Outcome(1, message, retry=True, silent=verdict.silent, rescued=next(iter(rescued), None)))
+
+
+def is_fault(error: Exception) -> bool:
+    """Whether an error leaves the ranks unable to act together. They raise all other errors in agreement."""
+    return isinstance(error, RankError) or not isinstance(error, DuctileError)
+
+
+def outcome_of(error: DuctileError) -> Outcome:
+    return Outcome(error.exit_code, str(error), retry=isinstance(error, RankError | ReductionFailure))
 
 
 def out_of_grace(grace: float) -> str:

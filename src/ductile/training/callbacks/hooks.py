@@ -90,6 +90,10 @@ class Callbacks:
                 vote.value = _as_json(new, f"the metrics that {event} added", numbers=True)
             metrics |= json.loads(vote.values[0])
 
+    @property
+    def have_state(self) -> bool:
+        return bool(self._stateful)
+
     def states(self) -> dict[str, str]:
         """Return rank 0's state of each callback, as JSON."""
         if not self._stateful:
