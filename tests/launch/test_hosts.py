@@ -9,7 +9,7 @@ import pytest
 
 import ductile
 from tests.support import tiny
-from tests.support.hosts import NoNamespaces, network
+from tests.support.cluster.hosts import NoNamespaces, network
 from tests.support.jobs import TORCHRUN, Job
 from tests.support.runs import HEADS, Runs, assert_same_run
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import ductile
-from tests.support.hosts import NoNamespaces
+from tests.support.cluster.hosts import NoNamespaces
+from tests.support.cluster.slow_storage import SlowStorage
+from tests.support.cluster.slurm import PROGRAMS, one_node_slurm
 from tests.support.paths import ROOT
 from tests.support.runs import assert_same_run
-from tests.support.slow_storage import SlowStorage
-from tests.support.slurm import PROGRAMS, one_node_slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 

@@ -16,9 +16,9 @@ import pytest
 import ductile
 from ductile.training.rescue import standby
 from ductile.training.trainer import Trainer
+from tests.support.cluster.slow_storage import SlowStorage
 from tests.support.jobs import TORCHRUN, Job, is_alive, send
 from tests.support.runs import assert_same_run
-from tests.support.slow_storage import SlowStorage
 
 LONG = "steps=100000", "checkpoint.every_minutes=null"
 SCRIPT = "import sys, ductile\nductile.train(sys.argv[1], overrides=sys.argv[2:])\n"

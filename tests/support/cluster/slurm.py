@@ -10,7 +10,7 @@ import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 
-from tests.support.hosts import network
+from tests.support.cluster.hosts import network
 
 PROGRAMS = "munged", "slurmctld", "slurmd", "sbatch"
 
