@@ -24,7 +24,7 @@ from tests.support import tiny
 from tests.support.paths import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGES = "first-run.md", "data.md", "report.md", "moving.md"
+PAGES = "first-run.md", "data.md", "report.md", "moving.md", "tokens.md"
 MANUAL = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ductile.internals import as_plain_tensors, tree_map_only
+from ductile.nn.loss import Offsets
 
 _ELEMENTWISE = {"mul", "div", "add", "sub", "tanh", "float", "to", "contiguous"} | {
     f"__{name}__" for name in ("mul", "rmul", "truediv", "add", "radd", "sub")
@@ -30,6 +31,7 @@ class Head:
     weight: Tensor
     bias: Tensor | None
     operations: tuple[Callable[[Tensor], Tensor], ...] = ()
+    offsets: Offsets | None = None
 
     def transform(self, logits: Tensor) -> Tensor:
         for operation in self.operations:
@@ -50,7 +52,8 @@ class DeferredLogits(Tensor):
 
     def computed(self) -> Tensor:
         if self.value is None:  # kept, since the model may go on to change it in place
-            self.value = self.head.transform(F.linear(self.head.hidden, self.head.weight, self.head.bias))
+            raw, offsets = F.linear(self.head.hidden, self.head.weight, self.head.bias), self.head.offsets
+            self.value = self.head.transform(raw.index_add(-1, offsets.tokens, offsets.values) if offsets else raw)
         return self.value
 
     @classmethod

@@ -10,7 +10,7 @@ from ductile.errors import InputError
 from ductile.internals import own_buffers
 from ductile.models.deferred import DeferredLogits, deferring
 from ductile.models.probe import require_packable
-from ductile.nn.loss import Logits
+from ductile.nn.loss import Logits, Offsets
 from ductile.parallel.model import ShardedModel
 
 _ROTARIES = "_ductile_rotaries"
@@ -38,7 +38,9 @@ def logits_at(logits: Tensor, shape: tuple[int, ...], places: Tensor) -> Logits:
     if isinstance(logits, DeferredLogits):
         if logits.value is None and logits.shape[:-1] == shape:
             head = logits.head
-            return Logits(_at(head.hidden, places), head.weight, head.bias, head.transform if head.operations else None)
+            transform = head.transform if head.operations else None
+            offsets = Offsets(head.offsets.tokens, _at(head.offsets.values, places)) if head.offsets else None
+            return Logits(_at(head.hidden, places), head.weight, head.bias, transform, offsets)
         logits = logits.computed()
     return Logits(_at(logits[:, -shape[1] :], places))
 

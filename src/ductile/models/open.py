@@ -26,6 +26,8 @@ from ductile.models.lora.adaptation import Adaptation, Lora, Quantize
 from ductile.models.lora.peft_import import PEFT_CONFIG
 from ductile.models.probe import require_causal
 from ductile.models.source.record import record_source
+from ductile.models.tokens.new_rows import WithNewRows, as_stored
+from ductile.models.tokens.vocabulary import NewTokens
 from ductile.state.schema import DType, from_json, to_json
 
 ADAPTATION = "adaptation.json"
@@ -122,10 +124,12 @@ def with_weights(
         # On a resume `description` comes from the checkpoint, but only the base's own config says how it is quantised.
         base = Description.read(model, folder)
         require_decodable(base, folder, trained=plan is None)
-        weights = PretrainedWeights(module, find_weights(model, folder), model, base.quantization())
-        weights.load_buffers(module)
-        unread, notices = weights.unread, tuple(weights.notices)
-        description = record_source(model, folder, weights.stored, unread).attached_to(description)
+        with as_stored(module, new := NewTokens.of(description)):
+            published = PretrainedWeights(module, find_weights(model, folder), model, base.quantization())
+        published.load_buffers(module)
+        weights = WithNewRows(module, new, published) if new and new.ids else published
+        unread, notices = published.unread, tuple(published.notices)
+        description = record_source(model, folder, published.stored, unread).attached_to(description)
         if (folder / PEFT_CONFIG).is_file():  # transformers would load this adapter with the model
             notices += (f"The model {model} also holds a PEFT adapter, which is used only if lora.adapter names it.",)
     if plan is None:

@@ -25,6 +25,14 @@ _MIN_CHUNK_ROWS = 512
 
 
 @dataclass(frozen=True, eq=False)
+class Offsets:
+    """A term that is added to the logits of a few tokens, such as those whose rows are trained in a frozen head."""
+
+    tokens: Tensor  # [count]
+    values: Tensor  # [..., count], with the leading dims of the hidden states
+
+
+@dataclass(frozen=True, eq=False)
 class Logits:
     """The logits `transform(linear(hidden, weight, bias))` of some tokens, which are never computed all at once.
 
@@ -35,12 +43,18 @@ class Logits:
     weight: Tensor | None = None  # [vocabulary, width]
     bias: Tensor | None = None
     transform: Transform | None = None
+    offsets: Offsets | None = None  # added before the transform
 
     def rows(self, chunk: slice) -> Tensor:
         """Compute the logits of some of the tokens."""
-        return self.final(
-            self.hidden[chunk] if self.weight is None else linear(self.hidden[chunk], self.weight, self.bias)
-        )
+        raw = self.hidden[chunk] if self.weight is None else linear(self.hidden[chunk], self.weight, self.bias)
+        return self.final(raw.index_add(1, self.offsets.tokens, self.offsets.values[chunk]) if self.offsets else raw)
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """The tensors that the logits are computed from, as the autograd functions below take them."""
+        offsets = (self.offsets.values, self.offsets.tokens) if self.offsets else (None, None)
+        return self.hidden, self.weight, self.bias, *offsets
 
     def final(self, raw: Tensor) -> Tensor:
         return self.transform(raw) if self.transform else raw
@@ -48,7 +62,7 @@ class Logits:
     def copy(self) -> "Logits":
         """Return these logits with their own copy of the head, which outlives the forward pass of a sharded model."""
         weight, bias = (None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias))
-        return Logits(self.hidden.detach(), weight, bias, self.transform)
+        return Logits(self.hidden.detach(), weight, bias, self.transform, self.offsets)
 
 
 def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -71,9 +85,8 @@ def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: fl
 
 def weighted_sum(logits: Logits, chunk_loss: ChunkLoss, weights: Tensor, scale: float) -> Tensor:
     """Return sum(weight x loss) for logits that have a weight. `scale` is as in `cross_entropy_sum`."""
-    inputs = logits.hidden, logits.weight, logits.bias
-    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
-    return _WeightedSum.apply(*inputs, chunk_loss, weights, scale, wanted)
+    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in logits.inputs]
+    return _WeightedSum.apply(chunk_loss, weights, scale, wanted, *logits.inputs)
 
 
 def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
@@ -84,7 +97,7 @@ def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
     def chunk_loss(chunk: slice, raw: Tensor, factors: Tensor | None) -> Tensor:
         return _cross_entropies(raw, labels[chunk], factors, logits.transform)
 
-    return -_EachLoss.apply(logits.hidden, logits.weight, logits.bias, chunk_loss)
+    return -_EachLoss.apply(chunk_loss, *logits.inputs)
 
 
 def chunk_rows(targets: int, width: int, device: torch.device) -> int:
@@ -102,17 +115,22 @@ def slices(length: int, step: int) -> Iterator[slice]:
 
 
 def _through_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss, factors: Tensor | None, wanted: Sequence[bool]
+    inputs: Sequence[Any], loss: ChunkLoss, factors: Tensor | None, wanted: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Return each row's loss, and the `wanted` gradients of sum(factor x loss) for `hidden`, `weight` and `bias`."""
+    """Return each row's loss, and the `wanted` gradients of sum(factor x loss) for the `Logits.inputs`."""
+    hidden, weight, bias, offsets, tokens = inputs
     vocabulary, width = weight.shape
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden) if wanted[0] else None
     d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if wanted[2] else None
-    d_weight = None
+    d_weight, d_offsets = None, torch.empty_like(offsets) if wanted[3] else None
     for chunk in [*slices(len(hidden), chunk_rows(len(hidden), width, hidden.device))] or [slice(0, 0)]:
         logits = linear(hidden[chunk], weight, bias)
+        if offsets is not None:
+            logits.index_add_(1, tokens, offsets[chunk])
         losses[chunk] = loss(chunk, logits, None if factors is None else factors[chunk])
+        if d_offsets is not None:
+            d_offsets[chunk] = logits.index_select(1, tokens)
         if d_hidden is not None:
             matmul(logits, weight, out=d_hidden[chunk])
         if d_bias is not None:
@@ -120,25 +138,17 @@ def _through_head(
         if wanted[1]:
             part = matmul(logits.T, hidden[chunk])
             d_weight = part if d_weight is None else d_weight.float().add_(part)
-    return losses, [
-        None if gradient is None else gradient.to(weight.dtype) for gradient in (d_hidden, d_weight, d_bias)
-    ]
+    gradients = d_hidden, d_weight, d_bias, d_offsets, None
+    return losses, [None if gradient is None else gradient.to(weight.dtype) for gradient in gradients]
 
 
 class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        loss: ChunkLoss,
-        weights: Tensor,
-        scale: float,
-        wanted: list[bool],
+        ctx: Any, loss: ChunkLoss, weights: Tensor, scale: float, wanted: list[bool], *inputs: Tensor | None
     ) -> Tensor:
         factors, ctx.scale = weights * scale if any(wanted) else None, scale
-        losses, ctx.gradients = _through_head(hidden, weight, bias, loss, factors, wanted)
+        losses, ctx.gradients = _through_head(inputs, loss, factors, wanted)
         return (losses * weights).sum()
 
     @staticmethod
@@ -147,21 +157,20 @@ class _WeightedSum(torch.autograd.Function):
         factor = d_loss / ctx.scale
         if factor.device.type != "cpu" or factor != 1:
             gradients = [None if gradient is None else gradient.mul_(factor) for gradient in gradients]
-        return *gradients, None, None, None, None
+        return None, None, None, None, *gradients
 
 
 class _EachLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkLoss) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias)
+    def forward(ctx: Any, loss: ChunkLoss, *inputs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*inputs)
         ctx.loss = loss
-        return _through_head(hidden, weight, bias, loss, None, [False] * 3)[0]
+        return _through_head(inputs, loss, None, [False] * len(inputs))[0]
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias = ctx.saved_tensors
-        return *_through_head(hidden, weight, bias, ctx.loss, d_losses.contiguous(), ctx.needs_input_grad)[1], None
+        return None, *_through_head(ctx.saved_tensors, ctx.loss, d_losses.contiguous(), ctx.needs_input_grad[1:])[1]
 
 
 def _cross_entropies(logits: Tensor, labels: Tensor, factors: Tensor | None, transform: Transform | None) -> Tensor:

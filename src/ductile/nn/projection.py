@@ -22,6 +22,10 @@ QuantFormat = Nf4Format | AwqFormat | ScaledFormat
 
 TRAINED_IN_FULL = "_ductile_trained_in_full"
 """A module with this attribute gets no adapter and is not frozen by LoRA. It is saved with the adapters."""
+TOKEN_ROWS = "token_rows"
+"""The parameter of a frozen embedding or head that holds the trained rows of some tokens."""
+ROWS_OFF = "_ductile_rows_off"
+"""While this attribute of such a module is true, it uses the rows of its frozen weight."""
 
 
 @dataclass(frozen=True)
@@ -191,14 +195,19 @@ def without_adapters(root: nn.Module) -> Iterator[None]:
     adapted = {module: found for module in root.modules() if (found := projections_of(module))}
     for module, projections in adapted.items():
         vars(module)["projections"] = {name: projection.base for name, projection in projections.items()}
+    with_rows = [module for module in root.modules() if TOKEN_ROWS in own_parameters(module)]
+    for module in with_rows:
+        vars(module)[ROWS_OFF] = True
     try:
         yield
     finally:
         for module, projections in adapted.items():
             vars(module)["projections"] = projections
+        for module in with_rows:
+            vars(module)[ROWS_OFF] = False
 
 
 def trained_in_full(root: nn.Module) -> list[str]:
     """Return the names of the parameters that are trained beside any adapters, such as a score head's."""
-    marked = ((path, module) for path, module in root.named_modules() if vars(module).get(TRAINED_IN_FULL))
-    return [name for path, module in marked for name, _ in module.named_parameters(path)]
+    marked = {id(p) for module in root.modules() if vars(module).get(TRAINED_IN_FULL) for p in module.parameters()}
+    return [name for name, p in root.named_parameters() if id(p) in marked or name.endswith(f".{TOKEN_ROWS}")]

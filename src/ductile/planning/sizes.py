@@ -8,7 +8,6 @@ import torch
 from ductile.files.dtypes import PRECISIONS
 from ductile.models.build import build_on_meta
 from ductile.models.description import Description, find_model
-from ductile.models.lora.adaptation import install, new_parameters
 from ductile.models.matrices import find_matrices
 from ductile.nn.experts import routing_of
 from ductile.nn.loss import chunk_rows
@@ -21,6 +20,7 @@ from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.keys import Recipe
 from ductile.recipe.roles import choose_roles
 from ductile.training import machine
+from ductile.training.inputs.tokenizer import with_recipe_tokens
 from ductile.training.job import freeze
 
 
@@ -76,12 +76,13 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
             update={"precision": "bf16" if device.type != "cpu" else machine.default_precision(device)}
         )
     description, dtype = Description.read(recipe.model, find_model(recipe.model)), PRECISIONS[recipe.precision]
+    description = with_recipe_tokens(description, recipe)
     module = build_on_meta(description.config(), dtype)
     parameters, matrices = sum(p.numel() for p in module.parameters()), [*find_matrices(module).values()]
     if plan := plan_adapters(recipe, description, module):
         stored = expected_packings(description.quantization(), matrices) if recipe.init == "pretrained" else {}
         plan.adaptation = replace(plan.adaptation, packings=plan.adaptation.packings | stored)
-        install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
+        plan.install()
     freeze(module, recipe.freeze)
 
     units, config = default_units(module), module.config.get_text_config()

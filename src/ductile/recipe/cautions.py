@@ -7,6 +7,7 @@ from ductile.data.microbatch import collate
 from ductile.data.rows import Rows
 from ductile.errors import InputError
 from ductile.models.moe.routers import Routers
+from ductile.models.tokens.tables import tables_of
 from ductile.recipe.keys import Recipe
 
 _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
@@ -30,6 +31,9 @@ def cautions(recipe: Recipe, steps: int, module: Any) -> Iterator[str]:
         )
     if not (settings.lr or settings.muon.lr):
         yield "optimizer.lr is 0, so the weights will not change."
+    if (recipe.tokens.add or recipe.tokens.eos) and not recipe.lora:
+        for table in (table for table in tables_of(module) if not (table.tied or table.module.weight.requires_grad)):
+            yield f"`freeze` holds {table.name}, so the rows of the recipe's tokens will not be trained."
     if not Routers(module):
         return
     for key in () if recipe.moe.balance_loss else _BALANCE_KEYS:

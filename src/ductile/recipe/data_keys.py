@@ -132,7 +132,7 @@ class Data(Section):
     bad_rows: source.BadRows = "refuse"
     """what to do with rows that cannot be read. `skip` leaves them out and counts them"""
     chat_template: Text | None = None
-    """a Jinja file to use in place of the model's chat template. Exports include it"""
+    """a Jinja file, or [`chatml`](tokens.md#chatml), in place of the model's chat template. Exports include it"""
     template_variables: dict[Text, JsonValue] = Field(default_factory=dict)
     """variables for the chat template, such as `{enable_thinking: true}`. A row's `chat_template_kwargs` win"""
     allow_dropped: Annotated[tuple[source.Droppable, ...], BeforeValidator(_as_list)] = ()

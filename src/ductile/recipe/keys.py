@@ -9,6 +9,7 @@ from ductile.files.dtypes import PRECISIONS
 from ductile.optim.schedule import Schedule, ScheduleKind
 from ductile.recipe.data_keys import Data
 from ductile.recipe.objective_keys import ObjectiveKeys
+from ductile.recipe.token_keys import TokenKeys, Tokens
 from ductile.recipe.values import (
     Amount,
     Count,
@@ -21,14 +22,11 @@ from ductile.recipe.values import (
     Share,
     Text,
     exactly,
+    one_or_more,
 )
 from ductile.recipe.watch_keys import BestKeys, EarlyStopping, Logging
 from ductile.redaction import redact_all
 from ductile.state.options import JORDAN, AdamW, Clip, Coefficients, Muon
-
-
-def _one_or_more(value: object) -> object:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 class Batch(Section):
@@ -143,7 +141,7 @@ class LoraSettings(Section):
     """an adapter's output is multiplied by alpha / rank"""
     dropout: Fraction = 0.0
     """the dropout probability on an adapter's input"""
-    targets: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more), Field(min_length=1)] | None = None
+    targets: Annotated[tuple[Text, ...], BeforeValidator(one_or_more), Field(min_length=1)] | None = None
     """the matrices to adapt: `attention`, `mlp`, `experts`, `all`, or name suffixes. Null is attention and experts"""
     rslora: bool = False
     """rank-stabilised LoRA: divide alpha by the square root of the rank instead"""
@@ -151,6 +149,11 @@ class LoraSettings(Section):
     """the dtype that the adapters compute in. Null uses `precision`"""
     adapter: Text | None = None
     """a PEFT adapter to start from: a folder, `owner/name` or `owner/name@revision`"""
+    train: Annotated[tuple[Text, ...], BeforeValidator(one_or_more)] = ()
+    """name suffixes of modules to train in full beside the adapters, such as `[embed_tokens, "*norm"]`"""
+    tokens: Literal["auto"] | Tokens = "auto"
+    """the tokens whose [rows are trained](tokens.md#with-lora) besides those of `tokens.add`. `auto` is the reserved
+    tokens in the data that the base never learned"""
 
 
 class Layout(Section):
@@ -214,6 +217,7 @@ class Recipe(Section):
     weights in `precision`. `auto` is on if they take at most a tenth of a rank's memory"""
     freeze: tuple[Text, ...] = ()
     """patterns of the parameter names not to train, such as `["*embed*"]`. These parameters are kept in `precision`"""
+    tokens: TokenKeys = TokenKeys()
     data: Data
     objective: ObjectiveKeys = ObjectiveKeys()
     batch: Batch = Batch()

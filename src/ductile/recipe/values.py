@@ -24,6 +24,11 @@ Edges = tuple[Annotated[int, Number], ...]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
+def one_or_more(value: object) -> object:
+    """Read a string as a list with commas, which is how the command line gives one."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
 def exactly(number: float) -> fractions.Fraction:
     """Return a number as it was written, so that 0.1 of 30 is 3 and not a little more."""
     return fractions.Fraction(repr(number))

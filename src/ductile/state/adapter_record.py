@@ -67,7 +67,10 @@ class _Description:
 
 @dataclass(frozen=True, eq=False)
 class AdapterRecord:
-    """One rank's flat piece of each LoRA A and B. Its header lists the whole model, the base included."""
+    """One rank's flat piece of each LoRA A and B, and of what is trained in full beside them.
+
+    Its header lists the whole model, the base included.
+    """
 
     header: StorageHeader
     base: Base

@@ -42,7 +42,6 @@ from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.callbacks.trackers import check_trackers
 from ductile.training.flops import Cost, cost_of
-from ductile.training.inputs.chat_template import with_chat_template
 from ductile.training.inputs.data_files import select_data
 from ductile.training.inputs.datasets import Watch, read_data, unwatched
 from ductile.training.inputs.frozen import SecondModel, is_the_base, open_second
@@ -51,6 +50,8 @@ from ductile.training.inputs.mixture import RecipeData, order_of, rows_of
 from ductile.training.inputs.model_folder import review_model, sample_weights
 from ductile.training.inputs.prompts import Prompts, read_prompts
 from ductile.training.inputs.revisions import pin_frozen, pin_recipe
+from ductile.training.inputs.token_rows import choose_token_rows, describe_token_rows
+from ductile.training.inputs.tokenizer import describe_tokens, with_tokenizer
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def prepare(
         defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads}
     else:
         position, folder = Position(), find_model(recipe.model)
-        description = with_chat_template(Description.read(recipe.model, folder), recipe)
+        description = with_tokenizer(Description.read(recipe.model, folder), recipe)
         description = with_score_head(description, recipe, objective)
         defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
     recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
@@ -163,7 +164,7 @@ def prepare(
     if recipe.indexer_loss:
         Indexers(module).require()
     data = read_data(recipe, description, module, watch, saved if checkpoint else None, choice.own, objective.rows)
-    recipe, notices = data.recipe, data.notices()
+    recipe, notices = data.recipe, [*describe_tokens(description), *data.notices()]
     train, evaluation = rows_of(data.train), data.evaluation_rows()
     require_targets(train, recipe)
     order = order_of(train, recipe)
@@ -213,8 +214,11 @@ def prepare(
     opened = None
     random_seed = recipe.seed if recipe.init == "random" else None
     if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
+        if folder:
+            choose_token_rows(plan, recipe, description, folder, train.rows)
         opened = with_weights(module, description, recipe.model, dtype, random_seed, plan, recipe.seed, folder)
-        notices += describe(plan.changed, plan.unreachable)
+        notices += describe(plan.changed, plan.unreachable, plan.adaptation.modules)
+        notices += describe_token_rows(plan, description)
     Indexers(module).check_trained(recipe.indexer_loss > 0)
     if Indexers(module) and recipe.init == "random" and not recipe.indexer_loss:
         notices.append("The sparse attention's indexers stay random, since only indexer_loss trains them.")
@@ -287,7 +291,7 @@ def preview_data(recipe: Recipe, objective: Objective, watch: Watch = unwatched)
             choice, saved = found, from_checkpoint(found.checkpoint)[1]
     recipe = pin_recipe(recipe, choice.checkpoint)[0]
     select_data(recipe)
-    description = with_chat_template(Description.read(recipe.model, find_model(recipe.model)), recipe)
+    description = with_tokenizer(Description.read(recipe.model, find_model(recipe.model)), recipe, check=not saved)
     if objective.scores and (head := ScoreHead.of(Description(recipe.output, choice.attachments))):
         description = head.attached_to(description)
     description = with_score_head(description, recipe, objective)

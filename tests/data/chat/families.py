@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import tokenizers
 import transformers
 
+from ductile.data.chat.template import SHIPPED
+
 ADDED = ["<s>", "</s>", "<turn>", "<end>", "<user>", "<bot>", "<result>", "<done>", "<call>", "<say>"]
+ADDED += ["<|im_start|>", "<|im_end|>"]
 
 _TOOLS = "{% if tools %}<turn>tools\n{{ tools | tojson }}<end>\n{% endif %}"
 _CALLS = "{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments | tojson }}]{% endfor %}"
@@ -31,6 +34,7 @@ class Family:
 
 
 FAMILIES = {
+    "chatml": Family(SHIPPED["chatml"].read_text(), ("<|im_end|>",)),  # the one that Ductile ships
     # Reasoning only since the last question, and an empty block in a last answer without any.
     "qwen3": Family(
         _TOOLS + _LAST_QUESTION + "{% for m in messages %}" + _OTHER + _SPLIT + "<turn>assistant\n"

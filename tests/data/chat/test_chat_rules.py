@@ -30,7 +30,7 @@ def words(value):
 def random_chat(name, seed, reasoning=True, lossy=False, exchanges=None):
     family, draw, numbers = FAMILIES[name], random.Random(f"{name} {seed}"), itertools.count(1)
     thinks, calls = reasoning and (family.thinks or lossy), draw.random() < 0.5
-    inline = name in ("qwen3", "deepseek", "glm", "smollm3") and draw.random() < 0.5
+    inline = name in ("chatml", "qwen3", "deepseek", "glm", "smollm3") and draw.random() < 0.5
 
     def text(letter):
         return draw.choice(DRESSINGS).format(f"{letter}{next(numbers)}")
@@ -106,7 +106,7 @@ def assert_learned_whole(name, chat, rows):
             assert turn.count("<think>") == turn.count("</think>") <= 1
         else:
             assert re.sub(r"<think>\s*(</think>\s*)?", "", context) == re.sub(r"<think>\s*(</think>\s*)?", "", prompt)
-        stops = re.findall("|".join((*FAMILIES[name].stops, "</s>")), target)
+        stops = re.findall("|".join(map(re.escape, (*FAMILIES[name].stops, "</s>"))), target)
         assert len(stops) == 1 and target.endswith(stops[0])
 
 
@@ -184,7 +184,7 @@ def test_a_base_model_learns_each_answer_up_to_a_token_that_its_export_will_stop
         ends = {end for draft in encoder.text_rows("messages", chat, chat) for end in draft.ends}
         runs = learned(name, rows_of(encoder, chat))
         assert len(runs) == len(answers_in(chat)) and ends <= {*FAMILIES[name].stops, "</s>"}
-        assert all(len(re.findall("|".join(ends), target)) == 1 and target.endswith(tuple(ends)) for _, target in runs)
+        assert all(sum(map(target.count, ends)) == 1 and target.endswith(tuple(ends)) for _, target in runs)
 
 
 @families
@@ -230,6 +230,23 @@ def test_a_long_beginning_is_not_held_once_for_each_of_many_rows(monkeypatch):
     assert len(rows_of(encoder, {"messages": [system, *exchange * 4]})) == 4
     with pytest.raises(ValueError, match="over the limit of 10,000 characters in all"):
         rows_of(encoder, {"messages": [system, *exchange * 8]})
+
+
+def test_chatml_writes_tools_reasoning_and_calls_in_one_row_and_in_the_usual_tags():
+    call = {"function": {"name": "tide", "arguments": {"town": "Ré"}}}
+    messages = [
+        {"role": "user", "name": "Ann", "content": "When?"},
+        {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [call, call]},
+        {"role": "tool", "content": "noon"},
+        {"role": "assistant", "content": "At noon."},
+    ]
+    (row,) = rows_of(encoder_of("chatml"), {"messages": messages, "tools": [TOOL]})
+    (question, calls), (result, answer) = learned("chatml", [row])
+    written = '<tool_call>\n{"name": "tide", "arguments": {"town": "Ré"}}\n</tool_call>'
+    assert question.startswith("<s><|im_start|>system\n") and f"\n{json.dumps(TOOL)}\n" in question
+    assert question.endswith("<|im_start|>user name=Ann\nWhen?<|im_end|>\n<|im_start|>assistant\n")
+    assert calls == f"<think>\nLook it up.\n</think>\n\n{written}\n{written}<|im_end|>"
+    assert (result + answer).endswith("<|im_start|>tool\nnoon<|im_end|>\n<|im_start|>assistant\nAt noon.<|im_end|>")
 
 
 def test_any_way_to_ask_for_the_date_gives_the_same_day():

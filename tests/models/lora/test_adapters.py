@@ -204,7 +204,7 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(alone, mixtral, kind, ke
     ("settings", "message"),
     [
         ({"use_dora": True}, "sets use_dora"),
-        ({"modules_to_save": ["norm"]}, "not only pairs of LoRA matrices"),
+        ({"bias": "all", "lora_bias": True}, "sets lora_bias"),
         ({"target_modules": ["embed_tokens"]}, "not only pairs of LoRA matrices"),
         ({"target_parameters": ["gate.weight"]}, "adapts model.layers.0.mlp.gate, and this model can have"),
         ({"init_lora_weights": "pissa"}, "changes the base"),
@@ -276,8 +276,13 @@ def test_a_whole_checkpoint_of_a_packed_model_merges_without_its_base(alone, mix
     assert_same_bits(files_in(ductile.export(tmp_path / "whole", tmp_path / "merged", merge=True)), files_in(twin))
 
 
-def test_an_adapter_on_a_tied_head_is_not_merged_into_the_embedding(alone, llama, tmp_path):
-    model, files = shard_opened(alone, llama, Lora(targets=["lm_head"]))
-    ductile.save(tmp_path / "saved", model, attachments=files, adapters_only=True)
-    with pytest.raises(InputError, match="lm_head is tied to another weight"):
-        ductile.export(tmp_path / "saved", tmp_path / "merged", merge=True)
+@pytest.mark.parametrize(("random_seed", "adapters_only"), [(None, True), (None, False), (0, True)])
+def test_an_adapter_on_a_tied_head_is_merged_into_a_head_of_its_own(alone, llama, tmp_path, random_seed, adapters_only):
+    opened = ductile.open_model(str(llama), lora=Lora(targets=["lm_head"]), random_seed=random_seed)
+    model = ductile.shard(opened.module, alone, weights=opened.weights)
+    model.pieces["lm_head.lora_B"].normal_()
+    ductile.save(tmp_path / "saved", model, attachments=opened.files, adapters_only=adapters_only)
+    merged = tiny.load_model(ductile.export(tmp_path / "saved", tmp_path / "merged", merge=True))
+    embedding, a, b = map(model.full_tensor, ("model.embed_tokens.weight", "lm_head.lora_A", "lm_head.lora_B"))
+    assert torch.equal(merged.model.embed_tokens.weight, embedding)
+    assert_close({"": merged.lm_head.weight}, {"": embedding + 2 * b @ a}, 1e-6)

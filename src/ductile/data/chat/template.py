@@ -5,9 +5,13 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from ductile.data.chat.messages import FORMAT_KEYS, Message
 from ductile.data.chat.reasoning import Tags, tags_of
@@ -18,6 +22,9 @@ DATE = datetime.datetime(2025, 1, 1)
 _DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGhHIjklmMpRSTuUVwWxXyYzZ"]
 _RANDOM = re.compile(r"\|\s*random\s*(\(\s*\)\s*)?[-|)}%~+]|\blipsum\(")
 TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{1,40}\]")
+
+SHIPPED = {"chatml": Path(__file__).with_name("chatml.jinja")}
+"""The templates that `data.chat_template` can name in place of a file."""
 
 
 class TemplateError(ValueError):
@@ -59,7 +66,7 @@ class Template:
         if not self._tokenizer.chat_template:
             raise SetupError(
                 "this row is a chat, and the model has no chat template. Use the model's instruction-tuned version, "
-                "or set data.chat_template to a Jinja file"
+                "or set data.chat_template to `chatml` or to a Jinja file"
             )
         return Jinja.of(self._tokenizer.get_chat_template(None, tools))
 
@@ -102,6 +109,37 @@ class Template:
         except ValueError:
             return None
         return token if token == self.closing_token(after, self.jinja(None)) else None
+
+
+def written_by(tokenizer: Any) -> str:
+    """Return the text that a tokenizer's chat templates write of their own.
+
+    That is their literal text, without comments and what they only compare with, and a short rendered chat, which
+    shows the tokens that they put together from parts.
+    """
+    given = tokenizer.chat_template or {}
+    chat = [{"role": role, "content": "?"} for role in ("system", "user", "assistant", "user")]
+    texts: list[str] = []
+    for source in given.values() if isinstance(given, dict) else [given]:
+        with suppress(jinja2.TemplateError):  # which rendering the data reports
+            # transformers has a tag of its own for marking answers.
+            plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)
+            texts += _literals(jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))
+        for messages in (chat, chat[1:]):
+            with suppress(Exception):  # a template may raise anything
+                options = {"chat_template": _dated(source), "add_generation_prompt": True, "tokenize": False}
+                texts.append(tokenizer.apply_chat_template(messages, **options))
+    return "\n".join(texts)
+
+
+def _literals(node: jinja2.nodes.Node) -> Iterator[str]:
+    if isinstance(node, jinja2.nodes.TemplateData):
+        yield node.data
+    elif isinstance(node, jinja2.nodes.Const) and isinstance(node.value, str):
+        yield node.value
+    elif not isinstance(node, jinja2.nodes.Compare):
+        for child in node.iter_child_nodes():
+            yield from _literals(child)
 
 
 def _dated(source: str) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from ductile.models.architectures import paths_in_wrapper, wrapper_class
 from ductile.models.description import Description
-from ductile.models.lora.peft_import import PEFT_PREFIX
+from ductile.models.lora.peft_full import PEFT_PREFIX
 from ductile.models.meta import meta_model
 
 _NAME_FIELDS = ("target_modules", "target_parameters", "modules_to_save", "trainable_token_indices")

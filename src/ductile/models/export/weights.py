@@ -10,7 +10,6 @@ from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.piece import Span
 from ductile.models.description import Description
 from ductile.models.lora.adapt import Plan
-from ductile.models.lora.adaptation import install, new_parameters
 from ductile.models.lora.merge import Merged, base_identity
 from ductile.models.open import Origin, base_of, with_weights
 from ductile.models.score_head import build_model
@@ -36,15 +35,13 @@ def rebuild(description: Description, origin: Origin) -> tuple[Any, Plan]:
     return module, Plan(module, saved=origin.adaptation)
 
 
-def merged_weights(checkpoint: Checkpoint, description: Description, origin: Origin, base: str | None) -> Fill:
+def merged_weights(checkpoint: Checkpoint, description: Description, origin: Origin, base: str | None) -> Merged:
     module, plan = rebuild(description, origin)
     manifest = checkpoint.manifest
-    for matrix in (matrix for matrix in plan.changed if matrix.tied):
-        raise InputError(f"{matrix.name} is tied to another weight, which merging its adapter would change too")
     if manifest.base is None:
-        install(module, {matrix: new_parameters(matrix) for matrix in plan.changed})
+        plan.install()
         require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
-        return Merged(plan.changed, saved_weights(checkpoint, None))
+        return Merged(module, plan.changed, saved_weights(checkpoint, None))
     opened = with_weights(
         module, description, base or base_of(origin, checkpoint), origin.dtype, origin.random_seed, plan
     )
@@ -58,4 +55,4 @@ def merged_weights(checkpoint: Checkpoint, description: Description, origin: Ori
         else:
             opened.weights(name, span, out)
 
-    return Merged(plan.changed, saved_weights(checkpoint, from_base))
+    return Merged(module, plan.changed, saved_weights(checkpoint, from_base))

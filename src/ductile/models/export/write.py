@@ -12,18 +12,22 @@ from ductile.errors import InputError
 from ductile.files.draft import Contents, Draft
 from ductile.files.durable import write_synced
 from ductile.files.location import Location, PathLike, locate
+from ductile.layout.copy import Fill
 from ductile.models.description import CONFIG, MODELOPT, Description, is_described
 from ductile.models.export.adapter import write_adapter
 from ductile.models.export.card import BASE_CARD, CARD, model_card, recipe_of
-from ductile.models.export.chats import GENERATION_CONFIG, for_chats, with_padding_token
+from ductile.models.export.chats import for_chats, with_padding_token
 from ductile.models.export.model import ExportedModel
 from ductile.models.export.shards import SHARD_BYTES
 from ductile.models.export.source import recover_record
 from ductile.models.export.weights import merged_weights, saved_weights
+from ductile.models.lora.merge import untied
 from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
 from ductile.models.open import Origin
 from ductile.models.score_head import build_model
 from ductile.models.source.record import SourceRecord
+from ductile.models.tokens.configs import GENERATION_CONFIG
+from ductile.models.tokens.vocabulary import NEW_TOKENS
 from ductile.state.placement import require_same_names
 
 
@@ -59,7 +63,7 @@ def export(
 
     files = {name: data for name, data in description.files.items() if is_described(name) and name != MODELOPT}
     if origin and origin.adaptation.adapters and not merge:
-        for name in (CONFIG,) if added_stop else (CONFIG, GENERATION_CONFIG):
+        for name in (CONFIG,) if added_stop or NEW_TOKENS in description.files else (CONFIG, GENERATION_CONFIG):
             files.pop(name, None)
         files = _with_companions(files, checkpoint, record, origin, adapter=True)
         with Draft(folder, Contents(PEFT_CONFIG, (PEFT_WEIGHTS, *map(glob.escape, files)))) as draft:
@@ -73,7 +77,10 @@ def export(
     record = record or recover_record(model, checkpoint, saved, base)
     files = _with_companions(files, checkpoint, record, origin, adapter=False)
     if origin:
-        weights = merged_weights(checkpoint, description, origin, base)
+        merged = merged_weights(checkpoint, description, origin, base)
+        weights: Fill = merged
+        if merged.unties:
+            model = build_model(description := untied(description), dtype)
     else:
         require_same_names(description.origin, checkpoint.manifest.parameters, dict(model.named_parameters()))
         weights = saved_weights(checkpoint, None)

@@ -1,7 +1,8 @@
 """Quantising a model's weights and adding LoRA adapters, and providing the initial values of the new parameters."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +23,15 @@ from ductile.models.lora.adaptation import (
     new_parameters,
     packing_for,
 )
+from ductile.models.lora.full import outermost, select_modules
+from ductile.models.lora.peft_full import FullTensors
 from ductile.models.lora.peft_import import read_peft
 from ductile.models.matrices import Matrix, find_matrices, unreachable_experts
+from ductile.models.tokens.new_rows import WithNewRows
+from ductile.models.tokens.tables import tables_of
+from ductile.models.tokens.trained_rows import install_rows
 from ductile.nn.initial import uniform_values
-from ductile.nn.projection import Adapter, QuantFormat, trained_in_full
+from ductile.nn.projection import TOKEN_ROWS, TRAINED_IN_FULL, Adapter, QuantFormat, trained_in_full
 from ductile.nn.quant.awq import AWQ
 
 
@@ -56,7 +62,10 @@ def adapt(
 
 
 class Plan:
-    """Which matrices get adapters or are quantised. The constructor checks that against the model, without weights."""
+    """Which matrices get adapters or are quantised, and what is trained in full beside them.
+
+    The constructor checks that against the model, without weights.
+    """
 
     def __init__(
         self,
@@ -66,8 +75,21 @@ class Plan:
         saved: Adaptation | None = None,
     ) -> None:
         self._module, self._saved = module, saved
-        whole = trained_in_full(module)
-        self._matrices = {name: m for name, m in find_matrices(module).items() if m.full("weight") not in whole}
+        loras = [lora] if isinstance(lora, Lora) else lora or ()
+        matrices = find_matrices(module)
+        imported = {number: read_peft(one, module, matrices) for number, one in enumerate(loras) if one.adapter}
+        self._imported: list[FullTensors] = [full for _, _, full in imported.values()]
+        named = [path for one in loras for path in select_modules(module, one.train)]
+        named += [path for full in self._imported for path in full.modules]
+        modules = saved.modules if saved else outermost(module, named)
+        whole = {module.get_parameter(name) for name in trained_in_full(module)}
+        whole.update(parameter for path in modules for parameter in module.get_submodule(path).parameters())
+        self._whole = {name for name, parameter in module.named_parameters() if parameter in whole}
+        self._matrices = {n: m for n, m in matrices.items() if m.module.get_parameter(m.projection.weight) not in whole}
+        self.tables = [table for table in tables_of(module) if table.module.weight not in whole]
+        """The embedding and the head, if they are frozen."""
+        self.choose_tokens: Callable[[Fill], Collection[int]] = lambda weights: ()
+        """Given the base's weights, returns tokens whose rows are to be trained. A saved plan keeps its own."""
         self._kinds = choose_kinds(self._matrices, quantize)
         self.unreachable = unreachable_experts(module)
         if self.unreachable and (quantize.get("all") if isinstance(quantize, Mapping) else quantize):
@@ -77,11 +99,13 @@ class Plan:
             )
         self._starting: dict[str, Callable[[], Tensor]] = {}
         adapters: dict[str, tuple[Adapter, ...]] = {}
-        for one in [lora] if isinstance(lora, Lora) else lora or ():
-            if one.adapter:
-                chosen, values = read_peft(one, module, self._matrices)
-            else:
-                chosen, values = choose_adapters(self._matrices, one), {}
+        for number, one in enumerate(loras):
+            chosen, values = imported[number][:2] if one.adapter else (choose_adapters(matrices, one), {})
+            frozen = {name: new for name, new in chosen.items() if name in self._matrices}
+            if not frozen or (one.adapter and frozen != chosen):
+                both = next(name for name in chosen if name not in frozen)
+                raise InputError(f"{both} is trained in full, so it cannot have an adapter. Leave it out of lora.train")
+            chosen = frozen
             stale = {
                 matrix.full(name) for matrix in self._with(Adaptation({}, chosen)) for name in new_parameters(matrix)
             }
@@ -91,7 +115,7 @@ class Plan:
                 kept = [a for a in adapters.get(name, ()) if a.half is not None and not halves & {a.half, None}]
                 adapters[name] = tuple(sorted((*kept, *new), key=lambda adapter: adapter.half or 0))
         packings = {name: packing_for(self._matrices[name], kind) for name, kind in self._kinds.items()}
-        self.adaptation = saved or Adaptation(packings, adapters)
+        self.adaptation = saved or Adaptation(packings, adapters, modules)
 
     @property
     def changed(self) -> list[Matrix]:
@@ -102,11 +126,17 @@ class Plan:
 
     def apply(self, weights: Fill, seed: int, *, now: bool = False) -> Fill:
         """Change the module, and return the `weights` for the changed module. `now` also fills the new parameters."""
-        published = weights.packed(self._matrices) if isinstance(weights, PretrainedWeights) else {}
+        stored, grown = (weights.stored, weights.grown) if isinstance(weights, WithNewRows) else (weights, set())
+        same = {name: matrix for name, matrix in self._matrices.items() if name not in grown}
+        published = stored.packed(same) if isinstance(stored, PretrainedWeights) else {}
         packings = self.adaptation.packings | {name: packing for name, (packing, _) in published.items()}
         if self._saved and packings != self._saved.packings:
             raise InputError("the adapters were trained on another base: its weights were packed in another way")
-        self.adaptation = Adaptation(packings, self.adaptation.adapters)
+        tokens = self.adaptation.tokens
+        if not self._saved and self.adaptation.adapters:
+            chosen = {id_ for full in self._imported for id_ in full.changed_tokens(weights)}
+            tokens = tuple(sorted({*chosen, *self.choose_tokens(weights)})) if self.tables else ()
+        self.adaptation = replace(self.adaptation, packings=packings, tokens=tokens)
 
         changes = {matrix: new_parameters(matrix) for matrix in self.changed}
         fills: dict[str, Callable[[Span, Tensor], None]] = {}
@@ -122,22 +152,53 @@ class Plan:
         fills |= {
             name: functools.partial(_copy, name, value) for name, value in self._starting.items() if name in fills
         }
+        starting = functools.partial(self._with_imported, weights)
+        for table in self.tables if tokens else ():
+            name = f"{table.path}.{TOKEN_ROWS}"
+            fills[name] = functools.partial(_copy, name, functools.partial(table.read, starting, tokens))
 
         def fill(name: str, span: Span, out: Tensor) -> None:
             if name in fills:
                 fills[name](span, out)
             else:
-                weights(name, span, out)
+                (starting if name in self._whole else weights)(name, span, out)
                 require_finite(name, out[: len(span)])
 
-        for matrix, parameters in changes.items() if now else ():
-            device = matrix.module.get_parameter(matrix.projection.weight).device
-            for name, shell in parameters.items():
-                value = torch.empty_like(shell, device=device)
-                fill(matrix.full(name), Span.of(Box.whole(tuple(value.shape))), value.view(-1))
-                parameters[name] = nn.Parameter(value, shell.requires_grad)
-        install(self._module, changes)
+        self.install(fill if now else None)
         return fill
+
+    def install(self, fill: Fill | None = None) -> None:
+        """Give the module its new parameters: with values from `fill`, or else on the meta device."""
+
+        def filled(name: str, shell: Tensor, beside: Tensor) -> nn.Parameter:
+            value = torch.empty(shell.shape, dtype=shell.dtype, device=beside.device if fill else "meta")
+            if fill:
+                fill(name, Span.of(Box.whole(tuple(value.shape))), value.view(-1))
+            return nn.Parameter(value, shell.requires_grad)
+
+        changes = {}
+        for matrix in self.changed:
+            weight = matrix.module.get_parameter(matrix.projection.weight)
+            changes[matrix] = {n: filled(matrix.full(n), shell, weight) for n, shell in new_parameters(matrix).items()}
+        for path in self.adaptation.modules:
+            vars(self._module.get_submodule(path))[TRAINED_IN_FULL] = True
+        for name in trained_in_full(self._module) if fill and self._imported else ():
+            parameter = self._module.get_parameter(name)
+            parameter.data = filled(name, parameter, parameter).data
+        rows: dict[str, nn.Parameter] = {}
+        for table in self.tables if (tokens := self.adaptation.tokens) else ():
+            if table.name not in rows:  # A tied head shares the embedding's.
+                weight = table.module.weight
+                rows[table.name] = filled(
+                    f"{table.path}.{TOKEN_ROWS}", weight.new_empty(len(tokens), table.width), weight
+                )
+            install_rows(table, tokens, rows[table.name])
+        install(self._module, changes)
+
+    def _with_imported(self, weights: Fill, name: str, span: Span, out: Tensor) -> None:
+        weights(name, span, out)
+        for full in self._imported:
+            full.overwrite(name, span, out)
 
     def _words(self, matrix: Matrix, published: Mapping[str, tuple[QuantFormat, Words]], weights: Fill) -> Words:
         if matrix.name in published:

@@ -31,6 +31,7 @@ class Lora:
         rslora: Divide by the square root of the rank instead.
         dtype: The dtype that the adapters compute in. By default it is that of their base weight.
         adapter: A PEFT adapter's folder or Hub name to start from. It brings its own targets, rank and alpha.
+        train: Suffixes of the names of modules that are trained in full beside the adapters.
     """
 
     rank: int = 8
@@ -40,6 +41,7 @@ class Lora:
     rslora: bool = False
     dtype: torch.dtype | None = None
     adapter: str | None = None
+    train: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if type(self.rank) is not int or not 1 <= self.rank <= MAX_RANK:
@@ -63,6 +65,8 @@ class Adaptation:
 
     packings: dict[str, QuantFormat]
     adapters: dict[str, tuple[Adapter, ...]]
+    modules: tuple[str, ...] = ()  # that are trained in full
+    tokens: tuple[int, ...] = ()  # whose rows are trained in the embedding and the head, in ascending order
 
 
 def choose_adapters(matrices: Mapping[str, Matrix], lora: Lora) -> dict[str, tuple[Adapter, ...]]:
@@ -155,8 +159,8 @@ def install(root: nn.Module, changes: Mapping[Matrix, Mapping[str, nn.Parameter]
             module.__class__ = projected_class(linear)
 
 
-def describe(changed: Sequence[Matrix], unreachable: Sequence[str]) -> list[str]:
-    """A summary for the user: one line for each quantised format, and one for the adapters."""
+def describe(changed: Sequence[Matrix], unreachable: Sequence[str], modules: Sequence[str] = ()) -> list[str]:
+    """A summary for the user: one line for each quantised format, one for the adapters and one for whole modules."""
     lines = [f"These experts can have no adapters, and stay floating: {', '.join(short_names(unreachable))}"] * bool(
         unreachable
     )
@@ -168,4 +172,5 @@ def describe(changed: Sequence[Matrix], unreachable: Sequence[str]) -> list[str]
     values = sum(math.prod(shape) for matrix, adapter in adapters for shape in matrix.projection.shapes_of(adapter))
     ranks = " and ".join(map(str, sorted({adapter.rank for _, adapter in adapters})))
     names = short_names(m.name if a.half is None else m.full(m.projection.halves[a.half]) for m, a in adapters)
-    return [*lines, f"LoRA of rank {ranks}: {values:,} values on {', '.join(names)}"]
+    lines.append(f"LoRA of rank {ranks}: {values:,} values on {', '.join(names)}")
+    return lines + [f"Trained in full: {', '.join(short_names(modules))}"] * bool(modules)

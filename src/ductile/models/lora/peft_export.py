@@ -1,6 +1,5 @@
 """Writing a checkpoint's adapters as PEFT saves them."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -13,9 +12,89 @@ from torch import Tensor
 
 from ductile.files.header import Spec
 from ductile.hub.address import Address, is_hub_name
-from ductile.models.lora.peft_import import PEFT_PREFIX
+from ductile.layout.copy import Fill
+from ductile.layout.piece import Box, Span
+from ductile.models.lora.adapt import Plan
+from ductile.models.lora.full import outermost
+from ductile.models.lora.merge import Merged
+from ductile.models.lora.peft_full import PEFT_PREFIX, PEFT_ROWS
 from ductile.models.matrices import Matrix
-from ductile.nn.projection import Adapter
+from ductile.models.score_head import SCORE_MODULE
+from ductile.models.tokens.tables import tables_of
+from ductile.nn.projection import TOKEN_ROWS, TRAINED_IN_FULL, Adapter
+
+_PART_ELEMENTS = 1 << 19
+
+
+class PeftAdapter:
+    """The tensors and the config that PEFT needs to compute what an adapted module does.
+
+    `weights` fills the module's tensors. It is asked for frozen ones only if a module that is trained in full has
+    buffers, or if a head has both an adapter and trained rows.
+    """
+
+    def __init__(self, module: Any, plan: Plan, weights: Fill) -> None:
+        self._weights, self._targets = Merged(module, [], weights), peft_targets(plan.changed)
+        self._shells = module.state_dict(keep_vars=True)
+        self._scores = bool(vars(getattr(module, SCORE_MODULE, module)).get(TRAINED_IN_FULL))
+        trained = [*plan.adaptation.modules, *[SCORE_MODULE] * self._scores]
+        tables = tables_of(module)
+        tied = [table.path for table in tables] if tables and tables[-1].tied else []
+        # PEFT trains a copy of each module that it saves, so a tied pair is saved as two.
+        self._tie = bool(tied and not plan.tables)
+        self._modules = outermost(module, [*trained, *tied * self._tie])
+        self._tie &= tied[-1:] == ["lm_head"] and tables[-1].module.bias is None and {*tied} <= {*self._modules}
+        inside = tuple(f"{path}." for path in self._modules)
+        self._names = {PEFT_PREFIX + name: name for name in self._shells if name.startswith(inside)}
+        self._indices: dict[str, list[int]] = {}
+        adapted = {target.matrix.full("weight") for target in self._targets}
+        for table in (table for table in plan.tables if plan.adaptation.tokens and not table.tied):
+            sharing = [f"{other.path}.weight" for other in tables if other.name == table.name]
+            if adapted.isdisjoint(sharing):
+                self._indices[table.path] = list(plan.adaptation.tokens)
+                self._names[f"{PEFT_PREFIX}{table.path}.{PEFT_ROWS}"] = f"{table.path}.{TOKEN_ROWS}"
+            else:  # PEFT cannot give one layer both, so it gets the whole weight, as it would save that itself.
+                stem = PEFT_PREFIX + table.path + ".base_layer" * (table.name in adapted)
+                self._names[f"{stem}.weight"] = table.name
+                self._shells.setdefault(table.name, table.module.weight)
+        self._pairs = {f"{target.stem}.lora_{which}.weight": target for target in self._targets for which in "AB"}
+
+    def specs(self, dtype: torch.dtype) -> list[Spec]:
+        specs = [spec for target in self._targets for spec in target.specs(dtype)]
+        for key, name in self._names.items():
+            shell = self._shells[name]
+            specs.append(Spec(key, dtype if shell.is_floating_point() else shell.dtype, tuple(shell.shape)))
+        return specs
+
+    def values(self, key: str) -> Iterator[Tensor]:
+        """Yield the tensor to store under `key`, in consecutive chunks."""
+        if key in self._pairs:
+            yield self._pairs[key].value(key, lambda name: self._read(name).view(self._shells[name].shape))
+            return
+        for offset in range(0, self._shells[self._names[key]].numel(), _PART_ELEMENTS):
+            yield self._read(self._names[key], offset, _PART_ELEMENTS)
+
+    def config(self, base: str) -> dict[str, Any]:
+        address = Address.parse(base) if is_hub_name(base) else Address(base)
+        config = {
+            "peft_type": "LORA",
+            "task_type": "SEQ_CLS" if self._scores else "CAUSAL_LM",
+            "base_model_name_or_path": address.name,
+            "revision": address.revision,
+            "inference_mode": True,
+            **_lora_fields(self._targets),
+            "modules_to_save": list(self._modules) or None,
+        }
+        # Older readers warn of fields that they do not know, so these are written only if they are needed.
+        needed = {"trainable_token_indices": self._indices, "ensure_weight_tying": self._tie}
+        return config | {key: value for key, value in needed.items() if value}
+
+    def _read(self, name: str, offset: int = 0, length: int | None = None) -> Tensor:
+        shell = self._shells[name]
+        span = Span.of(Box.whole(tuple(shell.shape))).part(offset, length or shell.numel())
+        out = torch.empty(len(span), dtype=torch.float32 if shell.is_floating_point() else shell.dtype, device="cpu")
+        self._weights(name, span, out)
+        return out
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +140,10 @@ def peft_targets(matrices: Sequence[Matrix]) -> list[PeftTarget]:
     return targets
 
 
-def peft_config(targets: Sequence[PeftTarget], base: str, score_head: str | None = None) -> bytes:
+def _lora_fields(targets: Sequence[PeftTarget]) -> dict[str, Any]:
     usual = Counter(target.adapter for target in targets).most_common(1)[0][0]
     stacks = [target.matrix.name for target in targets if target.matrix.projection.experts]
     layers = [target.matrix for target in targets if not target.matrix.projection.experts]
-    address = Address.parse(base) if is_hub_name(base) else Address(base)
     ranks, alphas = {}, {}
     for target in targets:
         adapter, pattern = target.adapter, re.escape(target.matrix.name)
@@ -74,12 +152,7 @@ def peft_config(targets: Sequence[PeftTarget], base: str, score_head: str | None
         if (adapter.alpha, adapter.rslora) != (usual.alpha, usual.rslora):
             factor = math.sqrt(adapter.rank) ** (adapter.rslora - usual.rslora)
             alphas[pattern] = _plain(adapter.alpha * factor)
-    config: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if score_head else "CAUSAL_LM",
-        "base_model_name_or_path": address.name,
-        "revision": address.revision,
-        "inference_mode": True,
+    return {
         "r": usual.rank,
         "lora_alpha": _plain(usual.alpha),
         "lora_dropout": 0.0 if stacks else usual.dropout,  # PEFT refuses dropout on parameters
@@ -90,9 +163,7 @@ def peft_config(targets: Sequence[PeftTarget], base: str, score_head: str | None
         "target_parameters": stacks or None,
         "rank_pattern": ranks,
         "alpha_pattern": alphas,
-        "modules_to_save": score_head and [score_head],
     }
-    return json.dumps(config, indent=2).encode() + b"\n"
 
 
 def _plain(number: float) -> float:

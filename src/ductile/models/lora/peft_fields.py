@@ -6,15 +6,18 @@ from typing import Any
 from ductile.errors import InputError
 
 # These fields are read, and checked against the tensors.
-READ = ("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "target_parameters", "ensure_weight_tying")
+READ = (
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "target_parameters", "ensure_weight_tying"),
+    *("modules_to_save", "modules_to_tie", "trainable_token_indices"),
+)
 
 # These fields may have any value.
 FREE = (
     # Where the adapter came from, and how PEFT ran it. Dropout is the recipe's to choose.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("runtime_config", "lora_dropout", "fan_in_fan_out", "merge_weights"),
-    # What was trained, which the tensors show. A tensor that is not a LoRA matrix is refused when it is read.
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    # What was trained, which the tensors show. A tensor of an unknown kind is refused when it is read.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # The options of an initialisation or a variant that another field has to turn on.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("qalora_group_size", "megatron_core"),
@@ -30,8 +33,7 @@ CHOICES: Mapping[str, tuple[object, ...]] = {
 # With one of these, the two matrices alone do not give what PEFT computes or trains.
 VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
-    *("arrow_config", "kasa_config", "velora_config", "monteclora_config"),
-    *("megatron_config", "trainable_token_indices"),
+    *("arrow_config", "kasa_config", "velora_config", "monteclora_config", "megatron_config"),
 )
 
 _BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")

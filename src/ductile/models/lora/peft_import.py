@@ -19,19 +19,20 @@ from ductile.models.description import find_folder, refusing
 from ductile.models.formats.conversion import on_disk_form
 from ductile.models.lora.adaptation import Lora
 from ductile.models.lora.peft_fields import require_plain_lora
+from ductile.models.lora.peft_full import PEFT_PREFIX, FullTensors, own_names
 from ductile.models.matrices import Matrix, short_names
+from ductile.models.tokens.vocabulary import TOKENIZER
 from ductile.nn.projection import Adapter
 
-PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _MAX_CONFIG_BYTES = 1 << 24
-_LANGUAGE_MODEL = re.compile(r"\b(language|text)_model\.")
 
 
 def read_peft(
     lora: Lora, module: nn.Module, matrices: Mapping[str, Matrix]
-) -> tuple[dict[str, tuple[Adapter, ...]], dict[str, Callable[[], Tensor]]]:
-    """Each matrix's adapters, and the value of each A and each B by its name in the model."""
+) -> tuple[dict[str, tuple[Adapter, ...]], dict[str, Callable[[], Tensor]], FullTensors]:
+    """Each matrix's adapters, the value of each A and each B by its name in the model, and all other tensors."""
     assert lora.adapter
     origin = f"the adapter {lora.adapter}"
     folder = find_folder(lora.adapter, "adapter", [PEFT_CONFIG, PEFT_WEIGHTS])
@@ -44,7 +45,9 @@ def read_peft(
         file = TensorFile(folder / PEFT_WEIGHTS, checked=False)
         adapters: dict[str, list[Adapter]] = defaultdict(list)
         values: dict[str, Callable[[], Tensor]] = {}
-        for matrix, half, stems in _Keys(file, module, matrices, config, origin).targets():
+        full = FullTensors(file, module, config, origin)
+        entries = {key: entry for key, entry in file.header.entries.items() if key not in full.keys}
+        for matrix, half, stems in _Keys(entries, module, matrices, config, origin).targets():
             if matrix.tied and config.get("ensure_weight_tying"):
                 raise InputError(f"{origin} sets ensure_weight_tying, so its {matrix.name} also adapts the embedding")
             projection, count = matrix.projection, 1 if len(stems) > 1 else sum(matrix.projection.experts) or 1
@@ -70,7 +73,19 @@ def read_peft(
                     if (found := file.header.entries[key].spec.shape) != needed:
                         raise InputError(f"{key} of {origin} has the shape {found}, and this model needs {needed}")
                 values[matrix.full(name)] = functools.partial(_value, file, stems, which, shape)
-    return {name: tuple(sorted(held, key=lambda a: a.half or 0)) for name, held in adapters.items()}, values
+    return {name: tuple(sorted(held, key=lambda a: a.half or 0)) for name, held in adapters.items()}, values, full
+
+
+def added_tokens_of(adapter: str) -> dict[int, str]:
+    """Return the added tokens of an adapter's tokenizer by id, if the adapter holds more than LoRA matrices."""
+    weights = find_folder(adapter, "adapter", [PEFT_CONFIG, PEFT_WEIGHTS]) / PEFT_WEIGHTS
+    if not weights.is_file() or all(".lora_" in key for key in TensorFile(weights, checked=False).header.entries):
+        return {}
+    if not (path := find_folder(adapter, "adapter", [PEFT_CONFIG, TOKENIZER]) / TOKENIZER).is_file():
+        return {}
+    with refusing(f"the {TOKENIZER} of the adapter {adapter} cannot be used"):
+        added = json.loads(path.read_bytes())["added_tokens"]
+        return {int(token["id"]): str(token["content"]) for token in added}
 
 
 def _check(config: Any, lora: Lora, origin: str) -> None:
@@ -103,8 +118,10 @@ def _value(file: TensorFile, stems: list[str], which: str, shape: Shape) -> Tens
 class _Keys:
     """Works out which matrix of the model each pair of A and B keys in the file adapts."""
 
-    def __init__(self, file: TensorFile, module: Any, matrices: Mapping[str, Matrix], config: Any, origin: str) -> None:
-        self._entries, self._module, self._matrices = file.header.entries, module, matrices
+    def __init__(
+        self, entries: Mapping[str, Any], module: Any, matrices: Mapping[str, Matrix], config: Any, origin: str
+    ) -> None:
+        self._entries, self._module, self._matrices = entries, module, matrices
         self._config, self._origin = config, origin
 
     def targets(self) -> Iterator[tuple[Matrix, int | None, list[str]]]:
@@ -112,15 +129,13 @@ class _Keys:
         stems = [key.removesuffix(".lora_A.weight") for key in self._entries if key.endswith(".lora_A.weight")]
         expected = {_key(stem, which) for stem in stems for which in "AB"}
         if odd := sorted(expected ^ self._entries.keys()):
-            hint = ". Save it with save_embedding_layers=False" if odd[0].endswith("base_layer.weight") else ""
-            raise InputError(f"{self._origin} is not only pairs of LoRA matrices: see {some(odd, 3)}{hint}")
+            raise InputError(f"{self._origin} is not only pairs of LoRA matrices: see {some(odd, 3)}")
         if not stems or any(len(entry.spec.shape) != 2 for entry in self._entries.values()):
             raise InputError(f"{self._origin} holds no LoRA matrices, or other tensors too")
         by_module, by_expert = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
-        alone = not any(map(_LANGUAGE_MODEL.search, self._matrices))
+        own = own_names(self._matrices)
         for stem in stems:
-            # transformers may build only the text part of a multimodal model.
-            by_module[_LANGUAGE_MODEL.sub("", _target_of(stem)) if alone else _target_of(stem)].append(stem)
+            by_module[own(_target_of(stem))].append(stem)
         stacks = defaultdict(list)
         for matrix in (matrix for matrix in self._matrices.values() if matrix.projection.experts):
             stacks[matrix.path].append(matrix)

@@ -19,12 +19,12 @@ from ductile.data.encode import Vocabulary
 from ductile.data.source import LEAST_AUTO_LENGTH, Labels, RowKind, Settings
 from ductile.errors import InputError
 from ductile.models.description import CONFIG, Description
-from ductile.models.export.chats import stop_ids
 from ductile.models.limits import context_length, position_limit
 from ductile.models.open import ADAPTATION
 from ductile.models.probe import require_packable
 from ductile.models.score_head import ScoreHead
 from ductile.models.source.record import SOURCE
+from ductile.models.tokens.configs import stop_ids
 from ductile.recipe.data_keys import SourceKeys, sources_of
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ductile.errors import InputError
+from ductile.errors import InputError, some
 from ductile.files.dtypes import PRECISIONS
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
@@ -15,6 +15,7 @@ from ductile.models.limits import position_limit
 from ductile.models.lora.adapt import Plan
 from ductile.models.open import with_weights
 from ductile.models.probe import require_packable
+from ductile.models.tokens.vocabulary import NewTokens
 from ductile.objectives.language_model import FrozenModel
 from ductile.objectives.objective import Frozen
 from ductile.parallel.buckets.frozen_hash import buffer_terms, frozen_terms
@@ -28,6 +29,7 @@ from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import resolve_owners
 from ductile.state.adapter_record import identity_of
 from ductile.training.flops import Cost, cost_of
+from ductile.training.inputs.tokenizer import with_recipe_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +44,13 @@ class SecondModel:
 
 def is_the_base(frozen: Frozen, recipe: Recipe) -> bool:
     """Whether the trained model with its adapters off is the frozen one, so that no second copy is needed."""
-    return frozen == Frozen() and recipe.lora is not None and not recipe.lora.adapter
+    return frozen == Frozen() and recipe.lora is not None and not (recipe.lora.adapter or recipe.lora.train)
 
 
 def build_second(frozen: Frozen, recipe: Recipe) -> tuple[Description, Any, Plan | None]:
     """Return the second model on the meta device, and the plan that gives it quantised weights or adapters."""
     name = frozen.model or recipe.model
-    description = Description.read(name, find_model(name))
+    description = with_recipe_tokens(Description.read(name, find_model(name)), recipe)
     module = build_on_meta(description.config(), PRECISIONS[recipe.precision], recipe.seed)
     if frozen == Frozen():
         return description, module, plan_adapters(recipe, description, module)
@@ -85,7 +87,11 @@ def open_second(
     random_seed = recipe.seed if recipe.init == "random" and not frozen.model else None
     opened = with_weights(module, description, name, PRECISIONS[recipe.precision], random_seed, plan, recipe.seed)
     module.requires_grad_(False)
-    return SecondModel(name, module, opened.weights, ownership, cost, opened.notices if frozen.model else ())
+    notices = opened.notices if frozen.model else ()
+    if frozen.model and (new := NewTokens.of(description)) and new.ids:
+        tokens = some(map(str, description.tokenizer().convert_ids_to_tokens(list(new.ids))))
+        notices += (f"{name} has never learned {tokens}, so it will find them unlikely wherever they stand.",)
+    return SecondModel(name, module, opened.weights, ownership, cost, notices)
 
 
 def shard_second(second: SecondModel, recipe: Recipe, first: ShardedModel) -> tuple[FrozenModel, str]:
@@ -107,7 +113,7 @@ def shard_second(second: SecondModel, recipe: Recipe, first: ShardedModel) -> tu
 
 
 def _require_same_tokens(first: Description, second: Description) -> None:
-    """Added tokens may differ, since a tuned model often renames the reserved ones of its base."""
+    """Added tokens may differ, since a tuned model often renames the reserved ones of its base. New ones may not."""
     sizes = [one.config().get_text_config().vocab_size for one in (first, second)]
     tokenizers = []
     with suppress(InputError):
@@ -121,6 +127,7 @@ def _require_same_tokens(first: Description, second: Description) -> None:
             {*tokenizers[0].added_tokens_decoder, *tokenizers[1].added_tokens_decoder},
             tokenizers[1].get_vocab(),
         )
+        added -= {id_ for one in (first, second) if (new := NewTokens.of(one)) for id_ in new.ids}
         odd = [
             (id_, token)
             for token, id_ in tokenizers[0].get_vocab().items()

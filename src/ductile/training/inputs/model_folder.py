@@ -18,7 +18,7 @@ from ductile.models.score_head import SCORE_HEAD
 from ductile.models.source.record import SOURCE
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About
-from ductile.training.inputs.chat_template import with_chat_template
+from ductile.training.inputs.tokenizer import with_tokenizer
 
 _SAMPLES, _SAMPLE_BYTES = 256, 256  # for each weight file
 _SAVE_METADATA = ("transformers_version", SAVED_FROM)  # `save_pretrained` rewrites these keys
@@ -39,12 +39,12 @@ def review_model(saved: About, recipe: Recipe, attachments: Mapping[str, bytes])
 
     If the model is not a local folder, or the folder is gone, the checkpoint's copy is used. Nothing is downloaded.
     """
-    description = with_chat_template(Description(saved.recipe.model, attachments), recipe)
+    description = with_tokenizer(Description(saved.recipe.model, attachments), recipe)
     before, folder = (Path(os.path.realpath(os.path.expanduser(r.model))) for r in (saved.recipe, recipe))
     if not os.path.isfile(folder / CONFIG):
         # A run that recorded no commit may be given one.
         return ModelReview(description, before == folder or saved.recipe.model == Address.parse(recipe.model).name)
-    found = with_chat_template(Description.read(recipe.model, folder), recipe)
+    found = with_tokenizer(Description.read(recipe.model, folder), recipe, check=False)
     edited = _differing(description.files, found.files)
     same = before == folder
     if not same:  # A base model and a fine-tune of it may differ only in their weights.

@@ -8,8 +8,8 @@ from ductile.data.chat.messages import chat_of
 from ductile.data.chat.template import Template
 from ductile.errors import InputError
 from ductile.models.description import Description
-from ductile.models.export.chats import stop_ids
 from ductile.models.score_head import ScoreHead
+from ductile.models.tokens.configs import stop_ids
 from ductile.recipe.keys import Recipe
 
 

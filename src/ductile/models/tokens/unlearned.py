@@ -1,0 +1,35 @@
+"""Telling from a model's weights which of its reserved tokens it has never learned.
+
+A token that pretraining never saw gets no gradient as an input, so weight decay shrinks its row. As an output it gets
+the same gradient as every other unseen token, so their rows become copies of each other. An adapter on the layers can
+neither tell such tokens apart nor make one of them likely.
+"""
+
+import bisect
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from ductile.layout.copy import Fill
+from ductile.models.tokens.new_rows import sample_rows
+from ductile.models.tokens.tables import Table
+
+# SmolLM2's turn tokens are at 0.03 or less in the base model, and at 0.17 or more after instruction tuning.
+_NEGLIGIBLE = 0.1
+_NEIGHBOURS = 16
+
+
+def never_learned(tables: Sequence[Table], weights: Fill, tokens: Collection[int], reserved: Sequence[int]) -> set[int]:
+    """Return the `tokens` that have a row near zero, or near that of another of the ascending `reserved` ids."""
+    found = set()
+    for table in {table.name: table for table in tables}.values() if tokens else ():
+        sample = sample_rows(table, weights, table.rows)
+        size, spread = (np.median(np.linalg.norm(rows, axis=1)) for rows in (sample, sample - sample.mean(axis=0)))
+        for token in tokens:
+            at = bisect.bisect_left(reserved, token)
+            others = [id_ for id_ in reserved[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS] if id_ != token]
+            rows = table.read(weights, [token, *others]).numpy()
+            nearest = np.linalg.norm(rows[1:] - rows[0], axis=1).min(initial=np.inf)
+            if np.linalg.norm(rows[:1], axis=1)[0] < _NEGLIGIBLE * size or nearest < _NEGLIGIBLE * spread:
+                found.add(token)
+    return found
