@@ -52,7 +52,7 @@ def run_sides(
     }
     for side in sides:
         started = time.perf_counter()
-        lines = _run(replace(work, steps=compare.WARM_UP_STEPS + 2) if side.slow else work, side)
+        lines = run_side(replace(work, steps=compare.WARM_UP_STEPS + 2) if side.slow else work, side)
         steps = [{key: line[key] for key in _METRICS} for line in lines]
         result["sides"].append({"name": side.name, "role": side.role, "options": [*side.options], "steps": steps})
         times = ", ".join(f"{step[clock]:.3g}" for step in steps)
@@ -62,7 +62,8 @@ def run_sides(
     return result
 
 
-def _run(work: Work, side: Side) -> list[dict[str, Any]]:
+def run_side(work: Work, side: Side) -> list[dict[str, Any]]:
+    """Run the job on one side, and return each step's metrics."""
     if side.peer:
         return on_ranks(f"benchmarks.peers.{side.peer}", work.ranks, {"job": asdict(work), "options": side.options})
     python("-m", "ductile", "train", write_recipe(work, side.name), *side.options, "--ranks", str(work.ranks))

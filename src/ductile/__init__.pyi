@@ -14,6 +14,7 @@ from .data.microbatch import collate as collate
 from .data.rows import Row as Row
 from .errors import DamagedError as DamagedError
 from .errors import DuctileError as DuctileError
+from .errors import GridError as GridError
 from .errors import InputError as InputError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import RankError as RankError
@@ -63,6 +64,8 @@ from .parallel.window import Window as Window
 from .run.best import best_checkpoint as best_checkpoint
 from .state.adapter_record import AdapterRecord as AdapterRecord
 from .state.background import background as background
+from .state.fixed_point import FixedPoint as FixedPoint
+from .state.fixed_point import Forecast as Forecast
 from .state.migrate import change_owners as change_owners
 from .state.migrate import move_optimizer as move_optimizer
 from .state.migrate import move_storage as move_storage

@@ -33,6 +33,10 @@ class NonFiniteError(DuctileError):
     """An infinity or NaN would have reached the weights or a checkpoint. Nothing was changed."""
 
 
+class GridError(NonFiniteError):
+    """A window's gradients did not suit the grid of its integer sums. It was emptied, and fits if it is run again."""
+
+
 class StorageError(DuctileError):
     """A file could not be written. Earlier checkpoints are intact."""
 

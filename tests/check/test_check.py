@@ -81,7 +81,8 @@ def test_a_kernel_that_failed_its_trial_fails_the_check_although_the_bits_hold(a
     [
         (1, ["exact=false"], "the bits are not compared"),
         (1, ["epochs=1", "batch={step_rows: 64, micro_rows: 64}"], "a stop after step 1, since step 2 has one"),
-        (2, ["layout.replicas=2", "lora.rank=2", "quantize=nf4"], "on 2 ranks with a stop and 2 ranks without"),
+        (2, ["layout.replicas=2", "lora.rank=2", "quantize=nf4"], "on 2 ranks with a stop and 1 rank without"),
+        (2, ["layout.replicas=2", "sums=float"], "on 2 ranks with a stop and 2 ranks without"),
         (4, ["layout.replicas=2"], "the same bits on 4 ranks with a stop and 2 ranks without"),
     ],
 )

@@ -57,9 +57,9 @@ def mutate(value, rng):
         value[key] = copy.deepcopy(rng.choice(alike if kind < 0.8 else JUNK))
 
 
-def sealed(contents):
-    envelope = {"format": "ductile-checkpoint", "version": 1, "checksum": _checksum(contents), "contents": contents}
-    return json.dumps(envelope).encode()
+def sealed(contents, version=1):
+    envelope = {"format": "ductile-checkpoint", "version": version, "checksum": _checksum(contents)}
+    return json.dumps(envelope | {"contents": contents}).encode()
 
 
 @contextmanager
@@ -73,13 +73,13 @@ def at_most(megabytes):
 
 
 @pytest.fixture
-def small(alone, tmp_path):
+def small(alone, tmp_path, request):
     """A checkpoint with one of everything, and its manifest's contents."""
     module = torch.nn.Linear(3, 2)
     module.register_buffer("counts", torch.arange(3))
     model = ductile.shard(module, alone)
     optimizer = ductile.Optimizer(model, muon=ductile.Muon(), roles={"weight": ductile.Role("muon")})
-    window = ductile.Window(model)
+    window = ductile.Window(model, sums=getattr(request, "param", "float"))
     for step in (True, False):
         window.add(model.pieces, count=1)
         if step:
@@ -89,13 +89,17 @@ def small(alone, tmp_path):
     return folder, json.loads((folder / "manifest.json").read_text())["contents"], (model, optimizer, window)
 
 
-@pytest.mark.parametrize("trials", [300, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("small", "trials"),
+    [("fixed", 300), *(pytest.param(sums, 1500, marks=pytest.mark.slow) for sums in ("float", "fixed"))],
+    indirect=["small"],
+)
 def test_a_manifest_with_anything_changed_is_used_or_refused(small, trials):
     folder, contents, state = small
     rng, outcomes = random.Random(0), Counter()
     for _ in range(trials):
         mutate(changed := copy.deepcopy(contents), rng)
-        (folder / "manifest.json").write_bytes(sealed(changed))
+        (folder / "manifest.json").write_bytes(sealed(changed, 2 if contents["window"]["fixed"] else 1))
         try:
             checkpoint = Checkpoint(folder)
             for key in checkpoint.stored:

@@ -15,8 +15,8 @@ def assert_within(limit, counts):
     assert counts.syncs <= LIMITS[limit]["syncs"], counts.sync_sites
 
 
-def count_dense(group):
-    return ours.measure(llama())
+def count_dense(group, *settings):
+    return ours.measure(llama(), *settings)
 
 
 def count_moe_layer(group, degree, experts):
@@ -27,6 +27,14 @@ def test_a_dense_microbatch_and_its_step_keep_their_limits(simulated_ranks):
     (measured,) = simulated_ranks.run(1, count_dense)
     assert_within("dense", measured.microbatch)
     assert_within("step", measured.step)
+
+
+@pytest.mark.slow
+def test_fixed_sums_keep_the_limits_with_one_more_sync_a_step(simulated_ranks):
+    (measured,) = simulated_ranks.run(1, count_dense, "sums=fixed")
+    assert_within("dense", measured.microbatch)
+    assert measured.step.launches <= LIMITS["step"]["launches"] and measured.step.syncs == LIMITS["step"]["syncs"] + 1
+    print(measured.microbatch.launches, measured.step.launches)
 
 
 @pytest.mark.parametrize("degree", [pytest.param(1, marks=pytest.mark.slow), RANKS])

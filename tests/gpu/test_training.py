@@ -164,13 +164,25 @@ def test_evaluation_and_padded_microbatches_keep_the_bytes(gpu_ranks, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ["packed", "mixture"])
+def test_fixed_sums_give_the_same_bytes_on_any_replica_count(gpu_ranks, tmp_path, name):
+    runs, settings = prepared(gpu_ranks, tmp_path, QUICK[name])
+    launched = runs.train("unbroken", 1, *settings, "sums=fixed")
+    assert "add_rounded" in launched and "add_in_order" not in launched
+    runs.train("moved", 2, *settings, "layout.replicas=2", stop=5)
+    runs.train("moved", 2, *settings, *[layout(2, [0, 3, 5])] * (name == "mixture"))
+    assert_same_run(runs, "moved")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["layout.replicas=2", "layout.tensor=2", "exact=false"])
 @pytest.mark.parametrize("name", ["packed", "mixture"])
 def test_layouts_that_add_in_another_order_agree_to_rounding(gpu_ranks, tmp_path, name, setting):
     case = replace(QUICK[name], config=ONE_LAYER | {"num_key_value_heads": 2})
     runs, settings = prepared(gpu_ranks, tmp_path, case)
     runs.train("alone", 1, *settings)
-    runs.train("other", 2, *settings, setting, stop=6)
+    runs.train("other", 2, *settings, setting, "sums=float", stop=6)
     if "replicas" not in setting:  # Each of those saves sums of its own.
         assert_gradients_of_transformers(runs, "other", case)
     runs.train("other", 2, *settings, setting)

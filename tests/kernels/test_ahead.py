@@ -28,7 +28,7 @@ def compile_and_check(arch, *cases):
 
 @pytest.mark.slow
 def test_gradient_accumulation_builds_with_no_spills_and_no_float_atomics():
-    assert compile_and_check(90, "state_sums") == {"add_parts", "divide_or_clamp"}
+    assert compile_and_check(90, "state_sums", "state_integers") == {"add_parts", "add_integers", "divide_or_clamp"}
 
 
 @pytest.mark.slow

@@ -49,6 +49,28 @@ def test_parts_are_added_one_at_a_time_in_order(back_end):
     assert (forward.unique().tolist(), backward.unique().tolist()) == ([1.5], [4.0])
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_rounded_parts_add_up_to_pythons_integers_and_leave_their_largest_magnitude(back_end, dtype):
+    generator, factor = torch.Generator().manual_seed(0), 2.0**20
+    parts = (torch.randn(3, 2_075, generator=generator) * 2.0 ** (torch.arange(2_075) % 36 - 26)).to(dtype)
+    parts[0, :4] = torch.tensor([0.5, 1.5, -2.5, -3.5]) / factor
+    expected = [2**60 + sum(round(value * factor) for value in column) for column in parts.T.tolist()]
+    peaks = torch.tensor([0, 1e30, 0]).view(torch.int32).to(back_end.device)
+    totals, on_device = torch.full((2, 2_075), 2**60, device=back_end.device), parts.to(back_end.device)
+    first, second = (state.IntegerSums(total, factor, peaks, index) for index, total in enumerate(totals))
+    back_end(state.add_rounded)([(first, on_device), (second, [*on_device][::-1]), (first[:0], on_device[:, :0])])
+    assert totals.tolist() == [expected] * 2
+    assert peaks.view(FP32).tolist() == torch.tensor([parts.abs().max().item(), 1e30, 0]).tolist()
+
+
+@pytest.mark.parametrize(("bad", "peak"), [(math.nan, math.inf), (-math.inf, math.inf), (-(2.0**43), 2.0**43)])
+def test_a_value_that_no_integer_holds_adds_nothing_and_shows_in_the_peak(back_end, bad, peak):
+    totals, peaks = (torch.zeros(2, dtype=dtype, device=back_end.device) for dtype in (torch.int64, torch.int32))
+    part = torch.tensor([bad, 1.0]).to(back_end.device, BF16)
+    back_end(state.add_rounded)([(state.IntegerSums(totals, 2.0**20, peaks, 1), [part])])
+    assert (totals.tolist(), peaks.view(FP32).tolist()) == ([0, 2**20], [0, peak])
+
+
 @pytest.mark.parametrize(
     ("dtype", "exponent"), [(FP32, 0), (FP32, -135), (FP32, 120), (FP64, -1060), (FP64, 1000), (BF16, 9), (FP16, -20)]
 )

@@ -65,12 +65,12 @@ def test_the_bytes_do_not_depend_on_the_layout(ranks, tmp_path, llama, mixture, 
         for layout in ("replicas", "tensor")
     ],
 )
-def test_the_bytes_are_the_same_at_a_fixed_replica_count_or_tensor_degree(ranks, tmp_path, name, layout):
+def test_the_bytes_are_the_same_on_any_replica_count_and_at_a_fixed_tensor_degree(ranks, tmp_path, name, layout):
     model, teacher = (tiny.save_model(tmp_path / kind, kind, hidden_size=36, **HEADS) for kind in ("llama", "qwen3"))
     job = Job(ranks, tmp_path, model, CASES[name], teacher)
     job.train("unbroken", 2, f"layout.{layout}=2")
     job.train("moved", 4, f"layout.{layout}=2", stop=8)
-    job.train("moved", 2, f"layout.{layout}=2")
+    job.train("moved", 2, f"layout.{layout}={1 if layout == 'replicas' else 2}")
     assert_same_run(job, "moved")
     job.train("alone", 1)
     assert job.metrics("moved")[-1]["eval_loss"] == pytest.approx(job.metrics("alone")[-1]["eval_loss"], rel=1e-4)

@@ -30,7 +30,7 @@ def plan(command, tmp_path):
 
 
 def test_a_dense_70b_model_on_1024_ranks(plan):
-    result = json.loads(plan(LLAMA_70B, "--json", "--memory", "80GB", "layout.replicas=2")[1])
+    result = json.loads(plan(LLAMA_70B, "--json", "--memory", "80GB", "layout.replicas=2", "sums=float")[1])
     n, own = result["parameters"], result["layout"]
     assert n == 70_553_706_496
     assert (own["state"], own["checkpoint"], own["pending"]) == pytest.approx((16 * n / 512, 12 * n, 8 * n))
@@ -39,6 +39,14 @@ def test_a_dense_70b_model_on_1024_ranks(plan):
     assert (own["within_hosts"], own["between_hosts"]) == pytest.approx((7 * received, 504 * received + 4 * n / 512))
     assert own["memory"] > 80e9 and all(row["memory"] <= 80e9 for row in result["fitting"])
     assert result["fitting"][0]["between_hosts"] < own["between_hosts"]
+
+
+def test_auto_replicas_are_the_fewest_hosts_that_hold_a_copy_with_its_fixed_sums(plan):
+    result = json.loads(plan(SHALLOW, "--json", "--memory", "6GB", "layout.replicas=auto")[1])
+    n, own = result["parameters"], result["layout"]
+    size = next(size for size in (8, 16, 32, 64, 128) if 20 * n / size <= 3e9)
+    assert size > 8 and own["replicas"] == 1024 // size
+    assert (own["state"], own["pending"]) == pytest.approx((20 * n / size, 8 * n * own["replicas"]))
 
 
 @pytest.mark.parametrize(("layers", "billions"), [(4, 15), pytest.param(61, 671, marks=pytest.mark.slow)])

@@ -20,7 +20,7 @@ from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
 ROWS = [*tiny.random_rows(10), {"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}]
-ONE_WINDOW = "batch.step_rows=12", "data.shuffle=false"
+ONE_WINDOW = "batch.step_rows=12", "data.shuffle=false", "sums=float"
 
 
 def layout(replicas=1, tensor=1, expert=1):
@@ -102,6 +102,7 @@ def test_at_a_fixed_tensor_degree_and_replica_count_the_bits_stay(ranks, tmp_pat
     runs, (replicas, tensor) = Runs(ranks, tmp_path, qwen), degrees
     settings = (
         *KINDS[kind],
+        "sums=float",
         "steps=2",
         "batch.step_rows=4",
         f"data.eval={tiny.write_rows(tmp_path / 'eval.jsonl', ROWS[:3])}",
@@ -164,7 +165,7 @@ def test_a_degree_that_the_model_cannot_take_is_refused_with_those_that_it_can(r
 def test_replicas_write_each_weight_once_and_reshard_folds_their_sums_as_a_resume_does(ranks, tmp_path, qwen):
     runs = Runs(ranks, tmp_path, qwen)
     runs.train("single", 1, stop=6)
-    runs.train("run", 4, layout(2, 1, 2), stop=6)
+    runs.train("run", 4, layout(2, 1, 2), "sums=float", stop=6)
     one, sizes = ([seal.size for seal in ductile.Checkpoint(tmp_path / n).manifest.shards] for n in ("single", "run"))
     assert sum(sizes) < 1.15 * sum(one) and max(sizes) < 1.3 * min(sizes)
 
@@ -206,7 +207,7 @@ def with_a_failing_link(group, recipe, overrides, failures, timeout=None):
 
 
 def test_a_failed_stage_is_retried_from_its_boundary_a_bounded_number_of_times(ranks, tmp_path, qwen):
-    runs, settings = Runs(ranks, tmp_path, qwen), ("steps=2", layout(2, 1, 2))
+    runs, settings = Runs(ranks, tmp_path, qwen), ("steps=2", "sums=float", layout(2, 1, 2))
     runs.train("unbroken", 4, *settings)
     _, passes = ranks.run(4, with_a_failing_link, runs.recipe, (*settings, f"output={tmp_path / 'retried'}"), 1)[0]
     assert passes == [False, True, True, False, True]
@@ -219,7 +220,7 @@ def test_a_failed_stage_is_retried_from_its_boundary_a_bounded_number_of_times(r
 
 @pytest.mark.slow
 def test_a_stage_whose_partner_is_silent_times_out_and_is_retried(ranks, tmp_path, qwen):
-    recipe, settings = Runs(ranks, tmp_path, qwen).recipe, ("steps=2", layout(2, 1, 2))
+    recipe, settings = Runs(ranks, tmp_path, qwen).recipe, ("steps=2", "sums=float", layout(2, 1, 2))
     said, passes = ranks.run(4, with_a_failing_link, recipe, settings, 1, timedelta(seconds=5))[0]
     assert passes == [False, True, True, False, True] and "Finished 2 steps" in said
 
@@ -243,7 +244,7 @@ BATCHES = toy.microbatches([5, 9, 2, 7, 4])
 def own_module(group, folder):
     plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
     model = ductile.shard(toy.Toy(), group, replicas=2, tensor_degree=2, tensor_plan=plan)
-    window = ductile.Window(model)
+    window = ductile.Window(model, sums="float")
     with pytest.raises(InputError, match="tensor ranks 0 and 1 share a microbatch"):
         window.backward(model(BATCHES[0][0]), count=group.rank)
     while waiting := BATCHES[window.totals.microbatches :]:

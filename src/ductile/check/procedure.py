@@ -67,8 +67,7 @@ def _repeat_on_fewer(all_runs: Mapping[str, Runs], group: Group, reporter: Repor
         if not runs.recipe.exact:
             reporter.say(f"{name}: the bits are not compared, because `exact` is false.")
             continue
-        # The next smaller rank count that must give the same bits. It shards differently, in little more memory.
-        count = group.world - runs.recipe.layout.tensor * runs.recipe.layout.replicas or group.world
+        count = runs.fewer_ranks
         part = group.split([ranks for ranks in (range(count), range(count, group.world)) if ranks], connect=False)
         reporter.say(f"{name}: training again on {_ranks(count)}, without a stop.")
         _on_some_ranks(partial(runs.train_unbroken, part) if group.rank < count else None, group)

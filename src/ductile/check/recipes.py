@@ -12,8 +12,8 @@ import transformers
 
 from ductile.files.durable import writing
 from ductile.launch.elastic import fit_layout
-from ductile.layout.grid import Grid
 from ductile.recipe.keys import Checkpoints, Layout, Logging, Recipe
+from ductile.recipe.ownership import grid_of
 from ductile.recipe.parser import validate, with_overrides
 
 _MICROBATCHES_A_RANK = 4
@@ -53,7 +53,7 @@ def settings_of(overrides: Sequence[str], fields: dict[str, Any] | None = None) 
 def built_in(folder: Path, device: torch.device, ranks: int, overrides: Sequence[str]) -> dict[str, Recipe]:
     """The built-in recipes, by name. `write_inputs` makes their files."""
     sizes, layout = sizes_for(device), settings_of(overrides).layout
-    grid = Grid(ranks, layout.replicas, layout.tensor)
+    grid = grid_of(layout, ranks)
     if "expert" not in layout.model_fields_set:
         layout = fit_layout(layout.model_copy(update={"expert": _MOST_OWNERS}), ranks).layout
 
@@ -69,7 +69,7 @@ def built_in(folder: Path, device: torch.device, ranks: int, overrides: Sequence
         return settings_of(overrides, fields | more).model_copy(update={"layout": layout})
 
     return {
-        "dense": recipe("dense", Layout(replicas=grid.replicas, tensor=grid.tensor), pack=False),
+        "dense": recipe("dense", Layout(replicas=layout.replicas, tensor=grid.tensor), pack=False),
         "mixture": recipe("mixture", layout, pack=True, moe={"balance_loss": 0.01}),
     }
 

@@ -13,9 +13,10 @@ from ductile.check.recipes import confined
 from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
 from ductile.checkpoint.reader import Checkpoint
 from ductile.hub.sharing import sharing
-from ductile.launch.elastic import fit_layout
+from ductile.launch.elastic import fit_layout, hosts_of
 from ductile.launch.worker import train
 from ductile.recipe.keys import Recipe
+from ductile.recipe.ownership import grid_of
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.flops import peak
 from ductile.training.job import Request, prepare
@@ -63,14 +64,20 @@ class Runs:
     def __init__(self, recipe: Recipe, folder: Path, group: Group, guard: Guard, reporter: Reporter) -> None:
         """Collective. Reads the model's config and the data."""
         self._folder, self._group, self._guard = folder, group, _WithoutRescue(guard)
+        request = Request(confined(recipe, folder), hosts=hosts_of(group))
         with sharing(group.gather(uuid.uuid4().hex)[0]), group.together():
-            self._job = job = prepare(Request(confined(recipe, folder)), group.world, group.device, reporter.watch)
+            self._job = job = prepare(request, group.world, group.device, reporter.watch)
         # The recipe keeps its length, so that the learning rates are those of its real first steps.
         self.recipe = job.recipe.model_copy(update={"steps": max(job.about.steps, STEPS), "epochs": None})
         self._windows = [job.order.rest_of_window(0)]
         while len(self._windows) < STEPS:
             self._windows.append(job.order.rest_of_window(self._windows[-1][-1].stop))
         self.stopped, self.unbroken = Record(), Record()
+        # The second run is the next smaller one that must give the same bits, in little or no more memory.
+        grid = grid_of(self.recipe.layout, group.world)
+        self._replicas = grid.replicas - 1 if self.recipe.sums == "fixed" and grid.replicas > 1 else grid.replicas
+        left_out = grid.replica_ranks if self._replicas < grid.replicas else grid.tensor * grid.replicas
+        self.fewer_ranks = group.world - left_out or group.world
 
     @property
     def stop(self) -> str:
@@ -87,9 +94,10 @@ class Runs:
 
     def train_unbroken(self, fewer: Group) -> None:
         """Collective in `fewer`. It saves once on the way, as a long run would."""
+        layout = self.recipe.layout.model_copy(update={"replicas": self._replicas})
         changes = {
             "output": str(self._folder / "unbroken"),
-            "layout": fit_layout(self.recipe.layout, fewer.world).layout,
+            "layout": fit_layout(layout, fewer.world).layout,
             "checkpoint": self.recipe.checkpoint.model_copy(update={"every_steps": STEPS - 1}),
         }
         self._train(self.recipe.model_copy(update=changes), sum(map(len, self._windows)), fewer, self.unbroken)

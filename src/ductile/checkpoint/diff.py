@@ -49,6 +49,8 @@ def differing_facts(left: Checkpoint, right: Checkpoint) -> list[Difference]:
 
 
 def differing_tensor(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None:
+    if key.startswith("window-") and _has_fixed_sums(left) and _has_fixed_sums(right):
+        return None  # It is compared as a part of the total.
     a, b = left.stored.get(key), right.stored.get(key)
     if a is None or b is None:
         return Difference(key, f"only in the {'first' if a else 'second'}")
@@ -57,10 +59,21 @@ def differing_tensor(left: Checkpoint, right: Checkpoint, key: str) -> Differenc
     return _compare(left, right, key)
 
 
+def _has_fixed_sums(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.manifest.window and checkpoint.manifest.window.fixed)
+
+
+def _parts(checkpoint: Checkpoint, key: str) -> Iterator[torch.Tensor]:
+    """A tensor in flat parts. For fixed sums it is the replicas' total, since how they share it has no effect."""
+    if key.startswith("window/") and _has_fixed_sums(checkpoint):
+        return checkpoint.stream_window(key.removeprefix("window/"), 0, 1, checkpoint.stored[key].whole, _PART_ELEMENTS)
+    return checkpoint.stream(key, length=_PART_ELEMENTS)
+
+
 def _compare(left: Checkpoint, right: Checkpoint, key: str) -> Difference | None:
     dtypes = left.stored[key].dtype, right.stored[key].dtype
     count, largest, error_square, square = 0, 0.0, 0.0, 0.0
-    for a, b in zip(left.stream(key, length=_PART_ELEMENTS), right.stream(key, length=_PART_ELEMENTS), strict=True):
+    for a, b in zip(_parts(left, key), _parts(right, key), strict=True):
         square += torch.linalg.vector_norm(a.double()).item() ** 2
         if a.dtype != b.dtype:
             unequal = a.double() != b.double()

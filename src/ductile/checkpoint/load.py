@@ -32,8 +32,8 @@ def load(
     """Collective. Restore a checkpoint, or the newest of a run folder, and return its `extra`.
 
     Everything is read and checked before anything is changed. The window takes the saved loss scale. `accept_options`
-    is as for `Optimizer.load`. An open window of several replicas fits another count only with `fold_replicas`, which
-    adds their parts in order.
+    is as for `Optimizer.load`. An open window of several replicas' floating sums fits another count only with
+    `fold_replicas`, which adds their parts in order. Fixed sums fit any count, with the same bits.
     """
     with model.group.together() as vote:
         require_same_model(model, optimizer, window)
@@ -95,18 +95,19 @@ def _plan_window(checkpoint: Checkpoint, window: Window, fold: bool, reads: list
     if (entry := checkpoint.manifest.window) is None:
         raise StateError(f"{checkpoint.folder} holds no window")
     saved, replicas = checkpoint.manifest.replicas, window.model.grid.replicas
-    if entry.present and saved not in (1, replicas) and not fold:
+    if entry.present and saved not in (1, replicas) and not (fold or entry.fixed):
         raise StateError(
             f"{checkpoint.folder} holds the pending sums of {saved} replicas, and the model has {replicas}. "
             "Pass fold_replicas=True to add them up, which changes the rounding"
         )
-    header, sums = replace(window.header(), totals=entry.totals, dtype=entry.dtype, scale=entry.scale), {}
+    header = replace(window.header(), totals=entry.totals, dtype=entry.dtype, scale=entry.scale, fixed=entry.fixed)
+    sums = {}
     for name in entry.present:
         piece = window.model.placements[name].piece
         if saved == replicas:
             sums[name] = _plan(checkpoint, window_key(name, header.replica or 0), piece, reads)
             continue
-        sums[name] = torch.zeros(piece.slots, dtype=entry.dtype, device="cpu")
+        sums[name] = torch.zeros(piece.slots, dtype=entry.stored_dtype, device="cpu")
         checkpoint.read_window(name, header.replica or 0, replicas, piece.span, sums[name])
     return header.join(sums)
 

@@ -22,6 +22,7 @@ from ductile.layout.grid import Grid
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Piece, Shape, Span
 from ductile.state.adapter_record import Base
+from ductile.state.fixed_point import FixedPoint
 from ductile.state.optimizer_record import check_roles
 from ductile.state.options import OptimizerOptions, Role
 from ductile.state.placement import Placement, expert_counts
@@ -29,16 +30,16 @@ from ductile.state.schema import DType, from_json, to_json
 from ductile.state.window_record import Totals, check_window
 
 FORMAT = "ductile-checkpoint"
-VERSION = 1
+VERSIONS = 1, 2
 MANIFEST = "manifest.json"
 ATTACHMENTS = "attachments"
 MAX_MANIFEST_BYTES = 64 << 20
 # This bounds the tensors of all replicas' windows, since a small manifest could claim billions.
 MAX_PENDING_SUMS = 1 << 20
 
-# One flipped bit turns the digit 1 into these. No checksum covers the version, so they count as damage, and no release
-# uses them.
-_ONE_BIT_FROM_VERSION = (3, 5, 9)
+# One flipped bit turns the digit 1 or 2 into these. No checksum covers the version, so they count as damage, and no
+# release uses them.
+_ONE_BIT_FROM_VERSION = (3, 5, 6, 9)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class WindowEntry:
     scale: float
     totals: Totals
     present: tuple[str, ...]
+    fixed: FixedPoint | None = None  # set if the sums are int64
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.int64 if self.fixed else self.dtype
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,11 @@ class Manifest:
     def grid(self) -> Grid:
         return Grid(self.ranks, self.replicas)
 
+    @property
+    def version(self) -> int:
+        """The oldest format version that can hold this checkpoint, which is the one that it is written in."""
+        return 2 if self.window and self.window.fixed else 1
+
     def placements(self) -> dict[str, Placement]:
         """The placements of the whole tensors, as a single rank would hold them."""
         return {
@@ -138,7 +149,7 @@ class Manifest:
             if self.replicas * len(window.present) > MAX_PENDING_SUMS:
                 raise StateError(f"{self.replicas:,} replicas have over {MAX_PENDING_SUMS:,} pending sums together")
             for replica, name in itertools.product(range(self.replicas), window.present):
-                tensors[window_key(name, replica)] = replace(like(name, window.dtype), replica=replica)
+                tensors[window_key(name, replica)] = replace(like(name, window.stored_dtype), replica=replica)
         return tensors
 
     def piece(self, stored: Stored, rank: int) -> Piece:
@@ -177,7 +188,7 @@ class Manifest:
             listed = {name: p for name, p in placements.items() if p.trainable or name in optimizer.roles}
             check_roles(optimizer.options, listed, optimizer.roles, optimizer.clocks)
         if window := self.window:
-            check_window(window.dtype, window.scale, window.totals, bool(window.present))
+            check_window(window.dtype, window.scale, window.totals, bool(window.present), window.fixed)
             for name in window.present:
                 if name not in placements or not placements[name].trainable:
                     raise StateError(f"{name} has a pending gradient, but is no trainable parameter")
@@ -187,7 +198,12 @@ class Manifest:
     def encode(self) -> bytes:
         try:
             contents = to_json(self)
-            envelope = {"format": FORMAT, "version": VERSION, "checksum": _checksum(contents), "contents": contents}
+            envelope = {
+                "format": FORMAT,
+                "version": self.version,
+                "checksum": _checksum(contents),
+                "contents": contents,
+            }
             _require_small(data := json.dumps(envelope, indent=1).encode() + b"\n")
         except ValueError as error:
             raise InputError(f"the manifest could not be read back: {error}. Attach such data as a file") from None
@@ -238,16 +254,18 @@ def decode_manifest(data: bytes, path: Location) -> Manifest:
         version = envelope.get("version")
         if type(version) is not int or version < 1 or version in _ONE_BIT_FROM_VERSION:
             raise ValueError(f"no release writes the format version {version!r:.40}")
-        if version == VERSION:
+        if version in VERSIONS:
             if envelope.get("checksum") != _checksum(envelope.get("contents")):
                 raise ValueError("it fails its checksum")
             manifest = from_json(Manifest, envelope["contents"])
             manifest.check()
+            if manifest.version != version:
+                raise ValueError(f"it claims format version {version}, and has the contents of {manifest.version}")
             to_json(manifest)  # JSON can hold text that cannot be written or shown, such as a lone surrogate.
             return manifest
     except (ValueError, KeyError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {error!s:.500}") from None
-    raise InputError(f"{path} has the unknown format version {version!r:.40}. This release reads version {VERSION}")
+    raise InputError(f"{path} has the unknown format version {version!r:.40}. This release reads up to {VERSIONS[-1]}")
 
 
 def _require_small(data: bytes) -> None:

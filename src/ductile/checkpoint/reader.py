@@ -112,6 +112,14 @@ class Checkpoint:
             self.read(window_key(name, other), span, part := torch.empty_like(out[: len(span)]))
             Sums.fold(out[: len(span)], part)
 
+    def stream_window(self, name: str, replica: int, replicas: int, span: Span, length: int) -> Iterator[Tensor]:
+        """Like `read_window`, in flat parts of that length."""
+        for offset in range(0, len(span), length):
+            part = span.part(offset, length)
+            out = torch.empty(len(part), dtype=self.stored[window_key(name, 0)].dtype, device="cpu")
+            self.read_window(name, replica, replicas, part, out)
+            yield out
+
     def stream(self, key: str, span: Span | None = None, length: int | None = None) -> Iterator[Tensor]:
         """A span (by default all) of a logical tensor, in small flat parts. Each part is valid until the next."""
         stored = self.stored[key]

@@ -42,8 +42,8 @@ def reshard(
 ) -> Location:
     """Write the checkpoint that `ranks` ranks would have saved, by default with the same owners and replica count.
 
-    Another count of `replicas` adds their pending sums, in order. The source is only read, and the result appears
-    whole.
+    Another count of `replicas` adds their pending sums, in order, which for fixed sums changes no bit of the run. The
+    source is only read, and the result appears whole.
     """
     if not 1 <= ranks <= MAX_RANKS:
         raise InputError(f"the rank count must be from 1 to {MAX_RANKS:,}, not {ranks}")
@@ -96,13 +96,8 @@ def _write_files(
 
 def _parts(checkpoint: Checkpoint, manifest: Manifest, key: str, stored: Stored, span: Span) -> Iterator[Tensor]:
     if manifest.replicas == checkpoint.manifest.replicas or not key.startswith("window"):
-        yield from checkpoint.stream(key, span)
-        return
-    for offset in range(0, len(span), _FOLDED_ELEMENTS):
-        part = span.part(offset, _FOLDED_ELEMENTS)
-        out = torch.empty(len(part), dtype=stored.dtype, device="cpu")
-        checkpoint.read_window(key.partition("/")[2], stored.replica, manifest.replicas, part, out)
-        yield out
+        return checkpoint.stream(key, span)
+    return checkpoint.stream_window(key.partition("/")[2], stored.replica, manifest.replicas, span, _FOLDED_ELEMENTS)
 
 
 def check_destination(destination: Location, checkpoint: Checkpoint) -> None:

@@ -38,6 +38,7 @@ from ductile.optim.optimizer import Optimizer
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.window import Window
 from ductile.state.background import background
+from ductile.state.fixed_point import FixedPoint
 from ductile.state.window_record import Totals
 from ductile.transport.device import synchronize
 from ductile.transport.group import Group
@@ -175,7 +176,7 @@ def describe(
         optimizer_entry = OptimizerEntry(optimizer.options, dict(optimizer.roles), clocks)
     if window is not None:
         present = tuple(name for name in model.placements if f"window/{name}" in tensors)
-        window_entry = WindowEntry(window.dtype, window.scale, Totals() if one_replica else window.totals, present)
+        window_entry = _window_entry(window, present, empty=one_replica)
 
     manifest = Manifest(
         ranks,
@@ -193,6 +194,16 @@ def describe(
     )
     mine = {window_key(name, grid.replica_of(rank)): f"window/{name}" for name in model.placements}
     return manifest, {key: tensors[mine.get(key, key)] for key in manifest.held_by(rank)}
+
+
+def _window_entry(window: Window, present: tuple[str, ...], *, empty: bool) -> WindowEntry:
+    if empty:
+        fixed = FixedPoint(window.forecast) if window.sums == "fixed" else None
+        return WindowEntry(window.dtype, window.scale, Totals(), (), fixed)
+    fixed = window.header().fixed
+    for name in (name for name in present if fixed and fixed.peaks[name] == math.inf):  # Integers cannot show it.
+        raise NonFiniteError(f"window/{name} holds an infinity or a NaN; nothing was saved")
+    return WindowEntry(window.dtype, window.scale, window.totals, present, fixed)
 
 
 def _trained(model: ShardedModel, optimizer: Optimizer | None, window: Window | None) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from typing import Any
 
-from ductile.checkpoint.manifest import VERSION
 from ductile.checkpoint.reader import Checkpoint
 from ductile.redaction import redact_all
 from ductile.state.schema import to_json
@@ -23,7 +22,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
         sizes[key.partition("/")[0].partition("-")[0]] += stored.nbytes
     return {
         "path": str(checkpoint.folder),
-        "format_version": VERSION,
+        "format_version": manifest.version,
         "step": position.get("step"),
         "row": position.get("row"),
         "window": window
@@ -32,6 +31,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
             "count": window.totals.count,
             "weight": window.totals.weight,
             "scale": window.scale,
+            "sums": "fixed" if window.fixed else "float",
             "gradients": len(window.present),
         },
         "layout": {

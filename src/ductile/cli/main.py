@@ -292,7 +292,7 @@ def reshard(
     with byte_progress("Resharding") as progress:
         folder = reshard(source, destination, ranks, progress, ownership=ownership, replicas=replicas)
     saved = Checkpoint(source).manifest
-    if saved.window and saved.window.present and saved.replicas not in (1, replicas):
+    if saved.window and saved.window.present and not saved.window.fixed and saved.replicas not in (1, replicas):
         say(f"The pending sums of {saved.replicas} replicas were added up, in order.")
     say(f"Wrote {folder} for {ranks} rank{'s' if ranks > 1 else ''}. Train from it with checkpoint.resume_from.")
 

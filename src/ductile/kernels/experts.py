@@ -13,6 +13,10 @@ from torch import Tensor
 
 from ductile.kernels.choice import Operation
 from ductile.kernels.projection import Weight
+from ductile.kernels.state import IntegerSums
+
+GradientBuffers = Mapping[Tensor, Tensor | IntegerSums]
+"""For each trained weight, the buffer or the sums that its gradient goes to."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,7 @@ class ExpertsKernel(Protocol):
     def forward(self, tokens: Tensor, groups: ExpertGroups) -> Tensor:
         """Return [rows, width]. Keeps the bits: a row's result does not depend on the other groups."""
 
-    def backward(
-        self, d_results: Tensor, gradients: Mapping[Tensor, Tensor], *, adding: bool, idle: Collection[int]
-    ) -> Tensor:
+    def backward(self, d_results: Tensor, gradients: GradientBuffers, *, adding: bool, idle: Collection[int]) -> Tensor:
         """Return the rows' gradients, and put each trained weight's gradient into its buffer in `gradients`.
 
         Sources in `idle` had no real microbatch, and are left out. If `adding`, the buffers are accumulated into. Keeps

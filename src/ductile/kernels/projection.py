@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ductile.kernels.choice import Operation
 from ductile.kernels.nf4 import PackedNf4
+from ductile.kernels.state import IntegerSums
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Weight:
     adapters: Sequence[Factors] = ()
     nf4: Callable[[], PackedNf4 | None] = lambda: None  # for a kernel that dequantizes inside its matmul
     # Returns the weight's gradient accumulator during backward. A kernel may add the gradient to it directly.
-    sums: Callable[[], Tensor] | None = None
+    sums: Callable[[], Tensor | IntegerSums] | None = None
 
     @property
     def values(self) -> Tensor | None:

@@ -5,6 +5,8 @@ No two tensors that one call writes may overlap. Each kernel matches its plain f
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +30,46 @@ def add_in_order(additions: Sequence[Addition]) -> None:
         for total, *chunked in chunks(sums, *parts):
             for part in chunked:
                 total.add_(part)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerSums:
+    """Contiguous int64 accumulators for one parameter. It is indexed and added to like a tensor of floating sums."""
+
+    integers: Tensor
+    factor: float  # the power of two that scales an addend before it is rounded
+    peaks: Tensor  # int32: the fp32 bit pattern of each parameter's largest magnitude in any addend so far
+    index: int  # this parameter's place in `peaks`
+
+    @property
+    def device(self) -> torch.device:
+        return self.integers.device
+
+    def __getitem__(self, key: Any) -> "IntegerSums":
+        return replace(self, integers=self.integers[key])
+
+    def add_(self, addend: Tensor) -> None:
+        add_rounded([(replace(self, integers=self.integers.view(-1)), [addend.reshape(-1)])])
+
+
+IntegerAddition = tuple[IntegerSums, Sequence[Tensor] | Tensor]
+
+
+@Operation
+def add_rounded(additions: Sequence[IntegerAddition]) -> None:
+    """Add each part, scaled and rounded to the nearest even integer, to flat accumulators that share their `peaks`.
+
+    A value that is not finite, or does not fit in int64, adds 0, and a sum may wrap. The peaks show both, with a NaN
+    counted as infinite.
+    """
+    for sums, parts in additions:
+        peak = sums.peaks[sums.index]
+        for total, *chunked in chunks(sums.integers, *parts):
+            for part in chunked:
+                magnitudes = (values := part.float()).abs()
+                peak.clamp_(min=magnitudes.amax().nan_to_num(math.inf, math.inf).view(torch.int32))
+                fits = magnitudes.mul_(sums.factor) < 2.0**63
+                total.add_((values * sums.factor).round_().where(fits, 0.0).long())
 
 
 @Operation

@@ -2,14 +2,18 @@
 
 import os
 import re
+import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
+from ductile.layout.hosts import Hosts
+from ductile.parallel.buckets.keeping import rank_memory
 from ductile.recipe.keys import Layout
 from ductile.training.outcome import Outcome
+from ductile.transport.group import Group
 from ductile.transport.meeting import Meeting
 
 _ENDED = "ended"
@@ -57,12 +61,13 @@ def _takes_a_range_of_hosts() -> bool:
 def fit_layout(asked: Layout, ranks: int) -> Fit:
     """The layout nearest to `asked` that runs on that many ranks.
 
-    Keeps the bits: ranks are left idle before the tensor degree or the replica count is changed.
+    Keeps the bits: ranks are left idle before the tensor degree or a given replica count is changed. `replicas: auto`
+    stays, and is resolved for all the ranks that the tensor degree allows.
     """
     tensor = _largest_divisor(asked.tensor, ranks)
-    replicas = min(asked.replicas, ranks // tensor)
+    replicas = 1 if asked.replicas == "auto" else min(asked.replicas, ranks // tensor)
     shards = ranks // (tensor * replicas)
-    layout = asked.model_copy(update={"tensor": tensor, "replicas": replicas})
+    layout = asked.model_copy(update={"tensor": tensor, "replicas": "auto" if asked.replicas == "auto" else replicas})
     degree = shards if asked.expert == "all" else _largest_divisor(shards, asked.expert)
     if asked.expert != "all":
         layout = layout.model_copy(update={"expert": degree})
@@ -78,6 +83,13 @@ def fit_layout(asked: Layout, ranks: int) -> Fit:
     if spares := ranks - used:
         changes.append(f"{spares} of them {'wait as spares' if spares > 1 else 'waits as a spare'}")
     return Fit(layout, used, f"To fit {ranks} rank{'s' * (ranks > 1)}, {' and '.join(changes)}." if changes else None)
+
+
+def hosts_of(group: Group) -> Hosts:
+    """Collective. Each of torchrun's nodes counts as a host, even if several share a machine."""
+    name = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
+    names = group.gather(name)
+    return Hosts.of(names, group.gather(rank_memory(group.device, names.count(name))))
 
 
 def wait_as_spare(meeting: Meeting) -> Outcome:

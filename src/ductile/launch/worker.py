@@ -16,7 +16,7 @@ import xxhash
 from ductile.errors import DamagedError, DuctileError
 from ductile.hub.sharing import sharing
 from ductile.kernels.trials.proof import lacks_a_compiler
-from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, wait_as_spare
+from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, hosts_of, wait_as_spare
 from ductile.launch.watched import Watch
 from ductile.layout.owners import describe_owners
 from ductile.nn.projection import projections_of
@@ -165,6 +165,8 @@ def _resume(
 ) -> Trainer:
     """Collective. Returns a trainer that has loaded the newest undamaged checkpoint, if there is one."""
     damaged: dict[str, str] = {}
+    if request.recipe.layout.replicas == "auto":
+        request = replace(request, hosts=hosts_of(group))
     while True:
         with sharing(group.gather(uuid.uuid4().hex)[0]), group.together():
             job = prepare(request, group.world, group.device, reporter.watch, damaged, objective)

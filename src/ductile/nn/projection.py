@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ductile.internals import own_parameters
 from ductile.kernels.nf4 import PackedNf4
 from ductile.kernels.projection import Factors, Weight, project
+from ductile.kernels.state import IntegerSums
 from ductile.layout.piece import Shape
 from ductile.nn.quant.awq import AwqFormat
 from ductile.nn.quant.nf4 import Nf4Format
@@ -50,7 +51,7 @@ class SharedWeights(dict[str, Tensor]):
     def __init__(self) -> None:
         super().__init__()
         self.decoded: dict[tuple[str, torch.dtype], Tensor] = {}
-        self.sums: dict[str, Tensor] = {}  # in backward, the buffer that accumulates each weight's gradient
+        self.sums: dict[str, Tensor | IntegerSums] = {}  # in backward, what accumulates each weight's gradient
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ductile.errors import InputError
+from ductile.layout.grid import Grid
 from ductile.state.window_record import WORK_DTYPES, Totals
 from ductile.transport.device import download_together
+from ductile.transport.group import Group
 
 Metric = Tensor | float | tuple[Tensor | float, Tensor | float]
 """A sum that is divided by its microbatch's weight, or a sum and its own weight."""
@@ -74,6 +77,33 @@ class Contribution:
 
     def objective(self) -> Tensor:
         return self.loss if self.auxiliary is None else self.loss + self.auxiliary.sum()
+
+
+def in_microbatch_order(by_rank: Sequence[MicrobatchSummary | None], grid: Grid, done: int) -> list[MicrobatchSummary]:
+    """One summary for each microbatch of the round that follows `done` others. Tensor ranks must agree on theirs."""
+    leaders = []
+    for leader, *others in grid.tensor_groups():
+        leaders.append(leader)
+        for rank in others:
+            if repr(by_rank[rank]) != repr(by_rank[leader]):  # As text, a NaN equals itself.
+                first, second = (
+                    f"{summary.targets} targets with the loss {summary.loss}" if summary else "nothing"
+                    for summary in (by_rank[leader], by_rank[rank])
+                )
+                raise InputError(f"tensor ranks {leader} and {rank} share a microbatch, but ran {first} and {second}")
+    leaders.sort(key=lambda rank: grid.turn(rank, done))
+    return [summary for rank in leaders if (summary := by_rank[rank])]
+
+
+def add_tallies(tally: tuple[int, ...], mine: Tensor | None, lengths: set[int], group: Group) -> tuple[int, ...]:
+    """Collective, if any rank has a tally. A window's tally plus this round's, which have these lengths."""
+    if not lengths - {0}:
+        return tally
+    if len(lengths := (lengths | {len(tally)}) - {0}) > 1:
+        raise InputError(f"a window's tallies must have one length, not {sorted(lengths)}")
+    added = torch.zeros(*lengths, dtype=torch.int64) if mine is None else mine.to(torch.int64, copy=True)
+    group.all_reduce(added, dist.ReduceOp.SUM)
+    return tuple((added + torch.tensor(tally or 0)).tolist())
 
 
 def count_and_weight(count: object, weight: object) -> tuple[int, float]:

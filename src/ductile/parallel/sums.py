@@ -6,25 +6,29 @@ import torch
 from torch import Tensor
 
 from ductile.internals import zero_all
-from ductile.kernels.state import add_in_order, divide
+from ductile.kernels.state import IntegerSums, add_in_order, divide
 from ductile.layout.overlap import Strided
 from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.buckets.owner_bucket import OwnerBucket
 from ductile.parallel.buckets.transports import Addend
 from ductile.parallel.replicas.reducer import Replicas
+from ductile.state.fixed_point import FixedPoint
+from ductile.state.window_record import Totals
 from ductile.transport.group import Pending
 
 
 class Sums:
-    """This rank's pieces of the gradient sums, in fp32 or fp64. This class alone decides how they are represented.
+    """This rank's pieces of the gradient sums, in fp32 or fp64. `FixedSums` keeps them as integers instead.
 
     Each bucket has one flat tensor of sums, laid out like its pieces and allocated at its first use. Buckets only
     describe what is to be added. The experts' fused kernels are the exception: they add to what `borrow` returns.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], names: Sequence[str], dtype: torch.dtype) -> None:
-        """`names` are the trainable parameters, in the model's order."""
-        self._buckets, self.names, self.dtype = buckets, names, dtype
+    def __init__(
+        self, buckets: Sequence[Bucket], names: Sequence[str], dtype: torch.dtype, *, stored: torch.dtype | None = None
+    ) -> None:
+        """`names` are the trainable parameters, in the model's order. `dtype` is that of the finished gradients."""
+        self._buckets, self.names, self.dtype, self._stored = buckets, names, dtype, stored or dtype
         self.clear()
 
     def clear(self) -> None:
@@ -32,6 +36,16 @@ class Sums:
         self._flats: dict[Bucket, Tensor] = {}
         self.present: set[str] = set()
         """The parameters that have had a gradient on any rank."""
+
+    def open(self, scale: float, first_weight: float, expected_weight: float) -> None:
+        """Called before the first addition of a window."""
+
+    def end_round(self) -> None:
+        """Collective. Called after the last addition of a round."""
+
+    def fixed_point(self) -> FixedPoint | None:
+        """What gives `pieces` their meaning, if they are integers. On a GPU that takes a host sync."""
+        return None
 
     def add(self, bucket: Bucket, addends: Sequence[Addend]) -> None:
         """Add the result of a gradient exchange. Strided regions may overlap, and are added in order; others not."""
@@ -52,23 +66,19 @@ class Sums:
         for name, gradient in gradients.items():
             pieces[name][: len(gradient)].add_(gradient.to(pieces[name].device))
 
-    def borrow(self, bucket: OwnerBucket) -> list[Tensor]:
+    def borrow(self, bucket: OwnerBucket) -> list[Tensor | IntegerSums]:
         """Collective. The sums of the experts that this rank runs, for kernels to add to. Then call `give_back`."""
-        return bucket.fetch_stacks(self._flat(bucket))
+        return [*bucket.fetch_stacks(self._flat(bucket))]
 
-    def give_back(self, bucket: OwnerBucket, stacks: Sequence[Tensor]) -> None:
+    def give_back(self, bucket: OwnerBucket, stacks: Sequence[Tensor | IntegerSums]) -> None:
         """Collective. Store the sums that `borrow` returned."""
-        bucket.store_stacks(self._flat(bucket), stacks)
+        bucket.store_stacks(self._flat(bucket), [s if isinstance(s, Tensor) else s.integers for s in stacks])
 
     def pieces(self) -> dict[str, Tensor]:
         """The live sums of the parameters that are present, as records and checkpoints store them."""
-        pieces = {}
-        for bucket in self._buckets:
-            if any(placement.name in self.present for placement in bucket.placements):
-                pieces.update(bucket.pieces(self._flat(bucket)))
-        return {name: pieces[name] for name in self.names if name in self.present}
+        return self._by_name({bucket: self._flat(bucket) for bucket in self._present_buckets()})
 
-    def load(self, saved: Mapping[str, Tensor]) -> None:
+    def load(self, saved: Mapping[str, Tensor], fixed: FixedPoint | None) -> None:
         """Replace the sums with a copy of saved `pieces`, given without padding."""
         self.clear()
         self.present = set(saved)
@@ -80,13 +90,18 @@ class Sums:
         """Add one replica's saved sums to another's, in place, for a change of the replica count."""
         total.add_(other)
 
-    def read_out(self, replicas: Replicas | None) -> dict[str, Tensor]:
-        """The sums as floating gradients. With replicas this is collective, and adds up those of all replicas."""
+    def read_out(
+        self, replicas: Replicas | None, scale: float, totals: Totals
+    ) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+        """The sums as floating gradients, and the names of those that were too small to be summed well.
+
+        With replicas this is collective, and adds up the sums of all replicas.
+        """
         pieces = self.pieces()
         if replicas and pieces:
             reduced = replicas.reduce(pieces)
-            return {name: reduced[name] for name in pieces}
-        return pieces
+            return {name: reduced[name] for name in pieces}, ()
+        return pieces, ()
 
     def normalise(self, gradients: Sequence[Tensor], scale: float, weight: float) -> None:
         """Divide what `read_out` returned by the loss scale and the weight, in place. A weight of 0 gives zeros."""
@@ -99,9 +114,16 @@ class Sums:
         elif gradients:
             zero_all([*gradients])
 
+    def _present_buckets(self) -> list[Bucket]:
+        return [bucket for bucket in self._buckets if any(p.name in self.present for p in bucket.placements)]
+
+    def _by_name(self, flats: Mapping[Bucket, Tensor]) -> dict[str, Tensor]:
+        pieces = {name: piece for bucket, flat in flats.items() for name, piece in bucket.pieces(flat).items()}
+        return {name: pieces[name] for name in self.names if name in self.present}
+
     def _flat(self, bucket: Bucket) -> Tensor:
         if bucket not in self._flats:
-            self._flats[bucket] = torch.zeros_like(bucket.flat, dtype=self.dtype)
+            self._flats[bucket] = torch.zeros_like(bucket.flat, dtype=self._stored)
         return self._flats[bucket]
 
 

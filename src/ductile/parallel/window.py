@@ -1,18 +1,29 @@
 """The window: gradient accumulation for one optimizer step, with the weight that the sums are divided by."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ductile.errors import InputError, StateError, nearest, require_same
+from ductile.errors import GridError, InputError, StateError, nearest, require_same
 from ductile.parallel.buckets.tensor_buckets import require_equal_gradients
-from ductile.parallel.contribution import Contribution, Metric, MicrobatchSummary, count_and_weight
+from ductile.parallel.contribution import (
+    Contribution,
+    Metric,
+    MicrobatchSummary,
+    add_tallies,
+    count_and_weight,
+    in_microbatch_order,
+)
+from ductile.parallel.fixed_sums import FixedSums
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.parallel.sums import Accumulator, Sums
+from ductile.state.fixed_point import Forecast
 from ductile.state.placement import require_same_placements
 from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_window
 
@@ -24,6 +35,7 @@ class Gradients:
     pieces: Mapping[str, Tensor]
     totals: Totals
     scale: float = 1.0  # the loss scale that has not been divided out yet
+    too_small: tuple[str, ...] = ()  # the parameters whose gradients the grid of fixed sums has mostly rounded away
 
 
 class Window:
@@ -31,16 +43,35 @@ class Window:
 
     In each round, this rank runs the round's `turn`-th microbatch. The window can be saved after any round.
     `dtype` is the dtype of the sums, fp32 or fp64. Each loss is multiplied by `scale`, for fp16.
+
+    With `sums="fixed"` the sums are 64-bit integers, and do not depend on the replica count. `"auto"` is `"fixed"` if
+    the model has replicas, and otherwise `"float"`, until it loads a saved window and takes on that one's kind.
     """
 
-    def __init__(self, model: ShardedModel, *, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        model: ShardedModel,
+        *,
+        dtype: torch.dtype = torch.float32,
+        scale: float = 1.0,
+        sums: Literal["auto", "float", "fixed"] = "auto",
+    ) -> None:
         check_window(dtype, scale, Totals())
+        if sums not in ("auto", "float", "fixed"):
+            raise InputError(f"sums must be auto, float or fixed, not {sums!r}")
+        if sums == "fixed" and dtype != torch.float32:
+            raise InputError(f"fixed sums give fp32 gradients, so their window cannot be {dtype}")
         if model.grid.replicas > 1 and dtype != torch.float32:
             raise InputError(f"replicas are added in fp32, so their window cannot be {dtype}")
         self.model = model
         self._replica = model.grid.replica_of(model.group.rank) if model.grid.replicas > 1 else None
-        self._scale = float(scale)
-        self._sums = Sums(model.state.buckets, [name for name, p in model.placements.items() if p.trainable], dtype)
+        self._scale, self._choice = float(scale), sums
+        names = [name for name, p in model.placements.items() if p.trainable]
+        self._float, self._fixed = (
+            Sums(model.state.buckets, names, dtype),
+            FixedSums(model.state.buckets, names, model.group),
+        )
+        self._sums = self._fixed if model.grid.replicas > 1 else self._float
         self.clear()
 
     @property
@@ -58,6 +89,26 @@ class Window:
     @property
     def dtype(self) -> torch.dtype:
         return self._sums.dtype
+
+    @property
+    def sums(self) -> Literal["float", "fixed"]:
+        """The kind of this window's sums. One that was loaded open keeps its kind until it is finished."""
+        return "fixed" if self._sums is self._fixed else "float"
+
+    @property
+    def forecast(self) -> Forecast:
+        """What earlier windows have shown about the size of fixed sums. Records and checkpoints include it."""
+        return self._fixed.forecast
+
+    def expect(self, weight: float, forecast: Forecast | None = None) -> None:
+        """Before a window, on all ranks: give the weight that it will have, so that fixed sums get a suitable grid.
+
+        Any number will do that is in the same proportion to every window's weight. `forecast` replaces the window's.
+        An open window keeps its grid, and ignores this call.
+        """
+        weight = count_and_weight(0, weight)[1]
+        if not self._totals.microbatches:
+            self._expected_weight, self._fixed.forecast = weight, forecast or self.forecast
 
     @property
     def scale(self) -> float:
@@ -99,8 +150,9 @@ class Window:
 
     def clear(self) -> None:
         """Drop everything in the window. Call it on all ranks."""
-        self._totals = Totals()
+        self._totals, self._expected_weight = Totals(), 0.0
         self._sums.clear()
+        self._sums = {"float": self._float, "fixed": self._fixed}.get(self._choice, self._sums)
         self._interrupted = False
         self.model.rounds.drop_kept_weights()
 
@@ -119,15 +171,18 @@ class Window:
                 mine, own_tally = microbatch.summarise(ran) if microbatch else (None, None)
                 if mine and math.isnan(mine.loss):
                     round_.require_valid_choices()
-                vote.value = [self._scale, mine]
-            for other, (scale, _) in enumerate(vote.values):
-                require_same(f"ranks 0 and {other}", "the loss scale", vote.values[0][0], scale)
+                vote.value = [self._settings(), mine]
+            for other, (settings, _) in enumerate(vote.values):
+                for what, value in settings.items():
+                    require_same(f"ranks 0 and {other}", what, vote.values[0][0][what], value)
             by_rank = [MicrobatchSummary(*fields) if fields else None for _, fields in vote.values]
-            summaries = self._in_microbatch_order(by_rank)
+            summaries = in_microbatch_order(by_rank, grid, self._totals.microbatches)
             totals = self._totals_with(summary.totals() for summary in summaries)
             lengths = {summary.tally_length for summary in summaries}
-            tally = self._tally_with(own_tally if grid.tensor_rank(rank) == 0 else None, lengths)
+            tally = add_tallies(totals.tally, own_tally if grid.tensor_rank(rank) == 0 else None, lengths, model.group)
 
+            if summaries and not self._totals.microbatches:
+                self._sums.open(self._scale, summaries[0].weight, self._expected_weight)
             replica = grid.ranks_of_replica(grid.replica_of(rank))
             accumulator = Accumulator(self._sums, {grid.rank_in_replica(peer) for peer in replica if by_rank[peer]})
             self._interrupted = True  # until the last unit's gradients have been added
@@ -135,43 +190,22 @@ class Window:
             if grid.tensor > 1:
                 require_equal_gradients(model.state.buckets, model.group)
             self._mark_present(accumulator.reached)
+            self._sums.end_round()
             self._totals, self._interrupted = replace(totals, tally=tally), False
         finally:
             rounds.end()
 
-    def _in_microbatch_order(self, by_rank: Sequence[MicrobatchSummary | None]) -> list[MicrobatchSummary]:
-        """One summary for each microbatch of the round. Tensor ranks must have reported the same one."""
-        grid, leaders = self.model.grid, []
-        for leader, *others in grid.tensor_groups():
-            leaders.append(leader)
-            for rank in others:
-                if repr(by_rank[rank]) != repr(by_rank[leader]):  # As text, a NaN equals itself.
-                    first, second = (
-                        f"{summary.targets} targets with the loss {summary.loss}" if summary else "nothing"
-                        for summary in (by_rank[leader], by_rank[rank])
-                    )
-                    raise InputError(
-                        f"tensor ranks {leader} and {rank} share a microbatch, but ran {first} and {second}"
-                    )
-        leaders.sort(key=lambda rank: grid.turn(rank, self._totals.microbatches))
-        return [summary for rank in leaders if (summary := by_rank[rank])]
+    def _settings(self) -> dict[str, object]:
+        """What all ranks must agree on before they add anything."""
+        grid = [self._expected_weight, self.forecast.weight, self.forecast.shift] if self.sums == "fixed" else None
+        return {"the loss scale": self._scale, "the kind of sums": self.sums, "the expected weight or forecast": grid}
 
     def require_intact(self) -> None:
         """Refuse a window that holds only a part of a round's gradients."""
         if self._interrupted:
             raise StateError(
-                "a backward pass failed half way, so the window's sums are wrong. Load or clear the window"
+                "a backward pass or a reduction failed half way, so the sums are wrong. Load or clear the window"
             )
-
-    def _tally_with(self, mine: Tensor | None, lengths: set[int]) -> tuple[int, ...]:
-        """Collective, if any rank has a tally. The window's tally plus this round's, which have these lengths."""
-        if not lengths - {0}:
-            return self._totals.tally
-        if len(lengths := (lengths | {len(self._totals.tally)}) - {0}) > 1:
-            raise InputError(f"a window's tallies must have one length, not {sorted(lengths)}")
-        added = torch.zeros(*lengths, dtype=torch.int64) if mine is None else mine.to(torch.int64, copy=True)
-        self.model.group.all_reduce(added, dist.ReduceOp.SUM)
-        return tuple((added + torch.tensor(self._totals.tally or 0)).tolist())
 
     def add(
         self,
@@ -201,20 +235,36 @@ class Window:
                 if not (isinstance(gradient, Tensor) and gradient.is_floating_point()):
                     raise InputError(f"the gradient of {name} is not a floating tensor")
                 placements[name].require_fits("gradient", gradient, gradient.dtype)
-            vote.value = [weight, count, microbatches, repr(float(loss))]
-        vote.agreed("the weight, count, microbatches and loss")
-        self._totals = self._totals_with([Totals(weight, count, microbatches, float(loss))])
+            vote.value = [weight, count, microbatches, repr(float(loss)), self._settings()]
+        vote.agreed("the weight, count, microbatches and loss, or the window's settings")
+        totals = self._totals_with([Totals(weight, count, microbatches, float(loss))])
+        if not self._totals.microbatches:
+            self._sums.open(self._scale, weight, self._expected_weight)
+        self._totals = totals
         self._mark_present(gradients)
         if not self._replica:  # Only the first replica adds them, or the reduction would count them several times.
             self._sums.add_pieces(self.model.state.without_padding(gradients))
+        self._sums.end_round()
 
     def finish_sums(self) -> Gradients:
         """Empty the window, and return its sums, still scaled and not divided by the weight.
 
         With replicas it is collective. If they cannot be added, it raises `ReductionFailure` and the window is kept.
+        If fixed sums did not suit their grid, it raises `GridError` on all ranks: run the window's microbatches again.
         """
         self.require_intact()
-        finished = Gradients(self._sums.read_out(self.model.replicas), self._totals, self._scale)
+        self._interrupted = self.sums == "fixed"  # Those are converted in place.
+        try:
+            pieces, too_small = self._sums.read_out(self.model.replicas, self._scale, self._totals)
+        except ReductionFailure:
+            self._interrupted = False
+            raise
+        except GridError:
+            expected = self._expected_weight
+            self.clear()
+            self.expect(expected)
+            raise
+        finished = Gradients(pieces, self._totals, self._scale, too_small)
         self.clear()
         return finished
 
@@ -223,16 +273,17 @@ class Window:
         self.require_intact()
         if not self._totals.microbatches:
             raise InputError("a window of no microbatches has no mean")
+        if not self._totals.weight and self._sums is self._fixed:
+            self._fixed.forget_peaks()
         sums = self.finish_sums()
         self._sums.normalise([*sums.pieces.values()], self._scale, sums.totals.weight)
-        return Gradients(sums.pieces, sums.totals)
+        return replace(sums, scale=1.0)
 
     def header(self) -> WindowHeader:
         """A record's totals and placements, without its gradients. `header.join(gradients)` makes a record."""
         replicas = None if self._replica is None else self.model.grid.replicas
-        return WindowHeader(
-            self.model.state.floating, self._totals, self.dtype, self._scale, self._replica, replicas=replicas
-        )
+        facts = self.model.state.floating, self._totals, self.dtype, self._scale, self._replica
+        return WindowHeader(*facts, replicas=replicas, fixed=self._sums.fixed_point())
 
     def record(self, device: torch.device | str | None = None) -> WindowRecord:
         """A copy of this rank's window, by default on its own device."""
@@ -244,7 +295,7 @@ class Window:
             self.check_record(record)
             require_same("the record and the window", "the scale", record.header.scale, self._scale)
             present = sum(1 << index for index, name in enumerate(self._sums.names) if name in record.gradients)
-            vote.value = f"{record.header.totals}, present {present:x}"
+            vote.value = f"{record.header.totals}, {record.header.fixed}, present {present:x}"
         vote.agreed("the window to load")
         self.adopt(record)
 
@@ -266,8 +317,12 @@ class Window:
     def adopt(self, record: WindowRecord) -> None:
         """The last step of `load`, for a record that all ranks have already checked. It takes the record's scale."""
         self.clear()
-        self._totals, self._scale = record.header.totals, record.header.scale
-        self._sums.load(self.model.state.without_padding(record.gradients))
+        self._totals, self._scale, fixed = record.header.totals, record.header.scale, record.header.fixed
+        self._sums, self._fixed.forecast = self._fixed if fixed else self._float, Forecast()
+        self._sums.load(self.model.state.without_padding(record.gradients), fixed)
+        self._expected_weight = fixed.expected_weight if fixed else 0.0
+        if not self._totals.microbatches:
+            self.clear()
 
     def _mark_present(self, names: Iterable[str]) -> None:
         """Collective, until every gradient is present. A gradient that any rank has had is present on all ranks."""

@@ -65,6 +65,10 @@ def estimate(
     tokens = min(recipe.batch.micro_rows, recipe.batch.step_rows) * int(recipe.data.max_length)
     microbatches = -(-recipe.batch.step_rows // recipe.batch.micro_rows)
     rounds, passes = -(-microbatches // grid.data_ranks), 3 if recompute else 2
+    fixed = recipe.sums == "fixed" or (
+        recipe.sums == "auto" and (grid.replicas > 1 or recipe.layout.replicas == "auto")
+    )
+    wide = 2 if fixed else 1  # the size of the sums, as a multiple of fp32's
     traffic = {True: 0.0, False: 0.0}  # keyed by whether the traffic stays within the host
 
     def receive(each: float, members: int, stride: int = 1) -> None:
@@ -115,10 +119,10 @@ def estimate(
             continue
         receive(rounds * passes * rows * (load + 1) / size, size)  # the dispatch and combine all-to-alls
         if shares.fetched:
-            sums = experts.sums * (shares.fetched + shares.lent)
+            sums = wide * experts.sums * (shares.fetched + shares.lent)
             receive((experts.gathered * shares.fetched * gathers + sums * rounds) / (holders - 1), holders)
-            borrowed = max(borrowed, experts.sums * shares.run + sums)
-    receive(2 * mine.sums / grid.replicas, grid.replicas, size)
+            borrowed = max(borrowed, wide * experts.sums * shares.run + sums)
+    receive((wide + 1) * mine.sums / grid.replicas, grid.replicas, size)  # The totals come back in fp32.
 
     root, *layers = gathered
     largest = max(layers, key=lambda unit: unit.gathered, default=Bytes())
@@ -126,9 +130,9 @@ def estimate(
     buffers = root.gathered + 3 * root.gradients + 2 * largest.gathered + 3 * largest.gradients + borrowed
     buffers += sum(unit.gathered for unit in layers) if keep else 0
     activations = sizes.head + (max(kept) + tokens * sizes.residual * len(layers) if recompute else sum(kept))
-    update = (mine.sums if grid.replicas > 1 else 0) + min(_MUON_BUFFERS, 3 * mine.muon)
+    update = (mine.sums if grid.replicas > 1 and not fixed else 0) + min(_MUON_BUFFERS, 3 * mine.muon)
     buffers = max(buffers, update - activations)
-    state = mine.held + mine.sums
+    state = mine.held + wide * mine.sums
     process = _PROCESS_BYTES + (_HEAP_FACTOR - 1) * (state + buffers + activations) if cpu else 0
     return Estimate(
         state,
@@ -138,5 +142,5 @@ def estimate(
         traffic[True],
         traffic[False],
         everything.saved,
-        everything.sums * grid.replicas,
+        wide * everything.sums * grid.replicas,
     )

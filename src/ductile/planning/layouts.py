@@ -1,5 +1,6 @@
 """The estimate for a recipe's own layout, and a search for other layouts that fit in memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from ductile.data.source import LEAST_AUTO_LENGTH
 from ductile.errors import InputError
 from ductile.layout.grid import Grid
+from ductile.layout.hosts import Hosts
 from ductile.layout.owners import Ownership, choose_owners
 from ductile.models.build import build_on_meta
 from ductile.models.description import Description, find_model, refusing
@@ -20,6 +22,7 @@ from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of, resolve_owners
+from ductile.recipe.replicas import with_replica_count
 from ductile.training.inputs.revisions import pin_recipe
 from ductile.training.job import choose_objective, preview_data
 from ductile.transport.device import device_type, gpu_count
@@ -42,6 +45,8 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
         sizes = measure(recipe.model_copy(update={"data": recipe.data.model_copy(update={"max_length": length})}), here)
     plan_split(sizes.module, default_units(sizes.module), grid.tensor)
     room = memory or (rank_memory(here, host) if cpu or gpu_count() else _GPU_BYTES)
+    layout = with_replica_count(recipe, sizes.module, ranks, Hosts(math.gcd(ranks, host), room)).layout
+    grid = grid_of(layout, ranks)
 
     def row(grid: Grid, ownership: Ownership, recompute: bool) -> dict[str, Any]:
         found = estimate(sizes, grid, ownership, host, recompute, cpu, room)
@@ -57,7 +62,7 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
         "max_length": length,
         **({"assumed": assumed} if assumed else {}),
         "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),
-        "layout": row(grid, resolve_owners(recipe.layout, ranks, sizes.experts, {}), recipe.recompute),
+        "layout": row(grid, resolve_owners(layout, ranks, sizes.experts, {}), recipe.recompute),
     }
     if memory is None:
         return result

@@ -163,8 +163,9 @@ class Layout(Section):
     """which experts each owner gets: see [Mixtures of experts](experts.md)"""
     tensor: Positive = 1
     """the tensor-parallel degree: how many ranks share a microbatch and split each layer. See [Many hosts](hosts.md)"""
-    replicas: Positive = 1
-    """the number of copies of the sharded state, as in hybrid sharding. Their gradients are summed once per step"""
+    replicas: Positive | Literal["auto"] = 1
+    """the number of copies of the sharded state, as in hybrid sharding. Their gradients are summed once per step.
+    `auto` is one for each host, or for the fewest hosts that hold a copy, and is worked out at every start"""
 
 
 class Checkpoints(Section):
@@ -208,6 +209,10 @@ class Recipe(Section):
     """CPU threads per rank. As with `precision`, `auto` is resolved at the first start and then kept"""
     exact: bool = True
     """sum gradients in a fixed order. False lets the backend choose the order: see [What is exact](exactness.md)"""
+    sums: Literal["auto", "float", "fixed"] = "auto"
+    """how gradients are accumulated: in fp32, or as 64-bit integers, which give
+    [the same bits on any replica count](exactness.md#fixed-sums). `auto` is `fixed` if the run starts with replicas or
+    with `layout.replicas: auto`, and is then kept"""
     recompute: bool = False
     """activation checkpointing: recompute each layer's activations in backward, to save memory"""
     prefetch: bool = True

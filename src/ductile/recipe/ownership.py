@@ -9,7 +9,8 @@ from ductile.recipe.keys import Layout
 
 
 def grid_of(layout: Layout, ranks: int) -> Grid:
-    grid = Grid(ranks, layout.replicas, layout.tensor)
+    """An unresolved `replicas: auto` counts as 1, which fits the ranks if any count does."""
+    grid = Grid(ranks, 1 if layout.replicas == "auto" else layout.replicas, layout.tensor)
     if layout.expert != "all":
         check_degree(layout.expert, grid.shard_ranks)
     return grid

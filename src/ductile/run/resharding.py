@@ -15,13 +15,15 @@ def layout_for_reshard(layout: Layout, ranks: int, source: str) -> tuple[Ownersh
     given = layout.model_fields_set
     if ranks < 1:
         raise InputError(f"the rank count must be 1 or more, not {ranks}")
+    if layout.replicas == "auto":
+        raise InputError("layout.replicas must be a number here, since `auto` depends on the hosts of a running job")
     grid_of(layout, ranks)
     checkpoint = Checkpoint(source)
     saved = {"expert": checkpoint.manifest.ownership.degree, "replicas": checkpoint.manifest.replicas}
     layout = layout.model_copy(update={key: value for key, value in saved.items() if key not in given})
-    grid_of(layout, ranks)
+    replicas = grid_of(layout, ranks).replicas
     if not given & {"expert", "owners"}:
-        return None, layout.replicas
+        return None, replicas
     loads = from_checkpoint(checkpoint)[0].loads if layout.owners == "balanced" else {}
     experts = expert_counts(checkpoint.manifest.placements().values())
-    return resolve_owners(layout, ranks, experts, loads), layout.replicas
+    return resolve_owners(layout, ranks, experts, loads), replicas

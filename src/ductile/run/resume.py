@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ductile.checkpoint.diff import ABOUT
+from ductile.checkpoint.manifest import Manifest
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
 from ductile.optim.schedule import LossScale
@@ -13,6 +14,7 @@ from ductile.recipe.keys import Recipe
 from ductile.redaction import redact_all
 from ductile.run.evaluations import Evaluations
 from ductile.run.stall import Stall
+from ductile.state.fixed_point import Forecast
 from ductile.state.schema import from_json, to_json
 
 # Keys that may change at any resume. The run's length and data are compared by step count and fingerprint instead.
@@ -64,7 +66,7 @@ _FIXED: tuple[str, ...] = (
 # Keys that are compared as a whole, because their own keys vary or they may be null.
 _WHOLE = ("roles", "owners", "lora", "quantize", "template_variables", "class_weights", "samples", "early_stopping")
 # Keys whose change alters the result only by floating-point rounding.
-_ROUNDING = ("batch.micro_rows", "threads", "exact")
+_ROUNDING = ("batch.micro_rows", "threads", "exact", "sums")
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Position:
     complete: bool = False  # the open window has all its microbatches, and waits for its optimizer step
     loads: dict[int, list[int]] = field(default_factory=dict)  # a decaying token count per expert, by layer
     stall: Stall | None = None  # set if the last step made no update
+    forecast: Forecast | None = None  # with fixed sums: for the grid of the next window to open
+    first_row: int | None = None  # with fixed sums: where the open window began, in case it must run again
 
 
 @dataclass(frozen=True)
@@ -109,9 +113,12 @@ def to_extra(position: Position, about: About) -> dict[str, Any]:
 
 def from_checkpoint(checkpoint: Checkpoint) -> tuple[Position, About]:
     try:
-        return from_json(Position, checkpoint.extra["position"]), from_json(About, checkpoint.extra[ABOUT])
+        position, about = from_json(Position, checkpoint.extra["position"]), from_json(About, checkpoint.extra[ABOUT])
     except (KeyError, ValueError) as error:
         raise InputError(f"{checkpoint.folder} was not written by `ductile train` ({error})") from None
+    if about.recipe.sums == "auto":  # The run is older than the key.
+        about = replace(about, recipe=about.recipe.model_copy(update={"sums": "float"}))
+    return position, about
 
 
 def require_same_objective(saved: Recipe, now: Recipe) -> None:
@@ -139,6 +146,8 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
         for key in after
         if before[key] != after[key] and key not in _FREE and key.partition(".")[0] not in _FREE
     }
+    if now.recipe.sums == "fixed":  # A run may always change to these.
+        changes.pop("sums", None)
     fixed_keys = _FIXED
     if saved.recipe.lora and now.recipe.lora:  # A hash identifies the base model, so it may move but not change dtype.
         changes.pop("model", None)
@@ -166,12 +175,25 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
 
 def review_rounding(saved: About, now: About) -> list[str]:
     """Return a notice if a change means that the run matches an uninterrupted one only up to rounding."""
-    keys = (*_ROUNDING, "layout.tensor", "layout.replicas")
+    keys = (*_ROUNDING, "layout.tensor", *(["layout.replicas"] if now.recipe.sums == "float" else []))
     before = flat_keys(saved.recipe) | {"kernels": "torch"} | saved.environment
     after = {key: flat_keys(now.recipe)[key] for key in keys} | now.environment
     # An older checkpoint records fewer facts.
     changes = [f"{key} was {before[key]} and is now {new}" for key, new in after.items() if before.get(key, new) != new]
     return [f"From here the run equals an unbroken one only to rounding: {'; '.join(changes)}."] if changes else []
+
+
+def review_pending_sums(manifest: Manifest, saved: About, now: Recipe) -> list[str]:
+    """Return notices about an open window of floating sums, whose bits depend on the replica count."""
+    window, replicas = manifest.window, manifest.replicas
+    if not window or not window.present or window.fixed:
+        return []
+    notices = ["The open step is finished with float sums, and later ones are fixed."] if now.sums == "fixed" else []
+    if replicas not in (1, now.layout.replicas):
+        notices.append(f"The pending sums of {replicas} replicas are added up, in order, so equal only to rounding.")
+    elif replicas != saved.recipe.layout.replicas:
+        notices.append("The checkpoint was resharded to another replica count, which keeps a run only to rounding.")
+    return notices
 
 
 def flat_keys(recipe: Recipe) -> dict[str, Any]:

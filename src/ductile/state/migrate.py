@@ -108,6 +108,7 @@ def _window(records: Sequence[WindowRecord], planner: Planner, replica: int | No
         subject = f"records 0 and {index} are not of one window"
         require_same(subject, "the work dtype", first.dtype, header.dtype)
         require_same(subject, "the scale", first.scale, header.scale)
+        require_same(subject, "the grid of the fixed sums", first.fixed, header.fixed)
         require_same(subject, "the count", first.totals.count, header.totals.count)
         require_same(subject, "the number of microbatches", first.totals.microbatches, header.totals.microbatches)
         require_same(subject, "the weight", first.totals.weight, header.totals.weight)

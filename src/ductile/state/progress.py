@@ -107,7 +107,9 @@ class ReductionProgress:
         self.contract.check_shares(self.shares)
         shapes = {name: shape for name, shape, _ in self.schema}
         for name, gradient in (*self.gradients.items(), *(self.previous or {}).items()):
-            if name not in shapes or not (isinstance(gradient, Tensor) and gradient.is_floating_point()):
+            # A stage of one's own may take the int64 sums of a fixed-point window.
+            summable = isinstance(gradient, Tensor) and (gradient.is_floating_point() or gradient.dtype == torch.int64)
+            if name not in shapes or not summable:
                 raise StateError(f"{name} is not the floating gradient of a trainable parameter")
             require_same(name, "the shape of its gradient and its own", tuple(gradient.shape), shapes[name])
 

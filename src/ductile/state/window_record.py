@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ductile.errors import StateError
 from ductile.files.durable import PathLike
+from ductile.state.fixed_point import FixedPoint
 from ductile.state.placement import Placement, by_name
 from ductile.state.record_file import RECORD_VERSION, load_record, require_known_version, save_record
 from ductile.state.schema import AnyFloat, DType
@@ -50,9 +51,15 @@ class Totals:
         return self.loss / self.weight if self.weight else None
 
 
-def check_window(dtype: torch.dtype, scale: float, totals: Totals, has_gradients: bool = False) -> None:
+def check_window(
+    dtype: torch.dtype, scale: float, totals: Totals, has_gradients: bool = False, fixed: FixedPoint | None = None
+) -> None:
     if dtype not in WORK_DTYPES:
         raise StateError(f"the work dtype must be fp32 or fp64, not {dtype}")
+    if fixed:
+        fixed.check()
+        if dtype != torch.float32:
+            raise StateError(f"fixed sums give fp32 gradients, so their window cannot be {dtype}")
     if not (math.isfinite(scale) and scale > 0):
         raise StateError(f"the loss scale must be positive and finite, not {scale}")
     if not (math.isfinite(totals.weight) and totals.weight >= 0):
@@ -74,6 +81,7 @@ class WindowHeader:
     replica: int | None = None  # set if the gradient sums are one replica's partial sums
     version: int = RECORD_VERSION
     replicas: int | None = None  # the number of replicas, if `replica` is set
+    fixed: FixedPoint | None = None  # set if the gradient sums are int64
 
     def join(self, gradients: Mapping[str, Tensor]) -> "WindowRecord":
         """Return a validated record of this header and these scaled gradient sums, which are not copied."""
@@ -92,14 +100,14 @@ class WindowRecord:
     def check(self) -> None:
         header = self.header
         require_known_version(header.version)
-        check_window(header.dtype, header.scale, header.totals, bool(self.gradients))
+        check_window(header.dtype, header.scale, header.totals, bool(self.gradients), header.fixed)
         placements = by_name(header.placements)
         for name, gradient in self.gradients.items():
             if name not in placements:
                 raise StateError(f"{name} has a gradient but no placement")
             if not placements[name].trainable:
                 raise StateError(f"{name} has a gradient but is frozen")
-            placements[name].require_fits("gradient", gradient, header.dtype)
+            placements[name].require_fits("gradient", gradient, torch.int64 if header.fixed else header.dtype)
 
     def to(self, device: torch.device | str) -> "WindowRecord":
         """A copy on that device."""

@@ -14,6 +14,7 @@ from ductile.errors import DuctileError, InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import Location, locate
 from ductile.layout.copy import Fill
+from ductile.layout.hosts import Hosts
 from ductile.layout.owners import Ownership
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
@@ -32,10 +33,19 @@ from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.cautions import cautions, require_targets
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import describe_ownership, grid_of, resolve_owners
+from ductile.recipe.replicas import describe_replicas, sums_at_first_start, with_replica_count
 from ductile.recipe.roles import choose_roles, describe_roles, matching
 from ductile.run.metrics import Metrics
 from ductile.run.recovery import Choice, choose_checkpoint
-from ductile.run.resume import About, Position, from_checkpoint, require_same_objective, review_changes, review_rounding
+from ductile.run.resume import (
+    About,
+    Position,
+    from_checkpoint,
+    require_same_objective,
+    review_changes,
+    review_pending_sums,
+    review_rounding,
+)
 from ductile.run.retention import spare_earlier
 from ductile.run.stages import continue_run, describe_extension, require_steps_left
 from ductile.state.options import Role
@@ -66,6 +76,7 @@ class Request:
     timeout: float = 1800.0  # seconds that a rank waits for another
     elastic: bool = False  # the launcher may bring any number of ranks, so the layout is fitted to them
     counted_from: int | None = None  # the row from which `microbatches` count, if this may be a restart
+    hosts: Hosts | None = None  # for `layout.replicas: auto`, once the ranks have met
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,12 +150,13 @@ def prepare(
         model = review_model(saved, recipe, choice.attachments)
         description = model.description
         require_same_objective(saved.recipe, recipe)
-        defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads}
+        defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads, "sums": saved.recipe.sums}
     else:
         position, folder = Position(), find_model(recipe.model)
         description = with_tokenizer(Description.read(recipe.model, folder), recipe)
         description = with_score_head(description, recipe, objective)
         defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
+        defaults["sums"] = sums_at_first_start(recipe)
     recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
     if recipe.precision == "fp16" and not recipe.optimizer.masters:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
@@ -156,6 +168,7 @@ def prepare(
     if folder and recipe.init == "pretrained":
         require_decodable(description, folder, trained=plan is None)
     freeze(module, recipe.freeze)
+    recipe = with_replica_count(recipe, module, ranks, request.hosts)
     cost = cost_of(module, adapted=plan is not None)
     experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
@@ -181,7 +194,7 @@ def prepare(
 
     saved_roles = None
     if checkpoint:
-        window, replicas = checkpoint.manifest.window, checkpoint.manifest.replicas
+        window = checkpoint.manifest.window
         inside = bool(window and window.totals.microbatches)
         position, about, changes = continue_run(position, saved, about, order, inside_window=inside)
         notices += review_changes(saved, about, request.accept_changes, same_model=model.same, edit=model.edit)
@@ -190,12 +203,7 @@ def prepare(
         if choice.own:
             about, spared = spare_earlier(checkpoint.folder, position, saved, about)
             notices += spared
-        if window and window.present and replicas not in (1, recipe.layout.replicas):
-            notices.append(
-                f"The pending sums of {replicas} replicas are added up, in order, so equal only to rounding."
-            )
-        elif window and window.present and replicas != saved.recipe.layout.replicas:
-            notices.append("The checkpoint was resharded to another replica count, which keeps a run only to rounding.")
+        notices += review_pending_sums(checkpoint.manifest, saved, recipe)
         ends = list(dict.fromkeys([*train.ends, *(saved.answer_ends or ())]))
         about = replace(about, seconds=saved.seconds, answer_ends=ends, weights=saved.weights)
         about = replace(about, evaluations=saved.evaluations, callbacks=saved.callbacks)
@@ -225,6 +233,7 @@ def prepare(
     roles = choose_roles(module, recipe.optimizer, saved_roles)
     if choice.own and recipe.checkpoint.resume_from:
         notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
+    notices += describe_replicas(request.recipe, recipe, ranks)
     notices += describe_ownership(ownership, grid_of(recipe.layout, ranks))
     if recipe.optimizer.name == "muon":
         notices += describe_roles(module, roles)

@@ -1,5 +1,6 @@
 """Running an objective on a round's microbatches, to train or to evaluate."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,7 +23,7 @@ COUNTS = ("all_tokens", "flops")
 
 
 class Rounds:
-    """Both methods are collective. They take the round's microbatches in order, each as the places of its rows."""
+    """All methods are collective. A round's microbatches are given in order, each as the places of its rows."""
 
     def __init__(self, job: Job, model: LanguageModel, window: Window) -> None:
         self._job, self._objective, self._model, self._window = job, job.objective, model, window
@@ -47,6 +48,14 @@ class Rounds:
         window.backward(
             loss.sum, count=batch.count, weight=loss.weight, auxiliary=auxiliary, tally=tally, metrics=metrics
         )
+
+    def weight_of_window(self, position: int) -> float:
+        """The weight that the data gives the window which starts there. Each rank reads a share of its rows."""
+        job, group = self._job, self._window.model.group
+        mine = job.order.rest_of_window(position)[group.rank :: group.world]
+        weights = [collate([job.train.rows[job.order.row_at(place)] for place in places]).weight for places in mine]
+        # Keeps the bits: `fsum` rounds only once, so its result does not depend on the order.
+        return math.fsum(weight for theirs in group.gather(weights) for weight in theirs)
 
     @torch.no_grad()
     def evaluate(self, data: Sequence[Row], microbatches: Sequence[range]) -> list[Totals]:

@@ -48,6 +48,8 @@ class Steps:
         )
         stall = (position.stall or Stall()).after(skipped=skipped) if norm is None else None
         position = replace(position, step=step, loss_scale=loss_scale, spoiled=False, complete=False, stall=stall)
+        forecast = self._window.forecast if self._window.sums == "fixed" else None
+        position = replace(position, forecast=forecast, first_row=None)
 
         all_tokens, work = (totals.metrics.get(name, (0.0,))[0] for name in COUNTS)
         metrics: dict[str, Any] = {
@@ -75,8 +77,11 @@ class Steps:
 
     def _update(self, step: int, factor: float, *, spoiled: bool) -> float | None:
         """Return the gradient norm, or None if the window changed nothing."""
+        if spoiled:  # Keeps the bits: the rest of its gradients must not shape the next window's grid.
+            self._window.clear()
+            return None
         gradients = self._window.finish()
-        if not gradients.totals.weight or spoiled:
+        if not gradients.totals.weight:
             return None
         try:
             return self._optimizer.step(gradients, lr_factor=factor)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ductile.checkpoint.load import load
-from ductile.errors import DuctileError, NonFiniteError, StorageError
+from ductile.errors import DuctileError, GridError, NonFiniteError, StorageError
 from ductile.kernels.trials.proof import identify
 from ductile.objectives.language_model import FrozenModel, LanguageModel
 from ductile.optim.optimizer import Optimizer
@@ -56,14 +56,14 @@ class Trainer:
             keep_gathered=recipe.keep_gathered,
             exact=recipe.exact,
             owners=job.ownership,
-            replicas=recipe.layout.replicas,
+            replicas=int(recipe.layout.replicas),
             tensor_degree=recipe.layout.tensor,
         )
         frozen = FrozenModel(self.model, adapters_off=True) if job.objective.frozen else None
         if job.second:
             frozen, identity = shard_second(job.second, recipe, self.model)
             job = job.with_frozen(identity)
-        self.window = Window(self.model)
+        self.window = Window(self.model, sums=recipe.sums)
         self.optimizer = Optimizer(
             self.model,
             settings.adamw_options(),
@@ -159,16 +159,37 @@ class Trainer:
         started = time.perf_counter()
         if not self.window.totals.microbatches:
             self.window.scale = self.position.loss_scale.scale if self._steps.scaled else 1.0
+            if self.window.sums == "fixed":
+                self.window.expect(self._rounds.weight_of_window(self.position.row), self.position.forecast)
+                self.position = replace(self.position, first_row=self.position.row)
         self._rounds.train(microbatches, self.position.step + 1)
         self.position = replace(self.position, row=microbatches[-1].stop)
         self._seconds += time.perf_counter() - started
+
+    def _update(self) -> dict[str, Any]:
+        """Take the optimizer step, and return its metrics. A window that did not suit its grid first runs again.
+
+        Nothing is saved meanwhile: a checkpoint's name says how far the run has come, so it must never go back.
+        """
+        while True:
+            try:
+                self.position, metrics = self._steps.take(self.position, self._seconds)
+                return metrics
+            except GridError:
+                self.reporter.warn(f"step {self.position.step + 1} runs again, with a grid that suits its gradients")
+            row = min(self.position.first_row or 0, self.position.row)  # New data starts again from row 0.
+            self.position = replace(self.position, row=row, forecast=self.window.forecast)
+            pending, size = self.job.order.rest_of_window(row), self.model.grid.data_ranks
+            for first in range(0, len(pending), size):
+                with self.guard.timing():
+                    self._round(pending[first : first + size])
 
     def _step(self, stop: Stop) -> None:
         if not self._survivor.may_step():  # A signal has come, so the window is saved as it is.
             self.position = replace(self.position, complete=True)
             return
         try:
-            self.position, metrics = self._steps.take(self.position, self._seconds)
+            metrics = self._update()
         except ReductionFailure:  # The ranks can still agree, and the window is whole.
             self.position = replace(self.position, complete=True)
             self._save(blocking=True)

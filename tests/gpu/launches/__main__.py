@@ -37,7 +37,7 @@ def beside(theirs, *mine):
 def count_dense(variants):
     mine, theirs = ours.measure(llama()), peer.measure(llama())
     show("Llama of 16 layers, a microbatch", mine.microbatch)
-    for setting in ("data.pack=true", "keep_gathered=false", "recompute=true") if variants else ():
+    for setting in ("data.pack=true", "keep_gathered=false", "recompute=true", "sums=fixed") if variants else ():
         show(f"The same with {setting}", ours.measure(llama(), setting).microbatch)
     return {
         "dense": beside(show("The same with FSDP2", theirs.microbatch), mine.microbatch),

@@ -5,6 +5,7 @@ import torch
 from ductile.kernels.experts import ExpertGroups, ExpertStack, Gate, experts_kernel
 from ductile.kernels.projection import Factors, Weight, project
 from ductile.kernels.routing import count_values, sort_choices
+from ductile.kernels.state import IntegerSums
 from tests.kernels.cases.case import Case, drawn, meta
 
 
@@ -52,7 +53,7 @@ CASES = [
 
 
 def run_experts(back_end, experts, width, inner, gate, *, modes, transposed=False, bias=False, rank=0, dropout=0.0):
-    """4,096 tokens with 8 choices each. A mode is a number of sources, and whether gradients are added."""
+    """4,096 tokens with 8 choices each. A mode is a number of sources, and whether gradients are added, or "fixed"."""
 
     def weight(outputs, inputs):
         values = meta(experts, *((inputs, outputs) if transposed else (outputs, inputs))).detach()
@@ -68,12 +69,18 @@ def run_experts(back_end, experts, width, inner, gate, *, modes, transposed=Fals
         kernel, starts = back_end(experts_kernel)(stack), meta(experts * sources + 1, dtype=torch.int64)
         results = kernel.forward(meta(4096, width), ExpertGroups(starts, sources, index, index, lambda: index))
         gradients = {t: torch.empty_like(t, dtype=torch.float32 if adding else None) for t in trained}
-        kernel.backward(results, gradients, adding=adding, idle=())
+        if adding == "fixed":
+            gradients = {t: IntegerSums(g.long(), 2.0**30, meta(9, dtype=torch.int32), 3) for t, g in gradients.items()}
+        kernel.backward(results, gradients, adding=bool(adding), idle=())
 
 
 def experts_of_qwen3_30b(back_end):
     back_end(sort_choices)(meta(4096, 8, dtype=torch.int64), 128)
     run_experts(back_end, 128, 2048, 768, Gate(), modes=[(1, True), (1, False), (8, True)])
+
+
+def experts_into_integers(back_end):
+    run_experts(back_end, 128, 2048, 768, Gate(), modes=[(8, "fixed")], bias=True)
 
 
 def experts_with_adapters(back_end):
@@ -85,4 +92,4 @@ def experts_of_gpt_oss_20b(back_end):
     run_experts(back_end, 32, 2880, 2880, gate, modes=[(8, True)], transposed=True, bias=True)
 
 
-REAL_SIZES = [experts_of_qwen3_30b, experts_with_adapters, experts_of_gpt_oss_20b]
+REAL_SIZES = [experts_of_qwen3_30b, experts_into_integers, experts_with_adapters, experts_of_gpt_oss_20b]

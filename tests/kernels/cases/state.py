@@ -68,10 +68,16 @@ def state_sums(back_end):
     back_end(state.divide)([flat()], 3.0)
 
 
+def state_integers(back_end):
+    sums = state.IntegerSums(flat(torch.int64), 2.0**30, flat(torch.int32, 9), 3)
+    for dtype in (torch.bfloat16, torch.float32):
+        back_end(state.add_rounded)([(sums, [flat(dtype)] * 8)])
+
+
 def state_norms(back_end):
     pieces = [flat(), flat(length=2**32)]
     back_end(state.clamp)(pieces, 1.0)
     back_end(state.sum_squares)(pieces, back_end(state.largest_magnitudes)(pieces))
 
 
-REAL_SIZES = [state_sums, state_norms]
+REAL_SIZES = [state_sums, state_integers, state_norms]

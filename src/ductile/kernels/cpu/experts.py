@@ -9,7 +9,7 @@ from torch import Tensor
 from ductile.kernels.cpu.native.library import call, integers
 from ductile.kernels.cpu.native.matmul import in_use
 from ductile.kernels.cpu.native.operands import Operand
-from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack, Gate
+from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack, Gate, GradientBuffers
 from ductile.kernels.projection import Weight
 
 _TILE_ROWS = 8  # The C matmul computes this many rows at once, and needs no other padding.
@@ -61,19 +61,18 @@ class _Kernel:
         self._call("experts", self._spans(range(groups.sources)), {}, results)
         return results
 
-    def backward(
-        self, d_results: Tensor, gradients: Mapping[Tensor, Tensor], *, adding: bool, idle: Collection[int]
-    ) -> Tensor:
+    def backward(self, d_results: Tensor, gradients: GradientBuffers, *, adding: bool, idle: Collection[int]) -> Tensor:
         groups, d_rows = self._groups, torch.empty_like(d_results)  # An idle rank's rows stay unset, and it drops them.
         sources = [source for source in range(groups.sources) if groups.merged or source not in idle]
         if groups.merged and idle:
             self._zero_idle_rows(idle, d_rows)
+        floating = {weight: buffer for weight, buffer in gradients.items() if isinstance(buffer, Tensor)}
         if not adding:
-            self._write(sources, gradients, d_results, d_rows)
-        elif all(sums.dtype == torch.float32 for sums in gradients.values()):
-            self._call("experts_backward", self._spans(sources), gradients, d_results, d_rows)
+            self._write(sources, floating, d_results, d_rows)
+        elif all(weight in floating and floating[weight].dtype == torch.float32 for weight in gradients):
+            self._call("experts_backward", self._spans(sources), floating, d_results, d_rows)
         else:  # The kernel adds in fp32 only.
-            parts = {weight: torch.empty_like(sums, dtype=torch.bfloat16) for weight, sums in gradients.items()}
+            parts = {weight: weight.new_empty(weight.shape) for weight in gradients}
             for source in sources[:1] if groups.merged else sources:
                 self._write([source], parts, d_results, d_rows)
                 for weight, sums in gradients.items():

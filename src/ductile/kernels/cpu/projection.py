@@ -13,6 +13,7 @@ from ductile.kernels.cpu.native.matmul import add_matmul, is_native, matmul, str
 from ductile.kernels.cpu.native.operands import Operand
 from ductile.kernels.nf4 import PackedNf4
 from ductile.kernels.projection import Weight, add_adapters
+from ductile.kernels.state import IntegerSums
 
 
 def project(rows: Tensor, weight: Weight) -> Tensor:
@@ -34,7 +35,7 @@ class _Untracked:
     nf4: Callable[[], PackedNf4 | None]
     decode: Callable[[], Tensor]
     scale: float
-    sums: Callable[[], Tensor] | None  # accumulates the weight gradient directly, with no temporary for it
+    sums: Callable[[], Tensor | IntegerSums] | None  # accumulates the weight gradient directly
     transposed: bool
 
     def matrix(self, given: Tensor | None, a: Tensor | None, b: Tensor | None) -> Operand:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ductile.kernels import state
-from ductile.kernels.cpu.native.library import CallQueue, takes
+from ductile.kernels.cpu.native.library import CallQueue, integers, takes
+
+_KINDS = torch.bfloat16, torch.float16, torch.float32  # as in sums.c
 
 
 def are_flat(fp32: Sequence[Tensor], bf16: Sequence[Tensor] = ()) -> bool:
@@ -25,6 +27,19 @@ def add_in_order(additions: Sequence[state.Addition]) -> None:
                 calls.add("add_in_order", sums, first, second, sums.numel())
         else:
             state.add_in_order.plain([(sums, parts)])
+    calls.run()
+
+
+def add_rounded(additions: Sequence[state.IntegerAddition]) -> None:
+    calls = CallQueue()
+    for sums, parts in additions:
+        total, parts = sums.integers, [*parts]
+        flat = all(tensor.shape == total.shape and tensor.is_contiguous() for tensor in (total, *parts))
+        if parts and flat and (dtype := parts[0].dtype) in _KINDS and takes(*parts, dtype=dtype):
+            addresses, peak = integers(*(part.data_ptr() for part in parts)), sums.peaks[sums.index]
+            calls.add("add_rounded", total, addresses, len(parts), _KINDS.index(dtype), len(total), sums.factor, peak)
+        else:
+            state.add_rounded.plain([(sums, parts)])
     calls.run()
 
 

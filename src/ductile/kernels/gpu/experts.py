@@ -5,12 +5,12 @@ saves the tokens, the first matmul's result, and each adapter's latent, which is
 """
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
 
-from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack
+from ductile.kernels.experts import ExpertGroups, ExpertsKernel, ExpertStack, GradientBuffers
 from ductile.kernels.gpu.grouped.forward import matmul
 from ductile.kernels.gpu.grouped.gradient import gradient
 from ductile.kernels.gpu.grouped.rows import dropped, gated, gated_backward
@@ -46,12 +46,11 @@ class _Kernel:
             self._project(Indexed(results, groups.places), Indexed(gated(self._hidden, self._experts.gate)), down)
         return results
 
-    def backward(
-        self, d_results: Tensor, gradients: Mapping[Tensor, Tensor], *, adding: bool, idle: Collection[int]
-    ) -> Tensor:
+    def backward(self, d_results: Tensor, gradients: GradientBuffers, *, adding: bool, idle: Collection[int]) -> Tensor:
         up, down, groups = self._experts.up, self._experts.down, self._groups
         if not len(d_results) or len(idle) == groups.sources:  # An idle rank drops its rows' gradients.
             for buffer in () if adding else gradients.values():
+                assert isinstance(buffer, Tensor)
                 buffer.zero_()
             return torch.empty_like(d_results)
         self._gradients, self._adding, self._stops = gradients, adding, _stops(groups, idle)
@@ -101,7 +100,7 @@ class _Kernel:
     def _weight_gradients(self, weight: Weight, x: Indexed, d_out: Indexed, d_latents: list[Tensor]) -> None:
         for trained, left, right in self._gradient_operands(weight, x, d_out, d_latents):
             out = self._gradients[trained]
-            out = out if out.ndim == 3 else out[..., None]
+            out = out if trained.ndim == 3 else out[..., None]
             gradient(out, left, right, self._groups, self._stops, trained.dtype, self._adding)
 
     def _gradient_operands(

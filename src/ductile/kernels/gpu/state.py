@@ -10,13 +10,27 @@ import triton.language as tl
 from torch import Tensor
 
 from ductile.kernels.gpu.launch import FLOATS, HALF, launch
-from ductile.kernels.gpu.tables import are_flat, my_span, over_table, read, scalar, table, tables, widened, write
-from ductile.kernels.state import LOW_BITS, SCALED_BITS, Addition, largest_shift
+from ductile.kernels.gpu.tables import Table, are_flat, my_span, over_table, read, scalar, table, tables, widened, write
+from ductile.kernels.state import LOW_BITS, SCALED_BITS, Addition, IntegerAddition, largest_shift
 
 
 def add_in_order(additions: Sequence[Addition]) -> Any:
+    if any(sums.dtype not in (torch.float32, torch.float64) for sums, _ in additions):
+        return NotImplemented
+    works = _tables_of_parts([(sums, parts, []) for sums, parts in additions])
+    for work in works or ():
+        # Left to itself, ptxas may spill to get down to 32 registers.
+        launch(add_parts, work.grid, *work.arguments, *work.types, maxnreg=64, **work.options)
+    return NotImplemented if works is None else None
+
+
+def _tables_of_parts(additions: Sequence[tuple[Tensor, Sequence[Tensor] | Tensor, list[float]]]) -> list[Table] | None:
+    """A table for each pair of dtypes, or None if addresses cannot describe these sums, parts and scalars.
+
+    A row has the sums, the parts, the scalars, and last the number of parts.
+    """
     kinds = defaultdict(list)
-    for sums, parts in additions:
+    for sums, parts, scalars in additions:
         if not (len(parts) and sums.numel()):
             continue
         if isinstance(parts, Tensor):
@@ -25,17 +39,18 @@ def add_in_order(additions: Sequence[Addition]) -> Any:
         else:
             addresses = [part.data_ptr() for part in parts]
         dtype = parts[0].dtype
-        alike = dtype in FLOATS and all(part.dtype == dtype for part in parts)
-        if not (alike and sums.dtype in (torch.float32, torch.float64) and are_flat([(sums, *parts)])):
-            return NotImplemented
-        kinds[sums.dtype, dtype].append((sums, addresses))
+        alike = dtype in FLOATS and all(part.dtype == dtype for part in parts) and are_flat([parts])
+        if not (alike and sums.is_contiguous() and (sums.numel(), sums.device) == (parts[0].numel(), parts[0].device)):
+            return None
+        kinds[sums.dtype, dtype].append((sums, addresses, [*scalars, len(addresses)]))
+    works = []
     for dtypes, same in kinds.items():
-        most = max(len(addresses) for _, addresses in same)
-        rows = [(sums.numel(), [sums.data_ptr(), *at, *[0] * (most - len(at))], [len(at)]) for sums, at in same]
-        work = table(same[0][0].device, dtypes, rows, blocks=1)  # Short tensors with many parts need many programs.
-        # Left to itself, ptxas may spill to get down to 32 registers.
-        launch(add_parts, work.grid, *work.arguments, *work.types, maxnreg=64, **work.options)
-    return None
+        most = max(len(addresses) for _, addresses, _ in same)
+        rows = [(sums.numel(), [sums.data_ptr(), *at, *[0] * (most - len(at))], scalars) for sums, at, scalars in same]
+        works.append(
+            table(same[0][0].device, dtypes, rows, blocks=1)
+        )  # Short tensors with many parts need many programs.
+    return works
 
 
 @triton.jit
@@ -54,6 +69,68 @@ def add_parts(table, rows, width, SUMS: tl.constexpr, PARTS: tl.constexpr, BLOCK
         _add(row, count, at, stop, SUMS, PARTS, BLOCK, True)
     for at in range(ragged, stop, BLOCK):
         _add(row, count, at, stop, SUMS, PARTS, BLOCK, False)
+
+
+def add_rounded(additions: Sequence[IntegerAddition]) -> Any:
+    works = _tables_of_parts([(sums.integers, parts, [sums.index, sums.factor]) for sums, parts in additions])
+    for work in works or ():
+        launch(
+            add_integers, work.grid, *work.arguments, additions[0][0].peaks, *work.types, maxnreg=128, **work.options
+        )
+    return NotImplemented if works is None else None
+
+
+@triton.jit
+def to_integers(values, factor):
+    """Scale fp32 values by a power of two, and round them to the nearest even int64. What does not fit gives 0."""
+    scaled = values * factor
+    size = tl.abs(scaled)
+    size = tl.where(size < 2.0**23, size + 2.0**23 - 2.0**23, size)  # From 2**23 on, every fp32 is an integer.
+    return tl.where(size < 2.0**63, tl.where(scaled < 0, -size, size), 0.0).to(tl.int64)
+
+
+@triton.jit
+def magnitude_bits(values):
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def note_peak(peak, bits):
+    tl.atomic_max(peak, tl.minimum(tl.max(bits), 0x7F800000), sem="relaxed")  # A NaN counts as infinite.
+
+
+@triton.jit
+def _add_integers(
+    row,
+    count,
+    factor,
+    peak,
+    at,
+    stop,
+    SUMS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
+):
+    total, largest = read(row, at, stop, SUMS, BLOCK, WHOLE), tl.zeros([BLOCK], tl.int32)
+    for part in tl.range(0, count, loop_unroll_factor=2 if WHOLE else 1):
+        values = read(row + 1 + part, at, stop, PARTS, BLOCK, WHOLE)
+        total, largest = total + to_integers(values, factor), tl.maximum(largest, magnitude_bits(values))
+    write(row, at, stop, total, SUMS, BLOCK, WHOLE)
+    note_peak(peak, largest)
+
+
+@over_table
+def add_integers(
+    table, rows, width, peaks, SUMS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+):
+    row, start, ragged, stop = my_span(table, rows, width, BLOCK, BLOCKS)
+    peak, factor = peaks + scalar(row + width - 5, tl.int32), scalar(row + width - 4)
+    count = scalar(row + width - 3, tl.int32)
+    for at in range(start, ragged, BLOCK):
+        _add_integers(row, count, factor, peak, at, stop, SUMS, PARTS, BLOCK, True)
+    for at in range(ragged, stop, BLOCK):
+        _add_integers(row, count, factor, peak, at, stop, SUMS, PARTS, BLOCK, False)
 
 
 def divide(pieces: Sequence[Tensor], divisor: float) -> Any:

@@ -73,7 +73,7 @@ def table(
     body = np.hstack([integers, np.array([scalars for _, _, scalars in rows], dtype=np.float64).view(np.int64)])
     ends = np.cumsum(-(-integers[:, 0] // (blocks * BLOCK)))
     values = upload(torch.from_numpy(np.concatenate([[0], ends[:-1], body.ravel()])), device)
-    types = tuple(dtype and _TYPES[dtype] for dtype in dtypes)
+    types = tuple(dtype and (_TYPES | {torch.int64: tl.int64})[dtype] for dtype in dtypes)
     return Table(
         (int(ends[-1]),), (values, len(rows), body.shape[1]), types, {"BLOCK": BLOCK, "BLOCKS": blocks, **_OPTIONS}
     )
@@ -122,7 +122,7 @@ def read(address, at, stop, TYPE: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.c
 
 @triton.jit
 def widened(values):
-    if not values.dtype.is_fp64():
+    if values.dtype.primitive_bitwidth < 32:
         values = values.to(tl.float32)
     return values
 

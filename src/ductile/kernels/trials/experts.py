@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ductile.kernels.experts import ExpertGroups, ExpertStack, Gate, experts_kernel
 from ductile.kernels.projection import Factors, Weight
+from ductile.kernels.state import IntegerSums, add_rounded
 from ductile.kernels.trials.trial import Mismatch, Trial, random_tensors, require_close, require_same_bits
 
 _COUNTS = ((70, 3, 67), (0, 2, 0))  # Row counts by expert and source. Source 1 is idle.
@@ -53,13 +54,20 @@ def _run(device: torch.device, dtype: torch.dtype, width: int, inner: int, up: F
 
     sums, added = ([torch.ones_like(t, dtype=torch.float32) for t in trained] for _ in range(2))
     together = rows.run(experts, 3, trained, sums, adding=True, idle={1})
+    integers, rounded = _integer_sums(trained, device), _integer_sums(trained, device)
+    rows.run(experts, 3, trained, integers, adding=True, idle={1})
     for source in (0, 2):
         part, written = rows.of(source), [torch.full_like(t, torch.nan) for t in trained]
         alone = part.run(experts, 1, trained, written, adding=False)
         theirs = [t.index_select(0, part.numbers.to(device)) for t in together]
         require_same_bits(alone, theirs, "depends on a row's neighbours")
         added = [total.add_(gradient) for total, gradient in zip(added, written, strict=True)]
-    require_same_bits(sums, added, "gives other sums than its gradients add up to")
+        flats = [replace(total, integers=total.integers.view(-1)) for total in rounded]
+        add_rounded.plain([(total, [gradient.reshape(-1)]) for total, gradient in zip(flats, written, strict=True)])
+    ours, theirs = (
+        [each[0].peaks, *(total.integers for total in each)] if each else [] for each in (integers, rounded)
+    )
+    require_same_bits([*sums, *ours], [*added, *theirs], "gives other sums than its gradients add up to")
 
     # Compare one source with plain torch. Dropout is off, since torch cannot draw the kernel's mask.
     plain = replace(experts, up=_without_dropout(experts.up), down=_without_dropout(experts.down))
@@ -86,7 +94,7 @@ class _Rows:
         experts: ExpertStack,
         sources: int,
         trained: Sequence[Tensor],
-        gradients: Sequence[Tensor],
+        gradients: Sequence[Tensor | IntegerSums],
         *,
         adding: bool,
         idle: frozenset[int] | set[int] = frozenset(),
@@ -119,6 +127,13 @@ class _Rows:
             out = project(experts.gate(project(x, experts.up)), experts.down)
         wanted = [x, *(leaves[stack] for stack in trained)]
         return [out.detach(), *torch.autograd.grad(out, wanted, self.d_results.cpu().float())]
+
+
+def _integer_sums(trained: Sequence[Tensor], device: torch.device) -> list[IntegerSums]:
+    peaks = torch.zeros(len(trained), dtype=torch.int32, device=device)
+    return [
+        IntegerSums(torch.ones_like(t, dtype=torch.int64), 2.0**12, peaks, index) for index, t in enumerate(trained)
+    ]
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:

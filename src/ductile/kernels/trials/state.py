@@ -18,7 +18,8 @@ _LENGTH = 6272
 def sum_trials(dtype: torch.dtype) -> list[Trial]:
     """The trials of gradient accumulation, for gradients that are computed in this dtype."""
     parts = torch.float32 if dtype == torch.float64 else dtype  # The kernel leaves fp64 parts to the plain form.
-    return [Trial("add_in_order", _try_adding, (parts,)), Trial("divide", _try_dividing)]
+    adding = [Trial("add_in_order", _try_adding, (parts,)), Trial("add_rounded", _try_rounding, (parts,))]
+    return [*adding, Trial("divide", _try_dividing)]
 
 
 def norm_trials(clamps: bool) -> list[Trial]:
@@ -55,6 +56,17 @@ def require_plain_bits(
 def _try_adding(device: torch.device, dtype: torch.dtype) -> None:
     inputs = buffers(torch.float32, *[dtype] * 5)
     require_plain_bits(state.add_in_order, device, inputs, lambda rows: [[(sums, parts) for sums, *parts in rows]])
+
+
+def _try_rounding(device: torch.device, dtype: torch.dtype) -> None:
+    def additions(rows: Sequence[Sequence[Tensor]]) -> list[object]:
+        peaks = rows[0][1]
+        return [[(state.IntegerSums(row[0], 2.0**56, peaks, index), row[2:]) for index, row in enumerate(rows)]]
+
+    sums, parts = torch.arange(_LENGTH, device="cpu") << 49, buffers(*[dtype] * 3)
+    parts[0][:5] = torch.tensor([0.5, 1.5, -2.5, 2.0**23 - 0.5, 2.0**63], device="cpu") * 2.0**-56
+    parts[1][_PIECES[1].start + 9] = torch.nan
+    require_plain_bits(state.add_rounded, device, [sums, torch.zeros_like(sums, dtype=torch.int32), *parts], additions)
 
 
 def _try_dividing(device: torch.device) -> None:

@@ -17,13 +17,14 @@ only its own tokens, and the experts' gradients are exchanged like any others.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.kernels.layers import sum_of_choices
+from ductile.kernels.state import IntegerSums
 from ductile.layout.owners import Boundaries
 from ductile.nn.experts import Routing
 from ductile.parallel.buckets.bucket import Bucket
@@ -159,11 +160,11 @@ class Dispatch:
             if isinstance(bucket, OwnerBucket):
                 accumulator.sums.give_back(bucket, gradients[bucket])
             else:
-                accumulator.exchange(bucket, gradients[bucket])
+                accumulator.exchange(bucket, cast(list[Tensor], gradients[bucket]))
         return route.send_back(results)
 
 
-def _gradient_stacks(bucket: Bucket, accumulator: Accumulator) -> list[Tensor]:
+def _gradient_stacks(bucket: Bucket, accumulator: Accumulator) -> list[Tensor | IntegerSums]:
     """Collective. The sums to add to, or buffers for gradients that will be exchanged."""
     if isinstance(bucket, OwnerBucket):
         return accumulator.sums.borrow(bucket)

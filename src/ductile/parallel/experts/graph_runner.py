@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ductile.kernels.state import IntegerSums
 from ductile.nn.experts import Expert
 from ductile.nn.projection import SharedWeights
 from ductile.nn.seeds import seeded
@@ -51,7 +52,7 @@ class GraphRunner:
         self,
         route: Route,
         d_results: Tensor,
-        gradients: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor | IntegerSums],
         *,
         adding: bool,
         idle: Collection[int],
@@ -60,6 +61,7 @@ class GraphRunner:
         d_rows = torch.empty_like(d_results)  # An idle rank's rows stay unset, and it drops them.
         groups = [group for group in route.groups if group.source not in idle or not route.exact]
         for stack in () if adding else gradients.values():
+            assert isinstance(stack, Tensor)
             stack.zero_()
         for expert, its_groups in by_expert(groups):
             weights = {name: weight for name, weight in self._weights[expert].items() if weight.requires_grad}

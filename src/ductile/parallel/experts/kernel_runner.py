@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ductile.files.dtypes import PRECISIONS
 from ductile.kernels.experts import ExpertsKernel, experts_kernel
+from ductile.kernels.state import IntegerSums
 from ductile.kernels.trials import experts as experts_trials
 from ductile.kernels.trials import routing as routing_trials
 from ductile.kernels.trials.trial import Trial
@@ -32,7 +33,13 @@ class KernelRunner:
         return self._kernel.forward(route.tokens, route.grouped())
 
     def backward(
-        self, route: Route, d_results: Tensor, gradients: Mapping[str, Tensor], *, adding: bool, idle: Collection[int]
+        self,
+        route: Route,
+        d_results: Tensor,
+        gradients: Mapping[str, Tensor | IntegerSums],
+        *,
+        adding: bool,
+        idle: Collection[int],
     ) -> Tensor:
         by_weight = {self._stacks[name]: gradient for name, gradient in gradients.items()}
         return self._kernel.backward(d_results, by_weight, adding=adding, idle=idle)

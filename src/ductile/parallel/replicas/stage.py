@@ -93,7 +93,7 @@ class Stage:
             if any(mask >> index & 1 for mask in masks)
         }
         flats = {name: gradient.detach().to_dense().reshape(-1) for name, gradient in gradients.items() if share}
-        for batch in _batches(results):
+        for batch in batches(results, _BATCH_ELEMENTS):
             sizes = [part.stop - part.start for _, part in batch]
             values = torch.zeros(sum(sizes), dtype=torch.float32, device=self.group.device)
             for (name, part), place in zip(batch, values.split(sizes), strict=True):
@@ -107,9 +107,9 @@ class Stage:
         return results, total
 
 
-def _batches(tensors: Mapping[str, Tensor]) -> Iterator[list[tuple[str, slice]]]:
+def batches(tensors: Mapping[str, Tensor], elements: int) -> Iterator[list[tuple[str, slice]]]:
     """Cut the tensors into one batch for each collective. Small tensors share a batch, and large ones span several."""
-    batch, room = [], _BATCH_ELEMENTS
+    batch, room = [], elements
     for name, tensor in tensors.items():
         start = 0
         while length := min(room, tensor.numel() - start):
@@ -117,7 +117,7 @@ def _batches(tensors: Mapping[str, Tensor]) -> Iterator[list[tuple[str, slice]]]
             start, room = start + length, room - length
             if not room:
                 yield batch
-                batch, room = [], _BATCH_ELEMENTS
+                batch, room = [], elements
     if batch:
         yield batch
 

@@ -104,7 +104,7 @@ def shard_second(second: SecondModel, recipe: Recipe, first: ShardedModel) -> tu
         keep_gathered=recipe.keep_gathered,
         exact=recipe.exact,
         owners=second.ownership,
-        replicas=recipe.layout.replicas,
+        replicas=int(recipe.layout.replicas),
         tensor_degree=recipe.layout.tensor,
     )
     sharded.rounds.weights_are_fixed = True

@@ -29,6 +29,7 @@ _FLAGS = (
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"),
     *("-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"),
 )
+_AS_TORCH = ("sums.c",)  # These give torch's own bits, so a change to them is no change to a run.
 _COMPILE_SECONDS = 300
 _KERNEL = re.compile(r"^int (\w+)\((i64 threads,[^)]*)\)", re.MULTILINE)
 _VALUES = frozenset({int, float, type(None)})  # `isinstance(value, Tensor)` is slow for these types.
@@ -40,7 +41,7 @@ Argument = Tensor | int | float | ctypes.Array[Any] | None
 def kernels_in_use() -> str:
     """The name under which checkpoints record the CPU kernels, since a run's bits depend on them."""
     amx = " with AMX products" if cpu_has_amx() else ""
-    return f"ductile {_digest()[:8]}{amx}" if available() else "torch"
+    return f"ductile {_digest(*_AS_TORCH)[:8]}{amx}" if available() else "torch"
 
 
 def available() -> bool:
@@ -87,8 +88,8 @@ def integers(*values: int) -> ctypes.Array[ctypes.c_int64]:
 
 
 @functools.cache
-def _digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.[ch]")))
+def _digest(*left_out: str) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(_FOLDER.glob("*.[ch]")) if path.name not in left_out)
     return xxhash.xxh3_64_hexdigest(sources + repr(_FLAGS).encode())
 
 

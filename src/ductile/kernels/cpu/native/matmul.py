@@ -8,6 +8,7 @@ from torch import Tensor
 from ductile.internals import cpu_has_amx
 from ductile.kernels import matmul as operations
 from ductile.kernels.cpu.native.library import available, call, takes
+from ductile.kernels.state import IntegerSums
 
 STORE, ADD_ROUNDED, _SYMMETRIC = range(3)  # as in product.h
 _MAX_THREADS = 4  # The kernel's simple split of the work does not scale further.
@@ -44,9 +45,9 @@ def symmetric_matmul(left: Tensor, right: Tensor, added: Tensor | None, *, beta:
     return _run(left, right, left.new_empty(len(left), len(left)), _SYMMETRIC, added, alpha, beta)
 
 
-def add_matmul(sums: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(sums: Tensor | IntegerSums, left: Tensor, right: Tensor) -> None:
     """`sums += left @ right`. Keeps the bits: the term is rounded first, as if it had been sent between ranks."""
-    if is_native(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
+    if isinstance(sums, Tensor) and is_native(left, right) and takes(sums, dtype=torch.float32) and sums.stride(1) == 1:
         _run(left, right, sums, ADD_ROUNDED, None, 1.0, 0.0)
     else:
         sums.add_(matmul(left, right))
