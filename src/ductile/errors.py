@@ -29,6 +29,10 @@ class DamagedError(InputError):
     """A file is missing, cut short, altered, or not the one that its manifest lists."""
 
 
+class RowError(InputError):
+    """A row of a token file turned out to be bad when its turn came. A job saves its progress before it raises this."""
+
+
 class NonFiniteError(DuctileError):
     """An infinity or NaN would have reached the weights or a checkpoint. Nothing was changed."""
 

@@ -28,6 +28,9 @@ from ductile.data.rows import Row, Rows
 from ductile.data.source import BadRows, Labels, Record, Settings, Skip, Source, at
 from ductile.data.stored_rows import Chained, Chosen, write_rows
 from ductile.data.summary import Summary
+from ductile.data.token_files.corpus import hold_out_spaced, read_in_place
+from ductile.data.token_files.formats import holds_tokens
+from ductile.data.token_files.rows import TokenRows
 from ductile.errors import InputError, some
 from ductile.hub.sharing import once_a_host
 from ductile.nn.seeds import derive_seed
@@ -48,6 +51,7 @@ class Corpus:
     summary: Summary
     names: list[str]  # the files' names, indexed by the file numbers in `summary`
     skipped: list[str]  # files in a folder that are not data
+    in_place: bool = False  # the rows are read from token files, and not from the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +84,10 @@ def is_dataset(source: Source) -> bool:
     )
 
 
+def is_in_place(source: Source, find: Callable[[str], Found]) -> bool:
+    return not is_dataset(source) and holds_tokens(source, find(source.path)[0])
+
+
 def prepare(
     sources: Sequence[Source],
     settings: Settings,
@@ -88,7 +96,12 @@ def prepare(
     progress: Progress = no_progress,
     find: Callable[[str], Found] = find_files,
 ) -> Corpus:
-    """Return the sources' rows from the cache, reading and tokenising the files first if they are not there."""
+    """Return the sources' rows from the cache, reading and tokenising the files first if they are not there.
+
+    Token files are read in place. Either all the sources must be such files, or none.
+    """
+    if sources[0].kind == "text" and is_in_place(sources[0], find):
+        return Corpus(*read_in_place(sources, settings, vocabulary, find), in_place=True)
     inputs, skipped = _find_inputs(sources, find)
     names, paths = [one.name for one in inputs], ", ".join(source.path for source in sources)
 
@@ -143,6 +156,8 @@ def _find_inputs(sources: Sequence[Source], find: Callable[[str], Found]) -> tup
     """Return the inputs, and the files in folders that are not data."""
     inputs, skipped = [], []
     for source in sources:
+        if source.kind != "text" and is_in_place(source, find):
+            raise InputError(f"{source.path} holds token files, which have no labels or pairs for this objective")
         if is_dataset(source):
             inputs.append(_Input(source.path, source))
         else:
@@ -195,9 +210,14 @@ def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
 
 def hold_out(corpus: Corpus, count: int) -> tuple[Corpus, Corpus]:
     """Return the corpus without `count` of its rows, and those rows. Which they are depends on no seed."""
-    order, whole = permutation(len(corpus.rows), derive_seed("holdout")), corpus.summary
-    rest, held = (Chosen(corpus.rows, np.sort(part)) for part in (order[count:], order[:count]))
+    whole = corpus.summary
     fingerprints = [xxhash.xxh3_128_hexdigest(f"{whole.fingerprint} {part} {count}".encode()) for part in "-+"]
+    if isinstance(corpus.rows, TokenRows):
+        (others, left), (spaced, taken) = hold_out_spaced(corpus.rows, whole, count)
+        left.fingerprint, taken.fingerprint = fingerprints
+        return replace(corpus, rows=others, summary=left), replace(corpus, rows=spaced, summary=taken, skipped=[])
+    order = permutation(len(corpus.rows), derive_seed("holdout"))
+    rest, held = (Chosen(corpus.rows, np.sort(part)) for part in (order[count:], order[:count]))
     taken = Summary(fingerprints[1])
     for row in held:
         taken.count(row)
@@ -212,8 +232,9 @@ def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
     for corpus in corpora:
         counts.update(corpus.summary.ends)
     ends = tuple(end for end, _ in counts.most_common())
+    in_place = tuple(corpus.in_place for corpus in corpora)
     if len(corpora) == 1:
-        return Rows(corpora[0].rows, corpora[0].summary.fingerprint, ends=ends)
+        return Rows(corpora[0].rows, corpora[0].summary.fingerprint, ends=ends, in_place=in_place)
     shares: list[tuple[str, Fraction]] = [
         (corpus.summary.fingerprint, share) for corpus, share in zip(corpora, proportions(weights), strict=True)
     ]
@@ -222,6 +243,7 @@ def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:
         xxhash.xxh3_128_hexdigest(" ".join(f"{fingerprint} {share}" for fingerprint, share in shares).encode()),
         tuple((len(corpus.rows), weight) for corpus, weight in zip(corpora, weights, strict=True)),
         ends,
+        in_place,
     )
 
 

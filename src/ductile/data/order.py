@@ -5,11 +5,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ductile.nn.seeds import derive_seed
+
+_ROUNDS = 8
+_MASK = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Order:
     seed: int
     shuffle: bool
     shares: tuple[tuple[int, float], ...] = ()  # in a mixture, each source's row count and weight
+    in_place: tuple[bool, ...] = ()  # for each source, whether it is of token files, with too many rows to list
     _shuffled: dict[int, tuple[int, NDArray[np.intp]]] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -61,8 +66,10 @@ class Order:
         epoch, offset = divmod(position, rows)
         if not self.shuffle:
             return offset
+        key = (self.seed, epoch, source) if self.shares else (self.seed, epoch)
+        if self.in_place and self.in_place[source]:
+            return permuted(offset, rows, derive_seed("order", *key))
         if source not in self._shuffled or self._shuffled[source][0] != epoch:
-            key = (self.seed, epoch, source) if self.shares else (self.seed, epoch)
             self._shuffled[source] = epoch, permutation(rows, derive_seed("order", *key))
         return int(self._shuffled[source][1][offset])
 
@@ -75,7 +82,27 @@ def proportions(weights: Sequence[float]) -> list[Fraction]:
 
 def permutation(length: int, seed: int) -> NDArray[np.intp]:
     """Keeps the bits: the shuffle sorts by a fixed hash (SplitMix64), which no library release can change."""
-    keys = np.arange(1, length + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(keys ^ (keys >> np.uint64(31)), kind="stable")
+    return np.argsort(_split_mix(np.arange(1, length + 1, dtype=np.uint64), seed), kind="stable")
+
+
+def permuted(index: int, length: int, seed: int) -> int:
+    """Return one element of a random permutation of `range(length)`, in constant time and memory.
+
+    A Feistel network permutes the numbers of an even count of bits. It is repeated until the result is in range.
+    """
+    half = max(((length - 1).bit_length() + 1) // 2, 1)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (_split_mix(right * _ROUNDS + turn + 1, seed) & mask)
+        if (index := left << half | right) < length:
+            return index
+
+
+def _split_mix(counter: Any, seed: int) -> Any:
+    """Hash a Python integer, or each element of an array of uint64."""
+    key = (counter * 0x9E3779B97F4A7C15 + seed) & _MASK
+    key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _MASK
+    return key ^ (key >> 31)

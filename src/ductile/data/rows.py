@@ -51,6 +51,7 @@ class Rows:
     fingerprint: str  # a hash of the rows alone, so a file may be moved or reformatted
     shares: tuple[tuple[int, float], ...] = ()  # in a mixture, each source's row count and weight
     ends: tuple[str, ...] = ()  # the tokens that end the answers of chats, the most frequent first
+    in_place: tuple[bool, ...] = ()  # for each source, whether its rows are read from token files as they are needed
 
 
 def tokenised_row(fields: Mapping[str, Any], settings: Settings) -> Row:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from ductile.errors import InputError
 from ductile.redaction import redact
 
-Format = Literal["auto", "json", "csv", "parquet", "text", "datasets"]
+Format = Literal["auto", "json", "csv", "parquet", "text", "datasets", "tokens"]
+TokenType = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 Shape = Literal["auto", "tokens", "text", "messages", "prompt_completion", "alpaca", "pair"]
 RowKind = Literal["text", "pairs", "classes", "numbers"]
 """What an objective reads: text to predict, preference pairs, or texts that are labelled with classes or numbers."""
@@ -44,6 +45,13 @@ class Source:
     split: str | None = None
     for_evaluation: bool = False
     kind: RowKind = "text"
+    dtype: TokenType | None = None
+    eos_id: int | None = None
+
+    @property
+    def names_tokens(self) -> bool:
+        """Whether the keys say that the files are token files, whatever their names are."""
+        return self.format == "tokens" or self.dtype is not None or self.eos_id is not None
 
 
 @dataclass(frozen=True)

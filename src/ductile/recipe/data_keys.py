@@ -8,7 +8,7 @@ from ductile.data import source
 from ductile.data.fields import FIELDS
 from ductile.data.readers.text import check_encoding
 from ductile.errors import nearest
-from ductile.recipe.values import Limit, Positive, Section, Share, Text
+from ductile.recipe.values import Count, Limit, Positive, Section, Share, Text
 
 
 def _known_fields(columns: dict[str, str]) -> dict[str, str]:
@@ -38,7 +38,8 @@ class SourceKeys(Section):
     weight: Limit | None = None
     """this source's relative share of a mixture's rows. Give it for every source or for none"""
     format: source.Format = "auto"
-    """the file format. `auto` detects it from the file's first bytes and its name. `csv` includes TSV"""
+    """the file format. `auto` detects it from the file's first bytes and its name. `csv` includes TSV, and `tokens`
+    is a [token file](token-files.md)"""
     shape: source.Shape = "auto"
     """which fields to train on, if a row fits several shapes. `messages` includes ShareGPT"""
     columns: Annotated[dict[Text, Text], AfterValidator(_known_fields)] = Field(default_factory=dict)
@@ -49,6 +50,10 @@ class SourceKeys(Section):
     """a table's column separator, if it is not a comma, tab, semicolon or bar"""
     documents: source.Documents = "file"
     """how a plain text file is split into documents"""
+    dtype: source.TokenType | None = None
+    """the type of the ids in a [token file](token-files.md) that has no header"""
+    eos_id: Count | None = None
+    """with `data.pack`, the token that ends a document in a token file. The default is the tokenizer's end token"""
     subset: Text | None = None
     """the configuration name of a Hugging Face data set"""
     split: Text | None = None
@@ -61,6 +66,11 @@ class SourceKeys(Section):
     def _consistent(self) -> Self:
         if (self.subset or self.split) and self.format != "datasets":
             raise ValueError("`subset` and `split` need `format: datasets`")
+        if self.plain().names_tokens:
+            if self.format not in ("auto", "tokens"):
+                raise ValueError(f"`dtype` and `eos_id` are for token files, and not for `format: {self.format}`")
+            if self.columns or self.encoding or self.delimiter or self.documents != "file":
+                raise ValueError("a token file has no `columns`, `encoding`, `delimiter` or `documents`")
         return self
 
     def plain(self, kind: source.RowKind = "text") -> source.Source:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -27,6 +28,7 @@ class Rounds:
 
     def __init__(self, job: Job, model: LanguageModel, window: Window) -> None:
         self._job, self._objective, self._model, self._window = job, job.objective, model, window
+        self._in_place = any(any(rows.in_place) for rows in (job.train, *job.evaluation.values()))
         self.terms = Terms(job.module, balance_loss=job.recipe.moe.balance_loss, indexer_loss=job.recipe.indexer_loss)
         if not job.objective.dropout:
             for module in job.module.modules():
@@ -75,9 +77,10 @@ class Rounds:
 
     def _rows(self, microbatches: Sequence[range], turn: int, row_at: Callable[[int], Row]) -> list[Row]:
         """A rank whose turn has no microbatch gets no rows, or one to run for the sake of the others' collectives."""
-        if turn < len(microbatches):
-            return [row_at(place) for place in microbatches[turn]]
-        return [] if self._objective.one_pass else [row_at(microbatches[0].start)]
+        places = microbatches[turn] if turn < len(microbatches) else microbatches[0][: not self._objective.one_pass]
+        # A token file's rows are checked only as they are read, and a bad one must stop all ranks before the round.
+        with self._model.sharded.group.together() if self._in_place else nullcontext():
+            return [row_at(place) for place in places]
 
     def _loss(self, batch: Microbatch) -> Loss:
         if not isinstance(loss := self._objective.loss(batch, self._model), Loss):

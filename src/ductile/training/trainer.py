@@ -111,6 +111,8 @@ class Trainer:
             self._catch_up_on_evaluation(stop)
             self._train(self._microbatches_left(request), stop)
             self._save(blocking=True)
+            if stop.refusal:
+                raise stop.refusal
         except NonFiniteError:
             self._save_last_step()
             raise
@@ -138,8 +140,10 @@ class Trainer:
 
             pending = self.job.order.rest_of_window(self.position.row)
             taken = pending[: self.model.grid.data_ranks][:left]
-            with self.guard.timing():
+            with stop.at_a_bad_row(), self.guard.timing():
                 self._round(taken)
+            if stop.refusal:
+                break
             left = None if left is None else left - len(taken)
             if stepped := len(taken) == len(pending):
                 self._step(stop)
@@ -234,7 +238,9 @@ class Trainer:
 
     def _evaluate(self, metrics: dict[str, Any], stop: Stop) -> None:
         """Add the evaluation to a step's metrics, unless they have it. A reason to stop does not wait for it."""
-        found = {} if is_evaluated(metrics) else self._evaluator.run(stop.now)
+        found = None
+        with stop.at_a_bad_row():
+            found = {} if is_evaluated(metrics) else self._evaluator.run(stop.now)
         self._unevaluated = found is None
         if found is not None:
             metrics |= found

@@ -26,6 +26,7 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     ".parquet": "parquet",
 }
+TOKEN_SUFFIXES = (".npy", ".bin")
 _METADATA_FILE = re.compile(r"(readme|licen[cs]e)\b(?!.*\.(jsonl|ndjson|csv|tsv|parquet))|dataset_infos?\b", re.I)
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id")  # the fields in which object stores give a content's version
 _SETTLED_SECONDS = 2  # file timestamps are too coarse to tell apart two writes closer than this
@@ -44,6 +45,10 @@ class DataFile:
     def format(self) -> Format | None:
         """The format that the file's extension implies."""
         return FORMATS.get(self.suffix)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._remote is not None
 
     @property
     def suffix(self) -> str:
@@ -94,26 +99,34 @@ Found = tuple[list[DataFile], list[str]]
 """The data files, sorted by name, and the names of the folder's other files."""
 
 
-def find_files(path: str) -> Found:
+def find_files(path: str, tokens: bool = False) -> Found:
+    """A folder gives its token files if `tokens` is set, or if it has no other data."""
     with reading(path):
         files, in_folder = _at_url(path) if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", path) else _on_disk(path)
     # Keeps the bits: the order of a folder's listing differs between file systems.
     files.sort(key=lambda file: file.name)
-    takes_any_name = path.endswith("*")
-    wanted = [
-        (not in_folder or file.format is not None)
-        and not ((in_folder or takes_any_name) and _METADATA_FILE.match(posixpath.basename(file.name)))
-        for file in files
-    ]
-    if not any(wanted):
-        raise InputError(f"the folder {path} holds no data file. Their names end in {', '.join(FORMATS)}, or .gz")
-    return [f for f, kept in zip(files, wanted, strict=True) if kept], [
-        f.name for f, kept in zip(files, wanted, strict=True) if not kept
-    ]
+    indexes = {file.name.removesuffix(".bin") + ".idx" for file in files if file.name.endswith(".bin")}
+    files = [file for file in files if file.name not in indexes]
+    any_name = in_folder or path.endswith("*")
+    wanted = [file for file in files if not (any_name and _METADATA_FILE.match(posixpath.basename(file.name)))]
+    if in_folder:
+        texts = [] if tokens else [file for file in wanted if file.format]
+        wanted = texts or [file for file in wanted if file.suffix in TOKEN_SUFFIXES]
+    elif tokens:
+        wanted = [file for file in wanted if not (file.below and file.format)]
+    if not wanted:
+        endings = " or ".join(TOKEN_SUFFIXES) if tokens else f"{', '.join((*FORMATS, *TOKEN_SUFFIXES))}, or .gz"
+        raise InputError(f"the folder {path} holds no data file. Their names end in {endings}")
+    kept = set(wanted)
+    return wanted, [file.name for file in files if file not in kept]
 
 
 def _on_disk(path: str) -> tuple[list[DataFile], bool]:
     whole = os.path.expanduser(path)
+    if not os.path.exists(whole) or whole.endswith(".idx"):  # Megatron names its two files by their common prefix.
+        prefix = whole.removesuffix(".idx")
+        if os.path.isfile(f"{prefix}.idx") and os.path.isfile(f"{prefix}.bin"):
+            return [DataFile(path.removesuffix(".idx") + ".bin")], False
     if os.path.isfile(whole):
         return [DataFile(path)], False
     root = whole

@@ -27,6 +27,7 @@ _UNSUPPORTED = {
     b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself",
 }
+_JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\[]*(\{\s*("|$)|$)')
 _JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -64,6 +65,10 @@ def _reader(
             raise InputError(f"the data file {file.name} is {what}")
     if start.startswith(_PARQUET) or (kind == "parquet" and not start.startswith(b"{")):
         return read_parquet(file.name, stream, skip)
+    if source.format == "auto" and file.suffix == ".bin" and not _JSON_START.match(start.replace(b"\0", b"")):
+        raise InputError(
+            f"{file.name} has no header and no index. If it holds token ids, set the source's `dtype`, such as uint16"
+        )
     blocks = read_blocks(file.name, stream, source.encoding, tolerate)
     first = next(blocks, "")
     blocks = itertools.chain([first], blocks)

@@ -27,14 +27,18 @@ class Selection:
     notices: list[str]
 
 
-def select_files(train: Sequence[str], evaluation: Sequence[str], others: Iterable[str], marker: str) -> Selection:
+def select_files(
+    train: Sequence[str], evaluation: Sequence[str], others: Iterable[str], marker: str, tokens: Collection[str] = ()
+) -> Selection:
     """Choose the files of each source. A file that a source names directly is always read.
 
     `others` are paths that are not data, such as the run's output. A folder that holds a file called `marker` is not
-    data either.
+    data either. `tokens` are the paths that are declared to hold token files.
     """
     not_data = {_identity(path) for path in others}
-    learned, held = ({path: _without(path, not_data, marker) for path in paths} for paths in (train, evaluation))
+    learned, held = (
+        {path: _without(path, not_data, marker, path in tokens) for path in paths} for paths in (train, evaluation)
+    )
     notices: list[str] = []
 
     def leave_out(found: dict[str, Found], names: Collection[str], use: str, reason: str) -> None:
@@ -72,12 +76,12 @@ def refuse_foreign_files(path: str, files: Iterable[str], selection: Selection, 
             )
 
 
-def _without(path: str, not_data: Collection[str], marker: str) -> Found:
+def _without(path: str, not_data: Collection[str], marker: str, tokens: bool) -> Found:
     """Find a source's files, without those under `not_data` or in a marked folder.
 
     Only folders below the source's own are checked, since the data may be kept inside the output folder.
     """
-    files, skipped = find_files(path)
+    files, skipped = find_files(path, tokens)
     marked = {_identity(posixpath.dirname(name)) for name in skipped if posixpath.basename(name) == marker}
     excluded = {*not_data, *marked}
 

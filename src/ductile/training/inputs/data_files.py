@@ -28,7 +28,9 @@ def select_data(recipe: Recipe) -> Selection:
         recipe.checkpoint.resume_from,
         recipe.logging.tensorboard,
     ]
-    selection = select_files(train, evaluation, filter(None, others), RECIPE)
+    sources = *sources_of(data.train), *sources_of(data.eval or ())
+    tokens = {source.path for source in sources if source.plain().names_tokens}
+    selection = select_files(train, evaluation, filter(None, others), RECIPE, tokens)
     for source in sources_of(data.train):
         if source.format == "datasets":
             refuse_foreign_files(source.path, files_of_dataset(source.plain()), selection, filter(None, others))

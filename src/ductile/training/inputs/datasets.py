@@ -14,7 +14,7 @@ import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
 from ductile.data.cache import Cache, open_cache
-from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, packed, prepare
+from ductile.data.corpus import LONG_ROW_CHOICES, Corpus, is_dataset, is_in_place, packed, prepare
 from ductile.data.encode import Vocabulary
 from ductile.data.source import LEAST_AUTO_LENGTH, Labels, RowKind, Settings
 from ductile.errors import InputError
@@ -94,7 +94,7 @@ class _Reader:
         settings = replace(self._settings, long_chats="drop" if policy == "auto" else policy)
 
         sources = sources_of(data.train)
-        groups = [sources] if sources[0].weight is None else [(source,) for source in sources]
+        groups = self._by_kind(sources) if sources[0].weight is None else [(source,) for source in sources]
         # With `auto`, the pass that finds the length also gives the rows, unless it has split a text elsewhere.
         stretched = replace(settings, pack=False, stretch_to=self._most)
         firsts = [self._prepare(group, stretched) if auto else None for group in groups]
@@ -104,27 +104,28 @@ class _Reader:
         for group, corpus in zip(groups, firsts, strict=True):
             if not (corpus and self._serves(corpus, length)):
                 corpus = self._prepare(group, replace(settings, max_length=length))
-            elif data.pack:
+            elif data.pack and not corpus.in_place:
                 corpus = packed(corpus, length, self._cache)
             train.append(self._part(group, corpus, length))
 
         evaluation = []
         held_out = sources_of(data.eval) if data.eval else ()
-        for name in dict.fromkeys(source.name for source in held_out):
-            # Evaluation may have longer rows, since training must not depend on it.
-            group, longer = [source for source in held_out if source.name == name], length
+        for group in self._by_kind(held_out, for_evaluation=True):
+            longer = length  # Evaluation may have longer rows, since training must not depend on it.
             corpus = self._prepare(
                 group, replace(stretched if auto else settings, max_length=length), for_evaluation=True
             )
             if auto:
                 longer = self._length_for(corpus, length)
-                corpus = packed(corpus, longer, self._cache) if data.pack else corpus
+                corpus = packed(corpus, longer, self._cache) if data.pack and not corpus.in_place else corpus
             evaluation.append(self._part(group, corpus, longer))
 
         parts = [*train, *evaluation]
         if data.holdout:
             train, held = split_holdout(train, data.holdout, "holdout" if data.eval else "")
             evaluation += held
+        if sources[0].weight is None:  # With these weights, an epoch has each row once.
+            train = [replace(part, weight=float(len(part.corpus.rows))) for part in train]
         # A resumed run is never refused for data that it has already trained on.
         unasked = data.long_chats == "auto" and settings.long_chats == "drop"
         if unasked and not (saved and rows_of(train).fingerprint == saved.data):
@@ -136,8 +137,18 @@ class _Reader:
             remarks.append(f"data.max_length is {length:,}, for the longest row that cannot be split.")
         return RecipeData(self._recipe.model_copy(update={"data": settled}), auto, train, evaluation, remarks)
 
+    def _by_kind(self, sources: Sequence[SourceKeys], for_evaluation: bool = False) -> list[Sequence[SourceKeys]]:
+        """Group sources by their names, with the token files apart from the data that is cached."""
+        files = self._files.evaluation if for_evaluation else self._files.train
+        groups: dict[object, list[SourceKeys]] = {}
+        for source in sources:
+            groups.setdefault((source.name, is_in_place(source.plain(), files.__getitem__)), []).append(source)
+        return list(groups.values())
+
     def _prepare(self, group: Sequence[SourceKeys], settings: Settings, for_evaluation: bool = False) -> Corpus:
         files = self._files.evaluation if for_evaluation else self._files.train
+        if is_in_place(group[0].plain(), files.__getitem__):  # whose rows cannot be packed afterwards
+            settings = replace(settings, pack=self._recipe.data.pack)
         with self._watch("Tokenising") as progress:
             plain = [one.plain(self._kind) for one in group]
             plain = [replace(one, for_evaluation=for_evaluation and is_dataset(one)) for one in plain]

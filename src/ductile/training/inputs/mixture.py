@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ductile.data.corpus import Corpus, hold_out, mix
 from ductile.data.order import Order
+from ductile.data.readers.locate import TOKEN_SUFFIXES
 from ductile.data.rows import Rows
 from ductile.errors import InputError, some
 from ductile.recipe.keys import Recipe
@@ -15,7 +16,10 @@ from ductile.recipe.values import exactly
 
 @dataclass(frozen=True, eq=False)
 class MixturePart:
-    """One weighted source of a data mixture. Sources without weights are concatenated into a single part."""
+    """One weighted source of a data mixture. Sources without weights are concatenated.
+
+    Their token files are a part of their own, since those are not in the cache.
+    """
 
     name: str
     weight: float
@@ -48,7 +52,9 @@ class MixturePart:
         yield from (f"Long rows: {line}." for line in self.loss_lines())
         yield from (f"Note: {line}." for line in summary.note_lines(names))
         if self.corpus.skipped:
-            yield f"Not read, since by name they are not data: {some(self.corpus.skipped)}."
+            tokens = any(name.endswith(TOKEN_SUFFIXES) for name in self.corpus.skipped)
+            advice = " To read the token files instead, set the source's `format: tokens`." * tokens
+            yield f"Not read, since by name they are not data: {some(self.corpus.skipped)}.{advice}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +90,9 @@ def rows_of(parts: Sequence[MixturePart]) -> Rows:
 def order_of(rows: Rows, recipe: Recipe) -> Order:
     """Return the sampler that maps each position in the run to a row."""
     batch = recipe.batch
-    return Order(len(rows.rows), batch.step_rows, batch.micro_rows, recipe.seed, recipe.data.shuffle, rows.shares)
+    return Order(
+        len(rows.rows), batch.step_rows, batch.micro_rows, recipe.seed, recipe.data.shuffle, rows.shares, rows.in_place
+    )
 
 
 def split_holdout(

@@ -1,38 +1,17 @@
 import concurrent.futures
+import errno
+import fcntl
+import os
+import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from ductile import DamagedError, InputError
-from ductile.data.cache import open_cache
-from ductile.data.corpus import prepare
-from ductile.data.encode import Vocabulary
+from ductile.data import corpus
 from ductile.data.readers import locate
-from ductile.data.source import Settings, Source
-from tests.data.support import VOCABULARY, jsonl, shown, tokenizer
-
-
-class Counting:
-    """Prepares one file, and counts how often that needed the tokenizer."""
-
-    def __init__(self, folder):
-        self.path, self.cache, self.loads, self.on_load = folder / "rows.jsonl", folder / "cache", 0, lambda: None
-        self.path.write_text(jsonl({"text": "one"}, {"text": "two"}))
-
-    def __call__(self, max_length=8, digest="", **options):
-        with open_cache(self.cache and str(self.cache)) as cache:
-            settings, vocabulary = Settings(max_length, VOCABULARY), Vocabulary(self._load, digest)
-            return prepare([Source(str(self.path))], settings, vocabulary, cache, **options)
-
-    def _load(self):
-        self.loads += 1
-        self.on_load()
-        return tokenizer()
-
-
-@pytest.fixture
-def prepared(tmp_path):
-    return Counting(tmp_path)
+from tests.data.support import jsonl, shown
 
 
 def test_a_file_is_tokenised_again_only_when_its_content_its_settings_or_the_tokenizer_change(prepared):
@@ -95,3 +74,58 @@ def test_an_unusable_default_cache_is_done_without_and_a_chosen_one_is_refused(p
     prepared.cache = prepared.path / "cache"
     with pytest.raises(InputError, match="must be a folder that can be written"):
         prepared()
+
+
+def at_once(prepared, count=3):
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        return [shown(future.result()) for future in [pool.submit(prepared) for _ in range(count)]]
+
+
+def test_if_the_lock_excludes_nobody_all_succeed_and_one_entry_is_left(prepared, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)
+    all_building, write_rows = threading.Barrier(3, timeout=20), corpus.write_rows
+    monkeypatch.setattr(corpus, "write_rows", lambda *given: (all_building.wait(), write_rows(*given))[1])
+    assert at_once(prepared) == [["<s>⟦one</s>⟧", "<s>⟦two</s>⟧"]] * 3
+    assert (prepared.loads, len(list(prepared.cache.rglob("rows.bin")))) == (3, 1)
+
+
+def test_on_storage_without_flock_one_still_tokenises(prepared, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    prepared.on_load = lambda: time.sleep(0.2)
+    assert (at_once(prepared)[2], prepared.loads) == (["<s>⟦one</s>⟧", "<s>⟦two</s>⟧"], 1)
+
+
+def test_a_host_that_remembers_missing_names_takes_the_entry_that_another_has_built(prepared, monkeypatch):
+    """As on NFS, a name that this host once missed stays missing. Another host builds it while this one waits."""
+    missed, read_bytes, flock, other_host = set(), Path.read_bytes, fcntl.flock, []
+
+    def remembering(path):
+        if not other_host and (path.parent in missed or not path.parent.exists()):
+            missed.add(path.parent)
+            raise FileNotFoundError(path)
+        return read_bytes(path)
+
+    def waiting(*arguments):
+        if not other_host:
+            other_host.append(True)
+            prepared()
+            other_host.clear()
+        flock(*arguments)
+
+    monkeypatch.setattr(Path, "read_bytes", remembering)
+    monkeypatch.setattr(fcntl, "flock", waiting)
+    assert (shown(prepared()), prepared.loads) == (["<s>⟦one</s>⟧", "<s>⟦two</s>⟧"], 1)
+
+
+def test_a_build_removes_what_a_killed_job_left_but_not_what_another_host_is_writing(prepared):
+    prepared()
+    (entry,) = (path.parent for path in prepared.cache.glob("*/rows.bin"))
+    dead, live = (entry.with_name(f".{entry.name}.{digit * 16}.ductile-partial") for digit in "01")
+    entry.rename(dead)
+    os.utime(dead, (0, 0))
+    live.mkdir()
+    prepared()
+    assert (dead.exists(), live.exists(), entry.exists()) == (False, True, True)
