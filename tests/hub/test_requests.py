@@ -47,7 +47,7 @@ def test_a_refusal_gives_its_reason(hub, llama, name, token, reason):
         ductile.open_model(name)
     assert "Client Error" not in str(caught.value)
     with hub.client.but(token=TOKEN).active():
-        assert ductile.open_model("acme/gated").files == ductile.open_model("acme/private").files
+        assert all("config.json" in ductile.open_model(name).files for name in ("acme/gated", "acme/private"))
 
 
 @pytest.mark.parametrize("source", ["hf://datasets/acme/{}/train.jsonl", "{{path: acme/{}, format: datasets}}"])
@@ -101,21 +101,22 @@ def closed_port():
         yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
 
 
-def test_a_model_that_transformers_has_cached_loads_without_the_hub(hub, tmp_path, closed_port):
+def test_a_model_that_transformers_has_cached_loads_without_the_hub(hub, tmp_path, closed_port, caplog):
     save_chat_model(tmp_path, max_position_embeddings=16)
     (tmp_path / "original").mkdir()
     (tmp_path / "original/tokenizer.model").write_text("for another library")
+    (tmp_path / "original/consolidated.pth").write_text("for another library")
     hub.publish("acme/chat", tmp_path)
     transformers.AutoTokenizer.from_pretrained("acme/chat")
     transformers.AutoModelForCausalLM.from_pretrained("acme/chat")
     huggingface_hub.snapshot_download("acme/chat", allow_patterns="config.json")  # which caches the list of files
-    expected, hub.requests = Description.read("", tmp_path).files, []
+    expected, hub.requests = Description.read("", tmp_path).files.items(), []
     for client in (hub.client.but(offline=True), hub.client.but(url=closed_port)):
         with client.active():
-            assert ductile.open_model("acme/chat").files == expected
+            assert ductile.open_model("acme/chat").files.items() >= expected
+            assert "An export will have only those that are cached" in caplog.text
     assert hub.requests == []
-    assert ductile.open_model("acme/chat").files == expected
-    assert not [line for line in hub.requests if "/resolve/" in line]
+    assert ductile.open_model("acme/chat").files.items() >= expected
 
 
 def test_without_the_hub_what_is_not_cached_is_named_as_such(hub, llama, closed_port):
@@ -135,3 +136,12 @@ def test_a_repository_with_only_pickled_weights_is_refused_without_downloading_t
     with pytest.raises(InputError, match="has no safetensors weights"):
         ductile.open_model("acme/old")
     assert not [line for line in hub.requests if ".bin" in line]
+
+
+@pytest.mark.slow
+def test_the_real_hub_resolves_a_name_to_a_commit_that_then_loads_offline(monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    files = ductile.open_model(name).files
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    commit = huggingface_hub.try_to_load_from_cache(name, "model.safetensors").split("/")[-2]
+    assert ductile.open_model(f"{name}@{commit}").files == ductile.open_model(name).files == files

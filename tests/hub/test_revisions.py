@@ -14,6 +14,7 @@ import ductile
 from ductile import InputError
 from ductile.hub import commits
 from ductile.models import open as opening
+from ductile.models.source.record import SourceRecord
 from ductile.training import job
 from tests.data.support import jsonl
 from tests.models.lora.peft_files import save_peft
@@ -70,6 +71,18 @@ def test_a_lora_run_resumes_and_exports_on_a_new_host_after_main_has_moved(proje
     torch.testing.assert_close(peft.AutoPeftModelForCausalLM.from_pretrained("adapter")(ids).logits, merged(ids).logits)
 
 
+def test_an_export_has_the_companion_files_of_the_runs_commit_and_other_weights_are_never_downloaded(project, hub):
+    companions = {"LICENSE": b"terms", "code/modeling.py": b"raise SystemExit", "figure.png": bytes(5 << 20)}
+    others = {"pytorch_model.bin": b"old", "original/params.json": b"{}", "original/consolidated.pth": b"old"}
+    hub.publish("acme/llama", (files := hub.repos["acme/llama"].files()) | companions | others)
+    project.train()
+    hub.publish("acme/llama", files | {"LICENSE": b"other terms"})
+    new_host(hub)
+    exported = ductile.export("run", "exported")
+    assert {name: (exported / name).read_bytes() for name in companions} == companions
+    assert not [name for name in others if (exported / name).exists() or name in str(hub.requests)]
+
+
 def test_a_lora_run_that_recorded_no_commit_finds_its_base_in_the_cache_or_is_told_it(
     project, hub, retrained, monkeypatch
 ):
@@ -77,6 +90,7 @@ def test_a_lora_run_that_recorded_no_commit_finds_its_base_in_the_cache_or_is_to
     with monkeypatch.context() as released:
         released.setattr(job, "pin_recipe", lambda recipe, checkpoint: (recipe, commits.Pins({})))
         released.setattr(opening, "lasting_name", lambda model, folder: model)
+        released.setattr(SourceRecord, "attached_to", lambda record, description: description)
         project.train("lora={}", microbatches=1)
     assert project.commit not in str(project.saved()) + str(ductile.Checkpoint("run").attachments())
     shutil.copytree("run", "elsewhere")

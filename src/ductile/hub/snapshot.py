@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from ductile.errors import InputError, StorageError
 from ductile.files.durable import files_below, replace_file
 from ductile.hub.address import Address, is_commit
 from ductile.hub.commits import repo_info, resolve
-from ductile.hub.requests import ask
+from ductile.hub.requests import ask, has_reply
 from ductile.hub.sharing import once_a_host
 
 _PARALLEL_DOWNLOADS = 8
@@ -45,6 +46,22 @@ class Snapshot:
         names = sorted(names)
         once_a_host(("download", self.folder, names), lambda: self._download(names, progress))
         return self.folder
+
+    def download_if_reachable(self, names: Sequence[str], otherwise: str) -> list[str]:
+        """Return the names of the files that are then cached. Without the Hub, log the warning `otherwise`."""
+
+        def attempt() -> list[str]:
+            try:
+                self._download(names, progress=False)
+            except InputError as error:
+                if has_reply(error):
+                    raise
+            cached = [name for name in names if (self.folder / name).is_file()]
+            if not self.listed or len(cached) < len(names):
+                logging.getLogger("ductile").warning("%s", otherwise)
+            return cached
+
+        return once_a_host(("optional", self.folder, names), attempt)
 
     def _list(self) -> tuple[list[str], bool]:
         with suppress(OSError, ValueError):

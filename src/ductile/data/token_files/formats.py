@@ -20,7 +20,10 @@ from ductile.errors import InputError
 _NUMPY = b"\x93NUMPY"
 _NUMPY_HEADER_BYTES = 1 << 14
 # llm.c's files begin with 256 int32: a magic number, a version and the number of tokens.
-_LLM_C = {struct.pack("<2i", 20240520, 1): np.dtype("<u2"), struct.pack("<2i", 20240801, 7): np.dtype("<u4")}
+_LLM_C: dict[bytes, np.dtype[Any]] = {
+    struct.pack("<2i", 20240520, 1): np.dtype("<u2"),
+    struct.pack("<2i", 20240801, 7): np.dtype("<u4"),
+}
 _LLM_C_HEADER_BYTES = 1024
 _NOT_RAW = {
     b"\x1f\x8b\x08": "it is compressed with gzip. Unpack it",

@@ -15,6 +15,7 @@ from ductile.models.export.card import recipe_of
 from ductile.models.formats.pretrained import PretrainedWeights
 from ductile.models.formats.stored import StoredTensors
 from ductile.models.open import Origin, base_of
+from ductile.models.source.companions import find_companions
 from ductile.models.source.record import SourceRecord, record_source
 
 
@@ -37,6 +38,8 @@ def open_source(record: SourceRecord, base: str | None) -> SourceFiles:
 
 def find_source(record: SourceRecord, name: str) -> SourceFiles:
     folder = find_model(name)
+    if record.large:
+        find_companions(name, folder)  # which downloads them
     stored = StoredTensors(*_weights_of(name, folder)) if record.tensors else None
     record.require_same(name, folder, stored)
     return SourceFiles(folder, stored)

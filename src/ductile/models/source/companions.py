@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from ductile.hub.address import Address, is_hub_name
+from ductile.hub.snapshot import Snapshot
 from ductile.models.description import is_described
 
 # Weights in any format, which training makes stale, and their indexes.
@@ -36,8 +38,18 @@ def companion_names(names: Iterable[str]) -> list[str]:
     )
 
 
-def find_companions(folder: Path) -> list[str]:
-    """Links to files are followed, since the Hub's cache is made of them. Links to folders are not."""
+def find_companions(model: str, folder: Path) -> list[str]:
+    """The companion files in the folder that `find_model` returned. Those of a Hub name are downloaded.
+
+    Links to files are followed, since a copy of the Hub's cache is made of them. Links to folders are not.
+    """
+    if is_hub_name(model):
+        snapshot = Snapshot(Address.parse(model).at(folder.name))
+        return snapshot.download_if_reachable(
+            companion_names(snapshot.names),
+            f"Not all files of {model} can be downloaded now. An export will have only those that are cached, and may "
+            "lack its licence or its processor's files.",
+        )
     names = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]

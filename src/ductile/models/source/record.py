@@ -73,7 +73,7 @@ def record_source(model: str, folder: Path, stored: StoredTensors | None, unread
     """Read the companion files, or check that they can be read. `stored` is None if the weights are random."""
     carried, large, room = {}, {}, CARRIED_BYTES
     with refusing(f"an export would need the files of {model}, which cannot be read"):
-        for size, name in sorted(((folder / name).stat().st_size, name) for name in find_companions(folder)):
+        for size, name in sorted(((folder / name).stat().st_size, name) for name in find_companions(model, folder)):
             with (folder / name).open("rb") as file:
                 if (room := room - size) >= 0:
                     carried[name] = base64.b64encode(file.read()).decode()
