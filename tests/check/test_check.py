@@ -15,6 +15,7 @@ from ductile.launch.worker import quieten_libraries
 from ductile.recipe.parser import read_recipe
 from ductile.training.watchdog import Guard
 from tests.check.plants import PLANTS, SPOILED, plant_for_good
+from tests.objectives import jobs
 from tests.support.jobs import DUCTILE, TORCHRUN, Job, run
 from tests.support.runs import Lines
 
@@ -89,6 +90,16 @@ def test_a_kernel_that_failed_its_trial_fails_the_check_although_the_bits_hold(a
 def test_a_recipe_is_tried_with_its_own_settings(ranks, runs, scratch, world, overrides, line):
     outcome, said = ranks.run(world, _check, scratch, runs.recipe, overrides)[0]
     assert outcome.code == 0 and line in said
+
+
+@pytest.mark.parametrize(
+    "name", ["dpo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("reward", "classify", "distill"))]
+)
+def test_an_objective_is_checked_whatever_it_evaluates(ranks, tmp_path, llama, scratch, name):
+    recipe = jobs.Job(ranks, tmp_path, llama, jobs.CASES[name], llama).recipe
+    overrides = "data.holdout=2", "early_stopping.patience=1", "checkpoint.keep_best=true", "logging.eval_every_steps=1"
+    outcome, said = ranks.run(2, _check, scratch, recipe, overrides)[0]
+    assert outcome.code == 0 and "the same bits on 2 ranks with a stop and 1 rank without" in said
 
 
 @pytest.mark.slow

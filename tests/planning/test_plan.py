@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import ductile
 from ductile.cli.plan import parse_size
 from ductile.layout.grid import Grid
+from tests.objectives.jobs import CASES, Job
 
 WIDTHS = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
 WIDTHS |= {"num_attention_heads": 64, "num_key_value_heads": 8}
@@ -62,6 +63,64 @@ def test_the_planned_checkpoint_has_the_size_of_a_real_one(runs, command, settin
     runs.train("run", 1, *overrides)
     planned = json.loads(command("plan", runs.recipe, "--ranks", 1, "--json", *overrides)[1])["layout"]
     assert planned["checkpoint"] == sum(tensor.nbytes for tensor in runs.tensors("run").values())
+
+
+@pytest.fixture
+def layout(plan):
+    def on_eight_ranks(*overrides):
+        code, out, error = plan(
+            SHALLOW, "--json", "--ranks", "8", "keep_gathered=false", "batch.step_rows=8", *overrides
+        )
+        assert code == 0, error
+        return json.loads(out)["layout"]
+
+    return on_eight_ranks
+
+
+HEAD = 128256 * 8192
+BODY = HEAD + 8192 + 2 * (2 * 8192 * (8192 + 1024 + 1) + 3 * 8192 * 28672)  # all of SHALLOW but its head
+
+
+def test_a_score_head_takes_the_place_of_the_language_model_head(layout):
+    assert layout("objective=reward")["checkpoint"] == 12 * (BODY + 8192)
+    assert layout("objective={name: classify, labels: [a, b, c]}")["checkpoint"] == 12 * (BODY + 3 * 8192)
+    assert layout("objective=regress")["activations"] < layout()["activations"] - 4096 * 128256
+
+
+def test_a_pair_is_two_sequences_and_its_reference_a_frozen_copy(layout):
+    two_rows, simpo = layout("batch={step_rows: 16, micro_rows: 2}"), layout("objective={name: dpo, loss: simpo}")
+    assert simpo == two_rows
+    dpo, weights = layout("objective=dpo"), 2 * (BODY + HEAD)
+    assert dpo["state"] - simpo["state"] == weights / 8
+    assert dpo["within_hosts"] - simpo["within_hosts"] == weights * 7 / 8
+    assert (dpo["checkpoint"], dpo["activations"]) == (simpo["checkpoint"], simpo["activations"])
+
+
+def test_with_lora_the_reference_costs_a_pass_and_no_memory(layout, plan):
+    dpo, simpo = (layout("lora.rank=8", f"objective={{name: dpo, loss: {loss}}}") for loss in ("sigmoid", "simpo"))
+    assert dpo["memory"] == simpo["memory"]
+    assert dpo["within_hosts"] - simpo["within_hosts"] == pytest.approx(2 * (BODY + HEAD) * 7 / 8, rel=0.01)
+    assert "no second copy" in plan(SHALLOW, "lora.rank=8", "objective=dpo")[1]
+
+
+def test_a_teacher_has_its_own_shape_and_may_be_quantised(layout, plan, tmp_path):
+    sizes = {"vocab_size": 128256, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 3}
+    transformers.MixtralConfig(num_local_experts=16, **sizes).save_pretrained(tmp_path / "teacher")
+    keys = "objective.name=distill", f"objective.teacher={tmp_path / 'teacher'}"
+    matrices = 3 * (16 * 3 * 1024 * 512 + 2 * 1024 * (1024 + 256))
+    alone, plain, nf4 = layout(), layout(*keys), layout(*keys, "objective.quantize=nf4")
+    assert plain["state"] - alone["state"] == pytest.approx(2 * (matrices + 2 * 128256 * 1024) / 8, rel=1e-3)
+    assert plain["state"] - nf4["state"] == pytest.approx((2 - 0.54) * matrices / 8, rel=0.03)
+    assert plain["activations"] - alone["activations"] == 2 * (128256 * 1024 + 4096 * 1024 + 4096 * 128256)
+    assert "teacher is sharded too" in plan(SHALLOW, *keys, "--memory", "80GB")[1]
+
+
+@pytest.mark.parametrize("overrides", [[], ["lora.rank=2"]])
+def test_a_classifiers_planned_checkpoint_has_the_size_of_a_real_one(ranks, tmp_path, llama, command, overrides):
+    job = Job(ranks, tmp_path, llama, CASES["classify"])
+    job.train("run", 1, "steps=1", *overrides)
+    planned = json.loads(command("plan", job.recipe, "--ranks", 1, "--json", *overrides)[1])["layout"]
+    assert planned["checkpoint"] == sum(tensor.nbytes for tensor in job.tensors("run").values())
 
 
 def test_what_cannot_be_is_said(plan):

@@ -133,6 +133,13 @@ def test_the_rows_are_read(stand_in, command):
     assert all(f"{shape} (" in out for shape in ("tokens", "text", "messages", "prompt_completion", "alpaca"))
 
 
+def test_the_pairs_and_the_labelled_rows_are_read(stand_in, command):
+    for objective, rows in zip(("reward", "classify"), blocks("jsonl", "data.md"), strict=True):
+        Path("rows.jsonl").write_text(rows)
+        code, out, _ = command("data", "examples/chat.yaml", "data={train: rows.jsonl}", f"objective={objective}")
+        assert (code, f"rows       {len(rows.splitlines())} " in out, "left out   none" in out) == (0, True, True)
+
+
 def script(group, source, folder):
     before = os.getcwd()
     os.chdir(folder)

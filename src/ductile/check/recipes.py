@@ -12,9 +12,10 @@ import transformers
 
 from ductile.files.durable import writing
 from ductile.launch.elastic import fit_layout
-from ductile.recipe.keys import Checkpoints, Layout, Logging, Recipe
+from ductile.recipe.keys import Checkpoints, Layout, Recipe
 from ductile.recipe.ownership import grid_of
 from ductile.recipe.parser import validate, with_overrides
+from ductile.recipe.watch_keys import Logging
 
 _MICROBATCHES_A_RANK = 4
 _MOST_OWNERS = 8
@@ -114,12 +115,13 @@ def _config(name: str, sizes: CheckSizes, length: int) -> Any:
 
 
 def confined(recipe: Recipe, output: Path) -> Recipe:
-    """A copy of the recipe that resumes from nothing, has no evaluation or tracker, and writes only to `output`."""
+    """A copy of the recipe that resumes from nothing, has no `data.eval` or tracker, and writes only to `output`."""
     return recipe.model_copy(
         update={
             "output": str(output),
             "data": recipe.data.model_copy(update={"eval": None}),
             "checkpoint": Checkpoints(every_minutes=None, keep=1, background=recipe.checkpoint.background),
-            "logging": Logging(),
+            "logging": Logging(eval_at_start=False, eval_every_epoch=False),
+            "early_stopping": None,
         }
     )

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from ductile.cli.progress_lines import metric_lines, sample_lines
 from ductile.redaction import redact
 from ductile.training.callbacks.reporter import Reporter
 
@@ -21,6 +23,11 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def _printable(text: str, encoding: str | None) -> str:
+    """Also escape what standard output cannot encode, since a model's answer may hold any character."""
+    return plain(text).encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
 def say(line: str) -> None:
     """Print a line, with credentials removed from its URLs."""
     quote(redact(line))
@@ -29,7 +36,7 @@ def say(line: str) -> None:
 def quote(line: str) -> None:
     """Print a line without redacting it. This is for training data, which must be shown as the model sees it."""
     try:
-        print(plain(line), flush=True)
+        print(_printable(line, getattr(sys.stdout, "encoding", None)), flush=True)
     except OSError:  # Ctrl-C also kills the reader of a pipe, and the job must still go on to save.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -42,13 +49,10 @@ class TrainingDisplay(Reporter):
     def __init__(self) -> None:
         self._bar: Progress | None = None
         self._task = TaskID(0)
+        self._first: tuple[int, float] | None = None  # the first step that was reported, and when
 
     def say(self, line: str) -> None:
-        if self._bar:
-            with suppress(OSError):  # the terminal may have been closed
-                self._bar.console.print(plain(redact(line)), markup=False, highlight=False, emoji=False, soft_wrap=True)
-        else:
-            say(line)
+        self._quote(redact(line))
 
     def warn(self, line: str) -> None:
         with suppress(OSError):
@@ -70,27 +74,31 @@ class TrainingDisplay(Reporter):
                 self._bar.update(self._task, completed=steps_done, refresh=True)
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
-        parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
-        if "loss" not in metrics:
-            self.say("  ".join([*parts, f"eval_loss {metrics.get('eval_loss')}"]))
-            return
-        if metrics.get("skipped"):
-            parts.append("skipped: the gradient was not finite")
-        elif metrics["loss"] is None:
-            parts.append("no targets with weight, so no update")
-        else:
-            parts += [f"loss {metrics['loss']:.4f}", f"grad_norm {metrics['grad_norm']:.3f}", f"lr {metrics['lr']:.2e}"]
-        if metrics.get("balance_loss") is not None:
-            parts.append(f"balance {metrics['balance_loss']:.3f}")
-        parts.append(f"{metrics['tokens'] / metrics['seconds']:,.0f} tokens/s")
-        if metrics.get("eval_loss") is not None:
-            parts.append(f"eval_loss {metrics['eval_loss']:.4f}")
-        self.say("  ".join(parts))
+        for line in metric_lines(metrics, steps, None if self._bar else self._seconds_left(metrics, steps)):
+            self.say(line)
+        for line in sample_lines(metrics):
+            self._quote(line)
 
     def close(self, exit_code: int = 0) -> None:
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()
+
+    def _quote(self, line: str) -> None:
+        if self._bar:
+            with suppress(OSError):  # the terminal may have been closed
+                text = _printable(line, self._bar.console.encoding)
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            quote(line)
+
+    def _seconds_left(self, metrics: Mapping[str, Any], steps: int) -> float | None:
+        """Go by the time since the first step, which includes evaluations and saves but not the start-up."""
+        if "seconds" not in metrics:
+            return None
+        step, now = metrics["step"], time.monotonic()
+        first, then = self._first = self._first or (step, now)
+        return (steps - step) * ((now - then) / (step - first) if step > first else metrics["seconds"])
 
 
 @contextmanager

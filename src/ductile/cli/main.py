@@ -211,15 +211,21 @@ def plan(
 
 @app.command()
 def report(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder. Its job may still be running.")],
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN...", help="A run folder, or several to compare. Their jobs may still be running."),
+    ],
     output: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Where to write the page. By default, RUN/report.html.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Where to write the page. By default, report.html or comparison.html in the first RUN."
+        ),
     ] = None,
 ) -> None:
-    """Write one HTML page with a run's curves and restarts."""
+    """Write one HTML page with a run's curves, samples and restarts, or one that compares runs."""
     from ductile.cli.report import write_report
 
-    say(f"Wrote {write_report(run, output)}")
+    say(f"Wrote {write_report(runs, output)}")
 
 
 @app.command(hidden=True)

@@ -23,6 +23,7 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     rows = {
         "job": f"{plan['parameters']:,} parameters in {plan['precision']} on {plan['ranks']} "
         f"{plan['device'].upper()} ranks, {plan['host_ranks']} a host",
+        **({} if plan["objective"] == "causal" else {"objective": _objective(plan)}),
         "rows": f"{plan['max_length']:,} tokens"
         + (f" are assumed. Set data.max_length, which is auto, and {plan['assumed']}" if "assumed" in plan else ""),
         "layout": _keys(own),
@@ -42,6 +43,16 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
             yield f"{_keys(row):<72}" + "".join(f"{size(row[key]):>11}" for key in ("memory", *_TRAFFIC))
     elif "fitting" in plan:
         yield f"No layout fits. The smallest needs {size(plan['smallest']['memory'])}: {_keys(plan['smallest'])}"
+
+
+def _objective(plan: Mapping[str, Any]) -> str:
+    parts = [f"{plan['objective']}, with {plan['microbatch_tokens']:,} tokens a microbatch"]
+    if (frozen := plan.get("frozen")) and frozen["parameters"]:
+        weights = f"{frozen['parameters']:,} parameters in {size(frozen['bytes'])}"
+        parts.append(f"a frozen {frozen['model']} is sharded too, of {weights}")
+    elif frozen:
+        parts.append("the reference is the model with its adapters off, so there is no second copy")
+    return "; ".join(parts)
 
 
 def _keys(row: Mapping[str, Any]) -> str:

@@ -40,7 +40,6 @@ class Summary:
     longest_unsplit: int = 0  # the length of the longest row that cannot be split, before truncation
     lost_targets: int = 0  # the targets lost by dropping or truncating long rows
     truncated: Finding = field(default_factory=Finding)
-    classes: dict[str, int] = field(default_factory=dict)  # how many records have each class
 
     @property
     def rows(self) -> int:

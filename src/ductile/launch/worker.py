@@ -27,7 +27,7 @@ from ductile.run.resume import flat_keys
 from ductile.run.writers import POLL_SECONDS
 from ductile.training import machine
 from ductile.training.callbacks.reporter import Reporter
-from ductile.training.callbacks.trackers import with_trackers
+from ductile.training.callbacks.trackers import close_quickly, with_trackers
 from ductile.training.job import Job, Request, prepare
 from ductile.training.outcome import Outcome, Result
 from ductile.training.signals import noting_signals
@@ -56,7 +56,12 @@ def work(
     quieten_libraries()
     first = os.environ.get("RANK", "0") == "0"
     reporter = make_reporter() if first else Reporter()
-    watch = Watch(request.timeout, request.grace, leave, note)
+
+    def close_and_leave(outcome: Outcome) -> NoReturn:
+        close_quickly(reporter, outcome.code)
+        leave(outcome)
+
+    watch = Watch(request.timeout, request.grace, close_and_leave, note)
     meeting_with_spares, outcome = None, Outcome(1)
     try:
         device = own_device(request.recipe.device)

@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass
 
 from ductile.layout.grid import Grid
-from ductile.layout.owners import Boundaries, Ownership
+from ductile.layout.owners import Boundaries, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.layout.work import shared_part, work_shape
 from ductile.parallel.buckets.keeping import worth_keeping
 from ductile.planning.sizes import Bytes, Sizes, UnitSizes
+from ductile.recipe.keys import Recipe
 
 # The memory of Python with its libraries, and glibc's heap fragmentation, as measured by the benchmarks. Neither
 # applies to a GPU, whose estimate counts allocated tensors, as `peak_memory_mb` does.
@@ -46,6 +47,18 @@ class _Shares:
     lent: float  # weights that a rank stores but another rank runs
 
 
+@dataclass(frozen=True)
+class _Use:
+    """The bytes that one model takes on a rank, and the traffic that it causes in one step."""
+
+    mine: Bytes
+    everything: Bytes  # on all the ranks of a replica
+    kept: float  # weights that stay gathered between rounds
+    buffers: float  # during its own passes
+    activations: float
+    traffic: dict[bool, float]  # keyed by whether it stays within the host
+
+
 @functools.lru_cache(maxsize=64)  # Most layers have the same owners.
 def _shares(edges: Boundaries, holders: int) -> _Shares:
     counts = []
@@ -61,15 +74,38 @@ def estimate(
     sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, recompute: bool, cpu: bool, memory: float
 ) -> Estimate:
     """Return the estimate for this layout. `memory` is a rank's capacity, which decides `keep_gathered: auto`."""
-    recipe, size, tensor = sizes.recipe, grid.replica_ranks, grid.tensor
-    tokens = min(recipe.batch.micro_rows, recipe.batch.step_rows) * int(recipe.data.max_length)
+    first = _use(sizes, grid, ownership, host_ranks, recompute, cpu, memory)
+    uses, buffers, activations = [first], first.buffers, first.activations + sizes.lent
+    if second := sizes.second:
+        if second.experts != sizes.experts:
+            ownership = choose_owners(second.experts, grid.shard_ranks, ownership.degree if second.experts else 1)
+        uses.append(frozen := _use(second, grid, ownership, host_ranks, False, cpu, memory))
+        # The frozen model's pass ends before the trained one's begins, so only the larger of the two counts.
+        buffers = max(buffers, frozen.buffers + frozen.activations + sizes.lent - activations)
+    fixed = _has_fixed_sums(sizes.recipe, grid)
+    wide = 2 if fixed else 1
+    update = (first.mine.sums if grid.replicas > 1 and not fixed else 0) + min(_MUON_BUFFERS, 3 * first.mine.muon)
+    buffers = max(buffers + sum(use.kept for use in uses), update - activations)
+    state = sum(use.mine.held + wide * use.mine.sums for use in uses)
+    process = _PROCESS_BYTES + (_HEAP_FACTOR - 1) * (state + buffers + activations) if cpu else 0
+    within, between = (sum(use.traffic[near] for use in uses) for near in (True, False))
+    saved, pending = first.everything.saved, wide * first.everything.sums * grid.replicas
+    return Estimate(state, buffers, activations, process, within, between, saved, pending)
+
+
+def _has_fixed_sums(recipe: Recipe, grid: Grid) -> bool:
+    """Whether gradients are summed in fixed point, which takes twice the bytes of fp32."""
+    return recipe.sums == "fixed" or (recipe.sums == "auto" and (grid.replicas > 1 or recipe.layout.replicas == "auto"))
+
+
+def _use(
+    sizes: Sizes, grid: Grid, ownership: Ownership, host_ranks: int, recompute: bool, cpu: bool, memory: float
+) -> _Use:
+    recipe, size, tensor, tokens = sizes.recipe, grid.replica_ranks, grid.tensor, sizes.tokens
     microbatches = -(-recipe.batch.step_rows // recipe.batch.micro_rows)
-    rounds, passes = -(-microbatches // grid.data_ranks), 3 if recompute else 2
-    fixed = recipe.sums == "fixed" or (
-        recipe.sums == "auto" and (grid.replicas > 1 or recipe.layout.replicas == "auto")
-    )
-    wide = 2 if fixed else 1  # the size of the sums, as a multiple of fp32's
-    traffic = {True: 0.0, False: 0.0}  # keyed by whether the traffic stays within the host
+    rounds, forwards = -(-microbatches // grid.data_ranks), 1 + recompute + sizes.base_pass
+    passes, traffic = forwards + sizes.trained, {True: 0.0, False: 0.0}
+    wide = 2 if _has_fixed_sums(recipe, grid) else 1
 
     def receive(each: float, members: int, stride: int = 1) -> None:
         """Count `each` bytes from every other member of a process group whose ranks are `stride` apart."""
@@ -97,7 +133,7 @@ def estimate(
     gathered, keep = [gathered_of(unit) for unit in (sizes.root, *sizes.layers)], recipe.keep_gathered
     if keep == "auto":
         keep = worth_keeping(sum(unit.gathered for unit in gathered), memory)
-    gathers = 1 if keep else 2 * rounds
+    gathers = 1 if keep else (1 + sizes.base_pass + sizes.trained) * rounds
     mine, everything, kept, borrowed = Bytes(), Bytes(), [], 0.0
     for unit in (sizes.root, *sizes.layers):
         experts, shares, sliced = unit.experts, shares_of(unit), unit.sliced * (1 / tensor)
@@ -107,13 +143,13 @@ def estimate(
         received = sizes.choices * sizes.width if shares and size > 1 and not cpu else 0  # dispatched tokens, saved
         kept.append(tokens * (unit.shared + (unit.divided + (unit.routed + received) * load) / tensor))
 
-        times = min(gathers, rounds) if unit is sizes.root else gathers
+        times = min(gathers, (1 + sizes.base_pass) * rounds) if unit is sizes.root else gathers
         receive(((unit.whole + sliced).gathered * times + sliced.gradients * rounds) / size, size)
         receive(unit.whole.gradients * rounds / size, grid.shard_ranks, tensor)
         receive(2 * (unit.whole + unit.sliced).muon / size**2, size)
         receive(rounds * passes * unit.all_reduces * 2 * tokens * sizes.width / tensor, tensor)
         rows = 0 if unit.layer is None else tokens * sizes.choices * sizes.width / tensor
-        receive(rounds * (passes - 1) * rows, tensor)
+        receive(rounds * forwards * rows, tensor)
         if shares is None:
             receive((experts.gathered * gathers + experts.gradients * rounds) / size, size)
             continue
@@ -128,19 +164,8 @@ def estimate(
     largest = max(layers, key=lambda unit: unit.gathered, default=Bytes())
     # Weights take two buffers (as all-gathered, and reordered), and gradients three (computed, sent and received).
     buffers = root.gathered + 3 * root.gradients + 2 * largest.gathered + 3 * largest.gradients + borrowed
-    buffers += sum(unit.gathered for unit in layers) if keep else 0
-    activations = sizes.head + (max(kept) + tokens * sizes.residual * len(layers) if recompute else sum(kept))
-    update = (mine.sums if grid.replicas > 1 and not fixed else 0) + min(_MUON_BUFFERS, 3 * mine.muon)
-    buffers = max(buffers, update - activations)
-    state = mine.held + wide * mine.sums
-    process = _PROCESS_BYTES + (_HEAP_FACTOR - 1) * (state + buffers + activations) if cpu else 0
-    return Estimate(
-        state,
-        buffers,
-        activations,
-        process,
-        traffic[True],
-        traffic[False],
-        everything.saved,
-        wide * everything.sums * grid.replicas,
-    )
+    saved = max(kept)  # A pass without gradients holds one layer's activations at most.
+    if sizes.trained:
+        saved = saved + tokens * sizes.residual * len(layers) if recompute else sum(kept)
+    staying = sum(unit.gathered for unit in layers) if keep else 0
+    return _Use(mine, everything, staying, buffers, sizes.head + saved, traffic)

@@ -23,6 +23,7 @@ from ductile.planning.sizes import Sizes, measure
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of, resolve_owners
 from ductile.recipe.replicas import with_replica_count
+from ductile.redaction import redact
 from ductile.training.inputs.revisions import pin_recipe
 from ductile.training.job import choose_objective, preview_data
 from ductile.transport.device import device_type, gpu_count
@@ -43,7 +44,8 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     with refusing(f"the sizes of {recipe.model} cannot be estimated"):
         length, assumed = _row_length(recipe)
         sizes = measure(recipe.model_copy(update={"data": recipe.data.model_copy(update={"max_length": length})}), here)
-    plan_split(sizes.module, default_units(sizes.module), grid.tensor)
+    for one in filter(None, (sizes, sizes.second)):
+        plan_split(one.module, default_units(one.module), grid.tensor)
     room = memory or (rank_memory(here, host) if cpu or gpu_count() else _GPU_BYTES)
     layout = with_replica_count(recipe, sizes.module, ranks, Hosts(math.gcd(ranks, host), room)).layout
     grid = grid_of(layout, ranks)
@@ -59,7 +61,10 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
         "device": here.type,
         "ranks": ranks,
         "host_ranks": host,
+        "objective": recipe.objective.name,
+        **_frozen(sizes),
         "max_length": length,
+        "microbatch_tokens": sizes.tokens,
         **({"assumed": assumed} if assumed else {}),
         "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),
         "layout": row(grid, resolve_owners(layout, ranks, sizes.experts, {}), recipe.recompute),
@@ -74,6 +79,21 @@ def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | Non
     fitting = [row for row in rows if row["memory"] <= memory]
     fitting.sort(key=lambda row: (row["between_hosts"], row["recompute"], row["within_hosts"]))
     return {**result, "fitting": fitting[:_SHOWN], "smallest": min(rows, key=lambda row: row["memory"])}
+
+
+def _frozen(sizes: Sizes) -> dict[str, Any]:
+    """Describe the objective's frozen model, if it has one. The base of adapters adds no parameters and no bytes."""
+    keys, second = sizes.recipe.objective, sizes.second
+    if not (second or sizes.base_pass):
+        return {}
+    units = (second.root, *second.layers) if second else ()
+    return {
+        "frozen": {
+            "model": redact(keys.teacher or keys.reference or sizes.recipe.model),
+            "parameters": second.parameters if second else 0,
+            "bytes": round(sum((unit.whole + unit.sliced + unit.experts).held for unit in units)),
+        }
+    }
 
 
 def _row_length(recipe: Recipe) -> tuple[int, str]:

@@ -1,16 +1,20 @@
 """Measuring a recipe's model on the meta device, for the sizes that do not depend on the layout."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ductile.errors import InputError
 from ductile.files.dtypes import PRECISIONS
-from ductile.models.build import build_on_meta
 from ductile.models.description import Description, find_model
-from ductile.models.matrices import find_matrices
+from ductile.models.lora.adapt import Plan
+from ductile.models.matrices import Matrix, find_matrices
+from ductile.models.score_head import ScoreHead, build_model
 from ductile.nn.experts import routing_of
 from ductile.nn.loss import chunk_rows
+from ductile.objectives.objective import Objective
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.tensor import plan_split, valid_degrees
 from ductile.parallel.unit import default_units
@@ -20,8 +24,10 @@ from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.keys import Recipe
 from ductile.recipe.roles import choose_roles
 from ductile.training import machine
+from ductile.training.inputs.frozen import build_second, is_the_base
+from ductile.training.inputs.head import with_score_head
 from ductile.training.inputs.tokenizer import with_recipe_tokens
-from ductile.training.job import freeze
+from ductile.training.job import choose_objective, freeze
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,13 @@ class Sizes:
     width: int  # the bytes of one token's hidden state
     residual: int  # the bytes of one token's residual, over all streams of a hyper-connected model
     choices: int  # experts per token
-    head: float  # the bytes of a chunk of logits
+    tokens: int  # in a microbatch. A pair has two sequences
+    head: float  # the bytes of a chunk of logits, or of the scores
     module: Any
+    trained: bool
+    base_pass: bool = False  # each round also runs the model with its adapters off
+    second: "Sizes | None" = None  # the objective's frozen model, if that is another copy
+    lent: float = 0.0  # the bytes that the frozen model's pass leaves for the trained one's loss
 
 
 def measure(recipe: Recipe, device: torch.device) -> Sizes:
@@ -75,20 +86,54 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         recipe = recipe.model_copy(
             update={"precision": "bf16" if device.type != "cpu" else machine.default_precision(device)}
         )
-    description, dtype = Description.read(recipe.model, find_model(recipe.model)), PRECISIONS[recipe.precision]
+    objective, description = choose_objective(recipe, None), Description.read(recipe.model, find_model(recipe.model))
     description = with_recipe_tokens(description, recipe)
-    module = build_on_meta(description.config(), dtype)
+    module = build_model(_with_head(description, recipe, objective), PRECISIONS[recipe.precision])
+    quantization = description.quantization() if recipe.init == "pretrained" else {}
+    parameters, matrices = _apply(plan_adapters(recipe, description, module), module, quantization)
+    freeze(module, recipe.freeze)
+    sizes = _sizes(module, parameters, matrices, recipe, objective, device)
+    if objective.frozen is None or is_the_base(objective.frozen, recipe):
+        return replace(sizes, base_pass=objective.frozen is not None)
+
+    description, module, plan = build_second(objective.frozen, recipe)
+    parameters, matrices = _apply(plan, module, description.quantization() if objective.frozen.model else quantization)
+    second = _sizes(module.requires_grad_(False), parameters, matrices, recipe, objective, device)
+    lent = 0.0
+    if recipe.objective.name == "distill":  # A copy of the teacher's head, its hidden states and a chunk of its logits.
+        vocabulary = module.config.get_text_config().vocab_size
+        lent = (vocabulary + sizes.tokens) * second.width + sizes.head
+    degrees = [degree for degree in sizes.tensor_degrees if degree in second.tensor_degrees]
+    return replace(sizes, second=second, lent=lent, tensor_degrees=degrees)
+
+
+def _with_head(description: Description, recipe: Recipe, objective: Objective) -> Description:
+    """If the labels cannot be read, two outputs are assumed. A score head is a tiny part of a model."""
+    try:
+        return with_score_head(description, recipe, objective)
+    except InputError:
+        return ScoreHead(tuple(objective.labels or ("0", "1")), "regression", 0).attached_to(description)
+
+
+def _apply(plan: Plan | None, module: Any, quantization: Mapping[str, Any]) -> tuple[int, list[Matrix]]:
+    """Give a module its adapters and quantised weights. Return its parameter count and matrices from before that."""
     parameters, matrices = sum(p.numel() for p in module.parameters()), [*find_matrices(module).values()]
-    if plan := plan_adapters(recipe, description, module):
-        stored = expected_packings(description.quantization(), matrices) if recipe.init == "pretrained" else {}
+    if plan:
+        stored = expected_packings(quantization, matrices)
         plan.adaptation = replace(plan.adaptation, packings=plan.adaptation.packings | stored)
         plan.install()
-    freeze(module, recipe.freeze)
+    return parameters, matrices
 
+
+def _sizes(
+    module: Any, parameters: int, matrices: list[Matrix], recipe: Recipe, objective: Objective, device: torch.device
+) -> Sizes:
+    dtype, trained = PRECISIONS[recipe.precision], any(p.requires_grad for p in module.parameters())
     units, config = default_units(module), module.config.get_text_config()
     degrees = valid_degrees(module, units)
     split = plan_split(module, units, degrees[-1])
-    roles, names = choose_roles(module, recipe.optimizer), {p: name for name, p in module.named_parameters()}
+    roles = choose_roles(module, recipe.optimizer) if trained else {}
+    names = {p: name for name, p in module.named_parameters()}
     routings = find_experts([module, *units])
     owned = {p for member in module.modules() if routing_of(member) for p in member.parameters()}
     choices = next(
@@ -98,12 +143,14 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
     activations = (CpuActivations if device.type == "cpu" else GpuActivations)(
         module, matrices, split, dtype, recipe.data
     )
-    tokens = recipe.batch.micro_rows * int(recipe.data.max_length)
+    sequences = min(recipe.batch.micro_rows, recipe.batch.step_rows) * (2 if objective.rows == "pairs" else 1)
+    tokens = sequences * int(recipe.data.max_length)
+    logits = min(chunk_rows(tokens, config.hidden_size, device), tokens) * config.vocab_size
 
     def size_of(p: torch.Tensor) -> Bytes:
         n, computed = p.numel(), p.numel() * p.itemsize
         if not p.requires_grad:
-            return Bytes(0 if recipe.lora else computed, computed, gathered=computed)
+            return Bytes(computed if trained and not recipe.lora else 0, computed, gathered=computed)
         muon, stored = roles[names[p]].kind == "muon", 4 * n if recipe.optimizer.masters else computed
         state = stored * (2 if muon else 3 + recipe.optimizer.amsgrad)
         return Bytes(state, state, 4 * n, computed, computed if recipe.exact else 4 * n, computed * muon)
@@ -136,6 +183,8 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
         width,
         width * streams,
         choices,
-        min(chunk_rows(tokens, config.hidden_size, device), tokens) * config.vocab_size * dtype.itemsize,
+        tokens,
+        (tokens * module.config.num_labels if objective.scores else logits) * dtype.itemsize,
         module,
+        trained,
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ductile.report.run import Points
 
@@ -37,6 +37,7 @@ class Axis:
 class Line:
     label: str
     points: Points
+    colour: int
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def chart(title: str, lines: Sequence[Line], steps: tuple[float, float], *, from
     low, high = min(values), max(values)
     margin = max((high - low) / 20, abs(high) / 1000) or 1.0
     y = Axis(0.0 if from_zero and low >= 0 else low - margin, high + margin, BOTTOM, TOP)
-    thin = [Line(line.label, thinned(line.points)) for line in lines]
+    thin = [replace(line, points=thinned(line.points)) for line in lines]
     return Chart(title, thin, Axis(steps[0], max(steps[1], steps[0] + 1), LEFT, RIGHT, whole=True), y)
 
 

@@ -136,9 +136,9 @@ def messages_in(value: Any) -> Any:
     return value
 
 
-def is_answer(written: Any) -> bool:
-    """Whether a message, as the data has it, is the assistant's."""
-    return _message(written)[0]["role"] == "assistant"
+def normalised(written: Any) -> Message:
+    """Return a message in one spelling and without other keys, so that two from the data can be compared."""
+    return {key: value for key, value in _message(written)[0].items() if key in FORMAT_KEYS}
 
 
 def refuse_media(keys: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,10 @@ from ductile.errors import InputError, nearest, some
 MAX_LABELS = 1 << 16
 
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
+_EXPONENT = re.compile(r"[+-]?[0-9](\.[0-9]+)?[eE]\+0[0-9]")  # as NumPy's savetxt writes a whole number
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+([eE][+-]?[0-9]+)?")
 _TRUTHS = {"false": "0", "true": "1"}
+_MISSING = ("nan", "null", "n/a", "#n/a", "<na>", "\\n")  # as pandas, databases and Excel write a missing value
 
 
 def label_of(row: Mapping[str, Any], source: Source) -> Any:
@@ -44,7 +47,7 @@ def numbers_of(label: Any, labels: Labels | None = None) -> tuple[float, ...]:
     try:
         numbers = tuple(as_number(item, "`label`") for item in (label if isinstance(label, list) else [label]))
     except ValueError as error:
-        named = isinstance(label, str) and not _FRACTION.fullmatch(label.strip())
+        named = isinstance(label, str) and label.lower() not in (*_MISSING, "inf") and not re.search(r"\d", label)
         raise ValueError(f"{error}. Names of classes are for objective.name: classify" if named else error) from None
     if not numbers or (labels and len(numbers) != len(labels.names)):
         raise ValueError(f"`label` has {len(numbers)} numbers" + (f", and needs {len(labels.names)}" if labels else ""))
@@ -61,8 +64,8 @@ def classes_of(label: Any, labels: Labels) -> list[int]:
     if _is_multi_hot(label):
         if len(label) != count:
             raise ValueError(f"`label` has {len(label)} flags, and there are {count} classes")
-        return [number for number, flag in enumerate(label) if flag]
-    if len(label) == count and all(type(item) is int and item in (0, 1) for item in label):
+        return [number for number, flag in enumerate(label) if _flag(flag)]
+    if len(label) == count and all(_flag(item) is not None for item in label):
         raise ValueError(
             f"`label` is {label}, which may be a flag for each class or the numbers of classes. "
             "Write flags as 0.0 and 1.0, or list the classes by name"
@@ -99,14 +102,28 @@ class LabelSurvey:
             raise InputError(f"no row of {data} has a label")
         if self._kind == "classes" and len(names) < 2 and not self._lists:
             raise InputError(f"{data} has only the class {names[0]!r:.40}. List all classes in objective.labels")
-        spellings: dict[str, str] = {}
-        for name in names:
-            if (other := spellings.setdefault(name.casefold(), name)) != name and not self._given:
-                raise InputError(
-                    f"{data} has the classes {other!r:.40} and {name!r:.40}, which may be one. Spell them alike, or "
-                    "list both in objective.labels"
-                )
+        if self._given and len({*map(_name, names)}) < len(names):
+            raise InputError('objective.labels has two spellings of one number or flag, such as "1" and "01"')
+        if not self._given and (doubt := _doubt(names)):
+            raise InputError(f"{data} has {doubt}, or list the classes in objective.labels")
         return Labels(tuple(names), self._lists)
+
+
+def _doubt(names: Sequence[str]) -> str | None:
+    """Return why the classes that were found may not be those that are meant, with the advice."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spelling = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".,;") or name
+        if (other := spellings.setdefault(spelling, name)) != name:
+            return f"the classes {other!r:.40} and {name!r:.40}, which may be one. Spell them alike"
+    for name in names:
+        parts = [part.strip() for part in re.split("[,;|]", name.casefold())]
+        if len(parts) > 1 and any(part in spellings for part in parts):
+            return f'the class {name!r:.40}, which may be several. Write those as a JSON list, such as ["a", "b"]'
+    numbers, words = ([name for name in names if bool(_WHOLE.fullmatch(name)) is whole] for whole in (True, False))
+    if numbers and words:
+        return f"both numbers and names as classes, such as {numbers[0]} and {words[0]!r:.40}. Use one kind"
+    return None
 
 
 def _name(label: Any) -> str:
@@ -114,6 +131,7 @@ def _name(label: Any) -> str:
     if not isinstance(label, str | int | float):
         raise ValueError(f"`label` must be a number, a name or a list of them, not {label!r:.40}")
     text = str(label).strip()
+    text = str(float(text)) if _EXPONENT.fullmatch(text) else text
     if whole := _WHOLE.fullmatch(text):
         return str(int(whole[1]))
     return text.lower() if text.lower() in _TRUTHS else text
@@ -123,9 +141,10 @@ def _new_class(label: Any) -> str:
     name = _name(label)
     if _FRACTION.fullmatch(name) or (isinstance(label, float) and not _WHOLE.fullmatch(name)):
         raise ValueError(f"`label` is {name:.40}, which is no class. Numbers are for objective.name: regress")
-    if name.startswith("-") and _WHOLE.fullmatch(name):
+    if not name or name.lower() in _MISSING or (name.startswith("-") and _WHOLE.fullmatch(name)):
         raise ValueError(
-            f"`label` is {name}, which often means no label. If it is a class, list it in objective.labels"
+            f"`label` is {name!r}, which often means no label. Leave it blank; or if it is a class, list the classes "
+            "in objective.labels"
         )
     return name
 
@@ -142,14 +161,20 @@ def _class_number(label: Any, names: tuple[str, ...]) -> int:
 
 @functools.lru_cache(maxsize=4)
 def _numbers(names: tuple[str, ...]) -> dict[str, int]:
-    """A class also goes by its place in the list, unless some class has a number as its name."""
+    """A class also goes by its place in the list, unless the classes' own names are numbers or flags."""
     by_name = {_name(name): number for number, name in enumerate(names)}
     if any(map(_WHOLE.fullmatch, by_name)):
         return by_name
+    if by_name.keys() == _TRUTHS.keys():
+        return by_name | {digit: by_name[truth] for truth, digit in _TRUTHS.items()}
     return by_name | {str(number): number for number in range(len(names))}
 
 
 def _is_multi_hot(label: list[Any]) -> bool:
     """Whether a list can only be a flag for each class: the numbers of classes are integers, and do not repeat."""
-    flags = bool(label) and all(isinstance(item, int | float) and item in (0, 1) for item in label)
-    return flags and (any(type(item) is not int for item in label) or len(set(label)) < len(label))
+    flags = [_flag(item) for item in label]
+    return None not in flags and (any(isinstance(item, bool | float) for item in label) or len({*flags}) < len(flags))
+
+
+def _flag(item: Any) -> bool | None:
+    return {"0": False, "1": True}.get(_TRUTHS.get(name := _name(item), name))

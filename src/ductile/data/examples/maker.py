@@ -1,23 +1,30 @@
 """From records to rows that are one example each. An example is never split, and never packed with another."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ductile.data.chat.messages import messages_in
 from ductile.data.documents import Maker, Place
-from ductile.data.encode import TextRow
+from ductile.data.encode import TextRow, Vocabulary
 from ductile.data.examples.labels import classes_of, label_of, numbers_of
-from ductile.data.examples.pairs import prompt_and_answers, tokenised_sides
+from ductile.data.examples.pairs import read_pair, tokenised_sides
 from ductile.data.fields import as_number, as_weight, fields_of, ignored_columns, is_filled, shape_of
 from ductile.data.readers.export_mistakes import refuse_printed_lists, refuse_whole_table
 from ductile.data.readers.table import Cells
 from ductile.data.rows import Row, tokenised_row
-from ductile.data.source import Shape, Source, at
+from ductile.data.source import Settings, Shape, Source, at
+from ductile.data.summary import Summary
 from ductile.nn.loss import IGNORED
 
 _EMPTY_ANSWER = "with an empty answer"
+_MIXED = (
+    "some pairs are plain text, and others go through the chat template. To make chats of all, "
+    "set the source's `columns` to `{instruction: prompt}`"
+)
 
 
 @dataclass(frozen=True)
@@ -33,34 +40,42 @@ class _Example:
 class ExampleMaker(Maker[_Example]):
     """Makes the rows of preference pairs and of labelled texts."""
 
+    def __init__(self, vocabulary: Vocabulary, settings: Settings, summary: Summary) -> None:
+        super().__init__(vocabulary, settings, summary)
+        self._first_is_a_chat: bool | None = None
+
     def _items(self, where: Place, row: dict[str, object], source: Source) -> Sequence[_Example] | str:
         refuse_whole_table(row)
         shapes, fields = shape_of(row, source)
         if not shapes:
             return "empty"
         shape, weight = shapes[0], as_weight(fields.get("weight"), "`weight`")
+        note = functools.partial(self.note, file=where[0], place=where[2])
         if source.kind == "pairs":
             refuse_printed_lists(fields, in_table=isinstance(row, Cells))
             margin = as_number(fields["margin"], "`margin`") if is_filled(fields.get("margin")) else 0.0
-            sequences, values = self._pair(shape, fields, row), [margin]
+            sequences, values = self._pair(shape, fields, row, note), [margin]
         else:
             if (label := label_of(row, source)) is None:
                 return "with no label"
             refuse_printed_lists(fields_of(shape, fields), in_table=isinstance(row, Cells))
-            for column in ignored_columns(row, shape, source):
-                self.note(f"`{column:.40}` is not read in a row of the shape {shape}", where[0], where[2])
+            chat = shape == "prompt_completion" and isinstance(messages_in(fields["prompt"]), list)
+            for column in ignored_columns(row, "prompt_chat" if chat else shape, source):
+                note(f"`{column:.40}` is not read in a row of the shape {shape}")
             sequences, values = self._input(shape, fields, row), self._values(label, source)
         if isinstance(sequences, str):
             return sequences
         self._summary.shapes[shape] = self._summary.shapes.get(shape, 0) + 1
-        for note in {note: None for one in sequences if isinstance(one, TextRow) for note in one.notes}:
-            self.note(note, where[0], where[2])
+        for remark in {remark: None for one in sequences if isinstance(one, TextRow) for remark in one.notes}:
+            note(remark)
         return [_Example(sequences, weight, tuple(values))]
 
-    def _pair(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> Sequence[TextRow | Row] | str:
+    def _pair(
+        self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any], note: Callable[[str], None]
+    ) -> Sequence[TextRow | Row] | str:
         if shape == "tokens":
-            return tokenised_sides(fields, self._settings.vocabulary)
-        prompt, *answers = prompt_and_answers(fields)
+            return tokenised_sides(fields, row, self._settings.vocabulary, note)
+        prompt, *answers = read_pair(fields, row, note)
         sides = []
         for answer in answers:
             side = self._encoder.text_rows("prompt_completion", {**fields, "prompt": prompt, "completion": answer}, row)
@@ -71,7 +86,13 @@ class ExampleMaker(Maker[_Example]):
                 )
             if not side or not side[0].answers:
                 return _EMPTY_ANSWER
+            if any(weight != 1 for *_, weight in side[0].answers):
+                raise ValueError("a pair has one `weight`. That of a message can only be 0 or 1")
             sides += side
+        if self._first_is_a_chat is None:
+            self._first_is_a_chat = sides[0].templated
+        if sides[0].templated != self._first_is_a_chat:
+            note(_MIXED)
         return sides
 
     def _input(self, shape: Shape, fields: Mapping[str, Any], row: Mapping[str, Any]) -> Sequence[TextRow | Row] | str:
@@ -88,10 +109,8 @@ class ExampleMaker(Maker[_Example]):
         if source.kind == "numbers":
             return list(numbers_of(label, labels))
         classes = classes_of(label, labels)
-        for name in (labels.names[number] for number in classes):
-            self._summary.classes[name] = self._summary.classes.get(name, 0) + 1
         if labels.multi_label:
-            return [float(number in classes) for number in range(len(labels.names))]
+            return np.isin(np.arange(len(labels.names)), classes).astype(float).tolist()
         return [float(classes[0])]
 
     def _documents(self, waiting: Sequence[tuple[Place, _Example]]) -> Iterator[Row]:
