@@ -101,6 +101,14 @@ def test_a_rank_reads_only_the_rows_of_its_own_piece(name):
     assert counts[0] == 5 * counts[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["compressed fp8 rows", "int4 zeros", "mxfp4"])
+def test_a_gpu_decodes_the_same_bytes(gpu_ranks, alone, name):
+    folder, _ = scaled.folders(name)
+    on_gpu, here = gpu_ranks.run(2, frozen_base, folder, **UNEVEN[2])[0], frozen_base(alone, folder)
+    assert_same_bits(on_gpu[0] | on_gpu[1], here[0] | here[1])
+
+
 def test_fp4_may_be_stored_in_the_dtype_of_that_name(alone, tmp_path):
     folder, twin = scaled.folders("fp4 experts")
 

@@ -88,6 +88,10 @@ class ScaledFormat:
         return out.mT if self.transposed else out
 
     def _unscaled(self, codes: Tensor) -> Tensor:
+        if self.element == "e4m3" and codes.is_cpu:
+            # torch's cast is several times slower. A finite code's bits, moved into an fp16, are its value over 256.
+            halves = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+            return halves.view(torch.float16).float().mul_(256)
         if self.element in FP8:
             return codes.view(FP8[self.element]).float()
         pairs = _value_pairs(self.element, codes.device).index_select(0, codes.flatten().int())
