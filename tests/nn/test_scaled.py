@@ -37,7 +37,9 @@ def test_each_code_takes_the_zero_point_and_the_scale_of_its_own_block(sizes, ru
     shape = (columns, runs * run) if transposed else (runs * run, columns)
     ranges = {"codes": (0, 256), "scales": (120, 130), "zeros": (0, 16)}
     parts = packing.parts((2,), *shape).items()
-    words = {part: torch.randint(*ranges[part], size, dtype=dtype, generator=generator) for part, (size, dtype) in parts}
+    words = {
+        part: torch.randint(*ranges[part], size, dtype=dtype, generator=generator) for part, (size, dtype) in parts
+    }
     (codes, scales, zeros), expected = (words[part].tolist() for part in ranges), []
     for expert, row, column in itertools.product(range(2), range(runs * run), range(columns)):
         down, across = row // run * len(range(0, run, height)) + row % run // height, column // width

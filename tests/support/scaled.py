@@ -206,3 +206,16 @@ def folders(name, **sizes):
     published, folder = FORMATS[name], Path(tempfile.mkdtemp(dir=_shared_folder().name))
     source = _save_floating(folder / "source", published.kind, published.sizes | sizes)
     return publish(source, folder / "model", published)
+
+
+def load_decoded(folder):
+    """The published model, as transformers decodes it while loading."""
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    if settings["quant_method"] == "compressed-tensors":
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    elif settings["quant_method"] == "mxfp4":
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    else:
+        options["quantization_config"] = transformers.FineGrainedFP8Config(**settings, dequantize=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)

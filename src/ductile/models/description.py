@@ -79,9 +79,11 @@ class Description:
             raise InputError(f"{self.origin} has no {CONFIG}, so it is not a transformers model")
         with refusing(f"the {CONFIG} of {self.origin} cannot be used"):
             fields = json.loads(self.files[CONFIG])
+            if fields.get("model_type") == "kimi_k2":  # DeepSeek-V3's architecture, as transformers' kimi_k25 reads it
+                fields["model_type"] = "deepseek_v3"
             if "auto_map" in fields and fields.get("model_type") not in transformers.CONFIG_MAPPING:
                 raise InputError(f"the model {self.origin} needs remote code, which Ductile does not run")
-            with Description(self.origin, {CONFIG: self.files[CONFIG]})._folder() as folder:
+            with Description(self.origin, {CONFIG: json.dumps(fields).encode()})._folder() as folder:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for part, key in itertools.product((config, config.get_text_config()), QUANTIZATION_KEYS):
             vars(part).pop(key, None)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -144,12 +145,20 @@ def assemble_scaled(
     if any(box.size[-2:] != first.shape[-2:] for _, box in sources):
         return None
 
+    def experts_in(box: Box) -> range:
+        return range(box.start[0], box.start[0] + box.size[0]) if projection.experts else range(1)
+
+    by_expert: dict[int, list[int]] = defaultdict(list)  # so that reading one expert does not visit all the sources
+    for index, (_, box) in enumerate(sources):
+        for expert in experts_in(box):
+            by_expert[expert].append(index)
+
     def words(part: str, span: Span, out: Tensor) -> None:
         size = first.part_shape(part)
-        for source, box in sources:
+        for index in sorted({i for wanted in span.boxes for expert in experts_in(wanted) for i in by_expert[expert]}):
+            source, box = sources[index]
             where = Box((*box.start[:-2], box.start[row_dim] // first.rows * size[0], 0), (*box.size[:-2], *size))
-            if any(where.intersect(wanted) for wanted in span.boxes):
-                copy_overlap(Span.of(where), functools.partial(source.read_part, part), span, out)
+            copy_overlap(Span.of(where), functools.partial(source.read_part, part), span, out)
 
     runs = projection.shape[row_dim] // first.rows
     return replace(first.packing, runs=runs, transposed=first.transposed != projection.transposed), words
