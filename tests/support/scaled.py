@@ -50,6 +50,8 @@ def fp8(key, weight, block, suffix="weight_scale_inv", dtype=torch.float32, stor
     codes = (weight * 1000).clamp(-448, 448).to(torch.float8_e4m3fn)
     scales = random_scales(grid, dtype, 1e-3).expand(*weight.shape[:-2], -1, -1)
     stem = key.removesuffix("weight") if key.endswith("weight") else f"{key}_"
+    if not key.endswith("weight") and suffix == "weight_scale_inv":  # A stack's scale is named after the stack.
+        suffix = "scale_inv"
     tensors = {key: codes, stem + suffix: stored(scales)} | {stem + name: torch.tensor(0.5) for name in beside}
     return tensors, decoded_by_transformers(codes, scales, block)
 
@@ -218,4 +220,4 @@ def load_decoded(folder):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     else:
         options["quantization_config"] = transformers.FineGrainedFP8Config(**settings, dequantize=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float()  # INT4 experts come in bf16.
