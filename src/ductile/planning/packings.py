@@ -1,5 +1,6 @@
 """The formats that a model's matrices should be stored in, judged from its config alone, for estimates of memory."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +10,8 @@ from ductile.models.lora.adaptation import packing_for
 from ductile.models.matrices import Matrix
 from ductile.nn.projection import QuantFormat
 from ductile.nn.quant.scaled import ScaledFormat, ScaleType
+
+_compiled = functools.cache(re.compile)  # A config may list more modules than the cache of `re` holds.
 
 
 def expected_packings(quantization: Mapping[str, Any], matrices: Iterable[Matrix]) -> dict[str, QuantFormat]:
@@ -25,7 +28,7 @@ def _packing(scheme: Scheme, matrix: Matrix) -> QuantFormat | None:
         names.append(matrix.full(f"0.{(projection.halves or [projection.weight])[0]}"))
 
     def matches(patterns: Iterable[str]) -> bool:
-        return any(re.match(pattern, name) for pattern in patterns for name in names)
+        return any(_compiled(pattern).match(name) for pattern in patterns for name in names)
 
     if matches(scheme.ignored):
         return None

@@ -46,6 +46,14 @@ def test_lora_on_the_stored_base_equals_lora_on_its_floating_twin(ranks, tmp_pat
 
 
 @pytest.mark.slow
+def test_a_teacher_is_decoded_from_its_stored_form(ranks, llama, tmp_path):
+    runs = Runs(ranks, tmp_path, llama)
+    for name, teacher in zip(("stored", "twin"), scaled.folders("mxfp4"), strict=True):
+        runs.train(name, 2, *SHORT, f"objective={{name: distill, teacher: {teacher}}}")
+    assert runs.metrics("stored")[-1]["loss"] == pytest.approx(runs.metrics("twin")[-1]["loss"], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_tensor_parallel_ranks_take_their_slices_of_a_stored_matrix(ranks, tmp_path):
     folder, _ = scaled.folders("compressed fp8 blocks", num_key_value_heads=2)
     runs = Runs(ranks, tmp_path, folder)
