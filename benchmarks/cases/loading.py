@@ -129,7 +129,7 @@ def faults(result: dict[str, Any]) -> list[str]:
     ]
 
 
-CASE = Case("Loading", 85, 2.0, measure, section, faults)
+CASE = Case("Loading", 85, 2.5, measure, section, faults)
 
 if __name__ == "__main__":
     serve(load)

@@ -119,8 +119,7 @@ def _apply(plan: Plan | None, module: Any, quantization: Mapping[str, Any]) -> t
     """Give a module its adapters and quantised weights. Return its parameter count and matrices from before that."""
     parameters, matrices = sum(p.numel() for p in module.parameters()), [*find_matrices(module).values()]
     if plan:
-        stored = expected_packings(quantization, matrices)
-        plan.adaptation = replace(plan.adaptation, packings=plan.adaptation.packings | stored)
+        plan.assume(expected_packings(quantization, matrices))
         plan.install()
     return parameters, matrices
 

@@ -8,8 +8,11 @@ import pytest
 import ductile
 from ductile import InputError
 from tests.gpu.runs import GpuRuns
+from tests.models.formats.on_ranks import loaded
+from tests.models.reference import files_in
 from tests.support import packed, scaled
 from tests.support.runs import Runs, assert_same_run, layout, slow_except
+from tests.support.toy import assert_same_bits
 
 LORA = "lora={rank: 3, targets: all}"
 SHORT = "steps=2", "batch.step_rows=3"
@@ -100,6 +103,14 @@ def test_the_plan_has_the_size_of_the_stored_base(command, tmp_path, name):
     of_twin = planned_state(command, runs, "lora={}", f"model={twin}")
     assert of_twin - planned_state(command, runs, "lora={}") == pytest.approx(saving) and saving > 0
     assert planned_state(command, runs, "lora={}", "init=random") == of_twin
+
+
+def test_a_module_that_is_trained_in_full_beside_the_adapters_is_decoded(alone, command, tmp_path):
+    (folder, twin), name = scaled.folders("compressed fp8 blocks"), "model.layers.0.self_attn.o_proj.weight"
+    lora = ductile.Lora(targets=["q_proj"], train=["o_proj"])
+    assert_same_bits({name: loaded(alone, folder, lora=lora)[name]}, {name: files_in(twin)[name]})
+    runs, keys = Runs(None, tmp_path, folder), "lora.targets=q_proj"
+    assert planned_state(command, runs, keys, "lora.train=[o_proj]") > planned_state(command, runs, keys)
 
 
 @pytest.mark.parametrize("method", ["awq", "quark"])

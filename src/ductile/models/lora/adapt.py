@@ -124,6 +124,11 @@ class Plan:
     def _with(self, adaptation: Adaptation) -> list[Matrix]:
         return adapted_matrices(self._matrices, adaptation)
 
+    def assume(self, packings: Mapping[str, QuantFormat]) -> None:
+        """For an estimate without weights: take the frozen ones of these matrices to be stored in these formats."""
+        frozen = {name: packing for name, packing in packings.items() if name in self._matrices}
+        self.adaptation = replace(self.adaptation, packings=self.adaptation.packings | frozen)
+
     def apply(self, weights: Fill, seed: int, *, now: bool = False) -> Fill:
         """Change the module, and return the `weights` for the changed module. `now` also fills the new parameters."""
         stored, grown = (weights.stored, weights.grown) if isinstance(weights, WithNewRows) else (weights, set())
