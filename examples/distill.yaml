@@ -5,7 +5,7 @@ steps: 10
 objective: {name: distill, teacher: HuggingFaceTB/SmolLM2-135M-Instruct}
 data:
   train: examples/data/speeches-train.jsonl
-  eval: examples/data/speeches-eval.jsonl
+  holdout: 8
   max_length: 256
 batch: {step_rows: 4}
 optimizer: {lr: 5.0e-5, schedule: linear, warmup_steps: 0.1}

@@ -7,6 +7,6 @@ data:
   train: examples/data/pairs-train.jsonl
   eval: examples/data/pairs-eval.jsonl
 batch: {step_rows: 8, micro_rows: 2}
-optimizer: {lr: 5.0e-6}
+optimizer: {lr: 3.0e-5}
 logging:
   samples: {prompts: ["Why is the sky blue?"], max_new_tokens: 24}

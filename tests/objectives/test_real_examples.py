@@ -1,5 +1,6 @@
 """The example recipes on the real SmolLM2-135M: each learns, and its export gives the logged figure in transformers."""
 
+import contextlib
 import json
 import math
 from collections import Counter
@@ -20,16 +21,21 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(autouse=True)
-def patient_and_without_gradients(monkeypatch, ranks):
+def in_the_root(monkeypatch, ranks):
+    monkeypatch.chdir(ROOT)
     monkeypatch.setattr(ranks, "deadline_seconds", 1200)
     with torch.no_grad():
         yield
 
 
-def run(ranks, folder, name, data):
+def train_in_the_root(group, *job):
+    with contextlib.chdir(ROOT):
+        return train_here(group, *job)
+
+
+def run(ranks, folder, name):
     """Return the first and the last evaluation, and the export."""
-    files = [f"data.{part}={ROOT}/examples/data/{data}-{part}.jsonl" for part in ("train", "eval")]
-    said = ranks.run(2, train_here, ROOT / f"examples/{name}.yaml", [f"output={folder}/run", *files])[0]
+    said = ranks.run(2, train_in_the_root, ROOT / f"examples/{name}.yaml", [f"output={folder}/run"])[0]
     assert isinstance(said, str), said
     lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     print(name, lines[0]["initial"], lines[-1])
@@ -48,7 +54,7 @@ def load(name, folder):
 
 
 def test_dpo_raises_held_out_preference_accuracy(ranks, tmp_path):
-    first, last, export = run(ranks, tmp_path, "dpo", "pairs")
+    first, last, export = run(ranks, tmp_path, "dpo")
     assert (first["eval_reward_accuracy"], first["eval_loss"]) == pytest.approx((0.5, math.log(2)))
     assert last["eval_reward_accuracy"] >= 0.9
 
@@ -68,7 +74,7 @@ def test_dpo_raises_held_out_preference_accuracy(ranks, tmp_path):
 
 
 def test_a_classifier_beats_the_majority_class(ranks, tmp_path):
-    _, last, export = run(ranks, tmp_path, "classify", "eras")
+    _, last, export = run(ranks, tmp_path, "classify")
     rows = held_out("eras")
     assert last["eval_accuracy"] >= 0.25 + max(Counter(row["label"] for row in rows).values()) / len(rows)
 
@@ -79,11 +85,10 @@ def test_a_classifier_beats_the_majority_class(ranks, tmp_path):
 
 
 def test_distilling_lowers_the_held_out_kl(ranks, tmp_path):
-    first, last, export = run(ranks, tmp_path, "distill", "speeches")
+    first, last, export = run(ranks, tmp_path, "distill")
     assert last["eval_kl"] < 0.7 * first["eval_kl"]
 
-    files = [f"data.{part}={ROOT}/examples/data/speeches-{part}.jsonl" for part in ("train", "eval")]
-    rows = ductile.open_data(ROOT / "examples/distill.yaml", overrides=files).evaluation[""].rows
+    rows = ductile.open_data("examples/distill.yaml").evaluation[""].rows
     student, teacher, each = load(export, tmp_path), load(INSTRUCT, tmp_path), []
     for ids in (row.input_ids.tolist() for row in rows):
         ours, theirs = (reference.logits_of(model, ids)[:-1].log_softmax(dim=1) for model in (student, teacher))
