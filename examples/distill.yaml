@@ -1,11 +1,11 @@
-# SmolLM2-135M learns to predict as SmolLM2-135M-Instruct does. Run it from the repository's root.
+# SmolLM2-135M learns to answer as SmolLM2-135M-Instruct does. Run it from the repository's root.
 model: HuggingFaceTB/SmolLM2-135M
 output: runs/distill
-steps: 10
+epochs: 2
 objective: {name: distill, teacher: HuggingFaceTB/SmolLM2-135M-Instruct}
 data:
-  train: examples/data/speeches-train.jsonl
-  holdout: 8
-  max_length: 256
-batch: {step_rows: 4}
-optimizer: {lr: 5.0e-5, schedule: linear, warmup_steps: 0.1}
+  train: {path: examples/data/pairs-train.jsonl, columns: {prompt: prompt, completion: chosen}}
+  holdout: 12
+  chat_template: chatml
+batch: {step_rows: 8, micro_rows: 4}
+optimizer: {lr: 1.0e-4, schedule: linear, warmup_steps: 0.1}

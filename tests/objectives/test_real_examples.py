@@ -90,8 +90,9 @@ def test_distilling_lowers_the_held_out_kl(ranks, tmp_path):
 
     rows = ductile.open_data("examples/distill.yaml").evaluation[""].rows
     student, teacher, each = load(export, tmp_path), load(INSTRUCT, tmp_path), []
-    for ids in (row.input_ids.tolist() for row in rows):
+    for row in rows:
+        ids, targets = row.input_ids.tolist(), torch.from_numpy(row.labels[1:] != -100)
         ours, theirs = (reference.logits_of(model, ids)[:-1].log_softmax(dim=1) for model in (student, teacher))
-        each.append((theirs.exp() * (theirs - ours)).sum(dim=1))
+        each.append((theirs.exp() * (theirs - ours)).sum(dim=1)[targets])
     print(torch.cat(each).mean())
     assert torch.cat(each).mean().item() == pytest.approx(last["eval_kl"], rel=0.05)

@@ -2,6 +2,7 @@ import re
 import runpy
 
 import ductile
+from ductile.recipe.data_keys import sources_of
 from ductile.recipe.parser import read_recipe
 from tests.support.paths import ROOT
 
@@ -21,7 +22,7 @@ def test_the_own_loop_example_learns_and_keeps_its_bits(ranks, alone, tmp_path, 
 
 def test_the_example_recipes_are_valid():
     recipes = [read_recipe(path) for path in (ROOT / "examples").glob("*.yaml")]
-    assert recipes and all((ROOT / recipe.data.train).exists() for recipe in recipes)
+    assert recipes and all((ROOT / sources_of(recipe.data.train)[0].path).exists() for recipe in recipes)
 
 
 def test_every_public_name_imports_and_is_in_the_manual():
