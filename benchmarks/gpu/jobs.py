@@ -74,7 +74,7 @@ def job_of(name: str, folder: Path | str, ranks: int, gpu_bytes: int | None) -> 
     if name == "lora":
         job = replace(job, config=QWEN3_30B | {"num_hidden_layers": _LORA_LAYERS}, lr=1e-3, lora_rank=16)
     if name == "dpo":  # A pair is two sequences, so these are the other jobs' tokens in a microbatch.
-        job = replace(job, length=job.length // 2, lr=2e-6)
+        job = replace(job, length=job.length // 2, lr=2e-5)
     if gpu_bytes is None:
         config = {key: _TINY.get(key, value) for key, value in job.config.items()}
         job = replace(job, config=config, device="cpu", step_rows=2 * ranks, length=64, lr=1e-3)

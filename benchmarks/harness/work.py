@@ -11,7 +11,7 @@ from benchmarks import ROOT
 from benchmarks.harness.devices import most_ranks
 from ductile.files.dtypes import PRECISIONS
 
-DPO_BETA = 0.01
+DPO_BETA = 0.001
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 
 import ductile
 from ductile.training.evaluation import Evaluator
-from tests.data.support import chat, save_chat_model, tokenizer
+from tests.data.support import chat, jsonl, save_chat_model, tokenizer
 from tests.support import tiny
 from tests.support.runs import Runs, assert_same_run
 
@@ -29,6 +30,34 @@ def test_held_out_rows_are_never_trained_on_and_do_not_depend_on_the_seed(tmp_pa
     assert tokens(share.train) == [row for row in everything if row not in held]
     with pytest.raises(ductile.InputError, match=r"data\.holdout takes 30 rows of .* which has 30"):
         ductile.open_data(runs.recipe, overrides=["data.holdout=30"])
+
+
+@pytest.mark.parametrize("pack", ["false", "true"])
+@pytest.mark.parametrize("length", ["8", "auto"])
+def test_no_text_has_rows_on_both_sides_of_a_holdout(tmp_path, pack, length):
+    unit = 7 if length == "8" else 300
+    texts = [letter * (unit * (1 + number % 4)) for number, letter in enumerate("abcdefgjklmn")]
+    runs = Runs(None, tmp_path, save_chat_model(tmp_path / "model", max_position_embeddings=512))
+    runs.data.write_text(jsonl(*({"text": text} for text in texts)))
+    data = ductile.open_data(
+        runs.recipe, overrides=["data.holdout=0.3", f"data.pack={pack}", f"data.max_length={length}"]
+    )
+    train, held = (
+        Counter(tokenizer().decode(sum(tokens(rows), ()), skip_special_tokens=True))
+        for rows in (data.train, data.evaluation[""])
+    )
+    assert train + held == Counter("".join(texts)) and not train.keys() & held.keys()
+    assert 0.2 < held.total() / (train + held).total() < 0.4
+    assert any(row.documents for row in data.train.rows) == (pack == "true")
+
+
+def test_of_one_long_text_the_end_is_held_out(tmp_path):
+    runs = Runs(None, tmp_path, save_chat_model(tmp_path / "model"))
+    runs.data.write_text(jsonl({"text": "abcdefg" * 9}))
+    whole, parted = (
+        ductile.open_data(runs.recipe, overrides=["data.max_length=8", *keys]) for keys in ([], ["data.holdout=2"])
+    )
+    assert (tokens(parted.train), tokens(parted.evaluation[""])) == (tokens(whole.train)[:-2], tokens(whole.train)[-2:])
 
 
 def test_each_named_source_is_evaluated_at_the_start_and_at_each_epochs_end(ranks, tmp_path, llama):

@@ -20,7 +20,7 @@ def measure(quick: bool = False) -> dict[str, Any]:
         Side("TRL on FSDP2", "default", (), "trl_dpo", slow=True),
     ]
     with tempfile.TemporaryDirectory() as folder:
-        work = Work(folder, steps=4, step_rows=4, lr=2e-6)
+        work = Work(folder, steps=3, step_rows=4, lr=2e-5)
         work = shrunk(work, "llama") if quick else work
         return run_sides(work, sides, write_data=write_pairs, count_matmuls=dpo_matmuls)
 
@@ -34,8 +34,8 @@ def section(result: dict[str, Any]) -> str:
         sides_table(result),
         f"""The peer is `DPOTrainer`'s models, collator and loss, without activation checkpointing. Accelerate offers
         FSDP only on accelerators, so the benchmark shards the models itself and runs them in the other peers' loop.
-        Beta is {DPO_BETA}, so that the rounding of bf16 log-probabilities stays within the loss check.""",
+        Beta is {DPO_BETA}. With a usual one, the loss would mostly show how each side rounds its log-probabilities.""",
     )
 
 
-CASE = Case("DPO", 52, 5.0, measure, section, loss_faults, needs_bf16=True, summary="SmolLM2-135M, DPO")
+CASE = Case("DPO", 52, 7.0, measure, section, loss_faults, needs_bf16=True, summary="SmolLM2-135M, DPO")

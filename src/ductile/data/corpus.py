@@ -10,7 +10,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import xxhash
 
 from ductile.checkpoint.reader import Progress, no_progress
@@ -19,21 +18,19 @@ from ductile.data.documents import DocumentMaker, Maker
 from ductile.data.encode import Vocabulary
 from ductile.data.examples.labels import LabelSurvey
 from ductile.data.examples.maker import ExampleMaker
-from ductile.data.order import permutation, proportions
+from ductile.data.order import proportions
 from ductile.data.packing import pack
 from ductile.data.readers.arrow import is_saved_dataset, open_dataset, read_dataset
 from ductile.data.readers.locate import DataFile, Found, find_files
 from ductile.data.readers.records import read_records
 from ductile.data.rows import Row, Rows
 from ductile.data.source import BadRows, Labels, Record, Settings, Skip, Source, at
-from ductile.data.stored_rows import Chained, Chosen, write_rows
+from ductile.data.stored_rows import Chained, write_rows
 from ductile.data.summary import Summary
-from ductile.data.token_files.corpus import hold_out_spaced, read_in_place
+from ductile.data.token_files.corpus import read_in_place
 from ductile.data.token_files.formats import holds_tokens
-from ductile.data.token_files.rows import TokenRows
 from ductile.errors import InputError, some
 from ductile.hub.sharing import once_a_host
-from ductile.nn.seeds import derive_seed
 
 T = TypeVar("T")
 
@@ -206,24 +203,6 @@ def packed(corpus: Corpus, length: int, cache: Cache) -> Corpus:
     )
     summary = replace(corpus.summary, fingerprint=counts.fingerprint, lengths=counts.lengths, targets=counts.targets)
     return replace(corpus, rows=rows, summary=summary)
-
-
-def hold_out(corpus: Corpus, count: int) -> tuple[Corpus, Corpus]:
-    """Return the corpus without `count` of its rows, and those rows. Which they are depends on no seed."""
-    whole = corpus.summary
-    fingerprints = [xxhash.xxh3_128_hexdigest(f"{whole.fingerprint} {part} {count}".encode()) for part in "-+"]
-    if isinstance(corpus.rows, TokenRows):
-        (others, left), (spaced, taken) = hold_out_spaced(corpus.rows, whole, count)
-        left.fingerprint, taken.fingerprint = fingerprints
-        return replace(corpus, rows=others, summary=left), replace(corpus, rows=spaced, summary=taken, skipped=[])
-    order = permutation(len(corpus.rows), derive_seed("holdout"))
-    rest, held = (Chosen(corpus.rows, np.sort(part)) for part in (order[count:], order[:count]))
-    taken = Summary(fingerprints[1])
-    for row in held:
-        taken.count(row)
-    lengths = dict(Counter(whole.lengths) - Counter(taken.lengths))
-    left = replace(whole, fingerprint=fingerprints[0], lengths=lengths, targets=whole.targets - taken.targets)
-    return replace(corpus, rows=rest, summary=left), Corpus(held, taken, corpus.names, [])
 
 
 def mix(corpora: Sequence[Corpus], weights: Sequence[float]) -> Rows:

@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from ductile.data.chat.messages import messages_in
@@ -43,18 +44,19 @@ class Maker(ABC, Generic[Item]):
         skip = self.skipper(file)
         for place, row in records:
             items: Sequence[Item] | str = ()
+            where = file, name, place  # A record's items share this object.
             with at(name, place, skip):
                 if keys != tuple(row):
                     read, keys = columns_read(tuple(row), source), tuple(row)
                     unseen = {field: column for field, column in unseen.items() if field not in read}
                     unread = [*self._summary.unread, *(key[:40] for key in keys if key not in read.values())]
                     self._summary.unread = [*dict.fromkeys(unread)][:_MAX_UNREAD]
-                items = self._items((file, name, place), row, source)
+                items = self._items(where, row, source)
             if isinstance(items, str):
-                self._drop(items, (file, name, place))
+                self._drop(items, where)
                 continue
             for item in items:
-                self._waiting.append(((file, name, place), item))
+                self._waiting.append((where, item))
                 self._size += len(item)
                 if self._size >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_ROWS:
                     yield from self.flush()
@@ -104,6 +106,8 @@ class Maker(ABC, Generic[Item]):
 class DocumentMaker(Maker[TextRow | Row]):
     """Makes rows for next-token prediction."""
 
+    _last: Place | None = None  # of the last document
+
     def _documents(self, waiting: Sequence[tuple[Place, TextRow | Row]]) -> Iterator[Row]:
         encoded = self._encoder.encode([item for _, item in waiting if isinstance(item, TextRow)])
         for where, item in waiting:
@@ -115,7 +119,9 @@ class DocumentMaker(Maker[TextRow | Row]):
                 parts = self._fitted(where, item, next(encoded)())
             if parts:
                 self._count_ends(item)
-            yield from parts
+            for part in parts:
+                yield replace(part, continues=True) if where is self._last else part
+                self._last = where
 
     def _items(self, where: Place, row: dict[str, object], source: Source) -> Sequence[TextRow | Row] | str:
         if reason := reason_not_to_learn(row, source, self._settings):

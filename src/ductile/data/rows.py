@@ -20,6 +20,7 @@ class Row:
     documents: tuple[int, ...] = ()  # in a packed row, the lengths of its documents
     values: tuple[float, ...] = ()  # a labelled row's label, or a pair's margin
     paired: bool = False  # its two documents are the chosen and the rejected answer, each after the prompt
+    continues: bool = False  # it comes from the same record of a file as the row before it
 
     @staticmethod
     def of(prompt: Sequence[int], answer: Sequence[int], weight: float = 1.0) -> "Row":

@@ -6,7 +6,8 @@
 - float64: one weight, or one for each token; then its values
 - int32: its tokens, its labels if they differ from the tokens, and its documents' lengths
 
-`index.bin` holds each row's end offset and checksum (two uint64).
+`index.bin` holds each row's end offset and checksum (two uint64). `continued.bin` holds the numbers of the rows that
+continue a record (int64).
 """
 
 import bisect
@@ -14,6 +15,7 @@ import itertools
 import os
 import struct
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +26,17 @@ from numpy.typing import NDArray
 from ductile.data.rows import Row
 from ductile.errors import DamagedError
 
-_ROWS, _INDEX = "rows.bin", "index.bin"
+FILES = _ROWS, _INDEX, _CONTINUED = "rows.bin", "index.bin", "continued.bin"
 _HEADER, _ENTRY = struct.Struct("=6i"), struct.Struct("=2Q")
 
 
 def write_rows(folder: Path, rows: Iterable[Row]) -> str:
     """Write the rows and return their fingerprint. Checkpoints store it, so its definition must never change."""
     digest, end = xxhash.xxh3_128(), 0
-    with (folder / _ROWS).open("wb") as data, (folder / _INDEX).open("wb") as index:
-        for row in rows:
+    with ExitStack() as stack:
+        files = data, index, continued = [stack.enter_context((folder / name).open("wb")) for name in FILES]
+        for number, row in enumerate(rows):
+            continued.write(struct.pack("=q", number) * row.continues)
             ids, labels, weights = row.input_ids.tobytes(), row.labels.tobytes(), row.weights.tobytes()
             documents = np.array(row.documents, np.int32).tobytes()
             values = np.array(row.values, np.float64).tobytes()
@@ -43,7 +47,7 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> str:
             record = b"".join((header, weights if weighted else weights[:8], values, ids, labels * labelled, documents))
             end += data.write(record)
             index.write(_ENTRY.pack(end, xxhash.xxh3_64_intdigest(record)))
-        for file in (data, index):
+        for file in files:
             file.flush()
             os.fsync(file.fileno())
     return digest.hexdigest()
@@ -61,6 +65,10 @@ class StoredRows(Sequence[Row]):
 
     def __len__(self) -> int:
         return len(self._index)
+
+    def record_starts(self) -> NDArray[np.intp]:
+        """Return the number of each record's first row."""
+        return np.delete(np.arange(len(self)), np.fromfile(self._folder / _CONTINUED, np.int64))
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(chosen := range(len(self))[at], range):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ductile.data.cache.usage import IN_USE_SECONDS, MARKER, last_used, marker_of, storage_time
+from ductile.data.stored_rows import FILES
 from ductile.files.durable import names_in, writing
 from ductile.files.sink import PARTIAL, temporary_name
 
@@ -18,7 +19,7 @@ DIGESTS, FACTS = "digests", "facts"  # folders of small files, which are made ag
 
 _KEY = "[0-9a-f]{32}"
 _PARTIAL = rf"\.{_KEY}(\.[0-9a-f]+)?{re.escape(PARTIAL)}"
-_CONTENTS = {SUMMARY, SOURCE, "rows.bin", "index.bin"}
+_CONTENTS = {SUMMARY, SOURCE, *FILES}
 
 
 @dataclass(frozen=True)

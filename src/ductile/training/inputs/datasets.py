@@ -29,7 +29,8 @@ from ductile.recipe.data_keys import SourceKeys, sources_of
 from ductile.recipe.keys import Recipe
 from ductile.run.resume import About
 from ductile.training.inputs.data_files import select_data
-from ductile.training.inputs.mixture import MixturePart, RecipeData, rows_of, split_holdout
+from ductile.training.inputs.holdout import split_holdout
+from ductile.training.inputs.mixture import MixturePart, RecipeData, rows_of
 
 Watch = Callable[[str], AbstractContextManager[Progress]]
 """Takes a label, and returns a context that shows a progress bar."""
@@ -100,11 +101,11 @@ class _Reader:
         firsts = [self._prepare(group, stretched) if auto else None for group in groups]
         if length == "auto":
             length = max(self._length_for(first, self._least) for first in firsts if first)
-        train = []
+        train, pack_now = [], data.pack and not data.holdout  # A packed row mixes records, so holding out comes first.
         for group, corpus in zip(groups, firsts, strict=True):
             if not (corpus and self._serves(corpus, length)):
-                corpus = self._prepare(group, replace(settings, max_length=length))
-            elif data.pack and not corpus.in_place:
+                corpus = self._prepare(group, replace(settings, max_length=length, pack=pack_now))
+            elif pack_now and not corpus.in_place:
                 corpus = packed(corpus, length, self._cache)
             train.append(self._part(group, corpus, length))
 
@@ -123,7 +124,7 @@ class _Reader:
         parts = [*train, *evaluation]
         if data.holdout:
             train, held = split_holdout(train, data.holdout, "holdout" if data.eval else "")
-            evaluation += held
+            train, evaluation = [*map(self._packed, train)], [*evaluation, *map(self._packed, held)]
         if sources[0].weight is None:  # With these weights, an epoch has each row once.
             train = [replace(part, weight=float(len(part.corpus.rows))) for part in train]
         # A resumed run is never refused for data that it has already trained on.
@@ -136,6 +137,11 @@ class _Reader:
         if auto and not saved and length > self._least:
             remarks.append(f"data.max_length is {length:,}, for the longest row that cannot be split.")
         return RecipeData(self._recipe.model_copy(update={"data": settled}), auto, train, evaluation, remarks)
+
+    def _packed(self, part: MixturePart) -> MixturePart:
+        if not self._recipe.data.pack or part.corpus.in_place:
+            return part
+        return replace(part, corpus=packed(part.corpus, part.max_length, self._cache))
 
     def _by_kind(self, sources: Sequence[SourceKeys], for_evaluation: bool = False) -> list[Sequence[SourceKeys]]:
         """Group sources by their names, with the token files apart from the data that is cached."""

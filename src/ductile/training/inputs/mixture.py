@@ -1,17 +1,14 @@
-"""A recipe's tokenised sources as a data mixture: their statistics, the held-out split and the sampling order."""
+"""A recipe's tokenised sources as a data mixture: their statistics and the sampling order."""
 
-import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ductile.data.corpus import Corpus, hold_out, mix
+from ductile.data.corpus import Corpus, mix
 from ductile.data.order import Order
 from ductile.data.readers.locate import TOKEN_SUFFIXES
 from ductile.data.rows import Rows
-from ductile.errors import InputError, some
+from ductile.errors import some
 from ductile.recipe.keys import Recipe
-from ductile.recipe.values import exactly
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,20 +90,3 @@ def order_of(rows: Rows, recipe: Recipe) -> Order:
     return Order(
         len(rows.rows), batch.step_rows, batch.micro_rows, recipe.seed, recipe.data.shuffle, rows.shares, rows.in_place
     )
-
-
-def split_holdout(
-    train: Sequence[MixturePart], holdout: float, label: str
-) -> tuple[list[MixturePart], list[MixturePart]]:
-    """Return the parts without their held-out rows, and those rows. Each part gives in proportion to its size."""
-    ends = [0, *itertools.accumulate(len(part.corpus.rows) for part in train)]
-    total = math.ceil(exactly(holdout) * ends[-1]) if holdout < 1 else int(holdout)
-    rest, held = [], []
-    for part, (start, end) in zip(train, itertools.pairwise(ends), strict=True):
-        if (count := total * end // ends[-1] - total * start // ends[-1]) >= end - start:
-            raise InputError(f"data.holdout takes {count:,} rows of {part.name}, which has {end - start:,}")
-        left, taken = hold_out(part.corpus, count) if count else (part.corpus, None)
-        rest.append(replace(part, corpus=left))
-        if taken:
-            held.append(MixturePart(f"held out of {part.name}", 1.0, taken, part.max_length, part.label or label))
-    return rest, held
