@@ -78,9 +78,9 @@ def test_long_evaluation_rows_are_kept_and_change_nothing_in_training(project):
     project.write("rows.jsonl", {"text": "a" * 1000})
     project.write("held.jsonl", of_length(800), of_length(30))
     job = project.job("data.eval=held.jsonl")
-    assert (lengths(job.evaluation), job.train.fingerprint) == ([800, 30], project.job().train.fingerprint)
+    assert (lengths(job.evaluation[""]), job.train.fingerprint) == ([800, 30], project.job().train.fingerprint)
     project.train("data.eval=held.jsonl")
-    assert project.job("data.eval=held.jsonl", "steps=2").evaluation.fingerprint == job.evaluation.fingerprint
+    assert project.job("data.eval=held.jsonl", "steps=2").evaluation[""].fingerprint == job.evaluation[""].fingerprint
 
 
 def test_the_length_is_settled_at_the_first_start_and_kept(project):
@@ -108,7 +108,7 @@ def test_a_run_that_began_at_512_goes_on_at_512_however_much_that_drops(project)
     evaluated = "data.eval=rows.jsonl"
     project.train("data.max_length=512", "data.long_chats=drop", evaluated)  # the former defaults
     job = project.job("steps=2", evaluated)
-    assert (job.recipe.data.max_length, lengths(job.train), lengths(job.evaluation)) == (512, [30], [30])
+    assert (job.recipe.data.max_length, lengths(job.train), lengths(job.evaluation[""])) == (512, [30], [30])
 
 
 def test_a_stored_run_of_the_first_release_keeps_its_length(project):

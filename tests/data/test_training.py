@@ -62,7 +62,9 @@ def test_packed_and_unpacked_chats_give_the_same_gradients_and_evaluation(ranks,
     )
     assert packed and all(gradient.any() for gradient in packed.values())
     assert_close(packed, unpacked, 1e-5)
-    assert runs.metrics("packed")[0] == pytest.approx(runs.metrics("unpacked")[0], rel=1e-5)
+    ours, theirs = runs.metrics("packed")[0], runs.metrics("unpacked")[0]
+    assert ours.pop("initial") == pytest.approx(theirs.pop("initial"), rel=1e-5)
+    assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 def test_packing_is_refused_for_a_recurrent_model_before_anything_is_written(runs, command):

@@ -37,7 +37,8 @@ def blocks(language, *pages):
 
 
 def command_lines(*pages):
-    return [shlex.split(line) for line in "".join(blocks("sh", *pages)).splitlines() if not line.startswith("pip ")]
+    lines = "".join(blocks("sh", *pages)).splitlines()
+    return [shlex.split(line, comments=True) for line in lines if not line.startswith("pip ")]
 
 
 @pytest.fixture

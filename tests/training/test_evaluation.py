@@ -35,7 +35,7 @@ def test_held_out_rows_are_never_trained_on_and_do_not_depend_on_the_seed(tmp_pa
 @pytest.mark.parametrize("pack", ["false", "true"])
 @pytest.mark.parametrize("length", ["8", "auto"])
 def test_no_text_has_rows_on_both_sides_of_a_holdout(tmp_path, pack, length):
-    unit = 7 if length == "8" else 300
+    unit = 3 if length == "8" else 300
     texts = [letter * (unit * (1 + number % 4)) for number, letter in enumerate("abcdefgjklmn")]
     runs = Runs(None, tmp_path, save_chat_model(tmp_path / "model", max_position_embeddings=512))
     runs.data.write_text(jsonl(*({"text": text} for text in texts)))

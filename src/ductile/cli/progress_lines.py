@@ -61,4 +61,6 @@ def _pace(metrics: Mapping[str, Any], seconds_left: float | None) -> Iterator[st
 def _number(value: float | None) -> str:
     if value is None:
         return "none"
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:.4f}" if not value or 1e-3 <= abs(value) < 1e4 else f"{value:.4g}"
