@@ -45,6 +45,16 @@ _CONSTRAINED = {
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
+# The same for the parts of multimodal models. These have a default mrope_section in their code, not in their config.
+_MROPE = dict.fromkeys(["glm46v", "glm4v", "glm_ocr", "glmga", "paddleocr_vl"], (2, 3, 3)) | {"glm4v_moe": (2, 1, 1)}
+_MROPE |= dict.fromkeys(["qwen2_5_omni_thinker", "qwen2_5_vl", "qwen2_vl"], (2, 3, 3))
+_PARTS = {
+    "glm5_next": {"text_config": {"qk_rope_head_dim": 0}},
+    "llama4": {
+        "vision_config": dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32)
+    },
+    "qwen2_vl": {"vision_config": {"embed_dim": 32}},
+}
 
 
 def tiny_configs(kind, groupings=(True, False)):
@@ -56,7 +66,14 @@ def tiny_configs(kind, groupings=(True, False)):
 
 def _shrunk(kind, layers, grouped):
     default = transformers.CONFIG_MAPPING[kind]()
-    return type(default)(**_fields(default, layers, grouped) | _CONSTRAINED.get(kind, {}))
+    fields = _fields(default, layers, grouped) | _CONSTRAINED.get(kind, {})
+    for part, settings in _PARTS.get(kind, {}).items():
+        fields[part] |= settings
+    if kind in _MROPE:
+        fields["text_config"]["rope_parameters"] = default.text_config.rope_parameters | {
+            "mrope_section": [*_MROPE[kind]]
+        }
+    return type(default)(**fields)
 
 
 def _fields(default, layers, grouped):

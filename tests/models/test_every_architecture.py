@@ -1,4 +1,4 @@
-"""Every causal language model of transformers, shrunk, against the stock model."""
+"""Every causal language model of transformers and every multimodal wrapper, shrunk, against the stock model."""
 
 import math
 
@@ -10,11 +10,12 @@ import ductile
 from ductile import InputError
 from ductile.models.limits import position_limit
 from ductile.models.probe import is_causal
-from tests.models.architectures import REFUSED, ROWS, gradients, stock_model
+from tests.models.architectures import KINDS, REFUSED, ROWS, gradients, stock_model
 from tests.models.shrink import POSITIONS
 from tests.support import tiny
+from tests.support.published import COMPANIONS, add_files, assert_is_the_source, load_published
 from tests.support.sharded import whole
-from tests.support.toy import assert_close, assert_same_bits
+from tests.support.toy import assert_close
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +40,8 @@ def sharded(folder, dtype=torch.float32, **options):
     return opened, ductile.shard(opened.module, weights=opened.weights, storage_dtype=torch.float32, recompute=True)
 
 
-@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_an_architecture_trains_as_the_stock_model_does_or_is_refused(kind, tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_architecture_trains_as_the_stock_model_does_and_comes_back_whole_or_is_refused(kind, tmp_path):
     folder = tmp_path / "model"
     stock, expected_loss, expected = stock_model(kind, folder)
     if kind in REFUSED:
@@ -48,16 +49,19 @@ def test_an_architecture_trains_as_the_stock_model_does_or_is_refused(kind, tmp_
             gradients(sharded(folder)[1], ROWS)
         return
 
-    opened, model = sharded(folder)
+    opened, model = sharded(add_files(folder, COMPANIONS))
+    at_rate_0 = ductile.Optimizer(model, ductile.AdamW(lr=0.0))
     assert is_causal(opened.module) is True
     for microbatches in ([ROWS[:1], ROWS[1:]], [ROWS]):
-        loss, actual = gradients(model, *microbatches)
+        loss, actual = gradients(model, *microbatches, optimizer=at_rate_0)
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert_close(actual, expected, 1e-4)
 
     ductile.save(tmp_path / "saved", model, attachments=opened.files)
-    exported = tiny.load_model(ductile.export(tmp_path / "saved", tmp_path / "exported"))
-    assert_same_bits(exported.state_dict(), stock.state_dict())
+    exported = ductile.export(tmp_path / "saved", tmp_path / "exported")
+    assert_is_the_source(exported, folder)
+    with torch.no_grad():
+        assert tiny.mean_loss(load_published(exported).train(), ROWS).item() == pytest.approx(expected_loss, rel=1e-5)
 
     if in_bf16 := stock_bf16_gradients(folder):
         loss, actual = gradients(sharded(folder, torch.bfloat16)[1], ROWS)
@@ -92,7 +96,21 @@ def on_tensor_ranks(group, folder):
     return gradients(model, ROWS[:1], ROWS[1:])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if kind not in REFUSED])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind
+        for kind in (
+            *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+            "mistral3",
+            "mistral4",
+            "kimi_k25",
+            "minimax_m3_vl",
+            "qwen3_vl",
+        )
+        if kind not in REFUSED
+    ],
+)
 def test_an_architectures_own_tensor_plan_gives_the_stock_gradients_or_is_refused(ranks, kind, tmp_path):
     _, expected_loss, expected = stock_model(kind, tmp_path, [False])
     result = ranks.run(2, on_tensor_ranks, tmp_path)[0]

@@ -59,7 +59,9 @@ def test_packing_is_refused_for_a_hybrid_model(alone, tmp_path):
     assert isinstance(error, InputError) and "qwen3_5_text model lets one change the next" in str(error)
 
 
-@pytest.mark.parametrize(("kind", "message"), [("blip", "does not run on text alone"), ("florence2", "no causal")])
+@pytest.mark.parametrize(
+    ("kind", "message"), [("blip", "cannot be trained on text alone: .*pixel_values"), ("florence2", "no causal")]
+)
 def test_a_model_that_needs_an_image_or_an_encoder_is_refused(kind, message, tmp_path):
     (tmp_path / "config.json").write_text(f'{{"model_type": "{kind}"}}')
     with pytest.raises(InputError, match=message):

@@ -263,20 +263,18 @@ def export(
     trained_only: Annotated[
         bool, typer.Option("--trained-only", help="Leave out what only that model has, such as an image tower.")
     ] = False,
+    to_hub: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Also upload it to this repository on huggingface.co.")
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Make a new repository public. By default it is private.")
+    ] = False,
 ) -> None:
     """Write the published model with the trained weights in it, or for a LoRA run a PEFT adapter."""
-    from ductile.files.dtypes import PRECISIONS
-    from ductile.launch.worker import quieten_libraries
-    from ductile.models.export.write import export
-    from ductile.run.best import best_checkpoint
+    from ductile.cli.export import export_run
 
-    quieten_libraries()
-    chosen = best_checkpoint(source) if best else source
-    with byte_progress("Exporting") as progress:
-        folder = export(
-            chosen, destination, PRECISIONS[dtype], merge=merge, base=base, trained_only=trained_only, progress=progress
-        )
-    say(f"Exported {chosen} to {folder}" if best else f"Exported to {folder}")
+    options = {"merge": merge, "base": base, "trained_only": trained_only}
+    export_run(source, destination, dtype, best=best, to_hub=to_hub, public=public, **options)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -24,6 +25,10 @@ def trained_wrapper(config: Any) -> Any:
     return None if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else wrapper_class(config)
 
 
+class _RemovedTower(nn.Module):
+    device = torch.device("cpu")  # A wrapper may look this up before it sees that there is nothing to encode.
+
+
 def remove_towers(wrapper: Any) -> None:
     """Replace the image and audio towers by empty modules. Text never reaches them, so they need no memory.
 
@@ -38,7 +43,7 @@ def remove_towers(wrapper: Any) -> None:
             if not hasattr(child, "config") or type(child.config) is own[0]:
                 remove_below(child)
             elif kinds.isdisjoint(own):
-                own_children(parent)[name] = nn.Module()
+                own_children(parent)[name] = _RemovedTower()
 
     remove_below(wrapper)
 

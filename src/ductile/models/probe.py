@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from ductile.errors import InputError
 from ductile.internals import own_parameters, tree_leaves
 from ductile.models.architectures import trained_wrapper
+from ductile.models.description import refusing
 from ductile.models.isolation import probing
 from ductile.models.limits import position_limit
 from ductile.models.meta import meta_model
@@ -30,15 +31,21 @@ _packable: weakref.WeakKeyDictionary[nn.Module, bool | None] = weakref.WeakKeyDi
 
 def require_causal(model: Any) -> None:
     """Refuse a model that sees later tokens: it would learn to copy its targets, and would see the padding."""
-    causal = is_causal(model)
-    if causal is None and type(model) is trained_wrapper(model.config):
-        raise InputError(f"this {model.config.model_type} model does not run on text alone, so it cannot be trained")
-    if causal is False:
+    if type(model) is trained_wrapper(model.config):
+        _require_text_suffices(model)
+    if is_causal(model) is False:
         switches = [key for key in ("is_decoder", "is_causal", "causal") if getattr(model.config, key, None) is False]
         raise InputError(
             f"this {model.config.model_type} model is not causal: what it computes for a token depends on the later "
             "ones or on their number" + (f". Set {switches[0]} to true in its config" if switches else "")
         )
+
+
+def _require_text_suffices(wrapper: Any) -> None:
+    with refusing(f"this {wrapper.config.model_type} model cannot be trained on text alone"), probing():
+        model = random_copy(type(wrapper), wrapper.config).train()
+        with stop_after_each_kind(model, 1):
+            output_of(model, input_ids=_token_ids(model, 3))
 
 
 def is_packable(model: Any) -> bool:

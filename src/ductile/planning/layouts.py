@@ -15,6 +15,7 @@ from ductile.layout.owners import Ownership, choose_owners
 from ductile.models.build import build_on_meta
 from ductile.models.description import Description, find_model, refusing
 from ductile.models.limits import context_length
+from ductile.models.source.overrides import with_config
 from ductile.parallel.buckets.keeping import rank_memory
 from ductile.parallel.tensor import plan_split
 from ductile.parallel.unit import default_units
@@ -100,7 +101,7 @@ def _row_length(recipe: Recipe) -> tuple[int, str]:
     """Return `data.max_length` and "". If it is `auto` and the data is unreadable, return its minimum and the error."""
     if recipe.data.max_length != "auto":
         return recipe.data.max_length, ""
-    description = Description.read(recipe.model, find_model(recipe.model))
+    description = with_config(Description.read(recipe.model, find_model(recipe.model)), recipe.config)
     module = build_on_meta(description.config(), torch.float32)
     try:
         data = preview_data(recipe, choose_objective(recipe, None))[1]

@@ -12,6 +12,7 @@ from ductile.models.description import Description, find_model
 from ductile.models.lora.adapt import Plan
 from ductile.models.matrices import Matrix, find_matrices
 from ductile.models.score_head import ScoreHead, build_model
+from ductile.models.source.overrides import with_config
 from ductile.nn.experts import routing_of
 from ductile.nn.loss import chunk_rows
 from ductile.objectives.objective import Objective
@@ -87,7 +88,7 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
             update={"precision": "bf16" if device.type != "cpu" else machine.default_precision(device)}
         )
     objective, description = choose_objective(recipe, None), Description.read(recipe.model, find_model(recipe.model))
-    description = with_recipe_tokens(description, recipe)
+    description = with_recipe_tokens(with_config(description, recipe.config), recipe)
     module = build_model(_with_head(description, recipe, objective), PRECISIONS[recipe.precision])
     quantization = description.quantization() if recipe.init == "pretrained" else {}
     parameters, matrices = _apply(plan_adapters(recipe, description, module), module, quantization)

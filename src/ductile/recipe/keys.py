@@ -19,6 +19,7 @@ from ductile.recipe.values import (
     Positive,
     Precision,
     Section,
+    Settings,
     Share,
     Text,
     exactly,
@@ -193,6 +194,8 @@ class Recipe(Section):
     with"""
     init: Literal["pretrained", "random"] = "pretrained"
     """the starting weights. `random` initialises them from the config and the seed alone"""
+    config: Settings = Field(default_factory=dict)
+    """[overrides](models.md#changing-the-config) of keys in the model's config, such as `{attention_dropout: 0.1}`"""
     output: Text
     """the run folder"""
     seed: Count = 0

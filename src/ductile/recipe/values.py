@@ -1,14 +1,26 @@
 """The validated types of recipe values, and the base class of a recipe's sections."""
 
 import fractions
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 
 def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
+    return value
+
+
+def _with_numbers(value: object) -> object:
+    """The parser leaves numbers as text for the schema to convert, but these values have no schema."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(inner) for inner in value]
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?", value, re.ASCII):
+        return float(value) if re.search("[.eE]", value) else int(value)
     return value
 
 
@@ -21,6 +33,9 @@ Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
 Share = Annotated[float, Number, Field(gt=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Edges = tuple[Annotated[int, Number], ...]
+Settings = Annotated[
+    dict[Text, JsonValue], BeforeValidator(lambda value: _with_numbers({} if value is None else value))
+]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 

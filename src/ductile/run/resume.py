@@ -64,7 +64,17 @@ _FIXED: tuple[str, ...] = (
     "optimizer.muon.form",
 )
 # Keys that are compared as a whole, because their own keys vary or they may be null.
-_WHOLE = ("roles", "owners", "lora", "quantize", "template_variables", "class_weights", "samples", "early_stopping")
+_WHOLE = (
+    "config",
+    "roles",
+    "owners",
+    "lora",
+    "quantize",
+    "template_variables",
+    "class_weights",
+    "samples",
+    "early_stopping",
+)
 # Keys whose change alters the result only by floating-point rounding.
 _ROUNDING = ("batch.micro_rows", "threads", "exact", "sums")
 

@@ -30,9 +30,9 @@ def exported_config(data: bytes, dtype: torch.dtype, files: Collection[str], *, 
         floating = floating_config(fields)
         fields.clear()
         fields.update(floating)
-        fields.update({} if fields.keys() & _DTYPE_KEYS else {"dtype": None})
+        fields.update({} if any(map(fields.get, _DTYPE_KEYS)) else {"dtype": dtype})
         for part in filter(None, (fields, fields.get("text_config"))):
-            part.update({key: str(dtype).removeprefix("torch.") for key in _DTYPE_KEYS if key in part})
+            part.update({key: str(dtype).removeprefix("torch.") for key in _DTYPE_KEYS if part.get(key)})
             if not whole:
                 part.update({key: 0 for key, value in part.items() if value and _MTP_LAYERS.fullmatch(key)})
             if not _code_files(part.get("auto_map")) <= set(files):

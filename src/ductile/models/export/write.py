@@ -1,6 +1,7 @@
 """Writing a checkpoint as the published model with its trained tensors replaced, or as a PEFT adapter."""
 
 import glob
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from ductile.files.location import Location, PathLike, locate
 from ductile.layout.copy import Fill
 from ductile.models.description import CONFIG, MODELOPT, Description, is_described
 from ductile.models.export.adapter import write_adapter
-from ductile.models.export.card import BASE_CARD, CARD, model_card, recipe_of
+from ductile.models.export.card import BASE_CARD, BASE_CONFIG, BASE_CONFIG_ADVICE, CARD, model_card, recipe_of
 from ductile.models.export.chats import for_chats, with_padding_token
 from ductile.models.export.model import ExportedModel
 from ductile.models.export.shards import SHARD_BYTES
@@ -25,6 +26,7 @@ from ductile.models.lora.merge import untied
 from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
 from ductile.models.open import Origin
 from ductile.models.score_head import build_model
+from ductile.models.source.overrides import OVERRIDES
 from ductile.models.source.record import SourceRecord
 from ductile.models.tokens.configs import GENERATION_CONFIG
 from ductile.models.tokens.vocabulary import NEW_TOKENS
@@ -65,6 +67,9 @@ def export(
     if origin and origin.adaptation.adapters and not merge:
         for name in (CONFIG,) if added_stop or NEW_TOKENS in description.files else (CONFIG, GENERATION_CONFIG):
             files.pop(name, None)
+        if OVERRIDES in description.files:
+            files[BASE_CONFIG] = description.files[CONFIG]
+            logging.getLogger("ductile").warning("%s", BASE_CONFIG_ADVICE)
         files = _with_companions(files, checkpoint, record, origin, adapter=True)
         with Draft(folder, Contents(PEFT_CONFIG, (PEFT_WEIGHTS, *map(glob.escape, files)))) as draft:
             files[PEFT_CONFIG] = write_adapter(
@@ -104,11 +109,10 @@ def _with_companions(
 ) -> dict[str, bytes]:
     """Add the companion files that the checkpoint carries, and a model card in the place of the source's."""
     companions = record.files() if record else {}
-    if base_card := companions.get(CARD):
-        companions[BASE_CARD] = base_card
+    files = {**companions, **({BASE_CARD: companions[CARD]} if CARD in companions else {}), **files}
     model = record.model if record else origin.model if origin else None
     random = not record.tensors if record else recipe_of(checkpoint.extra).get("init") == "random"
-    return {**companions, **files, CARD: model_card(checkpoint.extra, model, base_card, adapter=adapter, random=random)}
+    return files | {CARD: model_card(checkpoint.extra, model, files, adapter=adapter, random=random)}
 
 
 def _write_files(folder: Location, files: Mapping[str, bytes], last: str) -> None:

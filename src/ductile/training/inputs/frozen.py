@@ -15,6 +15,7 @@ from ductile.models.limits import position_limit
 from ductile.models.lora.adapt import Plan
 from ductile.models.open import with_weights
 from ductile.models.probe import require_packable
+from ductile.models.source.overrides import with_config
 from ductile.models.tokens.vocabulary import NewTokens
 from ductile.objectives.language_model import FrozenModel
 from ductile.objectives.objective import Frozen
@@ -50,7 +51,8 @@ def is_the_base(frozen: Frozen, recipe: Recipe) -> bool:
 def build_second(frozen: Frozen, recipe: Recipe) -> tuple[Description, Any, Plan | None]:
     """Return the second model on the meta device, and the plan that gives it quantised weights or adapters."""
     name = frozen.model or recipe.model
-    description = with_recipe_tokens(Description.read(name, find_model(name)), recipe)
+    description = with_config(Description.read(name, find_model(name)), {} if frozen.model else recipe.config)
+    description = with_recipe_tokens(description, recipe)
     module = build_on_meta(description.config(), PRECISIONS[recipe.precision], recipe.seed)
     if frozen == Frozen():
         return description, module, plan_adapters(recipe, description, module)

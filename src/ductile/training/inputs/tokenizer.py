@@ -10,6 +10,7 @@ from ductile.data.readers.locate import DataFile
 from ductile.data.readers.text import read_blocks
 from ductile.errors import InputError, some
 from ductile.models.description import Description
+from ductile.models.source.overrides import with_config
 from ductile.models.tokens.vocabulary import SPECIAL_LOOKING, NewTokens, is_one_token, with_tokens
 from ductile.recipe.keys import Recipe
 from ductile.recipe.token_keys import line_to_add
@@ -19,7 +20,8 @@ _TEMPLATE = "chat_template.jinja"
 
 
 def with_tokenizer(description: Description, recipe: Recipe, *, check: bool = True) -> Description:
-    """Apply `data.chat_template` and `tokens`. `check` refuses a new template whose tokens the model lacks."""
+    """Apply `config`, `data.chat_template` and `tokens`. `check` refuses a new template with unknown tokens."""
+    description = with_config(description, recipe.config)
     changed = with_recipe_tokens(_with_chat_template(description, recipe), recipe)
     if check and changed.files.get(_TEMPLATE) != description.files.get(_TEMPLATE):
         _require_template_tokens(changed, description, recipe)
