@@ -9,6 +9,7 @@ import ductile
 from ductile.data.packing import best_fit
 from tests.gpu.runs import DENSE, LAYERS, MIXTURE, GpuRuns
 from tests.support import tiny
+from tests.support.published import WRAPPERS, save_wrapper
 from tests.support.runs import assert_same_run, layout
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
@@ -52,10 +53,13 @@ SLOW = {
     "deepseek-v3": Case("deepseek_v3", MIXTURE - {"rotate"}, ("moe.bias_rate=0.01",), {"head_dim": None}),
     "gemma-2": Case("gemma2", LAYERS, PACKED, WINDOWED | {"attn_logit_softcapping": 2.0}),
     "gemma-3": Case("gemma3_text", LAYERS, PACKED, WINDOWED),
+    "wrapper, config overridden": Case("mistral3", DENSE, (*PACKED, "config.rope_theta=50"), ONE_LAYER),
 }
 
 
 def save_model(folder, kind, **config):
+    if kind in WRAPPERS:
+        return save_wrapper(folder, kind, **SIZES | config)
     if kind not in tiny.MIXTURES:
         return tiny.save_model(folder, kind, **SIZES | config)
     widths = {"moe_intermediate_size": 64} if "moe_intermediate_size" in tiny.MIXTURES[kind] else {}

@@ -43,7 +43,7 @@ def deepseek(tmp_path):
 
 
 def forget_the_source(run):
-    """Make a run's checkpoint one of the first release, which did not list the model's files."""
+    """Make a run's checkpoint an older one, which does not list the model's files."""
     checkpoint = ductile.Checkpoint(run)
     del checkpoint.manifest.attachments["source.json"]
     (checkpoint.folder / "manifest.json").write_bytes(checkpoint.manifest.encode())
@@ -177,7 +177,7 @@ def test_stale_weights_secrets_data_and_runs_are_no_companions():
     assert companion_names([*others, *companions]) == companions
 
 
-def test_a_checkpoint_of_the_first_release_is_exported_whole_while_its_source_is_at_hand(train, tmp_path, caplog):
+def test_a_checkpoint_that_lists_no_files_is_exported_whole_while_its_source_is_at_hand(train, tmp_path, caplog):
     source = save_wrapper(tmp_path / "model", "qwen3_5")
     packed.edit_config(source, auto_map={"AutoModel": "modeling_mine.Mine"})
     run = forget_the_source(train(source, AT_RATE_0))
