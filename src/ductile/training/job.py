@@ -18,7 +18,7 @@ from ductile.layout.hosts import Hosts
 from ductile.layout.owners import Ownership
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
-from ductile.models.export.review import follow_source, require_exportable
+from ductile.models.export.review import follow_source, require_exportable, without_data
 from ductile.models.formats.stored import require_decodable
 from ductile.models.lora.adaptation import describe
 from ductile.models.moe.routers import Routers
@@ -142,7 +142,7 @@ def prepare(
     choice = choose_checkpoint(recipe, damaged or {})
     checkpoint = choice.checkpoint
     recipe, pins = pin_recipe(recipe, checkpoint)
-    select_data(recipe)  # before a download, which may be long
+    selection = select_data(recipe)  # before a download, which may be long
     defaults: dict[str, object]
     folder = None
     if checkpoint:
@@ -244,7 +244,8 @@ def prepare(
     notices += cautions(recipe, about.steps, module)
     weights = opened.weights if opened else None
     notices += opened.notices if opened else ()
-    description = replace(description, files=opened.files) if opened else description
+    if opened:
+        description = without_data(replace(description, files=opened.files), selection.paths())
     if not checkpoint:
         require_exportable(module, description, train.ends)
     elif not opened:

@@ -163,6 +163,16 @@ def test_large_companion_files_stay_out_of_checkpoints(train, llama, tmp_path):
         ductile.export(run, tmp_path / "again")
 
 
+def test_the_runs_data_and_links_that_lead_away_are_not_exported(train, llama, tmp_path):
+    blobs, source = add_files(shutil.copytree(llama, tmp_path / "blobs"), {"LICENSE": b"free"}), tmp_path / "model"
+    add_files(tmp_path, {"secret": b"key", "model/.git/config": b"token"})
+    links = {path.name: path for path in blobs.iterdir()} | {"a.txt": tmp_path / "secret", "b.txt": ".git/config"}
+    for name, target in links.items():
+        (source / name).symlink_to(target)
+    rows = tiny.write_rows(source / "rows.json", tiny.random_rows(3))
+    assert_is_the_source(ductile.export(train(source, f"data.train={rows}", AT_RATE_0), tmp_path / "export"), blobs)
+
+
 def test_stale_weights_secrets_data_and_runs_are_no_companions():
     companions = ["LICENSE", "encoding/encode.py", "params.json", "processor_config.json", "tokenization_kimi.py"]
     others = ["config.json", "tokenizer.json", "chat_template.jinja", "hf_quant_config.json", "adapter_config.json"]

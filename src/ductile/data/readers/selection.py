@@ -26,6 +26,9 @@ class Selection:
     evaluation: dict[str, Found]
     notices: list[str]
 
+    def paths(self) -> list[str]:
+        return [file.name for files, _ in (*self.train.values(), *self.evaluation.values()) for file in files]
+
 
 def select_files(
     train: Sequence[str], evaluation: Sequence[str], others: Iterable[str], marker: str, tokens: Collection[str] = ()

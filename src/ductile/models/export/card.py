@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from ductile.checkpoint.diff import ABOUT
+from ductile.models.source.companions import BASE_CARD
 
-CARD, BASE_CARD = "README.md", "README.base.md"
 BASE_CONFIG = "base_config.json"  # Under its usual name, transformers would take an adapter's folder for a model's.
 BASE_CONFIG_ADVICE = (
     "The adapter was trained with an overridden config. Load its base model with "

@@ -1,6 +1,7 @@
 """Checking, before a job trains, that its checkpoints can be exported."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,17 @@ def require_exportable(module: Any, description: Description, answer_ends: Seque
     for_chats(description, {ABOUT: {"answer_ends": answer_ends}})
     if Origin.of(description):
         PeftNames.of(module, description)
+
+
+def without_data(description: Description, paths: Iterable[str]) -> Description:
+    """Data that is kept in the model's folder is no companion file, whatever its format."""
+    if (record := SourceRecord.of(description)) is None:
+        return description
+    data = {os.path.realpath(os.path.expanduser(path)) for path in paths}
+    names = {name for name in (*record.carried, *record.large) if os.path.realpath(Path(record.model, name)) in data}
+    carried = {name: text for name, text in record.carried.items() if name not in names}
+    large = {name: size for name, size in record.large.items() if name not in names}
+    return replace(record, carried=carried, large=large).attached_to(description) if names else description
 
 
 def follow_source(description: Description, model: str) -> tuple[Description, list[str]]:

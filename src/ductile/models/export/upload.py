@@ -11,8 +11,9 @@ import huggingface_hub
 from ductile.errors import DuctileError, InputError, StorageError
 from ductile.hub.requests import with_retries
 from ductile.models.description import INDEX, SINGLE, is_described
-from ductile.models.export.card import BASE_CONFIG, CARD, is_our_card
+from ductile.models.export.card import BASE_CONFIG, is_our_card
 from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
+from ductile.models.source.companions import CARD
 
 _WEIGHTS = (SINGLE, "model-*-of-*.safetensors", INDEX, PEFT_WEIGHTS, PEFT_CONFIG, BASE_CONFIG)
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may write"

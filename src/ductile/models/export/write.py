@@ -16,7 +16,7 @@ from ductile.files.location import Location, PathLike, locate
 from ductile.layout.copy import Fill
 from ductile.models.description import CONFIG, MODELOPT, Description, is_described
 from ductile.models.export.adapter import write_adapter
-from ductile.models.export.card import BASE_CARD, BASE_CONFIG, BASE_CONFIG_ADVICE, CARD, model_card, recipe_of
+from ductile.models.export.card import BASE_CONFIG, BASE_CONFIG_ADVICE, model_card, recipe_of
 from ductile.models.export.chats import for_chats, with_padding_token
 from ductile.models.export.model import ExportedModel
 from ductile.models.export.shards import SHARD_BYTES
@@ -26,6 +26,7 @@ from ductile.models.lora.merge import untied
 from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
 from ductile.models.open import Origin
 from ductile.models.score_head import build_model
+from ductile.models.source.companions import BASE_CARD, CARD
 from ductile.models.source.overrides import OVERRIDES
 from ductile.models.source.record import SourceRecord
 from ductile.models.tokens.configs import GENERATION_CONFIG

@@ -7,7 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from ductile.hub.address import Address, is_hub_name
 from ductile.hub.snapshot import Snapshot
-from ductile.models.description import is_described
+from ductile.models.description import CONFIG, is_described
+
+CARD, BASE_CARD = "README.md", "README.base.md"  # An export has a card of its own, and keeps the model's.
 
 # Weights in any format, which training makes stale, and their indexes.
 _WEIGHTS = re.compile(
@@ -54,7 +56,17 @@ def find_companions(model: str, folder: Path) -> list[str]:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
-    return [name for name in companion_names(names) if (folder / name).is_file()]
+    return [name for name in companion_names(names) if (folder / name).is_file() and _is_part_of(folder, name)]
+
+
+def _is_part_of(folder: Path, name: str) -> bool:
+    """False for a link that leads away from the model, as a cloned repository might have one to a user's secrets.
+
+    In the Hub's cache, and in any other folder of links, the files lie beside the config's.
+    """
+    target, homes = (folder / name).resolve(), (folder.resolve(), (folder / CONFIG).resolve().parent)
+    inside = [target.relative_to(home).parts for home in homes if target.is_relative_to(home)]
+    return any(not any(part.startswith(".") for part in parts) for parts in inside)
 
 
 def _marks_a_copy(name: str) -> bool:

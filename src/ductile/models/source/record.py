@@ -13,7 +13,7 @@ from ductile.errors import InputError, some
 from ductile.layout.piece import Shape
 from ductile.models.description import Description, lasting_name, refusing
 from ductile.models.formats.stored import StoredTensors
-from ductile.models.source.companions import find_companions
+from ductile.models.source.companions import BASE_CARD, CARD, find_companions
 from ductile.state.schema import DType, from_json, to_json
 
 SOURCE = "source.json"
@@ -75,7 +75,7 @@ def record_source(model: str, folder: Path, stored: StoredTensors | None, unread
     with refusing(f"an export would need the files of {model}, which cannot be read"):
         for size, name in sorted(((folder / name).stat().st_size, name) for name in find_companions(model, folder)):
             with (folder / name).open("rb") as file:
-                if (room := room - size) >= 0:
+                if (room := room - size) >= 0 or name in (CARD, BASE_CARD):
                     carried[name] = base64.b64encode(file.read()).decode()
                 else:
                     large[name] = size
