@@ -96,7 +96,7 @@ def _remove_if_idle(path: Path) -> bool:
     def idle() -> bool:
         return last_used(path) < storage_time(path.parent) - IN_USE_SECONDS
 
-    if not idle():
+    if not (idle() and os.access(path, os.W_OK)):  # It may be another user's.
         return False
     hidden = path.with_name(temporary_name(path.name.lstrip(".")[:32]))
     with writing(path), suppress(FileNotFoundError):  # Another prune may have come first.
