@@ -115,7 +115,7 @@ def test_a_multimodal_model_gets_its_tokens_under_the_published_names(ranks, tmp
     tokenizer(None).save_pretrained(base)
     runs = Runs(ranks, tmp_path, base, ROWS)
     settings = TOKENS, *PLAIN_STEPS, f"data.eval={runs.data}"
-    runs.train("first", 2, *settings, "lora.train=input_layernorm")
+    runs.train("first", 2, *settings, "lora.train=input_layernorm", *["lora.targets=o_proj,lm_head"] * tied)
     adapter, merged = (ductile.export(tmp_path / "first", tmp_path / str(m), merge=m) for m in (False, True))
     (stock := load_published(base)).resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(merged)))
     losses = [

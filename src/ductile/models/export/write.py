@@ -87,6 +87,7 @@ def export(
         weights: Fill = merged
         if merged.unties:
             model = build_model(description := untied(description), dtype)
+            merged.require_untied(model)
     else:
         require_same_names(description.origin, checkpoint.manifest.parameters, dict(model.named_parameters()))
         weights = saved_weights(checkpoint, None)

@@ -105,21 +105,27 @@ class Plan:
             if not frozen or (one.adapter and frozen != chosen):
                 both = next(name for name in chosen if name not in frozen)
                 raise InputError(f"{both} is trained in full, so it cannot have an adapter. Leave it out of lora.train")
-            chosen = frozen
-            stale = {
-                matrix.full(name) for matrix in self._with(Adaptation({}, chosen)) for name in new_parameters(matrix)
-            }
-            self._starting = {name: value for name, value in self._starting.items() if name not in stale} | values
-            for name, new in chosen.items():  # An earlier adapter stays only on a half that gets no new one.
-                halves = {adapter.half for adapter in new}
-                kept = [a for a in adapters.get(name, ()) if a.half is not None and not halves & {a.half, None}]
-                adapters[name] = tuple(sorted((*kept, *new), key=lambda adapter: adapter.half or 0))
+            self._add(adapters, frozen, values)
         packings = {name: packing_for(self._matrices[name], kind) for name, kind in self._kinds.items()}
         self.adaptation = saved or Adaptation(packings, adapters, modules)
 
     @property
     def changed(self) -> list[Matrix]:
         return self._with(self.adaptation)
+
+    def _add(
+        self,
+        adapters: dict[str, tuple[Adapter, ...]],
+        chosen: dict[str, tuple[Adapter, ...]],
+        values: dict[str, Callable[[], Tensor]],
+    ) -> None:
+        """Put the `chosen` adapters into `adapters`, and note the `values` that they start from."""
+        stale = {matrix.full(name) for matrix in self._with(Adaptation({}, chosen)) for name in new_parameters(matrix)}
+        self._starting = {name: value for name, value in self._starting.items() if name not in stale} | values
+        for name, new in chosen.items():  # An earlier adapter stays only on a half that gets no new one.
+            halves = {adapter.half for adapter in new}
+            kept = [a for a in adapters.get(name, ()) if a.half is not None and not halves & {a.half, None}]
+            adapters[name] = tuple(sorted((*kept, *new), key=lambda adapter: adapter.half or 0))
 
     def _with(self, adaptation: Adaptation) -> list[Matrix]:
         return adapted_matrices(self._matrices, adaptation)
@@ -193,10 +199,8 @@ class Plan:
         rows: dict[str, nn.Parameter] = {}
         for table in self.tables if (tokens := self.adaptation.tokens) else ():
             if table.name not in rows:  # A tied head shares the embedding's.
-                weight = table.module.weight
-                rows[table.name] = filled(
-                    f"{table.path}.{TOKEN_ROWS}", weight.new_empty(len(tokens), table.width), weight
-                )
+                shell = table.module.weight.new_empty(len(tokens), table.width)
+                rows[table.name] = filled(f"{table.path}.{TOKEN_ROWS}", shell, shell)
             install_rows(table, tokens, rows[table.name])
         install(self._module, changes)
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ductile.checkpoint.manifest import Manifest
+from ductile.errors import InputError
 from ductile.layout.copy import Fill, copy_overlap
 from ductile.layout.piece import Box, Shape, Span
 from ductile.models.description import CONFIG, Description, edit_json
 from ductile.models.formats.quantize import box_of
 from ductile.models.lora.full import first_names
 from ductile.models.matrices import Matrix
-from ductile.models.tokens.tables import Table, tables_of
+from ductile.models.tokens.tables import TokenTable, tables_of
 from ductile.nn.projection import TOKEN_ROWS
 from ductile.state.adapter_record import base_term, identity_of
 
@@ -51,7 +52,14 @@ class Merged:
             if any(box.intersect(wanted) for wanted in span.boxes):
                 copy_overlap(Span.of(box), functools.partial(self._read, matrix, expert), span, out)
 
-    def _rows(self, table: Table) -> Tensor:
+    def require_untied(self, model: nn.Module) -> None:
+        """Refuse a model to merge into that shares an adapted weight, whatever its config says."""
+        first = first_names(model)
+        shared = {name for alias, own in first.items() if alias != own for name in (alias, own)}
+        for name in sorted(shared & self._matrices.keys()):
+            raise InputError(f"this model always ties {name} to another weight, so its adapter cannot be merged")
+
+    def _rows(self, table: TokenTable) -> Tensor:
         rows = torch.empty(len(table.module.token_ids), table.width, dtype=torch.float32, device="cpu")
         self.unmerged(f"{table.path}.{TOKEN_ROWS}", Span.of(Box.whole(tuple(rows.shape))), rows.view(-1))
         return rows

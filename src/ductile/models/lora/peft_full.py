@@ -14,7 +14,7 @@ from ductile.files.reader import TensorFile
 from ductile.layout.copy import Fill, copy_from_whole, copy_overlap
 from ductile.layout.piece import Box, Span
 from ductile.models.lora.full import first_names
-from ductile.models.tokens.tables import Table, tables_of
+from ductile.models.tokens.tables import TokenTable, tables_of
 
 PEFT_PREFIX, PEFT_ROWS = "base_model.model.", "token_adapter.trainable_tokens_delta"
 
@@ -43,8 +43,10 @@ class FullTensors:
         self._values: dict[str, str] = {}  # the key of each parameter that is trained in full, by its first name
         self._unchanged: dict[str, str] = {}  # the same for buffers and biases, which must be the base's
         self._wholes: dict[str, str] = {}  # the same for frozen embeddings and heads
-        self._rows: dict[str, tuple[Table, str, list[int]]] = {}  # the key of a table's trained rows, and their ids
-        listed = config.get("modules_to_save") or []
+        self._rows: dict[
+            str, tuple[TokenTable, str, list[int]]
+        ] = {}  # the key of a table's trained rows, and their ids
+        listed = [own(path) for path in config.get("modules_to_save") or ()]
         paths = [table.path for table in self._tables]
         if config.get("ensure_weight_tying") and any(_is_listed(path, listed) for path in paths):
             listed = [*listed, *paths] if self._tables[-1].tied else listed
@@ -103,7 +105,7 @@ class FullTensors:
                 raise InputError(f"{self._origin} has trained {' and '.join(names)} apart, and this model ties them")
             self._values[first] = keys[0]
 
-    def _find_rows(self, table: Table, indices: Any) -> None:
+    def _find_rows(self, table: TokenTable, indices: Any) -> None:
         for name in [name for name in self._keys if name.startswith(f"{table.path}.")]:
             inner = name.removeprefix(f"{table.path}.")
             if self._keys[name] in self.keys or inner.startswith(_COPIES):
@@ -120,7 +122,7 @@ class FullTensors:
             elif bare == "bias" and f"{table.path}.bias" in self._first:
                 self._unchanged[f"{table.path}.bias"] = self._take(name, (table.rows,))
 
-    def _indices(self, table: Table, indices: Any) -> list[int]:
+    def _indices(self, table: TokenTable, indices: Any) -> list[int]:
         if isinstance(indices, dict):
             last = table.path.rpartition(".")[2]
             indices = next((ids for path, ids in indices.items() if path.rpartition(".")[2] == last), None)
@@ -144,7 +146,7 @@ class FullTensors:
         whole = Span.of(Box.whole(self._file.header.entries[key].spec.shape))
         copy_overlap(whole, functools.partial(self._file.read, key), span, out)
 
-    def _rows_in(self, key: str, table: Table, ids: Sequence[int]) -> Tensor:
+    def _rows_in(self, key: str, table: TokenTable, ids: Sequence[int]) -> Tensor:
         return table.read(lambda _, span, out: self._read(key, span, out), ids)
 
     def _equal(self, key: str, other: str) -> bool:

@@ -14,7 +14,7 @@ from ductile.errors import InputError
 from ductile.layout.copy import Fill, copy_overlap
 from ductile.layout.overlap import overlaps
 from ductile.layout.piece import Box, Span
-from ductile.models.tokens.tables import Table, tables_of
+from ductile.models.tokens.tables import TokenTable, tables_of
 from ductile.models.tokens.vocabulary import NewTokens
 from ductile.nn.seeds import derive_seed
 
@@ -24,7 +24,7 @@ NOISE = 0.1
 _BLOCKS, _BLOCK_ROWS = 128, 16
 
 
-def sample_rows(table: Table, weights: Fill, tokens: int) -> NDArray[np.float32]:
+def sample_rows(table: TokenTable, weights: Fill, tokens: int) -> NDArray[np.float32]:
     """Return evenly spaced blocks of the first `tokens` rows. Every rank may need them, so they are few."""
     if tokens <= _BLOCKS * _BLOCK_ROWS:
         return table.read(weights, range(tokens)).numpy()
@@ -49,7 +49,7 @@ def as_stored(model: Any, new: NewTokens | None) -> Iterator[None]:
             parameter.data = whole
 
 
-def _require_no_other_table(model: Any, tables: list[Table], stored_rows: int) -> None:
+def _require_no_other_table(model: Any, tables: list[TokenTable], stored_rows: int) -> None:
     sizes = (stored_rows, model.config.get_text_config().vocab_size)
     others = [name for name, buffer in model.named_buffers() if buffer.ndim == 2 and len(buffer) == sizes[1]]
     for path, module in model.named_modules():
@@ -95,7 +95,7 @@ class WithNewRows:
     def _read_flat(self, name: str, stored: Span, offset: int, out: Tensor) -> None:
         self.stored(name, stored.part(offset, len(out)), out)
 
-    def _draw(self, table: Table) -> Tensor:
+    def _draw(self, table: TokenTable) -> Tensor:
         """Keeps the bits: numpy adds the rows one by one on any processor, and each token has its own generator."""
         if table.name not in self._drawn:
             old = sample_rows(table, self.stored, self._new.old_tokens)

@@ -13,7 +13,7 @@ from ductile.layout.piece import Box, Span
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class TokenTable:
     path: str  # the module's name in the model
     module: Any
     name: str  # the first name of its weight, which for a tied head is the embedding's
@@ -37,14 +37,14 @@ class Table:
         return rows
 
 
-def tables_of(model: Any) -> list[Table]:
+def tables_of(model: Any) -> list[TokenTable]:
     """Return a transformers model's embedding and then its head, of which a model with a score head has none."""
     if not hasattr(model, "get_input_embeddings"):
         return []
     paths = {module: path for path, module in model.named_modules()}
     names = {parameter: name for name, parameter in model.named_parameters()}
     return [
-        Table(paths[module], module, names.get(module.weight, f"{paths[module]}.weight"), *module.weight.shape)
+        TokenTable(paths[module], module, names.get(module.weight, f"{paths[module]}.weight"), *module.weight.shape)
         for module in (model.get_input_embeddings(), model.get_output_embeddings())
         if isinstance(module, nn.Embedding | nn.Linear)
     ]

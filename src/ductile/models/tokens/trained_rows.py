@@ -16,12 +16,12 @@ from torch.overrides import TorchFunctionMode
 from ductile.errors import InputError
 from ductile.internals import own_parameters
 from ductile.models.deferred import DeferredLogits
-from ductile.models.tokens.tables import Table
+from ductile.models.tokens.tables import TokenTable
 from ductile.nn.loss import Offsets
 from ductile.nn.projection import ROWS_OFF, TOKEN_ROWS
 
 
-def install_rows(table: Table, ids: Sequence[int], rows: nn.Parameter) -> None:
+def install_rows(table: TokenTable, ids: Sequence[int], rows: nn.Parameter) -> None:
     """Make the table use `rows` for the tokens `ids`, which are in ascending order."""
     module = table.module
     own_parameters(module)[TOKEN_ROWS] = rows

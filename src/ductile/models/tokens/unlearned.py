@@ -12,14 +12,16 @@ import numpy as np
 
 from ductile.layout.copy import Fill
 from ductile.models.tokens.new_rows import sample_rows
-from ductile.models.tokens.tables import Table
+from ductile.models.tokens.tables import TokenTable
 
 # SmolLM2's turn tokens are at 0.03 or less in the base model, and at 0.17 or more after instruction tuning.
 _NEGLIGIBLE = 0.1
 _NEIGHBOURS = 16
 
 
-def never_learned(tables: Sequence[Table], weights: Fill, tokens: Collection[int], reserved: Sequence[int]) -> set[int]:
+def never_learned(
+    tables: Sequence[TokenTable], weights: Fill, tokens: Collection[int], reserved: Sequence[int]
+) -> set[int]:
     """Return the `tokens` that have a row near zero, or near that of another of the ascending `reserved` ids."""
     found = set()
     for table in {table.name: table for table in tables}.values() if tokens else ():
