@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import ductile
 from ductile import InputError, Lora
 from ductile.models.formats.schemes import scheme_of
+from tests.models.formats import scaled
 from tests.models.formats.on_ranks import loaded
-from tests.support import packed, scaled
+from tests.support import packed
 from tests.support.runs import Runs
 
 EXPERT, STACK = "model.layers.1.mlp.experts.3.up_proj", "model.layers.1.mlp.experts.down_proj"

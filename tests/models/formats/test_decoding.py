@@ -19,8 +19,9 @@ from ductile.models.description import Description
 from ductile.models.formats import scaled as reading
 from ductile.models.formats.scaled import ScaledTensor
 from ductile.models.formats.stored import StoredTensors
+from tests.models.formats import scaled
 from tests.models.formats.on_ranks import frozen_base, loaded
-from tests.support import packed, scaled, tiny
+from tests.support import packed, tiny
 from tests.support.runs import slow_except
 from tests.support.toy import assert_same_bits
 

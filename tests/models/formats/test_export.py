@@ -9,10 +9,11 @@ import torch
 
 import ductile
 from ductile import Lora
+from tests.models.formats import scaled
 from tests.models.formats.on_ranks import frozen_base, loaded
 from tests.models.lora.on_ranks import run_and_save
 from tests.models.reference import ROWS, files_in
-from tests.support import packed, scaled, tiny
+from tests.support import packed, tiny
 from tests.support.published import config_in, files_of, load_published, save_wrapper
 from tests.support.runs import Runs, slow_except, train_here
 from tests.support.toy import assert_close, assert_same_bits

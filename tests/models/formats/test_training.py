@@ -8,9 +8,10 @@ import pytest
 import ductile
 from ductile import InputError
 from tests.gpu.runs import GpuRuns
+from tests.models.formats import scaled
 from tests.models.formats.on_ranks import loaded
 from tests.models.reference import files_in
-from tests.support import packed, scaled
+from tests.support import packed
 from tests.support.runs import Runs, assert_same_run, layout, slow_except
 from tests.support.toy import assert_same_bits
 
