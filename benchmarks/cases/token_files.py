@@ -12,10 +12,12 @@ from benchmarks.harness.case import Case
 from benchmarks.harness.processes import in_new_process
 from benchmarks.page.markdown import blocks, table
 from ductile.data.cache import open_cache
-from ductile.data.corpus import hold_out, mix, prepare
+from ductile.data.corpus import prepare
 from ductile.data.encode import Vocabulary
 from ductile.data.order import Order
 from ductile.data.source import Settings, Source
+from ductile.training.inputs.holdout import split_holdout
+from ductile.training.inputs.mixture import MixturePart, rows_of
 from ductile.training.machine import peak_memory_mb
 
 _LENGTH, _ROWS = 2048, 2000
@@ -29,7 +31,7 @@ def _timed(size: int) -> dict[str, float]:
         started = time.perf_counter()
         source, vocabulary = Source(str(path), dtype="uint16"), Vocabulary(lambda: None, "")
         corpus = prepare([source], Settings(_LENGTH, 50_000), vocabulary, cache)
-        rows = mix([hold_out(corpus, len(corpus.rows) // 100)[0]], [1.0])
+        rows = rows_of(split_holdout([MixturePart("", 1.0, corpus, _LENGTH)], 0.01, "")[0])
         order = Order(len(rows.rows), 8, 1, 0, True, in_place=rows.in_place)
         opened = time.perf_counter()
         for position in range(_ROWS):

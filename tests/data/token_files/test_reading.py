@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ductile import InputError
-from ductile.data.corpus import hold_out
 from ductile.data.order import permuted
 from ductile.data.token_files import mapped
 from ductile.data.token_files import rows as token_rows
 from ductile.errors import RowError
+from ductile.training.inputs.holdout import split_holdout
+from ductile.training.inputs.mixture import MixturePart
 from tests.data.support import Reader, jsonl
 from tests.data.token_files.writers import EOS, documents, flat, write_llm_c, write_megatron, write_raw
 
@@ -33,6 +34,10 @@ def rows_of(tmp_path):
 
 def ids(corpus):
     return [row.input_ids.tolist() for row in corpus.rows]
+
+
+def hold_out(corpus, count):
+    return [part.corpus for (part,) in split_holdout([MixturePart("", 1.0, corpus, 0)], count, "")]
 
 
 def cut(tokens, length):
