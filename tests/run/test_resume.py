@@ -104,9 +104,13 @@ def test_a_resume_drops_the_metrics_after_its_checkpoint(runs):
         "lr",
         "tokens",
         "weight",
+        "all_tokens",
+        "epoch",
         "seconds",
         "update_seconds",
         "peak_memory_mb",
+        "mfu",
+        "token_accuracy",
     ]
 
 
