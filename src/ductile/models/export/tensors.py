@@ -68,7 +68,7 @@ class ExportedTensors:
 
     def _plan(self, shapes: Mapping[str, Shape]) -> dict[str, Conversion]:
         """A tensor that is stored as it is takes the model's shape, which is larger if tokens were added."""
-        conversions = {}
+        conversions: dict[str, Conversion] = {}
         for conversion in plan_conversions(self._model, shapes):
             (name, shape), (key, *others) = next(iter(conversion.shapes.items())), conversion.keys
             if conversion.boxes and not others and shape == shapes[key] != tuple(self._shells[name].shape):
