@@ -6,16 +6,21 @@ The seed fixes which faults come, and in what order. Where each one lands also d
 import argparse
 import itertools
 import json
+import os
 import random
 import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import ductile
+from ductile.training.watchdog import Watchdog
+from tests import soak_hosts
 from tests.support import tiny
+from tests.support.cluster.hosts import NoNamespaces, network
 from tests.support.jobs import DUCTILE, Job, send
 from tests.support.toy import assert_same_bits
 
@@ -33,16 +38,38 @@ KINDS = (
     "frozen rank",
 )
 _BETWEEN_JOBS = "change of the rank count", "change of owners", "flipped bit"
+_HOSTS, _SHARE_ON_HOSTS, _DEPARTURES = 3, 0.12, 5  # A fault on several hosts takes longest, for torchrun's rendezvous.
+
+
+def hurry_on_request(folder):
+    """Once `folder` has a file named after a rank's process id, that rank's waits count a thousand times as long.
+
+    So a job can have a timeout that no busy machine reaches, and still time out as soon as a rank has been frozen.
+    """
+
+    def waited(watchdog, plain=Watchdog._waited):
+        return plain(watchdog) * (1000 if (folder / str(os.getpid())).exists() else 1)
+
+    Watchdog._waited = waited
 
 
 class Soak:
-    def __init__(self, folder, seed, replicas=1, most_ranks=4, say=print, cold=True):
-        """Without `cold`, processes are forked from a preloaded server, and the pauses before faults are shorter."""
+    SAVING = "checkpoint={every_steps: 3, every_minutes: 0.005, keep: 3}"
+
+    def __init__(self, folder, seed, replicas=1, most_ranks=4, say=print, cold=True, hosts=()):
+        """Without `cold`, processes are forked from a preloaded server, and the pauses before faults are shorter.
+
+        With "auto" for `replicas`, their count changes from job to job, and `hosts` leave and join.
+        """
         self.cold, self.longest_pause, self.start_up_seconds = cold, *((1, 6) if cold else (0.3, 0.5))
-        self.folder, self.random, self.replicas, self.say = Path(folder), random.Random(seed), replicas, say
-        self.rank_counts = range(replicas, most_ranks + 1, replicas)
+        self.folder, self.random, self.say, self.most_ranks = Path(folder), random.Random(seed), say, most_ranks
+        self.any_replicas, self.replicas = replicas == "auto", 1 if replicas == "auto" else replicas
+        self.recipe, self._hurried = self.folder / "recipe.yaml", self.folder / "hurried"
+        self._hurried.mkdir()
+        self.plant = None if cold else partial(hurry_on_request, self._hurried)
+        self._on_hosts = soak_hosts.HostFaults(self, hosts) if hosts else None
         self.run, self.faults, self.seen = self.folder / "harmed", Counter(), Counter()
-        self.ranks, self.owners = max(2, replicas), [0, EXPERTS]
+        self.ranks, self.owners = 2, [0, EXPERTS]
         recipe = {
             "model": str(tiny.save_mixture(self.folder / "model", "deepseek_v3", attention_dropout=0.1)),
             "steps": 100_000,  # Both runs are stopped at one step, once the faults are over.
@@ -59,14 +86,19 @@ class Soak:
             "layout": {"replicas": replicas},
             "logging": {"eval_every_steps": 4},
         }
-        (self.folder / "recipe.yaml").write_text(json.dumps(recipe))
+        self.recipe.write_text(json.dumps(recipe))
 
     def harm(self, kinds, faults):
         """Inject the kinds in shuffled order, over and over, until there have been that many faults and every kind."""
-        self._timeout = "15s" if "frozen rank" in kinds else "30m"  # A busy machine can reach a short one.
+        self._timeout = "15s" if self.cold else "8m"
         deck = itertools.chain.from_iterable(self.random.sample(kinds, len(kinds)) for _ in itertools.count())
-        while self.faults.total() < faults or not all(self.faults[kind] for kind in (*kinds, *_BETWEEN_JOBS)):
-            with self._start("checkpoint={every_steps: 3, every_minutes: 0.005, keep: 3}") as job:
+        host_kinds = (soak_hosts.JOINS, *soak_hosts.KINDS) if self._on_hosts else ()
+        while self.faults.total() < faults or not all(map(self.faults.get, (*kinds, *_BETWEEN_JOBS, *host_kinds))):
+            on_hosts = [self.faults[kind] for kind in host_kinds]
+            behind = sum(on_hosts) < _SHARE_ON_HOSTS * self.faults.total()
+            if on_hosts and (behind or (self.faults.total() >= faults and not all(on_hosts))):
+                self._on_hosts.harm(_DEPARTURES)
+            with self._start(self.SAVING) as job:
                 while self._strike(job, next(deck)):
                     pass
             assert "Traceback" not in job.err, job.err
@@ -79,11 +111,17 @@ class Soak:
 
     def _start(self, *arguments):
         layout = f"layout.expert={len(self.owners) - 1}", f"layout.owners={self.owners}"
+        layout += (f"layout.replicas={self.replicas}",) if self.replicas > 1 else ()
         flags = "--ranks", self.ranks, "--timeout", self._timeout, "--max-restarts", 9
         return self._job([*layout, *flags, *arguments], self.run)
 
     def _job(self, arguments, output):
-        return Job([*DUCTILE, "train", self.folder / "recipe.yaml", *arguments], output, cold=self.cold)
+        return Job([*DUCTILE, "train", self.recipe, *arguments], output, cold=self.cold, plant=self.plant)
+
+    def hurry(self, pids):
+        """Make these ranks time out within a second of waiting, if they are forks."""
+        for pid in pids:
+            (self._hurried / str(pid)).touch()
 
     def _strike(self, job, kind):
         """Inject one fault and check what follows. Returns whether the launcher lives on."""
@@ -101,12 +139,14 @@ class Soak:
         if "save" in kind:
             job.until(self._is_saving, poll=0.0005)
         done = len(job.steps())
-        self._count(kind)
+        self.count(kind)
         send(victim, number if "signal" in kind else signal.SIGSTOP if "frozen" in kind else signal.SIGKILL)
+        if "frozen" in kind:
+            self.hurry(job.ranks().values())
 
         if "signal" in kind:
             assert job.wait() == 128 + number, job.err
-            assert self._saved_step() == len(job.steps()), "a signal has lost a step"
+            assert self.saved_step() == len(job.steps()), "a signal has lost a step"
         elif "launcher" in kind:
             job.wait()
             self.seen["kills that left a save unfinished"] += self._is_saving()
@@ -115,24 +155,27 @@ class Soak:
             self.seen["kills that left a save unfinished"] += self._is_saving()
             assert f"rank {rank}" in job.err.splitlines()[-1], job.err
             if self.replicas > 1:
-                assert self._saved_step() >= done, "a death has lost a finished step"
+                assert self.saved_step() >= done, "a death has lost a finished step"
             return True
         return False
 
     def _is_saving(self):
         return any((self.run / "checkpoints").glob(".step-*/shard-*"))
 
-    def _saved_step(self):
+    def saved_step(self):
         return ductile.Checkpoint(self.run).extra["position"]["step"]
 
     def _change_layout(self):
-        if (ranks := self.random.choice(self.rank_counts)) != self.ranks:
-            self._count("change of the rank count")
+        if self.any_replicas and (replicas := self.random.choice((1, 1, 2, 3))) != self.replicas:
+            self.count("change of the replica count")
+            self.replicas = replicas
+        if (ranks := self.random.choice(range(self.replicas, self.most_ranks + 1, self.replicas))) != self.ranks:
+            self.count("change of the rank count")
         shards = ranks // self.replicas
         degree = self.random.choice([n for n in range(1, shards + 1) if shards % n == 0])
         owners = [0, *sorted(self.random.choices(range(EXPERTS + 1), k=degree - 1)), EXPERTS]
         if owners != self.owners:
-            self._count("change of owners")
+            self.count("change of owners")
         self.ranks, self.owners = ranks, owners
 
     def _flip(self):
@@ -145,15 +188,18 @@ class Soak:
             byte, bit = divmod(int(where * len(data) * 8), 8)
             data[byte] ^= 1 << bit
             path.write_bytes(data)
-            self._count("flipped bit")
+            self.count("flipped bit")
 
-    def _count(self, kind):
+    def count(self, kind):
         self.faults[kind] += 1
+        for old in self._hurried.iterdir():  # Process ids are used again.
+            old.unlink()
         self.say(f"{self.faults.total():4}  {kind}")
 
     def compare(self):
         """Take the harmed run to the end of a step, and a calm one to the same. Returns that step."""
-        stop = [*["--ranks", self.replicas] * (self.replicas > 1), "--stop-after-microbatches"]
+        ranks = ["--ranks", self.replicas] if self.replicas > 1 and not self.any_replicas else []
+        stop = [*ranks, "--stop-after-microbatches"]
         with self._job([*stop, 0], self.run) as job:
             assert job.wait() == 0, job.err
         self.seen["damaged checkpoints skipped"] += job.err.count("is skipped, and kept")
@@ -187,15 +233,20 @@ def _metrics(run):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="at least this many")
+    parser.add_argument("--faults", type=int, default=300, help="at least this many")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--replicas", type=int, default=1, choices=(1, 2))
+    parser.add_argument("--replicas", default="auto", choices=("auto", "1", "2"), help="a number keeps to one host")
     parser.add_argument("--folder", help="a new folder to keep the runs in")
-    parser.add_argument("--fork", action="store_true", help="fork processes from a preloaded server, which is quicker")
+    parser.add_argument("--cold", action="store_true", help="start a new interpreter for each process, which is slow")
     arguments, started = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory() as temporary:
+    replicas = "auto" if arguments.replicas == "auto" else int(arguments.replicas)
+    with tempfile.TemporaryDirectory() as temporary, network(_HOSTS) if replicas == "auto" else nullcontext() as hosts:
         (folder := Path(arguments.folder or temporary)).mkdir(exist_ok=not arguments.folder)
-        soak = Soak(folder, arguments.seed, arguments.replicas, say=partial(print, flush=True), cold=not arguments.fork)
+
+        def say(line):
+            print(f"{time.monotonic() - started:5.0f} s {line}", flush=True)
+
+        soak = Soak(folder, arguments.seed, replicas, say=say, cold=arguments.cold, hosts=hosts)
         soak.harm(KINDS, arguments.faults)
         steps = soak.compare()
     for what, count in (*sorted(soak.faults.items()), *soak.seen.items()):
@@ -205,4 +256,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except NoNamespaces as error:
+        raise SystemExit(f"{error}. To soak on one host, pass --replicas 1 or --replicas 2") from None

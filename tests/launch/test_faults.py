@@ -10,8 +10,7 @@ from unittest import mock
 import pytest
 
 import ductile
-from ductile.training.watchdog import Watchdog
-from tests.soak import Soak
+from tests.soak import Soak, hurry_on_request
 from tests.support import tiny
 from tests.support.jobs import DUCTILE, TORCHRUN, Job, send
 from tests.support.runs import Runs, assert_same_run
@@ -25,15 +24,7 @@ def start(runs, *arguments, plant=None):
 
 
 def _hurry_on_request(folder):
-    """Once `folder` has a file named after a rank's process id, that rank's waits count a thousand times as long.
-
-    So a job can have a timeout that no busy machine reaches, and still time out as soon as a test has frozen a rank.
-    """
-
-    def waited(watchdog, plain=Watchdog._waited):
-        return plain(watchdog) * (1000 if (folder / str(os.getpid())).exists() else 1)
-
-    Watchdog._waited = waited
+    hurry_on_request(folder)
     mock.patch("ductile.transport.roll_call.SECONDS", 0.2).start()  # Only the rank that calls the roll can answer.
 
 

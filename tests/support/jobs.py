@@ -65,6 +65,8 @@ class Job:
                 with suppress(OSError):
                     variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
                     names = [*variables, Path(f"/proc/{pid}/comm").read_bytes()] if is_alive(pid) else []
+                    if b"rescue.writer" in Path(f"/proc/{pid}/cmdline").read_bytes():  # A forked launcher adopts them.
+                        continue
                     found |= {int(name[5:]): int(pid) for name in names if name.startswith((b"RANK=", b"rank-"))}
         self._seen |= {*found.values()}
         return found

@@ -26,10 +26,13 @@ class SlowStorage:
         self._folder = folder / "slow-storage"
         self._folder.mkdir()
         self._slow = self._folder / "slow"
-        self._slow.touch()
+        self.slow_down()
         (self._folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(slow=str(self._slow), seconds=seconds))
         self.environment = {"PYTHONPATH": os.pathsep.join([str(self._folder), *sys.path])}  # for a new interpreter
         self.plant = partial(_plant, self._folder)  # for a fork
+
+    def slow_down(self):
+        self._slow.touch()
 
     def speed_up(self):
         self._slow.unlink(missing_ok=True)
