@@ -1,5 +1,6 @@
 """Saves that outlive their ranks, in real jobs under torchrun. Linux only."""
 
+import json
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from ductile.training.trainer import Trainer
 from tests.support.cluster.slow_storage import SlowStorage
 from tests.support.jobs import TORCHRUN, Job, is_alive, send
 from tests.support.runs import assert_same_run
+from tests.support.s3 import s3, s3_server  # noqa: F401
 
 LONG = "steps=100000", "checkpoint.every_minutes=null"
 SCRIPT = "import sys, ductile\nductile.train(sys.argv[1], overrides=sys.argv[2:])\n"
@@ -121,6 +123,24 @@ def test_a_round_that_outlasts_torchruns_patience_loses_no_finished_step(runs):
         until(lambda: not any(map(is_alive, writers)))
     assert "Resuming after step 4" in runs.train("run", 3, *LONG, stop=6)
     assert_as_if_calm(runs)
+
+
+@pytest.mark.slow
+def test_standby_writers_save_to_a_bucket(runs, s3):  # noqa: F811
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "-m", "ductile", "train", runs.recipe, "steps=6"]
+    command.append("logging.every_steps=1")
+    with Job(command, output := f"{s3.url}/run", plant=partial(_plant, partial(_never_end_a_round_after, 4))) as job:
+        job.until(lambda: "step 4/6" in job.out)
+        ranks = job.ranks()
+        job.process.send_signal(signal.SIGTERM)
+        job.until(lambda: len(s3.names("run/.writers/")) == 2, poll=0.2)
+        for pid in ranks.values():
+            send(pid, signal.SIGKILL)
+        job.wait()
+    assert "Resuming after step 4" in runs.train("", 1, "steps=6", f"output={output}")
+    runs.train("unbroken", 1, "steps=6")
+    assert ductile.diff(output, runs.folder / "unbroken") == []
+    assert [json.loads(line)["step"] for line in s3.get("run/metrics.jsonl").splitlines()] == [*range(1, 7)]
 
 
 def test_a_survivors_rescue_outlasts_torchruns_signal_and_then_needs_no_writer(runs):
