@@ -6,7 +6,6 @@ The seed fixes which faults come, and in what order. Where each one lands also d
 import argparse
 import itertools
 import json
-import os
 import random
 import signal
 import tempfile
@@ -17,10 +16,10 @@ from functools import partial
 from pathlib import Path
 
 import ductile
-from ductile.training.watchdog import Watchdog
 from tests import soak_hosts
 from tests.support import tiny
 from tests.support.cluster.hosts import NoNamespaces, network
+from tests.support.cluster.timeouts import hurry_on_request
 from tests.support.jobs import DUCTILE, Job, send
 from tests.support.toy import assert_same_bits
 
@@ -39,18 +38,6 @@ KINDS = (
 )
 _BETWEEN_JOBS = "change of the rank count", "change of owners", "flipped bit"
 _HOSTS, _SHARE_ON_HOSTS, _DEPARTURES = 3, 0.12, 5  # A fault on several hosts takes longest, for torchrun's rendezvous.
-
-
-def hurry_on_request(folder):
-    """Once `folder` has a file named after a rank's process id, that rank's waits count a thousand times as long.
-
-    So a job can have a timeout that no busy machine reaches, and still time out as soon as a rank has been frozen.
-    """
-
-    def waited(watchdog, plain=Watchdog._waited):
-        return plain(watchdog) * (1000 if (folder / str(os.getpid())).exists() else 1)
-
-    Watchdog._waited = waited
 
 
 class Soak:
@@ -96,7 +83,8 @@ class Soak:
         while self.faults.total() < faults or not all(map(self.faults.get, (*kinds, *_BETWEEN_JOBS, *host_kinds))):
             on_hosts = [self.faults[kind] for kind in host_kinds]
             behind = sum(on_hosts) < _SHARE_ON_HOSTS * self.faults.total()
-            if on_hosts and (behind or (self.faults.total() >= faults and not all(on_hosts))):
+            missing = self.faults.total() >= faults and not all(on_hosts)
+            if on_hosts and (behind or missing) and ductile.History(self.run).newest():
                 self._on_hosts.harm(_DEPARTURES)
             with self._start(self.SAVING) as job:
                 while self._strike(job, next(deck)):

@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 
 import ductile
-from tests.soak import Soak, hurry_on_request
+from tests.soak import Soak
 from tests.support import tiny
+from tests.support.cluster.timeouts import hurry_on_request
 from tests.support.jobs import DUCTILE, TORCHRUN, Job, send
 from tests.support.runs import Runs, assert_same_run
 from tests.support.s3 import s3, s3_server  # noqa: F401

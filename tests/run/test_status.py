@@ -17,6 +17,13 @@ def test_only_a_finished_run_exits_0(runs, command):
     assert status() == (3, "unfinished: step 4 of 4\n")
 
 
+def test_a_run_that_is_shortened_to_its_present_step_is_finished_until_it_is_extended(runs, command):
+    runs.train("run", 1, stop=12)
+    assert "is finished" in runs.train("run", 1, "steps=2") and command("status", runs.folder / "run")[0] == 0
+    runs.train("run", 1, stop=0)
+    assert command("status", runs.folder / "run")[0] == 3
+
+
 def test_a_run_whose_last_evaluation_is_missing_is_unfinished(runs, command):
     runs.train("run", 1, "steps=1", f"data.eval={tiny.write_rows(runs.folder / 'eval.jsonl', tiny.random_rows(2))}")
     assert command("status", runs.folder / "run")[0] == 0

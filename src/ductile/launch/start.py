@@ -16,6 +16,7 @@ from ductile.launch.handover import handing_over, take_over
 from ductile.launch.mailbox import Mailbox
 from ductile.launch.worker import finished_line, quieten_libraries, work
 from ductile.run.folder import RunFolder
+from ductile.run.status import confirm_finished
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request, prepare
 from ductile.training.outcome import Outcome
@@ -39,6 +40,7 @@ def run(request: Request, ranks: int | None, max_restarts: int, make_reporter: C
         folder.claim(reporter.say)
         job = prepare(request, ranks, choose_device(request.recipe.device, ranks), reporter.watch)
     if job.finished and job.checkpoint and not Checkpoint(job.checkpoint).verify():
+        confirm_finished(request.recipe.output)
         reporter.say(finished_line(job))
         return Outcome()
     request = replace(request, counted_from=job.position.row)

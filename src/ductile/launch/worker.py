@@ -24,6 +24,7 @@ from ductile.objectives.objective import Objective
 from ductile.run.folder import RunFolder
 from ductile.run.journal import note_start
 from ductile.run.resume import flat_keys
+from ductile.run.status import confirm_finished
 from ductile.run.writers import POLL_SECONDS
 from ductile.training import machine
 from ductile.training.callbacks.reporter import Reporter
@@ -107,6 +108,8 @@ def train(
         trainer = _resume(request, group, folder, reporter, guard or Guard(), objective, callbacks)
         job = trainer.job
         if job.finished:
+            if group.rank == 0:
+                confirm_finished(folder.path)
             reporter.say(finished_line(job))
             return replace(_result(trainer, 0), metrics=folder.metrics.line_of(job.position.step) or {})
         with noting_signals() as signals:

@@ -33,6 +33,7 @@ from ductile.run.writers import Writers
 
 LOCK = ".lock"
 JOBS = ".jobs"
+FINISHED = ".finished"
 RECIPE = "recipe.resolved.yaml"
 
 Availability = Literal["claimed", "in use", "being saved"]
@@ -116,6 +117,8 @@ class RunFolder:
                 self.history.set_aside(path, "damaged")
         self.history.tidy()
         self.writers.clear()
+        if exists(self.path / FINISHED):
+            remove_file(self.path / FINISHED)
         earlier = None if self.history.newest() else self._set_records_aside()
         replace_file(self.path / RECIPE, yaml.safe_dump(recipe.shown(), sort_keys=False).encode())
         self.metrics.resume(step)

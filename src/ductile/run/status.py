@@ -7,10 +7,10 @@ import yaml
 
 from ductile.checkpoint.history import History
 from ductile.checkpoint.reader import Checkpoint
-from ductile.errors import InputError
-from ductile.files.durable import Location, PathLike, exists, locate, read_file
+from ductile.errors import DuctileError, InputError
+from ductile.files.durable import Location, PathLike, exists, locate, read_file, replace_file
 from ductile.recipe.keys import Recipe
-from ductile.run.folder import RECIPE
+from ductile.run.folder import FINISHED, RECIPE
 from ductile.run.metrics import Metrics
 from ductile.run.resume import from_checkpoint
 
@@ -41,11 +41,19 @@ def status_of(output: PathLike) -> RunStatus:
     progress = f"step {position.step} of {about.steps}"
     if window and window.totals.microbatches:
         progress += f", and microbatch {window.totals.microbatches} of the next"
-    return RunStatus(finished and not _is_being_extended(run, recipe), progress)
+    finished = finished and not _is_being_extended(run, recipe)
+    return RunStatus(finished or read_file(run / FINISHED) == newest.name.encode(), progress)
+
+
+def confirm_finished(output: PathLike) -> None:
+    """Call it when a job finds nothing left to do. If its recipe has shortened the run, no checkpoint shows that."""
+    with suppress(DuctileError):
+        if not status_of(output).finished and (newest := History(output).newest()):
+            replace_file(locate(output) / FINISHED, newest.name.encode())
 
 
 def _is_being_extended(run: Location, saved: Recipe) -> bool:
-    """Whether a job has started with another length since the checkpoint. One that has nothing to do writes nothing."""
+    """Whether a job has started with another length since the checkpoint."""
     with suppress(yaml.YAMLError):
         if isinstance(latest := yaml.safe_load(read_file(run / RECIPE) or b""), dict):
             before = saved.shown()
