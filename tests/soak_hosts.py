@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
 from tests.support.cluster.slow_storage import SlowStorage
 from tests.support.jobs import TORCHRUN, Job, send
 
@@ -55,7 +57,7 @@ class HostFaults:
         torchrun += (
             f" --rdzv-endpoint {self._hosts[_HOME].address}:{self._port} --rdzv-conf is_host={int(index == _HOME)},"
         )
-        torchrun += "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4,read_timeout=600"
+        torchrun += "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=6,read_timeout=600"
         command = [*TORCHRUN, *torchrun.split(), "-m", "ductile", "train", soak.recipe, "layout.expert=all"]
         command += [soak.SAVING, "--timeout", "8m"]
         if soak.cold:
@@ -121,7 +123,12 @@ class HostFaults:
             layout = last and (last["layout"]["ranks"], last["layout"].get("replicas", 1))
             return layout == (hosts * self._host_ranks, hosts) and len(home.steps()) > last["step"]
 
-        home.until(trains, poll=0.1)
+        try:
+            home.until(trains, poll=0.1)
+        except AssertionError as error:
+            for index, job in self._jobs.items():
+                error.add_note(f"--- host {index} ---\n{job.out[-1000:]}\n{job.err[-6000:]}")
+            raise
 
     def _stop(self):
         self._soak.count("signal to all hosts")
@@ -137,6 +144,10 @@ class HostFaults:
 def _plant(*plants):
     for plant in plants:
         plant()
+    # torchrun polls its rendezvous once a second. On a busy machine, hosts would then keep missing the last call.
+    mock.patch.object(dynamic_rendezvous, "_delay", lambda seconds: time.sleep(0.1)).start()
+    dynamic_rendezvous._BackendRendezvousStateHolder.__init__.__defaults__ = (0,)  # the seconds that it caches
+    dynamic_rendezvous.logger.setLevel("INFO")
     mock.patch("ductile.transport.roll_call.SECONDS", 0.5).start()  # Under torchrun it only chooses the message.
     mock.patch("ductile.training.rescue.standby.DELAY_SECONDS", 1.0).start()
 

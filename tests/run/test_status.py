@@ -19,7 +19,8 @@ def test_only_a_finished_run_exits_0(runs, command):
 
 def test_a_run_that_is_shortened_to_its_present_step_is_finished_until_it_is_extended(runs, command):
     runs.train("run", 1, stop=12)
-    assert "is finished" in runs.train("run", 1, "steps=2") and command("status", runs.folder / "run")[0] == 0
+    assert "is finished" in runs.train("run", 1, "steps=2", accept=True)
+    assert command("status", runs.folder / "run")[0] == 0
     runs.train("run", 1, stop=0)
     assert command("status", runs.folder / "run")[0] == 3
 
