@@ -57,7 +57,7 @@ class HostFaults:
         torchrun += (
             f" --rdzv-endpoint {self._hosts[_HOME].address}:{self._port} --rdzv-conf is_host={int(index == _HOME)},"
         )
-        torchrun += "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=6,read_timeout=600"
+        torchrun += "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4,read_timeout=600"
         command = [*TORCHRUN, *torchrun.split(), "-m", "ductile", "train", soak.recipe, "layout.expert=all"]
         command += [soak.SAVING, "--timeout", "8m"]
         if soak.cold:
@@ -147,7 +147,8 @@ def _plant(*plants):
     # torchrun polls its rendezvous once a second. On a busy machine, hosts would then keep missing the last call.
     mock.patch.object(dynamic_rendezvous, "_delay", lambda seconds: time.sleep(0.1)).start()
     dynamic_rendezvous._BackendRendezvousStateHolder.__init__.__defaults__ = (0,)  # the seconds that it caches
-    dynamic_rendezvous.logger.setLevel("INFO")
+    # This inspects every imported module. With the preloaded ones it is so slow that no host could join.
+    mock.patch.object(dynamic_rendezvous, "get_method_name", lambda depth=2: "").start()
     mock.patch("ductile.transport.roll_call.SECONDS", 0.5).start()  # Under torchrun it only chooses the message.
     mock.patch("ductile.training.rescue.standby.DELAY_SECONDS", 1.0).start()
 
