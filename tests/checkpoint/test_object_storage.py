@@ -133,7 +133,7 @@ def test_every_command_takes_urls_and_gives_what_it_gives_on_a_disk(s3, command,
 @pytest.mark.slow
 def test_inspecting_and_verifying_a_url_do_not_import_transformers(s3):
     source = s3.upload(FORMAT_1 / "checkpoint", "saved")
-    script = "import sys; from ductile.cli.main import inspect, verify; inspect(sys.argv[1]); verify(sys.argv[1]); "
+    script = "import sys; from ductile.cli.checkpoints import *; inspect(sys.argv[1]); verify(sys.argv[1]); "
     said = subprocess.check_output([sys.executable, "-c", script + "print('transformers' in sys.modules)", source])
     assert b"is whole" in said and said.endswith(b"False\n")
 

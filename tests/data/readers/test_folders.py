@@ -86,7 +86,7 @@ def test_a_run_resumes_from_a_folder_that_holds_its_output_its_cache_and_its_eva
     said = project.train(*settings)
     assert "Not trained on, since they are in data.eval" in said and "for validation or tests" in said
     job = project.job(*settings, "steps=2")
-    assert (texts(job.train), texts(job.evaluation), job.position.step) == (["a"], ["held"], 1)
+    assert (texts(job.train), texts(job.evaluation[""]), job.position.step) == (["a"], ["held"], 1)
 
 
 def test_a_readme_is_no_data_and_rows_of_a_like_name_are(select):
@@ -102,6 +102,6 @@ def test_a_data_set_is_evaluated_on_its_held_out_split_and_never_trained_on_the_
     for name in ("splits/train", "splits/test", "plain/a", "plain/held"):
         project.write(f"{name}.jsonl", {"text": name})
     job = project.job(*(f"data.{role}={{path: splits, format: datasets}}" for role in ("train", "eval")))
-    assert (texts(job.train), texts(job.evaluation)) == (["splits/train"], ["splits/test"])
+    assert (texts(job.train), texts(job.evaluation[""])) == (["splits/train"], ["splits/test"])
     with pytest.raises(InputError, match=r"takes \S*held\.jsonl for training data"):
         project.job("data.train={path: plain, format: datasets}", "data.eval=plain/held.jsonl")
