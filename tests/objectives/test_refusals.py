@@ -70,3 +70,15 @@ def test_a_frozen_model_may_move_but_not_change(tmp_path, student, teacher):
         ductile.InputError, match=r"trained with objective\.name: distill, and cannot go on with causal"
     ):
         ductile.train(recipe, overrides=["objective=causal"], accept_changes=True)
+
+
+@pytest.mark.parametrize("named_first", [False, True])
+def test_a_lora_run_cannot_swap_its_base_and_another_reference_unnoticed(tmp_path, student, teacher, named_first):
+    recipe = Job(None, tmp_path, student, CASES["dpo"]).recipe
+    base, named = ["lora={rank: 2}"], ["lora={rank: 2}", f"objective.reference={teacher}"]
+    first, then = (named, base) if named_first else (base, named)
+    ductile.train(recipe, overrides=first, stop_after_microbatches=1)
+    with pytest.raises(ductile.InputError, match=r"cannot resume as it was: .* frozen model"):
+        ductile.train(recipe, overrides=then)
+    ductile.train(recipe, overrides=then, accept_changes=True, stop_after_microbatches=1)
+    assert ductile.train(recipe, overrides=then).finished

@@ -106,11 +106,13 @@ class Job:
     def recipe(self) -> Recipe:
         return self.about.recipe
 
-    def with_frozen(self, identity: str) -> "Job":
-        """The second model's weights are known only once they have been read."""
-        assert self.second
-        notices, change = self.notices, f"the weights of {self.second.name} are not those of the run's frozen model"
-        if self.saved and self.saved.frozen not in (None, identity):
+    def with_frozen(self, identity: str | None) -> "Job":
+        """The second model's weights are known only once they have been read. None stands for the adapters' base."""
+        name = self.second.name if self.second else self.recipe.model
+        notices, change = self.notices, f"the weights of {name} are not those of the run's frozen model"
+        if self.saved and self.saved.frozen != identity:
+            if self.saved.frozen is None:
+                change = f"the frozen model is now {name}, and the run had no second model"
             if not self.accept_changes:
                 raise InputError(
                     f"the run cannot resume as it was: {change}. "

@@ -63,6 +63,8 @@ class Trainer:
         if job.second:
             frozen, identity = shard_second(job.second, recipe, self.model)
             job = job.with_frozen(identity)
+        elif frozen:
+            job = job.with_frozen(None)
         self.window = Window(self.model, sums=recipe.sums)
         self.optimizer = Optimizer(
             self.model,
