@@ -106,6 +106,22 @@ def test_an_own_objective_and_a_callback_end_on_the_same_bytes_on_any_ranks(rank
         ductile.train(recipe | {"steps": 5})
 
 
+class Scored(ductile.Objective):
+    scores, frozen = True, ductile.Frozen()
+
+    def loss(self, batch, model):
+        before, now = model.frozen.scores(batch), model.scores(batch)
+        metrics = {"before": before.abs().sum(), "now": now.detach().abs().sum()}
+        return ductile.Loss((now - 1).square().sum(), len(now), metrics)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_the_starting_model_keeps_the_score_head_that_it_started_with(recipe, lora):
+    ductile.train(recipe | {"lora": lora}, Scored(), stop_after_microbatches=7)
+    metrics = ductile.train(recipe | {"lora": lora}, Scored()).metrics
+    assert metrics["before"] == 0 and metrics["now"] > 0
+
+
 class Stopper:
     def on_step(self, run, metrics):
         if run.step == 3 and run.group.rank == 1:

@@ -94,7 +94,7 @@ def measure(recipe: Recipe, device: torch.device) -> Sizes:
     parameters, matrices = _apply(plan_adapters(recipe, description, module), module, quantization)
     freeze(module, recipe.freeze)
     sizes = _sizes(module, parameters, matrices, recipe, objective, device)
-    if objective.frozen is None or is_the_base(objective.frozen, recipe):
+    if objective.frozen is None or is_the_base(objective, recipe):
         return replace(sizes, base_pass=objective.frozen is not None)
 
     description, module, plan = build_second(objective.frozen, recipe)

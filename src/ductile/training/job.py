@@ -214,7 +214,7 @@ def prepare(
     about = replace(about, evaluations=replace(about.evaluations, data=rows))
     prompts = read_prompts(recipe, description, about.answer_ends or ())
     second = None
-    if objective.frozen and is_the_base(objective.frozen, recipe):
+    if is_the_base(objective, recipe):
         cost = cost.with_forward_of(cost)
     elif objective.frozen:
         frozen = pin_frozen(objective.frozen, pins)

@@ -9,16 +9,16 @@ from ductile.errors import InputError, some
 from ductile.files.dtypes import PRECISIONS
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
-from ductile.models.build import build_on_meta
 from ductile.models.description import Description, find_model
 from ductile.models.limits import position_limit
 from ductile.models.lora.adapt import Plan
 from ductile.models.open import with_weights
 from ductile.models.probe import require_packable
+from ductile.models.score_head import ScoreHead, build_model
 from ductile.models.source.overrides import with_config
 from ductile.models.tokens.vocabulary import NewTokens
 from ductile.objectives.language_model import FrozenModel
-from ductile.objectives.objective import Frozen
+from ductile.objectives.objective import Frozen, Objective
 from ductile.parallel.buckets.frozen_hash import buffer_terms, frozen_terms
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.model import ShardedModel
@@ -43,17 +43,19 @@ class SecondModel:
     notices: tuple[str, ...]
 
 
-def is_the_base(frozen: Frozen, recipe: Recipe) -> bool:
+def is_the_base(objective: Objective, recipe: Recipe) -> bool:
     """Whether the trained model with its adapters off is the frozen one, so that no second copy is needed."""
-    return frozen == Frozen() and recipe.lora is not None and not (recipe.lora.adapter or recipe.lora.train)
+    lora = recipe.lora
+    return objective.frozen == Frozen() and lora is not None and not (lora.adapter or lora.train or objective.scores)
 
 
-def build_second(frozen: Frozen, recipe: Recipe) -> tuple[Description, Any, Plan | None]:
+def build_second(frozen: Frozen, recipe: Recipe, head: ScoreHead | None = None) -> tuple[Description, Any, Plan | None]:
     """Return the second model on the meta device, and the plan that gives it quantised weights or adapters."""
     name = frozen.model or recipe.model
     description = with_config(Description.read(name, find_model(name)), {} if frozen.model else recipe.config)
     description = with_recipe_tokens(description, recipe)
-    module = build_on_meta(description.config(), PRECISIONS[recipe.precision], recipe.seed)
+    description = head.attached_to(description) if head else description
+    module = build_model(description, PRECISIONS[recipe.precision], recipe.seed)
     if frozen == Frozen():
         return description, module, plan_adapters(recipe, description, module)
     return (
@@ -73,7 +75,7 @@ def open_second(
     longest: int,
 ) -> SecondModel:
     """`experts` and `ownership` are the trained model's, and `longest` is the length of the longest sequence."""
-    description, module, plan = build_second(frozen, recipe)
+    description, module, plan = build_second(frozen, recipe, None if frozen.model else ScoreHead.of(first))
     name = description.origin
     _require_same_tokens(first, description)
     if (limit := position_limit(module)) and limit < longest:
