@@ -186,6 +186,7 @@ def _class(name, **members):
             {"callbacks": [_class("Ints", on_end=print, state_dict=lambda _: {1: 2}, load_state_dict=print)]},
             "not a string",
         ),
+        ({"callbacks": [_class("Talker", on_step=lambda *_: {"samples": ["hi"]})]}, "a metric named samples"),
         ({"objective": Anchored}, "an object of a subclass"),
         ({"objective": Anchored(), "overrides": ["objective=dpo"]}, "another objective was passed"),
         (

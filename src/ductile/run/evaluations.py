@@ -9,6 +9,9 @@ from ductile.errors import InputError, some
 from ductile.recipe.keys import Recipe
 from ductile.state.schema import AnyFloat
 
+MARKS = ("eval_loss", "samples", "initial", "skipped")
+"""Fields whose presence in a line of the metrics says that its step was evaluated, or made no update."""
+
 
 @dataclass(frozen=True)
 class Best:

@@ -8,6 +8,7 @@ from ductile.errors import InputError, NonFiniteError
 from ductile.objectives.terms import Terms
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.window import Window
+from ductile.run.evaluations import MARKS
 from ductile.run.resume import Position
 from ductile.run.stall import Stall
 from ductile.state.window_record import Totals
@@ -105,6 +106,6 @@ def _recent(loads: dict[int, list[int]], before: dict[int, list[int]]) -> dict[i
 def _own_metrics(totals: Totals, taken: dict[str, Any]) -> dict[str, float | None]:
     """Return the means of the objective's metrics."""
     means = {name: mean for name, mean in totals.means.items() if name not in COUNTS}
-    for name in (name for name in means if name in taken or name.startswith("eval_") or name in ("samples", "initial")):
+    for name in (name for name in means if name in taken or name.startswith("eval_") or name in MARKS):
         raise InputError(f"the objective has a metric named {name}, which the trainer logs itself. Rename it")
     return means

@@ -11,6 +11,7 @@ from ductile.models.description import Description
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.model import ShardedModel
 from ductile.recipe.keys import Recipe
+from ductile.run.evaluations import MARKS
 from ductile.transport.group import Group
 
 EVENTS = ("on_start", "on_step", "on_evaluation", "on_save", "on_end")
@@ -87,6 +88,8 @@ class Callbacks:
                 returned = method(self.run, given)
                 added = {**given, **(returned if isinstance(returned, Mapping) else {})}
                 new = {name: value for name, value in added.items() if name not in metrics}
+                for name in (name for name in new if event == "on_step" and name in MARKS):
+                    raise InputError(f"on_step added a metric named {name}, which the trainer logs itself. Rename it")
                 vote.value = _as_json(new, f"the metrics that {event} added", numbers=True)
             metrics |= json.loads(vote.values[0])
 
