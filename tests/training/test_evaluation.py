@@ -125,6 +125,7 @@ class Scripted:
 @pytest.fixture
 def watched(tmp_path, llama):
     keys = ["steps=8", "batch.step_rows=2", "data.holdout=2", "logging.eval_every_steps=1", "best.metric=eval_score"]
+    keys.append("best.goal=min")
     keys += ["checkpoint={keep: 1, keep_best: true}", "early_stopping={patience: 4, min_delta: 0.1}"]
     recipe = Runs(None, tmp_path, llama).recipe
 

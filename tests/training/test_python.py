@@ -122,6 +122,22 @@ def test_the_starting_model_keeps_the_score_head_that_it_started_with(recipe, lo
     assert metrics["before"] == 0 and metrics["now"] > 0
 
 
+class Rising:
+    def on_evaluation(self, run, metrics):
+        return dict.fromkeys(("eval_f1", "eval_reward", "eval_margin_loss"), run.step)
+
+
+def test_the_best_step_is_never_ranked_in_a_guessed_direction(recipe, tmp_path):
+    def best(metric):
+        keys = {"output": tmp_path / metric, "best": {"metric": metric}, "checkpoint": {"keep_best": True}}
+        return ductile.train(recipe | keys, callbacks=[Rising()]).best.name
+
+    assert best("eval_reward") == "step-00000004-microbatch-0000"
+    assert best("eval_margin_loss") == "step-00000002-microbatch-0000"
+    with pytest.raises(ductile.InputError, match=r"Set best\.goal"):
+        best("eval_f1")
+
+
 class Stopper:
     def on_step(self, run, metrics):
         if run.step == 3 and run.group.rank == 1:

@@ -1,10 +1,14 @@
 """The recipe's keys for watching a run: logs, evaluation, samples, and choosing its best step."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
 from ductile.recipe.values import Amount, Limit, Positive, Section, Text
+
+_SIGNS = dict.fromkeys(("loss", "error", "kl", "entropy", "perplexity"), -1)
+_SIGNS |= dict.fromkeys(("accuracy", "margin", "reward"), 1)
 
 
 class Samples(Section):
@@ -47,13 +51,20 @@ class BestKeys(Section):
     metric: Text = "eval_loss"
     """the evaluation metric that `checkpoint.keep_best` and `early_stopping` go by"""
     goal: Literal["auto", "min", "max"] = "auto"
-    """`auto` is `max` for an accuracy or a margin, and otherwise `min`"""
+    """`auto` is `min` for a loss, error, KL, entropy or perplexity, and `max` for an accuracy, margin or reward"""
+
+    @property
+    def known_sign(self) -> int | None:
+        """`sign`, if the goal or the metric's name gives it. The name's last telling word counts."""
+        if self.goal != "auto":
+            return 1 if self.goal == "max" else -1
+        words = re.findall("[a-z]+", self.metric.partition("/")[0].lower())
+        return next((_SIGNS[word] for word in reversed(words) if word in _SIGNS), None)
 
     @property
     def sign(self) -> int:
         """1 if higher values are better, and otherwise -1."""
-        rises = any(word in self.metric.partition("/")[0] for word in ("accuracy", "margin"))
-        return 1 if self.goal == "max" or (self.goal == "auto" and rises) else -1
+        return self.known_sign or -1
 
 
 class EarlyStopping(Section):

@@ -35,6 +35,8 @@ class Evaluations:
         numbers = [key for key, value in metrics.items() if isinstance(value, int | float | None)]
         if name not in numbers and (recipe.checkpoint.keep_best or stopping):
             raise InputError(f"best.metric is {name}, and an evaluation has the metrics {some(numbers, 20)}")
+        if name in numbers and recipe.best.known_sign is None:
+            raise InputError(f"best.metric is {name}. Set best.goal to max if higher is better, or else to min")
         if not step or name not in numbers:
             return replace(self, step=step, initial=None if step else dict(metrics))
         best, value = self.best_for(recipe), metrics[name]
