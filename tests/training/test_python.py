@@ -138,6 +138,15 @@ def test_the_best_step_is_never_ranked_in_a_guessed_direction(recipe, tmp_path):
         best("eval_f1")
 
 
+def test_a_branch_names_no_best_checkpoint_that_it_does_not_have(recipe, tmp_path):
+    recipe |= {"best": {"metric": "eval_margin_loss"}, "checkpoint": {"keep_best": True}}
+    trunk = ductile.train(recipe, callbacks=[Rising()], stop_after_microbatches=12)
+    keys = [f"output={tmp_path / 'branch'}", f"checkpoint.resume_from={tmp_path / 'run'}"]
+    assert trunk.best.is_dir() and ductile.train(recipe, callbacks=[Rising()], overrides=keys).best is None
+    with pytest.raises(ductile.InputError, match=r"branched off, look in .*run"):
+        ductile.best_checkpoint(tmp_path / "branch")
+
+
 class Stopper:
     def on_step(self, run, metrics):
         if run.step == 3 and run.group.rank == 1:

@@ -13,7 +13,9 @@ import torch
 import transformers
 import xxhash
 
+from ductile.checkpoint.manifest import MANIFEST
 from ductile.errors import DamagedError, DuctileError
+from ductile.files.durable import exists
 from ductile.hub.sharing import sharing
 from ductile.kernels.trials.proof import lacks_a_compiler
 from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, hosts_of, wait_as_spare
@@ -137,9 +139,12 @@ def train(
 
 
 def _result(trainer: Trainer, signal: int) -> Result:
+    """Collective."""
     recipe, steps = trainer.job.recipe, trainer.job.about.steps
     best = trainer.evaluations.best_for(recipe) if recipe.checkpoint.keep_best else None
     path = trainer.folder.history.folder / best.checkpoint if best else None
+    if path and not trainer.group.gather(trainer.group.rank == 0 and exists(path / MANIFEST))[0]:
+        path = None  # The step was before `keep_best` was set, or in the run that this one branched from.
     return Result(trainer.finished, trainer.position.step, steps, trainer.saver.newest, path, trainer.metrics, signal)
 
 

@@ -22,8 +22,11 @@ def best_checkpoint(run: PathLike) -> Location:
     if (best := evaluations.best_for(about.recipe)) is None:
         raise InputError(f"no step of {locate(run)} has been evaluated for {about.recipe.best.metric}")
     if not exists(history.folder / best.checkpoint / MANIFEST):
+        advice = "To keep one, train with checkpoint.keep_best=true"
+        if source := about.recipe.checkpoint.resume_from:
+            advice += f". If the step was trained before this run branched off, look in {source}"
         raise InputError(
             f"the best step of {locate(run)} is {best.step}, with {about.recipe.best.metric} {best.value:.6g}, and "
-            "it has no checkpoint there. To keep one, train with checkpoint.keep_best=true"
+            f"it has no checkpoint there. {advice}"
         )
     return history.folder / best.checkpoint
