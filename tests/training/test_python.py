@@ -256,3 +256,19 @@ def test_a_script_under_torchrun_joins_its_ranks_for_one_run_after_another(recip
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", script]
     assert "on 2 CPU ranks" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert ductile.diff(tmp_path / "run", ductile.train(recipe | {"output": tmp_path / "alone"}).checkpoint) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_fresh_process_fills_and_frees_memory_after_a_run_as_it_did_before(recipe):
+    script = f"""
+import json, os, torch, ductile
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+ductile.train(json.loads({json.dumps(recipe, default=str)!r}))
+assert torch.utils.deterministic.fill_uninitialized_memory
+before = resident()
+torch.ones(1 << 26)
+assert resident() - before < 1 << 26
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

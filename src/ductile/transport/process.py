@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,8 @@ from ductile.transport.meeting import Meeting, meet
 from ductile.transport.threads import starting_patient_threads
 from ductile.transport.waits import waiting
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+_keeps_freed_memory = False
 
 
 def choose_device(kind: str, local_ranks: int, local_rank: int = 0) -> torch.device:
@@ -47,13 +49,17 @@ def restoring_settings(device: torch.device) -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
+    deterministic: Any = torch.utils.deterministic
+    filling, keeping = deterministic.fill_uninitialized_memory, _keeps_freed_memory
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         try:
             yield
         finally:
             torch.set_num_threads(threads)
             torch.use_deterministic_algorithms(strict, warn_only=lenient)
-            torch.backends.cudnn.benchmark = benchmark
+            torch.backends.cudnn.benchmark, deterministic.fill_uninitialized_memory = benchmark, filling
+            if _keeps_freed_memory and not keeping:
+                _release_freed_memory()
 
 
 def own_device(kind: str) -> torch.device:
@@ -90,7 +96,18 @@ def join(
 
 def _keep_freed_memory() -> None:
     """Make glibc keep freed memory. Each round reallocates the same buffers, and would fault every page in again."""
+    global _keeps_freed_memory
     if platform.libc_ver()[0] == "glibc":
+        _keeps_freed_memory = True
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _release_freed_memory() -> None:
+    """glibc cannot go back to adapting its thresholds, so they get the largest values that it would adapt them to."""
+    global _keeps_freed_memory
+    libc, _keeps_freed_memory = ctypes.CDLL(None), False
+    for option, value in ((_M_MMAP_MAX, 65536), (_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
+        libc.mallopt(option, value)
+    libc.malloc_trim(0)
