@@ -143,8 +143,10 @@ def _result(trainer: Trainer, signal: int) -> Result:
     recipe, steps = trainer.job.recipe, trainer.job.about.steps
     best = trainer.evaluations.best_for(recipe) if recipe.checkpoint.keep_best else None
     path = trainer.folder.history.folder / best.checkpoint if best else None
-    if path and not trainer.group.gather(trainer.group.rank == 0 and exists(path / MANIFEST))[0]:
-        path = None  # The step was before `keep_best` was set, or in the run that this one branched from.
+    if path:  # The step may be from before `keep_best` was set, or from the run that this one branched from.
+        with trainer.group.together() as vote:
+            vote.value = trainer.group.rank == 0 and exists(path / MANIFEST)
+        path = path if vote.values[0] else None
     return Result(trainer.finished, trainer.position.step, steps, trainer.saver.newest, path, trainer.metrics, signal)
 
 
