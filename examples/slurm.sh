@@ -16,13 +16,17 @@
 train_on_node() {
     local recipe=$1 output=$2 signalled=
     shift 2
-    trap 'signalled=yes' USR1 TERM
+    # With proctrack/cgroup, Slurm signals only this shell, which runs a trap at once only while it is in `wait`.
+    trap 'signalled=yes; kill -USR1 $!' USR1
+    trap 'signalled=yes; kill -TERM $!' TERM
     TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
         --rdzv-backend c10d --rdzv-endpoint "$RENDEZVOUS" --rdzv-id "$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}" \
         --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
-        -m ductile train "$recipe" "output=$output" "$@"
+        -m ductile train "$recipe" "output=$output" "$@" &
+    wait $!
     local code=$?
     trap '' USR1 TERM
+    wait
     ductile status --wait "$output" > /dev/null 2>&1
     [[ $signalled ]] || return "$code" # torchrun reports a signal as a failure, even if the ranks have saved.
 }

@@ -1,7 +1,8 @@
-"""The requeueing script, on a real Slurm of one node."""
+"""The requeueing script, on a real Slurm of one node, and with stand-ins for the programs that it calls."""
 
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,15 +17,43 @@ from tests.support.cluster.slurm import PROGRAMS, one_node_slurm
 from tests.support.paths import ROOT
 from tests.support.runs import assert_same_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-
 # As in a torch without --shutdown-timeout, the ranks are killed before they have saved.
-_TORCHRUN = """#!/bin/sh
-TORCH_ELASTIC_SHUTDOWN_TIMEOUT=10 exec {python} -m torch.distributed.run "$@"
-"""
-_DUCTILE = """#!/bin/sh
-exec {python} -m ductile "$@"
-"""
+_REAL = {
+    "torchrun": f'TORCH_ELASTIC_SHUTDOWN_TIMEOUT=10 exec {sys.executable} -m torch.distributed.run "$@"',
+    "ductile": f'exec {sys.executable} -m ductile "$@"',
+}
+
+# This torchrun sends a signal to its task alone, as Slurm's proctrack/cgroup does, and saves if that comes back.
+_STAND_INS = {
+    "srun": 'shift 2; exec "$@"',
+    "scontrol": 'echo "$@"',
+    "torchrun": """
+trap 'sleep 0.2; echo "step 1" > progress; exit 1' $SIGNAL
+[ "$SIGNAL" ] || exit 7
+kill -$SIGNAL $PPID
+for _ in $(seq 100); do sleep 0.05; done
+""",
+    "ductile": 'echo "unfinished: $(cat progress)"; exit 3',
+}
+
+
+def install(programs, folder):
+    """Write shell scripts into a new folder, and return a PATH that starts with it."""
+    folder.mkdir()
+    for name, text in programs.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
+        (folder / name).chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+@pytest.mark.parametrize(("signal", "code"), [("USR1", 0), ("TERM", 0), ("", 7)])
+def test_a_signal_to_the_task_alone_reaches_torchrun_and_a_failure_is_not_requeued(tmp_path, signal, code):
+    (tmp_path / "progress").write_text("no checkpoint")
+    variables = {"PATH": install(_STAND_INS, tmp_path / "bin"), "SIGNAL": signal, "SLURM_JOB_ID": "5"}
+    variables |= {"SLURM_CPUS_ON_NODE": "1", "RENDEZVOUS": "unused"}
+    command = "bash", ROOT / "examples/slurm.sh", "recipe.yaml", "run"
+    job = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
+    assert (job.returncode, job.stdout) == (code, "unfinished: step 1\nrequeue 5\n" if signal else ""), job.stderr
 
 
 @pytest.fixture
@@ -39,14 +68,12 @@ def slurm():
             pytest.skip(str(error))
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_job_that_is_signalled_keeps_its_steps_and_requeues_itself_until_it_has_finished(runs, slurm):
     run, log, storage = runs.folder / "run", runs.folder / "slurm.out", SlowStorage(runs.folder)
-    (programs := runs.folder / "bin").mkdir()
-    for name, text in (("torchrun", _TORCHRUN), ("ductile", _DUCTILE)):
-        (programs / name).write_text(text.format(python=sys.executable))
-        (programs / name).chmod(0o755)
     settings = "steps=6", "checkpoint={every_steps: 3, background: false}"
-    variables = {"PATH": f"{programs}:{os.environ['PATH']}", "RANKS_PER_NODE": "2", "RENDEZVOUS": "127.0.0.1:29500"}
+    variables = {"PATH": install(_REAL, runs.folder / "bin"), "RANKS_PER_NODE": "2", "RENDEZVOUS": "127.0.0.1:29500"}
     script = ROOT / "examples/slurm.sh", runs.recipe, run, *settings
     number = slurm.run("sbatch", "--parsable", f"--output={log}", *script, **variables, **storage.environment)
 
