@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import signal
 import time
 from contextlib import ExitStack
 from unittest import mock
@@ -18,9 +19,11 @@ from ductile.run.folder import RunFolder
 from ductile.training.rescue import last_step, snapshot
 from ductile.training.rescue.last_step import LastStep
 from ductile.training.rescue.standby import Overtaken
+from ductile.training.rescue.survivor import Survivor
+from ductile.training.rescue.writer import start_writer
 from ductile.training.trainer import Trainer
 from tests.checkpoint.scenario import files_of
-from tests.support.runs import assert_same_run, slow_except
+from tests.support.runs import assert_same_run, slow_except, train_here
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
 LINES = [{"step": 1, "loss": 0.1, "grad_norm": math.inf}]
@@ -130,6 +133,22 @@ def test_a_late_writer_changes_no_file_of_a_newer_job(alone, runs, monkeypatch, 
             monkeypatch.setattr(old, "require_current", lambda: None)
             LastStep(1, 0, shard, LINES).write(old, math.inf)
             assert before.items() <= files_of(run).items()
+
+
+def test_a_writers_own_start_counts_towards_the_grace(tmp_path):
+    with snapshot.new_memory_file() as file, start_writer(file, tmp_path, "job", 0, time.monotonic() + 0.3) as writer:
+        writer.send_signal(signal.SIGSTOP)
+        time.sleep(0.3)
+        writer.send_signal(signal.SIGCONT)
+    assert (writer.returncode, names_in(tmp_path)) == (0, [])
+
+
+def test_a_hand_off_stops_the_job_even_if_no_handler_has_noted_its_signal(alone, runs):
+    with mock.patch.object(Survivor, "may_step", side_effect=itertools.chain([True], itertools.repeat(False))):
+        assert "Stopped inside step 2, after microbatch 6" in train_here(alone, runs.recipe, ["steps=4"])
+    runs.train("run", 1)
+    runs.train_once("unbroken", 1)
+    assert_same_run(runs, "run")
 
 
 def test_a_job_waits_for_a_writer_on_another_host_only_while_its_heartbeat_changes(tmp_path, monkeypatch):

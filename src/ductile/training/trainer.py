@@ -193,6 +193,7 @@ class Trainer:
     def _step(self, stop: Stop) -> None:
         if not self._survivor.may_step():  # A signal has come, so the window is saved as it is.
             self.position = replace(self.position, complete=True)
+            stop.wanted = True  # even if a callback has replaced the handler that notes signals
             return
         try:
             metrics = self._update()

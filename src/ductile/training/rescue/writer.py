@@ -29,7 +29,7 @@ def start_writer(snapshot: IO[bytes], run: Location, job: str, rank: int, deadli
         from fsspec.config import conf
 
         environment |= {f"FSSPEC_{name.upper()}": json.dumps(options, default=str) for name, options in conf.items()}
-    request = json.dumps([snapshot.fileno(), str(run), job, rank, os.getpid(), deadline - time.monotonic()])
+    request = json.dumps([snapshot.fileno(), str(run), job, rank, os.getpid(), deadline])
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, request],
         env=environment,
@@ -44,13 +44,15 @@ def warn(message: str) -> None:
         print(f"ductile: {redact(message)}", file=sys.stderr, flush=True)
 
 
-def _main(snapshot: int, run: str, job: str, rank: int, parent: int, seconds: float) -> None:
-    for number in stop_signals():  # Slurm signals every process of a job.
+def _main(snapshot: int, run: str, job: str, rank: int, parent: int, deadline: float) -> None:
+    if (seconds := deadline - time.monotonic()) <= 0:  # A host's processes share that clock.
+        return
+    for number in stop_signals():  # Slurm may signal every process of a job.
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process even while it waits for storage
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-3))
-    deadline, writers = time.monotonic() + seconds, Writers(locate(run))
+    writers = Writers(locate(run))
     with writers.announcing(job, rank, standby=True):
         while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
