@@ -12,6 +12,7 @@ from ductile.recipe.parser import read_layout, read_recipe
 from ductile.run.resharding import layout_for_reshard
 from ductile.training.job import Request
 from tests.support import tiny
+from tests.support.jobs import TORCHRUN, Job
 from tests.support.runs import HEADS, Lines, Runs, assert_same_run, slow_except, train_here
 
 FIXED = "sums=fixed", "steps=3", "batch.step_rows=7"
@@ -154,6 +155,14 @@ def test_auto_is_settled_at_the_first_start_and_a_float_run_may_change_to_fixed(
     assert sums_of(runs, "run") == ("fixed", 1)
     runs.train("run", *layout(2), stop=4)
     assert sums_of(runs, "run") == ("fixed", 2)
+
+
+def test_a_run_that_asks_for_replicas_has_fixed_sums_even_if_its_first_job_has_room_for_only_one(runs):
+    torchrun = *TORCHRUN, "--standalone", "--nproc-per-node=1", "--max-restarts=1"
+    command = *torchrun, "-m", "ductile", "train", runs.recipe, "layout.replicas=2", "--stop-after-microbatches=1"
+    with Job(command, runs.folder / "run") as job:
+        assert job.wait() == 0, job.err
+    assert "layout.replicas is 1" in job.out and sums_of(runs, "run") == ("fixed", 2)
 
 
 def on_hosts(group, hosts, recipe, overrides, memory=1e12, **request):

@@ -75,7 +75,11 @@ def work(
                 return wait_as_spare(meeting)
             meeting_with_spares = meeting if first and fit.ranks < meeting.world else None
             meeting = replace(meeting, world=fit.ranks)
-            request = replace(request, recipe=request.recipe.model_copy(update={"layout": fit.layout}))
+            request = replace(
+                request,
+                recipe=request.recipe.model_copy(update={"layout": fit.layout}),
+                fitted_to_one_replica=fit.layout.replicas == 1 != request.recipe.layout.replicas,
+            )
             if fit.notice:
                 reporter.say(fit.notice)
             if advice := advice_on_launcher():

@@ -75,6 +75,7 @@ class Request:
     grace: float = 600.0  # seconds from a signal, or a death, in which to save
     timeout: float = 1800.0  # seconds that a rank waits for another
     elastic: bool = False  # the launcher may bring any number of ranks, so the layout is fitted to them
+    fitted_to_one_replica: bool = False  # although the recipe asks for more
     counted_from: int | None = None  # the row from which `microbatches` count, if this may be a restart
     hosts: Hosts | None = None  # for `layout.replicas: auto`, once the ranks have met
 
@@ -158,7 +159,7 @@ def prepare(
         description = with_tokenizer(Description.read(recipe.model, folder), recipe)
         description = with_score_head(description, recipe, objective)
         defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
-        defaults["sums"] = sums_at_first_start(recipe)
+        defaults["sums"] = "fixed" if request.fitted_to_one_replica else sums_at_first_start(recipe)
     recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
     if recipe.precision == "fp16" and not recipe.optimizer.masters:
         raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
