@@ -110,8 +110,13 @@ def with_weights(
     plan: Plan | None,
     seed: int = 0,
     folder: Path | None = None,
+    *,
+    for_export: bool = True,
 ) -> OpenModel:
-    """Find the weights of a built model, downloading them if needed, and add the plan's adapters and quantisation."""
+    """Find the weights of a built model, downloading them if needed, and add the plan's adapters and quantisation.
+
+    `for_export` also reads the companion files, and adds the record of the published model to the result's files.
+    """
     require_causal(module)
     unread: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
@@ -129,7 +134,8 @@ def with_weights(
         published.load_buffers(module)
         weights = WithNewRows(module, new, published) if new and new.ids else published
         unread, notices = published.unread, tuple(published.notices)
-        description = record_source(model, folder, published.stored, unread).attached_to(description)
+        if for_export:
+            description = record_source(model, folder, published.stored, unread).attached_to(description)
         if (folder / PEFT_CONFIG).is_file():  # transformers would load this adapter with the model
             notices += (f"The model {model} also holds a PEFT adapter, which is used only if lora.adapter names it.",)
     if plan is None:

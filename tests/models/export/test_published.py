@@ -153,14 +153,24 @@ def test_a_resume_follows_a_moved_source_and_warns_of_one_that_is_gone(train, de
     assert "An export" not in train.said
 
 
-def test_large_companion_files_stay_out_of_checkpoints(train, llama, tmp_path):
+def test_large_companion_files_stay_out_of_checkpoints(train, llama, tmp_path, caplog):
     source = add_files(shutil.copytree(llama, tmp_path / "model"), {"figures/[1].png": bytes(range(256)) * 20_000})
     run = train(source, AT_RATE_0)
     assert sum(map(len, files_of(run).values())) < 1 << 20
     assert_is_the_source(ductile.export(run, tmp_path / "export"), source)
     (source / "figures/[1].png").unlink()
-    with pytest.raises(InputError, match=r"no longer has the figures/\[1\].png"):
-        ductile.export(run, tmp_path / "again")
+    assert_is_the_source(ductile.export(run, tmp_path / "again"), source)
+    assert "The export lacks figures/[1].png" in caplog.text
+
+
+def test_a_source_that_is_gone_is_not_needed_for_buffers_that_loaders_compute(train, llama, tmp_path):
+    source, stale = shutil.copytree(llama, tmp_path / "model"), "model.layers.0.self_attn.rotary_emb.inv_freq"
+    packed.edit_weights(source, lambda held: held.update({stale: torch.ones(3)}))
+    assert_is_the_source(ductile.export(run := train(source, AT_RATE_0), tmp_path / "export"), source)
+    shutil.rmtree(source)
+    assert_is_the_source(ductile.export(run, tmp_path / "again"), llama)
+    with pytest.raises(InputError, match=r"does not exist$"):
+        ductile.export(run, tmp_path / "mistyped", base=str(tmp_path / "nowhere"))
 
 
 def test_the_runs_data_and_links_that_lead_away_are_not_exported(train, llama, tmp_path):

@@ -37,6 +37,14 @@ def test_a_new_repository_is_private_unless_asked_and_holds_the_export(export, h
     assert not hub.repos["acme/open"].private
 
 
+def test_the_path_of_a_local_base_is_not_uploaded(export, hub, llama):
+    assert export("adapter", "--to-hub", "me/tuned")[0] == 0
+    assert [name for name, data in uploaded(hub, "me/tuned").items() if str(llama).encode() in data] == []
+    hub.publish("me/base", llama)
+    export("named", "--to-hub", "me/tuned", "--base", "me/base")
+    assert b'"base_model_name_or_path": "me/base"' in uploaded(hub, "me/tuned")["adapter_config.json"]
+
+
 def test_a_later_export_replaces_an_earlier_one_and_keeps_other_files(export, hub, tmp_path):
     export("adapter", "--to-hub", "me/tuned")
     hub.publish("me/tuned", uploaded(hub, "me/tuned") | {"scores.txt": b"1"})

@@ -13,6 +13,7 @@ from ductile.models.export.chats import for_chats
 from ductile.models.export.peft_names import PeftNames
 from ductile.models.export.source import find_source
 from ductile.models.open import Origin
+from ductile.models.score_head import ScoreHead
 from ductile.models.source.record import SourceRecord
 
 
@@ -41,7 +42,7 @@ def follow_source(description: Description, model: str) -> tuple[Description, li
     if Path(model).expanduser().is_dir():
         record = replace(record, model=lasting_name(model, None))
     try:
-        if record.needs():
+        if record.needs() and not ScoreHead.of(description):  # whose export has none of the untrained tensors
             find_source(record, record.model)
     except InputError as error:
         cause = str(error).rstrip(".")

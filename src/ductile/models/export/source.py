@@ -25,23 +25,26 @@ class SourceFiles:
     stored: StoredTensors | None
 
 
-def open_source(record: SourceRecord, base: str | None) -> SourceFiles:
-    """The model that the run began with, at `base` or where it was."""
+def open_source(record: SourceRecord, base: str | None, *, tensors: bool) -> SourceFiles:
+    """The model that the run began with, at `base` or where it was. Its weights are opened only for `tensors`."""
     try:
-        return find_source(record, base or record.model)
+        return find_source(record, base or record.model, tensors=tensors)
     except InputError as error:
+        if not (tensors and record.needs()):
+            raise
         raise InputError(
             f"{str(error).rstrip('.')}. The export needs that model for what was not trained: {record.needs()}. "
             "Give its place with --base, or leave those out with --trained-only"
         ) from None
 
 
-def find_source(record: SourceRecord, name: str) -> SourceFiles:
+def find_source(record: SourceRecord, name: str, *, tensors: bool = True) -> SourceFiles:
     folder = find_model(name)
     if record.large:
         find_companions(name, folder)  # which downloads them
-    stored = StoredTensors(*_weights_of(name, folder)) if record.tensors else None
-    record.require_same(name, folder, stored)
+    stored = StoredTensors(*_weights_of(name, folder)) if tensors else None
+    if stored:
+        record.require_same(name, stored)
     return SourceFiles(folder, stored)
 
 

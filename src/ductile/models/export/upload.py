@@ -1,6 +1,8 @@
 """Uploading an export to a model repository on huggingface.co."""
 
 import fnmatch
+import json
+import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from pathlib import Path
 import huggingface_hub
 
 from ductile.errors import DuctileError, InputError, StorageError
+from ductile.files.durable import replace_file
 from ductile.hub.requests import with_retries
 from ductile.models.description import INDEX, SINGLE, is_described
 from ductile.models.export.card import BASE_CONFIG, is_our_card
@@ -16,6 +19,7 @@ from ductile.models.lora.peft_import import PEFT_CONFIG, PEFT_WEIGHTS
 from ductile.models.source.companions import CARD
 
 _WEIGHTS = (SINGLE, "model-*-of-*.safetensors", INDEX, PEFT_WEIGHTS, PEFT_CONFIG, BASE_CONFIG)
+_BASE = "base_model_name_or_path"
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may write"
 
 
@@ -35,6 +39,7 @@ class Upload:
     def send(self, folder: Path) -> str:
         """Create the repository if need be, and upload the folder. Return a line that says where it is."""
         name = self.repository
+        _forget_local_base(folder / PEFT_CONFIG)
         stale = [file for file in self._earlier if _is_loaded(file) and not (folder / file).exists()]
         command = shlex.join(["hf", "upload", name, str(folder), *([] if self._public else ["--private"])])
         advice = f"To try again, run `{command}`"
@@ -64,6 +69,16 @@ class Upload:
     def _card(self) -> bytes:
         with huggingface_hub.utils.disable_progress_bars():
             return Path(with_retries(lambda: self._api.hf_hub_download(self.repository, CARD))).read_bytes()
+
+
+def _forget_local_base(config: Path) -> None:
+    """A local path is of no use to those who download an adapter, and may be private."""
+    fields = json.loads(config.read_bytes()) if config.exists() else {}
+    if Path(fields.get(_BASE) or "").is_absolute():
+        replace_file(config, json.dumps(fields | {_BASE: None}, indent=2).encode() + b"\n")
+        logging.getLogger("ductile").warning(
+            "The adapter's base is a local folder, whose path is not uploaded. To name a base, pass --base OWNER/NAME."
+        )
 
 
 def _is_loaded(name: str) -> bool:

@@ -42,9 +42,8 @@ def merged_weights(checkpoint: Checkpoint, description: Description, origin: Ori
         plan.install()
         require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
         return Merged(module, plan.changed, saved_weights(checkpoint, None))
-    opened = with_weights(
-        module, description, base or base_of(origin, checkpoint), origin.dtype, origin.random_seed, plan
-    )
+    model = base or base_of(origin, checkpoint)
+    opened = with_weights(module, description, model, origin.dtype, origin.random_seed, plan, for_export=False)
     require_same_names(description.origin, manifest.parameters, dict(module.named_parameters()))
     manifest.base.require_identity(base_identity(manifest, module, opened.weights))
     buffers = dict(module.named_buffers(remove_duplicate=False))

@@ -30,7 +30,7 @@ from ductile.models.source.companions import BASE_CARD, CARD
 from ductile.models.source.overrides import OVERRIDES
 from ductile.models.source.record import SourceRecord
 from ductile.models.tokens.configs import GENERATION_CONFIG
-from ductile.models.tokens.vocabulary import NEW_TOKENS
+from ductile.models.tokens.vocabulary import NEW_TOKENS, config_of_stored_rows
 from ductile.state.placement import require_same_names
 
 
@@ -69,7 +69,7 @@ def export(
         for name in (CONFIG,) if added_stop or NEW_TOKENS in description.files else (CONFIG, GENERATION_CONFIG):
             files.pop(name, None)
         if OVERRIDES in description.files:
-            files[BASE_CONFIG] = description.files[CONFIG]
+            files[BASE_CONFIG] = config_of_stored_rows(description)
             logging.getLogger("ductile").warning("%s", BASE_CONFIG_ADVICE)
         files = _with_companions(files, checkpoint, record, origin, adapter=True)
         with Draft(folder, Contents(PEFT_CONFIG, (PEFT_WEIGHTS, *map(glob.escape, files)))) as draft:

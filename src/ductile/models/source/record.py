@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -20,6 +21,8 @@ SOURCE = "source.json"
 
 CARRIED_BYTES = 4 << 20  # of companion files, in each checkpoint
 _SAMPLES, _SAMPLE_BYTES = 4, 256  # of each tensor
+# Older models, such as GPT-2 and Llama 2, store buffers that every loader now computes.
+_RECOMPUTED = re.compile(r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
 
 
 @dataclass(frozen=True)
@@ -52,21 +55,22 @@ class SourceRecord:
             return {name: base64.b64decode(text) for name, text in self.carried.items()}
 
     def needs(self) -> str:
-        """What only the model's folder has, for a message. It is empty if an export needs no folder."""
-        count = "1 untrained tensor" if len(self.unread) == 1 else f"{len(self.unread):,} untrained tensors"
-        tensors = [f"{count}, such as {self.unread[0]}"] if self.unread else []
-        return "; ".join(filter(None, [*tensors, some(self.large, 3)]))
+        """The weights that only the model's folder has, for a message. It is empty if an export can do without it."""
+        weights = [key for key in self.unread if not _RECOMPUTED.search(key)]
+        count = "1 untrained tensor" if len(weights) == 1 else f"{len(weights):,} untrained tensors"
+        return f"{count}, such as {weights[0]}" if weights else ""
 
-    def require_same(self, name: str, folder: Path, stored: StoredTensors | None) -> None:
-        """Refuse a folder that does not have what the run's model had."""
-        if stored:
-            if lacking := [key for key in self.unread if key not in stored.specs]:
-                raise InputError(f"{name} is not the model that the run began with: it lacks {some(lacking, 3)}")
-            if _sample(stored, self.unread) != self.sample:
-                raise InputError(f"{name} is not the model that the run began with: its untrained tensors differ")
-        for file, size in self.large.items():
-            if not (folder / file).is_file() or (folder / file).stat().st_size != size:
-                raise InputError(f"{name} no longer has the {file} that the run began with")
+    def require_same(self, name: str, stored: StoredTensors) -> None:
+        """Refuse weight files that do not have the untrained tensors of the run's model."""
+        if lacking := [key for key in self.unread if key not in stored.specs]:
+            raise InputError(f"{name} is not the model that the run began with: it lacks {some(lacking, 3)}")
+        if _sample(stored, self.unread) != self.sample:
+            raise InputError(f"{name} is not the model that the run began with: its untrained tensors differ")
+
+    def large_in(self, folder: Path) -> list[str]:
+        """The `large` files that a folder still has."""
+        paths = {name: folder / name for name in self.large}
+        return [name for name, path in paths.items() if path.is_file() and path.stat().st_size == self.large[name]]
 
 
 def record_source(model: str, folder: Path, stored: StoredTensors | None, unread: Iterable[str] = ()) -> SourceRecord:

@@ -74,6 +74,14 @@ def with_tokens(description: Description, add: Sequence[str], eos: str | None, p
     return extended
 
 
+def config_of_stored_rows(description: Description) -> bytes:
+    """Return the config.json with the size of vocabulary that the model's own weight files have."""
+    files = dict(description.files)
+    if new := NewTokens.of(description):
+        edit_json(files, CONFIG, lambda fields: _set_size(fields, new.stored_rows))
+    return files[CONFIG]
+
+
 def is_one_token(tokenizer: Any, text: str) -> bool:
     """Whether the tokenizer has this token, and finds it in a text."""
     id_ = tokenizer.convert_tokens_to_ids(text)

@@ -89,7 +89,8 @@ def open_second(
         ownership = resolve_owners(layout, ranks, counts, {})
     cost = cost_of(module)
     random_seed = recipe.seed if recipe.init == "random" and not frozen.model else None
-    opened = with_weights(module, description, name, PRECISIONS[recipe.precision], random_seed, plan, recipe.seed)
+    dtype = PRECISIONS[recipe.precision]
+    opened = with_weights(module, description, name, dtype, random_seed, plan, recipe.seed, for_export=False)
     module.requires_grad_(False)
     notices = opened.notices if frozen.model else ()
     if frozen.model and (new := NewTokens.of(description)) and new.ids:
