@@ -226,7 +226,7 @@ def prepare(
     random_seed = recipe.seed if recipe.init == "random" else None
     if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
         if folder:
-            choose_token_rows(plan, recipe, description, folder, train.rows)
+            choose_token_rows(plan, recipe, description, folder, train.rows, compared=objective.frozen is not None)
         opened = with_weights(module, description, recipe.model, dtype, random_seed, plan, recipe.seed, folder)
         notices += describe(plan.changed, plan.unreachable, plan.adaptation.modules)
         notices += describe_token_rows(plan, description)

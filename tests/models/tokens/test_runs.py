@@ -14,6 +14,7 @@ import ductile
 from ductile import InputError
 from tests.data.support import SPECIALS, TURNS, chat
 from tests.gpu.runs import GpuRuns
+from tests.models.reference import files_in
 from tests.models.tokens.bases import CHATML, CHATS, END, START, TOKENS, save_base, token_rows
 from tests.support import packed
 from tests.support.runs import HEADS, Runs, assert_same_run, layout, slow_except, train_here
@@ -119,6 +120,21 @@ def test_rows_are_trained_for_the_tokens_in_the_data_that_the_base_never_learned
     packed.edit_weights(base, lambda held: held["lm_head.weight"][end].copy_(held["lm_head.weight"][0] * 1.01))
     assert rows() == "<turn>, <end>"
     assert (rows("lora.tokens=[]"), rows("lora.tokens=hi")) == (None, "hi")
+
+
+def test_a_blank_row_of_the_head_starts_at_the_usual_length_on_any_ranks(ranks, tmp_path):
+    base, end = save_base(tmp_path / "base", tied=False), SPECIALS.index("<end>")
+    (base / "chat_template.jinja").write_text(TURNS)
+    packed.edit_weights(base, lambda held: held["lm_head.weight"][end].zero_())
+    runs = Runs(ranks, tmp_path, base, CHATS)
+    for world in (1, 3):
+        runs.train(str(world), world, "lora={}", "steps=1", "optimizer.lr=0")
+    assert_same_run(runs, "1", "3")
+    head, stored = (
+        files_in(f)["lm_head.weight"] for f in (ductile.export(tmp_path / "1", tmp_path / "m", merge=True), base)
+    )
+    assert (head != stored).any(dim=1).nonzero().tolist() == [[end]]
+    assert head[end].norm().item() == pytest.approx(stored.norm(dim=1).median().item(), rel=0.5)
 
 
 def answer(model, folder, question):

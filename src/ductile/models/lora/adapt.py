@@ -28,7 +28,7 @@ from ductile.models.lora.peft_full import FullTensors
 from ductile.models.lora.peft_import import read_peft
 from ductile.models.matrices import Matrix, find_matrices, unreachable_experts
 from ductile.models.tokens.new_rows import WithNewRows
-from ductile.models.tokens.tables import tables_of
+from ductile.models.tokens.tables import TokenTable, tables_of
 from ductile.models.tokens.trained_rows import install_rows
 from ductile.nn.initial import uniform_values
 from ductile.nn.projection import TOKEN_ROWS, TRAINED_IN_FULL, Adapter, QuantFormat, trained_in_full
@@ -90,6 +90,8 @@ class Plan:
         """The embedding and the head, if they are frozen."""
         self.choose_tokens: Callable[[Fill], Collection[int]] = lambda weights: ()
         """Given the base's weights, returns tokens whose rows are to be trained. A saved plan keeps its own."""
+        self.first_rows: Callable[[TokenTable, Fill, Sequence[int]], Tensor] = TokenTable.read
+        """Returns the values that those rows start from."""
         self._kinds = choose_kinds(self._matrices, quantize)
         self.unreachable = unreachable_experts(module)
         if self.unreachable and (quantize.get("all") if isinstance(quantize, Mapping) else quantize):
@@ -166,7 +168,7 @@ class Plan:
         starting = functools.partial(self._with_imported, weights)
         for table in self.tables if tokens else ():
             name = f"{table.path}.{TOKEN_ROWS}"
-            fills[name] = functools.partial(_copy, name, functools.partial(table.read, starting, tokens))
+            fills[name] = functools.partial(_copy, name, functools.partial(self.first_rows, table, starting, tokens))
 
         def fill(name: str, span: Span, out: Tensor) -> None:
             if name in fills:

@@ -1,7 +1,7 @@
 """The first values of new tokens' rows: the mean of the old rows, and a little noise."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,14 @@ def sample_rows(table: TokenTable, weights: Fill, tokens: int) -> NDArray[np.flo
         return table.read(weights, range(tokens)).numpy()
     starts = (tokens * block // _BLOCKS for block in range(_BLOCKS))
     return table.read(weights, [start + row for start in starts for row in range(_BLOCK_ROWS)]).numpy()
+
+
+def draw_rows(old: NDArray[np.float32], role: str, ids: Sequence[int], noise: float) -> Tensor:
+    """Keeps the bits: numpy adds the rows one by one on any processor, and each token has its own generator."""
+    mean, deviation = old.mean(axis=0, dtype=np.float64), old.std(axis=0, dtype=np.float64)
+    generators = (np.random.default_rng(derive_seed("new token", role, id_)) for id_ in ids)
+    rows = [mean + noise * deviation * generator.standard_normal(len(mean)) for generator in generators]
+    return torch.from_numpy(np.array(rows, np.float32))
 
 
 @contextmanager
@@ -96,12 +104,8 @@ class WithNewRows:
         self.stored(name, stored.part(offset, len(out)), out)
 
     def _draw(self, table: TokenTable) -> Tensor:
-        """Keeps the bits: numpy adds the rows one by one on any processor, and each token has its own generator."""
         if table.name not in self._drawn:
             old = sample_rows(table, self.stored, self._new.old_tokens)
-            mean, deviation = old.mean(axis=0, dtype=np.float64), old.std(axis=0, dtype=np.float64)
             role = "embedding" if isinstance(self._tables[table.name].module, nn.Embedding) else "head"
-            generators = (np.random.default_rng(derive_seed("new token", role, id_)) for id_ in self._new.ids)
-            rows = [mean + NOISE * deviation * generator.standard_normal(table.width) for generator in generators]
-            self._drawn[table.name] = torch.from_numpy(np.array(rows, np.float32))
+            self._drawn[table.name] = draw_rows(old, role, self._new.ids, NOISE)
         return self._drawn[table.name]

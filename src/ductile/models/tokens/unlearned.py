@@ -9,9 +9,10 @@ import bisect
 from collections.abc import Collection, Sequence
 
 import numpy as np
+from torch import Tensor, nn
 
 from ductile.layout.copy import Fill
-from ductile.models.tokens.new_rows import sample_rows
+from ductile.models.tokens.new_rows import draw_rows, sample_rows
 from ductile.models.tokens.tables import TokenTable
 
 # SmolLM2's turn tokens are at 0.03 or less in the base model, and at 0.17 or more after instruction tuning.
@@ -35,3 +36,18 @@ def never_learned(
             if np.linalg.norm(rows[:1], axis=1)[0] < _NEGLIGIBLE * size or nearest < _NEGLIGIBLE * spread:
                 found.add(token)
     return found
+
+
+def with_blanks_drawn(reserved: Collection[int], table: TokenTable, weights: Fill, tokens: Sequence[int]) -> Tensor:
+    """Return the rows of `tokens`, with a row of the usual length for each `reserved` one that an untied head lacks.
+
+    A row near zero gives the same logit for any input, and would first have to grow as long as the others.
+    """
+    rows = table.read(weights, tokens)
+    if isinstance(table.module, nn.Linear) and not table.tied:
+        sample = sample_rows(table, weights, table.rows)
+        least = _NEGLIGIBLE * np.median(np.linalg.norm(sample, axis=1))
+        for at in np.flatnonzero(np.linalg.norm(rows.numpy(), axis=1) < least).tolist():
+            if tokens[at] in reserved:
+                rows[at] = draw_rows(sample, "head", [tokens[at]], 1.0)[0]
+    return rows

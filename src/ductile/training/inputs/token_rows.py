@@ -1,5 +1,6 @@
 """Choosing the tokens whose rows a LoRA run trains, at its first start."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from ductile.layout.copy import Fill
 from ductile.models.description import Description
 from ductile.models.lora.adapt import Plan
 from ductile.models.tokens.configs import stop_ids
-from ductile.models.tokens.unlearned import never_learned
+from ductile.models.tokens.unlearned import never_learned, with_blanks_drawn
 from ductile.models.tokens.vocabulary import NewTokens, is_one_token
 from ductile.recipe.keys import Recipe
 from ductile.training.inputs.tokenizer import template_text
@@ -23,8 +24,13 @@ _ROWS_SEEN = 10_000  # A token that is in none of so many evenly spaced rows is 
 _SPARE_ROWS = 16
 
 
-def choose_token_rows(plan: Plan, recipe: Recipe, description: Description, folder: Path, rows: Sequence[Row]) -> None:
-    """Make the plan train the new tokens and `lora.tokens`. `folder` holds the model as it was published."""
+def choose_token_rows(
+    plan: Plan, recipe: Recipe, description: Description, folder: Path, rows: Sequence[Row], *, compared: bool
+) -> None:
+    """Make the plan train the new tokens and `lora.tokens`. `folder` holds the model as it was published.
+
+    A model that is `compared` with a frozen one must start exactly as its base.
+    """
     assert recipe.lora
     listed = () if recipe.lora.tokens == "auto" else recipe.lora.tokens
     try:
@@ -50,6 +56,8 @@ def choose_token_rows(plan: Plan, recipe: Recipe, description: Description, fold
         return chosen | never_learned(plan.tables, weights, used - chosen, others)
 
     plan.choose_tokens = choose
+    if used and not (compared or recipe.lora.adapter):
+        plan.first_rows = functools.partial(with_blanks_drawn, used)
 
 
 def describe_token_rows(plan: Plan, description: Description) -> Iterator[str]:
