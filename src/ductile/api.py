@@ -24,8 +24,9 @@ from ductile.training.callbacks.hooks import check_callbacks
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.callbacks.trackers import with_trackers
 from ductile.training.inputs.mixture import order_of, rows_of
-from ductile.training.job import Request, choose_objective, preview_data
+from ductile.training.job import Request
 from ductile.training.outcome import Result
+from ductile.training.prepare import choose_objective, preview_data
 from ductile.transport.meeting import meet
 from ductile.transport.process import join, own_device, restoring_settings
 

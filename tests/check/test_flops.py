@@ -6,7 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from ductile.data.rows import Row
 from ductile.recipe.parser import read_recipe
 from ductile.training.flops import Cost, listed_peak
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
+from ductile.training.prepare import prepare
 from tests.support import tiny
 from tests.support.runs import Runs
 

@@ -8,7 +8,8 @@ from ductile import Checkpoint
 from ductile.checkpoint.diff import ABOUT
 from ductile.cli.data import data_lines
 from ductile.recipe.parser import read_recipe
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
+from ductile.training.prepare import prepare
 from tests.data.support import jsonl
 from tests.support.runs import train_here
 

@@ -18,8 +18,9 @@ from ductile.launch.worker import quieten_libraries
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
 from ductile.training.callbacks.reporter import Reporter
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
 from ductile.training.outcome import Outcome
+from ductile.training.prepare import prepare
 from ductile.training.signals import noting_signals
 from ductile.training.watchdog import outcome_of
 from ductile.transport.process import choose_device, own_device

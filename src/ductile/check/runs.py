@@ -19,7 +19,8 @@ from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.flops import peak
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
+from ductile.training.prepare import prepare
 from ductile.training.watchdog import Guard
 from ductile.transport.group import Group
 

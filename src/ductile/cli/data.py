@@ -16,7 +16,7 @@ from ductile.models.score_head import ScoreHead
 from ductile.nn.loss import IGNORED
 from ductile.recipe.keys import Recipe
 from ductile.training.inputs.mixture import MixturePart, order_of, rows_of
-from ductile.training.job import choose_objective, preview_data
+from ductile.training.prepare import choose_objective, preview_data
 
 _OPEN, _CLOSE = "⟦", "⟧"
 

@@ -18,8 +18,9 @@ from ductile.launch.worker import finished_line, quieten_libraries, work
 from ductile.run.folder import RunFolder
 from ductile.run.status import confirm_finished
 from ductile.training.callbacks.reporter import Reporter
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
 from ductile.training.outcome import Outcome
+from ductile.training.prepare import prepare
 from ductile.training.signals import noting_signals
 from ductile.transport.process import choose_device
 

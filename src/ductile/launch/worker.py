@@ -31,8 +31,9 @@ from ductile.run.writers import POLL_SECONDS
 from ductile.training import machine
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.callbacks.trackers import close_quickly, with_trackers
-from ductile.training.job import Job, Request, prepare
+from ductile.training.job import Job, Request
 from ductile.training.outcome import Outcome, Result
+from ductile.training.prepare import prepare
 from ductile.training.signals import noting_signals
 from ductile.training.stop import Stop
 from ductile.training.trainer import Trainer

@@ -26,7 +26,7 @@ from ductile.recipe.ownership import grid_of, resolve_owners
 from ductile.recipe.replicas import with_replica_count
 from ductile.redaction import redact
 from ductile.training.inputs.revisions import pin_recipe
-from ductile.training.job import choose_objective, preview_data
+from ductile.training.prepare import choose_objective, preview_data
 from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000

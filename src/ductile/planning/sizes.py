@@ -28,7 +28,7 @@ from ductile.training import machine
 from ductile.training.inputs.frozen import build_second, is_the_base
 from ductile.training.inputs.head import with_score_head
 from ductile.training.inputs.tokenizer import with_recipe_tokens
-from ductile.training.job import choose_objective, freeze
+from ductile.training.prepare import choose_objective, freeze
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from pathlib import Path
 from ductile.recipe.parser import read_recipe
 from ductile.run.folder import RunFolder
 from ductile.training.callbacks.reporter import Reporter
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
+from ductile.training.prepare import prepare
 from ductile.training.stop import Stop
 from ductile.training.trainer import Trainer
 from ductile.training.watchdog import Guard

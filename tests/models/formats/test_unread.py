@@ -13,7 +13,8 @@ import ductile
 from ductile import InputError, Lora
 from ductile.models.lora import peft_fields
 from ductile.recipe.parser import read_recipe
-from ductile.training.job import Request, prepare
+from ductile.training.job import Request
+from ductile.training.prepare import prepare
 from tests.models.lora.peft_files import save_peft
 from tests.support import packed, tiny
 from tests.support.runs import Runs, train_here

@@ -90,7 +90,7 @@ def test_a_run_from_before_rows_were_trained_and_templates_checked_goes_on_as_it
     (template := tmp_path / "template.jinja").write_text(TURNS.replace("<turn>", "<|turn|>"))
     settings = *SHORT, "lora={}", f"data.chat_template={template}"
     with (
-        mock.patch("ductile.training.job.choose_token_rows"),
+        mock.patch("ductile.training.prepare.choose_token_rows"),
         mock.patch("ductile.training.inputs.tokenizer._require_template_tokens"),
     ):
         for name, stop in (("unbroken", None), ("old", 3)):
