@@ -1,6 +1,8 @@
 """What each released format version stored still opens, whole. The fixtures are never regenerated."""
 
+import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import xxhash
 
 import ductile
 from tests.support import tiny
-from tests.support.paths import FORMAT_1
+from tests.support.paths import FORMAT_1, FORMAT_2
 from tests.support.runs import train_here
 
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -58,6 +60,42 @@ def test_a_version_1_run_of_adapters_on_nf4_with_two_replicas_resumes_and_merges
     assert (
         tiny.load_model(ductile.export("checkpoint", tmp_path / "merged", merge=True)).config.model_type == "qwen3_moe"
     )
+
+
+def train_in(group, folder, overrides):
+    with contextlib.chdir(folder):
+        return train_here(group, Path("recipe.yaml"), overrides)
+
+
+def test_a_version_1_window_of_two_replicas_goes_on_with_float_sums(ranks, tmp_path):
+    overrides = [f"output={tmp_path}", "checkpoint.resume_from=checkpoint", "layout.replicas=2"]
+    said = ranks.run(2, train_in, FORMAT_1 / "adapters", overrides)[0]
+    assert "Finished 3 steps" in said and "sums" not in said
+    checkpoint = ductile.Checkpoint(tmp_path)
+    assert (checkpoint.manifest.version, checkpoint.extra["about"]["recipe"]["sums"]) == (1, "float")
+
+
+def test_a_version_2_window_of_two_replicas_is_read_folded_and_resumed(alone, tmp_path):
+    checkpoint, expected = (
+        ductile.Checkpoint(FORMAT_2 / "checkpoint"),
+        json.loads((FORMAT_2 / "expected.json").read_text()),
+    )
+    assert (checkpoint.manifest.version, checkpoint.verify(), digests(checkpoint)) == (2, [], expected.pop("digests"))
+    assert ductile.diff(ductile.reshard(checkpoint.folder, tmp_path / "one", 1, replicas=1), checkpoint.folder) == []
+    said = train_in(
+        alone, FORMAT_1, [f"output={tmp_path / 'run'}", f"checkpoint.resume_from={checkpoint.folder}", "steps=5"]
+    )
+    assert "Resuming inside step 4, after microbatch 3" in said
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert {key: lines[-1][key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("fixture", "version"), [(FORMAT_1, 2), (FORMAT_2, 1), (FORMAT_2, 3), (FORMAT_2, 6)])
+def test_an_altered_version_is_damage(tmp_path, fixture, version):
+    manifest = shutil.copytree(fixture / "checkpoint", tmp_path / "checkpoint") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": version}))
+    with pytest.raises(ductile.DamagedError, match=f"version {version}"):
+        ductile.Checkpoint(manifest.parent)
 
 
 def test_version_1_adapter_records_and_reduction_progress_load(alone):

@@ -251,6 +251,15 @@ def test_integers_cost_half_as_many_bytes_again_and_no_second_copy(ranks):
     assert in_place and fixed == 1.5 * floating > 0
 
 
+def test_a_windows_memory_is_used_again_only_once_its_gradients_are_dropped(alone):
+    window = dots(alone)
+    first, second = (fill(window, [torch.full((5,), value)]).finish().pieces["w"] for value in (1.0, 2.0))
+    address = second.data_ptr()
+    del second
+    third = fill(window, [torch.full((5,), 3.0)]).finish().pieces["w"]
+    assert (first.tolist(), third.tolist(), third.data_ptr()) == ([1.0] * 5, [3.0] * 5, address)
+
+
 def test_a_record_moves_and_a_loaded_window_keeps_its_kind_until_it_is_finished(alone, tmp_path):
     model = ductile.shard(toy.Toy(), alone)
     accumulate(Window(model, sums="fixed"), BATCHES[:3]).record().save(tmp_path / "record")

@@ -145,6 +145,9 @@ def _step(job: Job) -> Iterator[tuple[str, Ways]]:
     part = _random(job, count)
     ways = _beside_plain(state.add_in_order, [(gradient, [part])]) | {"torch": lambda: gradient.add_(part)}
     yield f"adding {count:,} gradients to their sums", ways
+    peaks = torch.zeros(1, dtype=torch.int32, device=job.device)
+    integers = state.IntegerSums(torch.zeros_like(gradient, dtype=torch.int64), 2.0**40, peaks, 0)
+    yield f"adding {count:,} gradients to fixed sums", _beside_plain(state.add_rounded, [(integers, [part])])
 
     def norm() -> Any:
         return state.sum_squares.on("cuda")([gradient], state.largest_magnitudes.on("cuda")([gradient]))

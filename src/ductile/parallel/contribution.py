@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ductile.errors import InputError
+from ductile.errors import InputError, nearest
 from ductile.layout.grid import Grid
+from ductile.state.placement import Placement
 from ductile.state.window_record import WORK_DTYPES, Totals
 from ductile.transport.device import download_together
 from ductile.transport.group import Group
@@ -104,6 +105,18 @@ def add_tallies(tally: tuple[int, ...], mine: Tensor | None, lengths: set[int], 
     added = torch.zeros(*lengths, dtype=torch.int64) if mine is None else mine.to(torch.int64, copy=True)
     group.all_reduce(added, dist.ReduceOp.SUM)
     return tuple((added + torch.tensor(tally or 0)).tolist())
+
+
+def check_gradients(gradients: Mapping[str, Tensor], placements: Mapping[str, Placement]) -> None:
+    """Refuse anything but floating pieces of trainable parameters."""
+    for name, gradient in gradients.items():
+        if name not in placements:
+            raise InputError(f"the model has no parameter {name}.{nearest(name, placements)}")
+        if not placements[name].trainable:
+            raise InputError(f"{name} is frozen, and cannot take a gradient")
+        if not (isinstance(gradient, Tensor) and gradient.is_floating_point()):
+            raise InputError(f"the gradient of {name} is not a floating tensor")
+        placements[name].require_fits("gradient", gradient, gradient.dtype)
 
 
 def count_and_weight(count: object, weight: object) -> tuple[int, float]:

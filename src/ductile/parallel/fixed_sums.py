@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,10 +31,11 @@ class FixedSums(Sums):
     """Each addend is rounded onto the window's grid. `state/fixed_point.py` chooses the grid, and judges the fit."""
 
     def __init__(self, buckets: Sequence[Bucket], names: Sequence[str], group: Group) -> None:
-        self._group, self._places = group, {name: index for index, name in enumerate(names)}
+        self._places = {name: index for index, name in enumerate(names)}
         self._grid = FixedPoint()  # without its peaks, which stay on the device
         self._reported: set[str] = set()
-        super().__init__(buckets, names, torch.float32, stored=torch.int64)
+        self._memory: dict[Bucket, tuple[Tensor, weakref.ref[object]]] = {}
+        super().__init__(buckets, names, group, torch.float32)
 
     @property
     def forecast(self) -> Forecast:
@@ -123,6 +125,20 @@ class FixedSums(Sums):
         self.forecast = forecast
         self._report(too_small := fixed.too_small(), fixed.exponent)
         return gradients, too_small
+
+    def _zeros(self, bucket: Bucket) -> Tensor:
+        """On a CPU, the last window's memory is used again, once no tensor refers to it.
+
+        If it were freed, small allocations would break it up, and the heap would grow by much of it at every step.
+        """
+        if not bucket.flat.is_cpu:
+            return torch.zeros_like(bucket.flat, dtype=torch.int64)
+        memory, user = self._memory.get(bucket, (None, lambda: None))
+        if memory is None or user() is not None:
+            memory = torch.empty_like(bucket.flat, dtype=torch.int64)
+        array = memory.zero_().numpy()  # It lives as long as any view of the tensor that is made from it.
+        self._memory[bucket] = memory, weakref.ref(array)
+        return torch.from_numpy(array)
 
     def _target(self, name: str, values: Tensor) -> IntegerSums:
         return IntegerSums(values, 2.0**-self._grid.exponent, self._peaks, self._places[name])

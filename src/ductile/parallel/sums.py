@@ -1,8 +1,9 @@
 """Gradient accumulation: a window's running sums, and the exchanges that feed them in one round."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ductile.internals import zero_all
@@ -14,7 +15,7 @@ from ductile.parallel.buckets.transports import Addend
 from ductile.parallel.replicas.reducer import Replicas
 from ductile.state.fixed_point import FixedPoint
 from ductile.state.window_record import Totals
-from ductile.transport.group import Pending
+from ductile.transport.group import Group, Pending
 
 
 class Sums:
@@ -24,11 +25,9 @@ class Sums:
     describe what is to be added. The experts' fused kernels are the exception: they add to what `borrow` returns.
     """
 
-    def __init__(
-        self, buckets: Sequence[Bucket], names: Sequence[str], dtype: torch.dtype, *, stored: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, buckets: Sequence[Bucket], names: Sequence[str], group: Group, dtype: torch.dtype) -> None:
         """`names` are the trainable parameters, in the model's order. `dtype` is that of the finished gradients."""
-        self._buckets, self.names, self.dtype, self._stored = buckets, names, dtype, stored or dtype
+        self._buckets, self.names, self._group, self.dtype = buckets, names, group, dtype
         self.clear()
 
     def clear(self) -> None:
@@ -39,6 +38,14 @@ class Sums:
 
     def open(self, scale: float, first_weight: float, expected_weight: float) -> None:
         """Called before the first addition of a window."""
+
+    def mark_present(self, names: Iterable[str]) -> None:
+        """Collective, until every gradient is present. A gradient that any rank has had is present on all ranks."""
+        if absent := [name for name in self.names if name not in self.present]:
+            reached = set(names)
+            flags = torch.tensor([name in reached for name in absent], dtype=torch.uint8, device="cpu")
+            found = self._group.all_reduce(flags, dist.ReduceOp.MAX).tolist()
+            self.present.update(name for name, flag in zip(absent, found, strict=True) if flag)
 
     def end_round(self) -> None:
         """Collective. Called after the last addition of a round."""
@@ -123,8 +130,11 @@ class Sums:
 
     def _flat(self, bucket: Bucket) -> Tensor:
         if bucket not in self._flats:
-            self._flats[bucket] = torch.zeros_like(bucket.flat, dtype=self._stored)
+            self._flats[bucket] = self._zeros(bucket)
         return self._flats[bucket]
+
+    def _zeros(self, bucket: Bucket) -> Tensor:
+        return torch.zeros_like(bucket.flat, dtype=self.dtype)
 
 
 class Accumulator:

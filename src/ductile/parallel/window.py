@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ductile.errors import GridError, InputError, StateError, nearest, require_same
+from ductile.errors import GridError, InputError, StateError, require_same
 from ductile.parallel.buckets.tensor_buckets import require_equal_gradients
 from ductile.parallel.contribution import (
     Contribution,
     Metric,
     MicrobatchSummary,
     add_tallies,
+    check_gradients,
     count_and_weight,
     in_microbatch_order,
 )
@@ -67,10 +67,8 @@ class Window:
         self._replica = model.grid.replica_of(model.group.rank) if model.grid.replicas > 1 else None
         self._scale, self._choice = float(scale), sums
         names = [name for name, p in model.placements.items() if p.trainable]
-        self._float, self._fixed = (
-            Sums(model.state.buckets, names, dtype),
-            FixedSums(model.state.buckets, names, model.group),
-        )
+        self._float = Sums(model.state.buckets, names, model.group, dtype)
+        self._fixed = FixedSums(model.state.buckets, names, model.group)
         self._sums = self._fixed if model.grid.replicas > 1 else self._float
         self.clear()
 
@@ -189,7 +187,7 @@ class Window:
             round_.backward(microbatch.objective() if microbatch else None, self._scale, accumulator)
             if grid.tensor > 1:
                 require_equal_gradients(model.state.buckets, model.group)
-            self._mark_present(accumulator.reached)
+            self._sums.mark_present(accumulator.reached)
             self._sums.end_round()
             self._totals, self._interrupted = replace(totals, tally=tally), False
         finally:
@@ -220,28 +218,20 @@ class Window:
 
         The other arguments are their global totals, the same on every rank.
         """
-        placements = self.model.placements
         with self.model.group.together() as vote:
             self.require_intact()
             self.model.state.require_same_parameters()
             count, weight = count_and_weight(count, weight)
             if type(microbatches) is not int or microbatches < 1:
                 raise InputError(f"microbatches must be a positive integer, not {microbatches}")
-            for name, gradient in gradients.items():
-                if name not in placements:
-                    raise InputError(f"the model has no parameter {name}.{nearest(name, placements)}")
-                if not placements[name].trainable:
-                    raise InputError(f"{name} is frozen, and cannot take a gradient")
-                if not (isinstance(gradient, Tensor) and gradient.is_floating_point()):
-                    raise InputError(f"the gradient of {name} is not a floating tensor")
-                placements[name].require_fits("gradient", gradient, gradient.dtype)
+            check_gradients(gradients, self.model.placements)
             vote.value = [weight, count, microbatches, repr(float(loss)), self._settings()]
         vote.agreed("the weight, count, microbatches and loss, or the window's settings")
         totals = self._totals_with([Totals(weight, count, microbatches, float(loss))])
         if not self._totals.microbatches:
             self._sums.open(self._scale, weight, self._expected_weight)
         self._totals = totals
-        self._mark_present(gradients)
+        self._sums.mark_present(gradients)
         if not self._replica:  # Only the first replica adds them, or the reduction would count them several times.
             self._sums.add_pieces(self.model.state.without_padding(gradients))
         self._sums.end_round()
@@ -318,19 +308,12 @@ class Window:
         """The last step of `load`, for a record that all ranks have already checked. It takes the record's scale."""
         self.clear()
         self._totals, self._scale, fixed = record.header.totals, record.header.scale, record.header.fixed
-        self._sums, self._fixed.forecast = self._fixed if fixed else self._float, Forecast()
+        self._sums = self._fixed if fixed else self._float
+        self._fixed.forecast = Forecast()  # A record of floating sums has none.
         self._sums.load(self.model.state.without_padding(record.gradients), fixed)
         self._expected_weight = fixed.expected_weight if fixed else 0.0
         if not self._totals.microbatches:
             self.clear()
-
-    def _mark_present(self, names: Iterable[str]) -> None:
-        """Collective, until every gradient is present. A gradient that any rank has had is present on all ranks."""
-        if absent := [name for name in self._sums.names if name not in self._sums.present]:
-            reached = set(names)
-            flags = torch.tensor([name in reached for name in absent], dtype=torch.uint8, device="cpu")
-            found = self.model.group.all_reduce(flags, dist.ReduceOp.MAX).tolist()
-            self._sums.present.update(name for name, flag in zip(absent, found, strict=True) if flag)
 
     def _totals_with(self, additions: Iterable[Totals]) -> Totals:
         totals = sum(additions, self._totals)

@@ -15,7 +15,7 @@ from ductile.transport.group import Group
 
 RETRIES = 3
 TIMEOUT = timedelta(minutes=10)
-CPU_CHUNK, GPU_CHUNK = 1 << 22, 1 << 23  # integer sums in one reduction, whose buffers take up to 14 bytes for each
+CPU_CHUNK, GPU_CHUNK = 1 << 21, 1 << 23  # integer sums in one reduction, whose buffers take up to 14 bytes for each
 
 
 class Replicas:

@@ -2,6 +2,7 @@
 #include "vectors.h"
 
 enum { BF16, FP16, FP32 };  // as in state.py
+enum { AHEAD = 1024 };      // values to prefetch. Without that, the loop takes five times as long.
 
 INLINE vec load_kind(const void *part, int kind, i64 i, i64 left) {
     if (kind == FP32) return load_wide((const float *)part + i, left);
@@ -10,13 +11,16 @@ INLINE vec load_kind(const void *part, int kind, i64 i, i64 left) {
 }
 
 // Returns the bit pattern of the largest magnitude among the values from `start` to `stop`.
-INLINE int32_t add_block(i64 *sums, const void *const *parts, i64 how_many, int kind, i64 start, i64 stop, float factor) {
+INLINE int32_t add_block(i64 *sums, const void *const *parts, i64 how_many, int kind, i64 start, i64 stop,
+                         float factor) {
     __m512i largest = _mm512_setzero_si512();
     for (i64 i = start; i < stop; i += 16) {
         __mmask16 inside = first16(stop - i);
+        _mm_prefetch(sums + i + AHEAD, _MM_HINT_T0), _mm_prefetch(sums + i + AHEAD + 8, _MM_HINT_T0);
         __m512i low = _mm512_maskz_loadu_epi64(inside, sums + i);
         __m512i high = _mm512_maskz_loadu_epi64(inside >> 8, sums + i + 8);
         for (i64 p = 0; p < how_many; p++) {
+            _mm_prefetch((const char *)parts[p] + (i + AHEAD) * (kind == FP32 ? 4 : 2), _MM_HINT_T0);
             vec x = load_kind(parts[p], kind, i, stop - i), scaled = x * factor;
             largest = _mm512_max_epi32(largest, (__m512i)_mm512_abs_ps(x));
             __mmask16 fits = _mm512_cmp_ps_mask(_mm512_abs_ps(scaled), all(0x1p63f), _CMP_LT_OQ);
