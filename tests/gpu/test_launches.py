@@ -34,7 +34,6 @@ def test_fixed_sums_keep_the_limits_with_one_more_sync_a_step(simulated_ranks):
     (measured,) = simulated_ranks.run(1, count_dense, "sums=fixed")
     assert_within("dense", measured.microbatch)
     assert measured.step.launches <= LIMITS["step"]["launches"] and measured.step.syncs == LIMITS["step"]["syncs"] + 1
-    print(measured.microbatch.launches, measured.step.launches)
 
 
 @pytest.mark.parametrize("degree", [pytest.param(1, marks=pytest.mark.slow), RANKS])
