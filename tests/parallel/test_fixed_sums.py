@@ -184,6 +184,27 @@ def test_overflow_is_judged_for_each_addend_and_so_alike_on_any_layout(ranks):
     assert two == [one, one] and one[1] == [1.0] * 5
 
 
+def overflowing_in_two_shares(group):
+    """Each tensor rank sends the experts half of one microbatch's tokens, which are all the same."""
+    module, plan = moe.mixture().eval().requires_grad_(False), {"blocks.1.up": "colwise", "blocks.1.down": "rowwise"}
+    module.blocks[0].experts.bias.requires_grad_()
+    model = ductile.shard(module, group, tensor_degree=2, tensor_plan=plan)
+
+    def filled(factor):
+        (window := Window(model, sums="fixed")).backward(model(torch.ones(9, dtype=torch.int64)) * factor, count=8)
+        return window
+
+    fixed = (window := filled(1.0)).header().fixed
+    (peak,), (sums,) = fixed.peaks.values(), whole(model, window.finish_sums().pieces).values()
+    assert sums.abs().max().item() == pytest.approx(2 * peak)
+    with pytest.raises(GridError, match="too large"):
+        filled(0.75 * 2.0 ** (63 + fixed.exponent) / peak).finish()
+
+
+def test_the_tensor_ranks_shares_of_an_experts_gradient_cannot_wrap_together(ranks):
+    ranks.run(2, overflowing_in_two_shares)
+
+
 def test_a_gradient_that_is_too_small_beside_the_others_is_named_once(alone, caplog):
     window = dots(alone, share=2.0**-45)
     assert [fill(window, [torch.ones(5)]).finish().too_small for _ in range(2)] == [("v",)] * 2

@@ -22,7 +22,6 @@ from ductile.parallel.replicas.integers import floats_in
 from ductile.parallel.replicas.reducer import Replicas
 from ductile.parallel.sums import Sums
 from ductile.state.fixed_point import FixedPoint, Forecast
-from ductile.state.window_record import Totals
 from ductile.transport.device import download, upload
 from ductile.transport.group import Group
 
@@ -99,11 +98,11 @@ class FixedSums(Sums):
         )
 
     def read_out(
-        self, replicas: Replicas | None, scale: float, totals: Totals
+        self, replicas: Replicas | None, scale: float, weight: float, addends: int
     ) -> tuple[dict[str, Tensor], tuple[str, ...]]:
         """The gradients take the place of the integers, in the same memory."""
         fixed = self.fixed_point()
-        forecast, misfit = fixed.review(scale, totals.weight, totals.microbatches)
+        forecast, misfit = fixed.review(scale, weight, addends)
         if misfit:
             self.forecast = forecast
             largest = max(fixed.peaks, key=fixed.peaks.__getitem__)
@@ -120,7 +119,7 @@ class FixedSums(Sums):
                 for integers, floats in chunks(flat, floats_in(flat)):
                     torch.mul(integers.float(), unit, out=floats)
         gradients = self._by_name({bucket: floats_in(flat) for bucket, flat in flats.items()})
-        for name in fixed.lost(totals.microbatches):  # Only a window with an infinity or a NaN still has any.
+        for name in fixed.lost(addends):  # Only a window with an infinity or a NaN still has any.
             gradients[name].fill_(torch.nan)
         self.forecast = forecast
         self._report(too_small := fixed.too_small(), fixed.exponent)

@@ -14,7 +14,6 @@ from ductile.parallel.buckets.owner_bucket import OwnerBucket
 from ductile.parallel.buckets.transports import Addend
 from ductile.parallel.replicas.reducer import Replicas
 from ductile.state.fixed_point import FixedPoint
-from ductile.state.window_record import Totals
 from ductile.transport.group import Group, Pending
 
 
@@ -98,11 +97,11 @@ class Sums:
         total.add_(other)
 
     def read_out(
-        self, replicas: Replicas | None, scale: float, totals: Totals
+        self, replicas: Replicas | None, scale: float, weight: float, addends: int
     ) -> tuple[dict[str, Tensor], tuple[str, ...]]:
         """The sums as floating gradients, and the names of those that were too small to be summed well.
 
-        With replicas this is collective, and adds up the sums of all replicas.
+        With replicas this is collective, and adds up the sums of all replicas. No sum has more than `addends` terms.
         """
         pieces = self.pieces()
         if replicas and pieces:

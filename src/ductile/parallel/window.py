@@ -244,8 +244,9 @@ class Window:
         """
         self.require_intact()
         self._interrupted = self.sums == "fixed"  # Those are converted in place.
+        addends = self._totals.microbatches * self.model.grid.tensor  # An expert gets one from each tensor rank.
         try:
-            pieces, too_small = self._sums.read_out(self.model.replicas, self._scale, self._totals)
+            pieces, too_small = self._sums.read_out(self.model.replicas, self._scale, self._totals.weight, addends)
         except ReductionFailure:
             self._interrupted = False
             raise

@@ -51,12 +51,12 @@ class FixedPoint:
         unit = _log2(scale) + _log2(max(guess, first_weight) or 1.0)
         return FixedPoint(forecast, _exponent(unit, forecast.shift or 0), expected_weight)
 
-    def review(self, scale: float, weight: float, microbatches: int) -> tuple[Forecast, str | None]:
+    def review(self, scale: float, weight: float, addends: int) -> tuple[Forecast, str | None]:
         """Return the next window's forecast, and why this window's sums cannot be used, if they cannot.
 
         With that forecast, the same window would fit. A window that makes no update leaves the forecast as it is.
         """
-        forecast, bound = self.forecast, max(self.peaks.values(), default=0.0) * microbatches
+        forecast, bound = self.forecast, max(self.peaks.values(), default=0.0) * addends
         if not 0 < bound < math.inf:
             return forecast, None
         unit = _log2(scale) + _log2(weight) if weight else self.exponent + _BITS - (forecast.shift or 0)
@@ -65,7 +65,7 @@ class FixedPoint:
         # One window of tiny gradients needs no finer grid: the optimizer's state still has the size of earlier ones.
         enough = best if forecast.shift is None else max(best, min(0, forecast.shift))
         ratio = min(weight / (self.expected_weight or 1), sys.float_info.max) or forecast.weight
-        if self.lost(microbatches):
+        if self.lost(addends):
             return Forecast(ratio, enough), "large"
         if self.exponent > _exponent(unit, enough) + _SLACK:
             return Forecast(ratio, enough), "small"
@@ -74,9 +74,9 @@ class FixedPoint:
         shift = best if forecast.shift is None else min(max(best, forecast.shift - 1), forecast.shift + _GROWTH)
         return Forecast(max(ratio, forecast.weight / 2), shift), None
 
-    def lost(self, microbatches: int) -> list[str]:
+    def lost(self, addends: int) -> list[str]:
         """The parameters with an addend that is not finite, or so large that this many of it could overflow."""
-        return [name for name, peak in self.peaks.items() if peak * microbatches >= _LIMIT * 2.0**self.exponent]
+        return [name for name, peak in self.peaks.items() if peak * addends >= _LIMIT * 2.0**self.exponent]
 
     def too_small(self) -> tuple[str, ...]:
         """The parameters whose gradients are not zero, but have few bits or none on the grid."""
