@@ -62,8 +62,7 @@ class ObjectiveKeys(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        fields = type(self).model_fields
-        given = [key for key in fields if getattr(self, key) != fields[key].get_default(call_default_factory=True)]
+        given = [key for key, default in type(self).model_construct() if getattr(self, key) != default]
         for key in (key for key in given if key not in ("name", *_KEYS_OF[self.name])):
             users = " or ".join(name for name, keys in _KEYS_OF.items() if key in keys)
             raise ValueError(f"`{key}` is not read by `name: {self.name}`. It needs `name: {users}`")
