@@ -18,6 +18,7 @@ from .errors import GridError as GridError
 from .errors import InputError as InputError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import RankError as RankError
+from .errors import RowError as RowError
 from .errors import StateError as StateError
 from .errors import StorageError as StorageError
 from .layout.copy import copy_overlap as copy_overlap

@@ -255,7 +255,7 @@ def test_a_machine_without_bf16_keeps_the_results_that_need_it(places, monkeypat
         command.main(["growth", "muon"])
     assert "muon is measured in bf16" in capsys.readouterr().err and ran == []
     command.main([])
-    assert "keep their stored results: dense, muon, moe, lora, dpo, mhc" in capsys.readouterr().out
+    assert "keep their stored results: dense, muon, moe, lora, dpo, sums, rounding, mhc" in capsys.readouterr().out
     assert {"fp32", "growth"} <= set(ran) and "dense" not in ran
 
 

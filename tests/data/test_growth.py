@@ -154,5 +154,5 @@ def test_evaluation_reads_each_row_once(project, monkeypatch):
         return row
 
     monkeypatch.setattr(StoredRows, "__getitem__", counted)
-    project.train("data.eval=held.jsonl", "batch.micro_rows=3")
+    project.train("data.eval=held.jsonl", "batch.micro_rows=3", "logging.eval_at_start=false")
     assert sum(not isinstance(row, list) and len(row) == 3 for row in found) == 20

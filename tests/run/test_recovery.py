@@ -15,6 +15,7 @@ import ductile
 from ductile import DamagedError, DuctileError, StorageError
 from ductile.checkpoint import save as saving
 from ductile.launch.elastic import fit_layout
+from ductile.objectives.causal import Causal
 from ductile.recipe.keys import Layout
 from ductile.recipe.ownership import resolve_owners
 from ductile.recipe.parser import read_recipe
@@ -179,27 +180,28 @@ def test_another_programs_records_are_not_written_over(runs, name):
 
 
 def with_a_signal_in_the_evaluation(group, recipe, overrides):
-    loss_of, evaluated = trainer.Trainer._loss_of, []
+    loss_of, evaluated = Causal.loss, []
 
-    def signalling(self, batch):
-        if not self.model.module.training:
+    def signalling(self, batch, model):
+        if not model.module.training:
             evaluated.append(batch)
             if group.rank == 1:
                 signal.raise_signal(signal.SIGUSR1)
-        return loss_of(self, batch)
+        return loss_of(self, batch, model)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer.Trainer, "_loss_of", signalling)
+        patch.setattr(Causal, "loss", signalling)
         return train_here(group, recipe, overrides), len(evaluated)
 
 
-@pytest.mark.parametrize("every", [2, 4])
+@pytest.mark.parametrize("every", [0, 2, 4])
 def test_a_signal_does_not_wait_for_an_evaluation_and_the_resume_makes_up_for_it(runs, every):
     rows = tiny.write_rows(runs.folder / "eval.jsonl", tiny.random_rows(5, 1))
-    settings = f"data.eval={rows}", "batch.step_rows=2", f"logging.eval_every_steps={every}"
+    settings = f"data.eval={rows}", "batch.step_rows=2", f"logging.eval_at_start={not every}"
+    settings += (f"logging.eval_every_steps={every or 'null'}",)
     runs.train("unbroken", 1, *settings)
     said, evaluated = runs.ranks.run(2, with_a_signal_in_the_evaluation, runs.recipe, settings)[0]
-    assert (f"Stopped after step {every}" in said, evaluated) == (True, 1)
+    assert ((f"Stopped after step {every}" if every else "Stopped") in said, evaluated) == (True, 1)
     assert "Finished" in runs.train("run", 3, *settings)
     assert_same_run(runs, "run")
     assert "is finished" in runs.train("run", 1, *settings)
