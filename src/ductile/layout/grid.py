@@ -12,6 +12,7 @@ class Grid:
     ranks: int
     replicas: int = 1
     tensor: int = 1
+    context: int = 1
 
     def __post_init__(self) -> None:
         if not all(type(n) is int and n >= 1 for n in (self.replicas, self.tensor)):

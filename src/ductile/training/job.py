@@ -18,6 +18,7 @@ from ductile.run.resume import (
     Position,
     review_rounding,
 )
+from ductile.state.levels import Offload, Recompute
 from ductile.state.options import Role
 from ductile.training.flops import Cost
 from ductile.training.inputs.frozen import SecondModel
@@ -38,6 +39,7 @@ class Request:
     fitted_to_one_replica: bool = False  # although the recipe asks for more
     counted_from: int | None = None  # the row from which `microbatches` count, if this may be a restart
     hosts: Hosts | None = None  # for `layout.replicas: auto`, once the ranks have met
+    too_large: tuple[tuple[Recompute, Offload], ...] = ()  # the settings that have run out of memory in this job
 
 
 @dataclass(frozen=True, eq=False)
