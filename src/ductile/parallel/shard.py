@@ -28,7 +28,8 @@ from ductile.parallel.experts.dispatch import Dispatch
 from ductile.parallel.groups import RankGroups
 from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
-from ductile.parallel.tensor import TensorRanks, TensorSplit, plan_split
+from ductile.parallel.tensor.ranks import TensorRanks
+from ductile.parallel.tensor.split import TensorSplit, plan_split
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
 from ductile.state.placement import STORAGE_DTYPES, Placement
 from ductile.transport.group import Group

@@ -12,7 +12,7 @@ from ductile.models.layers.replace import use_our_kernels
 from ductile.models.matrices import Matrix
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
-from ductile.parallel.tensor import TensorSplit
+from ductile.parallel.tensor.split import TensorSplit
 from ductile.recipe.data_keys import Data
 
 

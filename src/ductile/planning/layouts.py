@@ -17,7 +17,7 @@ from ductile.models.description import Description, find_model, refusing
 from ductile.models.limits import context_length
 from ductile.models.source.overrides import with_config
 from ductile.parallel.buckets.keeping import rank_memory
-from ductile.parallel.tensor import plan_split
+from ductile.parallel.tensor.split import plan_split
 from ductile.parallel.unit import default_units
 from ductile.planning.estimate import estimate
 from ductile.planning.sizes import Sizes, measure

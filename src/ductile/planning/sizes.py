@@ -17,7 +17,7 @@ from ductile.nn.experts import routing_of
 from ductile.nn.loss import chunk_rows
 from ductile.objectives.objective import Objective
 from ductile.parallel.experts.discovery import count_experts, find_experts
-from ductile.parallel.tensor import plan_split, valid_degrees
+from ductile.parallel.tensor.split import plan_split, valid_degrees
 from ductile.parallel.unit import default_units
 from ductile.planning.activations import CpuActivations, GpuActivations, SavedActivations
 from ductile.planning.packings import expected_packings

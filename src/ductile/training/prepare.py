@@ -23,7 +23,7 @@ from ductile.models.score_head import ScoreHead, build_model
 from ductile.objectives.choose import objective_of
 from ductile.objectives.objective import Objective
 from ductile.parallel.experts.discovery import count_experts, find_experts
-from ductile.parallel.tensor import plan_split
+from ductile.parallel.tensor.split import plan_split
 from ductile.parallel.unit import default_units
 from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.cautions import cautions, require_targets

@@ -23,7 +23,7 @@ from ductile.parallel.buckets.frozen_hash import buffer_terms, frozen_terms
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.shard import shard
-from ductile.parallel.tensor import plan_split
+from ductile.parallel.tensor.split import plan_split
 from ductile.parallel.unit import default_units
 from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.keys import Recipe
