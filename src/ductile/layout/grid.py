@@ -1,4 +1,8 @@
-"""The arithmetic of ranks. They form a grid of replicas x shard ranks x tensor ranks, with tensor ranks adjacent."""
+"""The arithmetic of ranks. They form a grid of replicas x microbatches x context ranks x tensor ranks, in that order.
+
+Context ranks have different tokens, so they send gradients and serve experts as the ranks of different microbatches do.
+The two middle axes together are therefore a replica's shard ranks.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +11,10 @@ from ductile.errors import InputError
 
 @dataclass(frozen=True)
 class Grid:
-    """A replica is a range of consecutive ranks that holds one copy of the state. Tensor ranks share a microbatch."""
+    """A replica is a range of consecutive ranks that holds one copy of the state.
+
+    `context` x `tensor` consecutive ranks share a microbatch. Context ranks split its tokens, tensor ranks its layers.
+    """
 
     ranks: int
     replicas: int = 1
@@ -19,8 +26,16 @@ class Grid:
             raise InputError(
                 f"the tensor degree and the replica count must be positive, not {self.tensor} and {self.replicas}"
             )
-        if self.ranks % (cell := self.tensor * self.replicas):
-            raise InputError(f"layout.tensor x layout.replicas is {cell}, which does not divide {self.ranks} ranks")
+        if type(self.context) is not int or self.context < 1:
+            raise InputError(f"the context degree must be a positive integer, not {self.context!r}")
+        if self.ranks % (cell := self.microbatch_ranks * self.replicas):
+            keys = "layout.context x " * (self.context > 1) + "layout.tensor x layout.replicas"
+            raise InputError(f"{keys} is {cell}, which does not divide {self.ranks} ranks")
+
+    @property
+    def microbatch_ranks(self) -> int:
+        """The number of ranks that share a microbatch."""
+        return self.context * self.tensor
 
     @property
     def replica_ranks(self) -> int:
@@ -29,13 +44,13 @@ class Grid:
 
     @property
     def shard_ranks(self) -> int:
-        """The number of tensor-parallel groups in one replica."""
+        """The number of tensor-parallel groups in one replica. Each context rank has its own."""
         return self.replica_ranks // self.tensor
 
     @property
     def data_ranks(self) -> int:
-        """The number of tensor-parallel groups in all, which is the most microbatches that a round can have."""
-        return self.ranks // self.tensor
+        """The most microbatches that a round can have."""
+        return self.ranks // self.microbatch_ranks
 
     def replica_of(self, rank: int) -> int:
         return rank // self.replica_ranks
@@ -50,9 +65,13 @@ class Grid:
         """The rank's position in its tensor-parallel group."""
         return rank % self.tensor
 
+    def context_rank(self, rank: int) -> int:
+        """Which slice of its microbatch's tokens the rank has."""
+        return rank // self.tensor % self.context
+
     def data_rank(self, rank: int) -> int:
-        """The index of the rank's tensor-parallel group."""
-        return rank // self.tensor
+        """The index of the group of ranks that share this rank's microbatch."""
+        return rank // self.microbatch_ranks
 
     def owner_ranks(self, rank: int, owners: int) -> range:
         """The ranks of this rank's owner, when each replica has that many owners."""
@@ -64,8 +83,8 @@ class Grid:
 
         Keeps the bits: microbatch m goes to replica m mod `replicas`, whose ranks take their microbatches in order.
         """
-        shard_rank = self.data_rank(self.rank_in_replica(rank))
-        return shard_rank * self.replicas + (self.replica_of(rank) - done) % self.replicas
+        in_replica = self.data_rank(self.rank_in_replica(rank))
+        return in_replica * self.replicas + (self.replica_of(rank) - done) % self.replicas
 
     def runs(self, size: int) -> list[range]:
         """Groups of `size` consecutive ranks."""
@@ -76,6 +95,13 @@ class Grid:
 
     def tensor_groups(self) -> list[range]:
         return self.runs(self.tensor)
+
+    def microbatch_groups(self) -> list[range]:
+        return self.runs(self.microbatch_ranks)
+
+    def context_groups(self) -> list[range]:
+        """Groups of the ranks that have the same microbatch and the same tensor rank."""
+        return [ranks[first :: self.tensor] for ranks in self.microbatch_groups() for first in range(self.tensor)]
 
     def owner_groups(self, owners: int) -> list[range]:
         """The ranks of every owner, when each replica has that many owners."""

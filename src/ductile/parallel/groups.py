@@ -15,6 +15,7 @@ class RankGroups:
         self.all, self.grid, self._ownership = group, grid, ownership
         self.replica = group.split(grid.replica_groups())
         self.tensor = group.split(grid.tensor_groups())
+        self.context = group.split(grid.context_groups())
         self.shard = group.split(grid.shard_groups())  # the replica's ranks that have this rank's tensor rank
         self._alone = group.split(grid.runs(1))
         self._owner = group.split(grid.owner_groups(ownership.degree))
