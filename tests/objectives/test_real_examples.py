@@ -1,4 +1,7 @@
-"""The example recipes on the real SmolLM2-135M: each learns, and its export gives the logged figure in transformers."""
+"""The example recipes on the real SmolLM2-135M: each learns, and its export gives the logged figure in transformers.
+
+With `-s`, these tests print the figures that docs/post-training.md quotes.
+"""
 
 import contextlib
 import json

@@ -107,6 +107,7 @@ def test_a_tracker_gets_neither_the_recipes_nor_the_command_lines(runs, url, mon
     monkeypatch.setattr(sys, "argv", ["ductile", f"data.train={url}"])
     _TRACKERS["wandb"](read_recipe(runs.recipe, sys.argv[1:]), 0)
     assert seen[0].count("rows.jsonl?***") == 2 and SECRET not in seen[0]
+    assert sys.argv == ["ductile", f"data.train={url}"]
 
 
 def test_launched_ranks_get_the_whole_url_and_no_file_does(runs, url):

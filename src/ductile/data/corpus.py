@@ -23,9 +23,10 @@ from ductile.data.packing import pack
 from ductile.data.readers.arrow import is_saved_dataset, open_dataset, read_dataset
 from ductile.data.readers.locate import DataFile, Found, find_files
 from ductile.data.readers.records import read_records
+from ductile.data.row_sequences import Chained
 from ductile.data.rows import Row, Rows
 from ductile.data.source import BadRows, Labels, Record, Settings, Skip, Source, at
-from ductile.data.stored_rows import Chained, write_rows
+from ductile.data.stored_rows import write_rows
 from ductile.data.summary import Summary
 from ductile.data.token_files.corpus import read_in_place
 from ductile.data.token_files.formats import holds_tokens

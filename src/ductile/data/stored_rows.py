@@ -10,19 +10,17 @@
 continue a record (int64).
 """
 
-import bisect
-import itertools
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ductile.data.row_sequences import LazyRows
 from ductile.data.rows import Row
 from ductile.errors import DamagedError
 
@@ -53,7 +51,7 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> str:
     return digest.hexdigest()
 
 
-class StoredRows(Sequence[Row]):
+class StoredRows(LazyRows):
     """The rows in a cache folder. Opening raises OSError or ValueError unless it holds exactly `count` rows."""
 
     def __init__(self, folder: Path, count: int) -> None:
@@ -70,11 +68,9 @@ class StoredRows(Sequence[Row]):
         """Return the number of each record's first row."""
         return np.delete(np.arange(len(self)), np.fromfile(self._folder / _CONTINUED, np.int64))
 
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(chosen := range(len(self))[at], range):
-            return [self[one] for one in chosen]
-        end, checksum = self._index[chosen].tolist()
-        record = self._data[int(self._index[chosen - 1, 0]) if chosen else 0 : end].tobytes()
+    def row(self, number: int) -> Row:
+        end, checksum = self._index[number].tolist()
+        record = self._data[int(self._index[number - 1, 0]) if number else 0 : end].tobytes()
         if xxhash.xxh3_64_intdigest(record) != checksum:
             raise DamagedError(f"the cached tokens in {self._folder} are damaged. Remove that folder, and run again")
         length, documents, count, labelled, weighted, paired = _HEADER.unpack_from(record)
@@ -85,33 +81,3 @@ class StoredRows(Sequence[Row]):
         lengths = tuple(numbers[len(numbers) - documents :].tolist())
         weights = np.broadcast_to(weights, length)
         return Row(numbers[:length], labels, weights, lengths, tuple(values.tolist()), bool(paired))
-
-
-class Chained(Sequence[Row]):
-    """Several sequences of rows, indexed as one."""
-
-    def __init__(self, parts: Sequence[Sequence[Row]]) -> None:
-        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(chosen := range(len(self))[at], range):
-            return [self[one] for one in chosen]
-        part = bisect.bisect_right(self._starts, chosen) - 1
-        return self._parts[part][chosen - self._starts[part]]
-
-
-class Chosen(Sequence[Row]):
-    """Some rows of another sequence."""
-
-    def __init__(self, rows: Sequence[Row], numbers: NDArray[np.intp]) -> None:
-        self._rows, self._numbers = rows, numbers
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, at: Any) -> Any:
-        chosen = self._numbers[at].tolist()
-        return [self._rows[one] for one in chosen] if isinstance(chosen, list) else self._rows[chosen]

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ductile.data.row_sequences import LazyRows, RowsInParts
 from ductile.data.rows import Row
 from ductile.data.source import Settings
 from ductile.data.token_files.formats import TokenFile
@@ -76,29 +77,23 @@ def describe_outside(file: TokenFile, start: int, tokens: NDArray[Any], size: in
     return f"{file.name} holds {token}, outside the model's vocabulary of {size}"
 
 
-class TokenRows(Sequence[Row]):
+class TokenRows(RowsInParts):
     """The rows of several files. Reading one that is bad raises `RowError`."""
 
     def __init__(self, files: Sequence[FileRows], digests: Sequence[str], settings: Settings) -> None:
+        super().__init__([file.count for file in files])
         self._files, self._digests, self._settings = files, digests, settings
-        self._starts = [0, *itertools.accumulate(file.count for file in files)]
         self._intact, self._warned = [True] * len(files), 0
 
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(chosen := range(len(self))[at], range):
-            return [self[one] for one in chosen]
-        number = bisect.bisect_right(self._starts, chosen) - 1
-        rows = self._files[number]
+    def row_of_part(self, part: int, number: int) -> Row:
+        rows = self._files[part]
         try:
             # Scratch space is often touched, to keep it from being purged, and that must not end a run.
             if rows.file.was_touched():
-                self._intact[number] = rows.digest() == self._digests[number]
-            if not self._intact[number]:
+                self._intact[part] = rows.digest() == self._digests[part]
+            if not self._intact[part]:
                 raise ValueError("it has changed since the job began")
-            start, stop = rows.span(chosen - self._starts[number])
+            start, stop = rows.span(number)
             tokens = rows.file.tokens(start, stop)
             starts = rows.document_starts(start, tokens)
         except (OSError, ValueError) as error:
@@ -132,7 +127,7 @@ class TokenRows(Sequence[Row]):
         return dict(+lengths)
 
 
-class Spaced(Sequence[Row]):
+class Spaced(LazyRows):
     """`count` evenly spaced rows of a sequence if `taken`, and otherwise all its other rows."""
 
     def __init__(self, rows: Sequence[Row], count: int, *, taken: bool) -> None:
@@ -146,7 +141,5 @@ class Spaced(Sequence[Row]):
     def __len__(self) -> int:
         return self.before(len(self._rows))
 
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(chosen := range(len(self))[at], range):
-            return [self[one] for one in chosen]
-        return self._rows[bisect.bisect_right(range(1, len(self._rows) + 1), chosen, key=self.before)]
+    def row(self, number: int) -> Row:
+        return self._rows[bisect.bisect_right(range(1, len(self._rows) + 1), number, key=self.before)]

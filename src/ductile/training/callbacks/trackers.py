@@ -58,19 +58,22 @@ class _WeightsAndBiases:
     def __init__(self, recipe: Recipe, step: int) -> None:
         import wandb
 
-        sys.argv[:] = map(redact, sys.argv)  # W&B records the command line
         # Every job of a run continues one W&B run, which is named by the first start.
         identity = xxhash.xxh3_64_hexdigest(repr(read_starts(recipe.output)[:1]).encode())
         self._wandb, earlier = wandb, psutil.Process().children()
         self._upload_seconds = float(os.environ.get("WANDB_FINISH_TIMEOUT") or 0) or UPLOAD_SECONDS
-        self._run = wandb.init(
-            project=recipe.logging.wandb,
-            id=identity,
-            name=recipe.logging.run_name or recipe.output,
-            resume="allow",
-            config=recipe.shown(),
-            settings=wandb.Settings(console="off", quiet=True, finish_timeout=self._upload_seconds),
-        )
+        typed, sys.argv = sys.argv, [*map(redact, sys.argv)]  # `init` records the command line.
+        try:
+            self._run = wandb.init(
+                project=recipe.logging.wandb,
+                id=identity,
+                name=recipe.logging.run_name or recipe.output,
+                resume="allow",
+                config=recipe.shown(),
+                settings=wandb.Settings(console="off", quiet=True, finish_timeout=self._upload_seconds),
+            )
+        finally:
+            sys.argv = typed
         self._services = [child for child in psutil.Process().children() if child not in earlier]
         self._run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resume may
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ductile.data.corpus import Corpus
 from ductile.data.order import permutation
-from ductile.data.stored_rows import Chosen, StoredRows
+from ductile.data.row_sequences import Chosen
+from ductile.data.stored_rows import StoredRows
 from ductile.data.summary import Summary
 from ductile.data.token_files.corpus import hold_out_spaced
 from ductile.data.token_files.rows import TokenRows
@@ -42,17 +43,33 @@ def split_holdout(
 
 
 def _hold_out(corpus: Corpus, count: int, name: str) -> tuple[Corpus, Corpus]:
+    _require_rows_left(count, len(rows := corpus.rows), name)
+    if isinstance(rows, TokenRows):
+        return _hold_out_of_token_files(corpus, rows, count)
+    assert isinstance(rows, StoredRows)
+    _require_rows_left(len(held := _whole_records(rows, count)), len(rows), name)
+    return _hold_out_of_cache(corpus, held)
+
+
+def _require_rows_left(count: int, total: int, name: str) -> None:
+    if count >= total:
+        raise InputError(f"data.holdout takes {count:,} rows of {name}, which has {total:,}")
+
+
+def _fingerprints(whole: Summary, chosen: str) -> list[str]:
+    """The fingerprints of the rows that are left, and of those that are held out."""
+    return [xxhash.xxh3_128_hexdigest(f"{whole.fingerprint} {part} {chosen}".encode()) for part in "-+"]
+
+
+def _hold_out_of_token_files(corpus: Corpus, rows: TokenRows, count: int) -> tuple[Corpus, Corpus]:
+    (others, left), (spaced, taken) = hold_out_spaced(rows, corpus.summary, count)
+    left.fingerprint, taken.fingerprint = _fingerprints(corpus.summary, str(count))
+    return replace(corpus, rows=others, summary=left), replace(corpus, rows=spaced, summary=taken, skipped=[])
+
+
+def _hold_out_of_cache(corpus: Corpus, held: NDArray[np.intp]) -> tuple[Corpus, Corpus]:
     rows, whole = corpus.rows, corpus.summary
-    held = _whole_records(rows, count) if isinstance(rows, StoredRows) and count < len(rows) else None
-    if (count := count if held is None else len(held)) >= len(rows):
-        raise InputError(f"data.holdout takes {count:,} rows of {name}, which has {len(rows):,}")
-    chosen = f"{count}" if held is None else xxhash.xxh3_128_hexdigest(held.astype("<i8").tobytes())
-    fingerprints = [xxhash.xxh3_128_hexdigest(f"{whole.fingerprint} {part} {chosen}".encode()) for part in "-+"]
-    if held is None:
-        assert isinstance(rows, TokenRows)
-        (others, left), (spaced, taken) = hold_out_spaced(rows, whole, count)
-        left.fingerprint, taken.fingerprint = fingerprints
-        return replace(corpus, rows=others, summary=left), replace(corpus, rows=spaced, summary=taken, skipped=[])
+    fingerprints = _fingerprints(whole, xxhash.xxh3_128_hexdigest(held.astype("<i8").tobytes()))
     taken = Summary(fingerprints[1])
     for row in Chosen(rows, held):
         taken.count(row)
