@@ -278,3 +278,33 @@ def test_fused_experts_have_a_gate_that_can_be_replaced():
     assert torch.equal(internals.gate_of(experts)(gate_up), expected)
     internals.set_gate(experts, torch.neg)
     assert internals.gate_of(experts) is torch.neg and torch.equal(internals.stock_gate(experts, gate_up), expected)
+
+
+class Seeing(internals.TorchDispatchMode):
+    def __init__(self, see):
+        super().__init__()
+        self.see, self.seen = see, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(self.see(operator, args, kwargs or {}, out := operator(*args, **(kwargs or {}))))
+        return out
+
+
+def test_a_versioned_alias_that_a_dispatch_mode_makes_counts_the_writes_to_its_tensor():
+    square = torch.ones(2, 2)
+    with Seeing(lambda operator, args, kwargs, out: internals.versioned_alias(out)) as mode:
+        tensor = square @ square
+    before = internals.write_count(mode.seen[0])
+    tensor.add_(1)
+    assert internals.write_count(mode.seen[0]) > before
+
+
+def test_written_by_names_the_tensors_that_an_operator_changes():
+    first, second = torch.ones(2), torch.ones(2)
+    with Seeing(lambda operator, args, kwargs, out: [*map(id, internals.written_by(operator, args, kwargs))]) as mode:
+        first.add_(second)
+        torch.mul(first, first, out=second)
+        internals.zero_all([first, second])
+        first.add(second)
+    assert mode.seen == [[id(first)], [id(second)], [id(first), id(second)], []]
+    assert internals.written_by(torch.ops.c10d.allreduce_.default, ([first], None), {})[0] is first

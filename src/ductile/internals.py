@@ -65,6 +65,12 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versioned_alias(tensor: Tensor) -> Tensor:
+    """`detach`, which shares the tensor's `write_count` even inside a `TorchDispatchMode`."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -109,6 +115,15 @@ def chunk_and_concatenate(tensors: Sequence[Tensor], chunks: int, out: Tensor) -
 def writes_in_place(operator: Any) -> bool:
     """Whether an operator, as a `TorchDispatchMode` sees it, changes one of its arguments."""
     return operator._schema.is_mutable
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an operator changes. A collective's schema marks none: its outputs come first."""
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    marked = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    written = args[:1] if operator.namespace == "c10d" else marked
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
 
 
 def softmax_backward(gradient: Tensor, probabilities: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.kernels.attention_band import Band
-from ductile.kernels.autograd import first_order
+from ductile.kernels.autograd import first_order, kept
 from ductile.kernels.choice import Operation
 from ductile.kernels.cpu.sdpa import with_fast_attention, without_fast_attention
 from ductile.transport.device import generator_of
@@ -74,12 +74,7 @@ class _InBlocks(torch.autograd.Function):
         ctx.save_for_backward(query, key, value, sinks)
         ctx.band, ctx.options = band, options
         ctx.random = generator_of(query.device).get_state() if options.dropout else None
-        rows, heads, length, _ = query.shape
-        out = query.new_empty(rows, length, heads, value.shape[3])
-        for queries, keys in _blocks(band):
-            parts = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            out[:, queries] = _block(band.mask(queries, keys), options, *parts, sinks)
-        return out
+        return kept(_each_block, query, key, value, sinks, band, options, random=bool(options.dropout))
 
     @staticmethod
     @first_order
@@ -101,6 +96,17 @@ class _InBlocks(torch.autograd.Function):
         if ctx.random is not None:
             generator.set_state(present)
         return *(total.to(t.dtype) for total, t in zip(sums, inputs, strict=True)), *[None] * (6 - len(inputs))
+
+
+def _each_block(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band: Band, options: Options
+) -> Tensor:
+    rows, heads, length, _ = query.shape
+    out = query.new_empty(rows, length, heads, value.shape[3])
+    for queries, keys in _blocks(band):
+        parts = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+        out[:, queries] = _block(band.mask(queries, keys), options, *parts, sinks)
+    return out
 
 
 def _blocks(band: Band) -> Iterator[tuple[slice, slice]]:

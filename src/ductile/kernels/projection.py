@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ductile.kernels.autograd import adding_to, kept
 from ductile.kernels.choice import Operation
 from ductile.kernels.nf4 import PackedNf4
 from ductile.kernels.state import IntegerSums
@@ -60,10 +61,11 @@ def add_adapters(out: Tensor, rows: Tensor, adapters: Sequence[Factors]) -> Tens
     """Add the adapters' terms in place to the base matmul's result, which is already rounded."""
     for adapter in adapters:
         latent = F.linear(F.dropout(rows.to(adapter.a.dtype), adapter.dropout), adapter.a)
-        if adapter.outputs is None and adapter.a.dtype == out.dtype:
-            out.addmm_(latent, adapter.b.T, alpha=adapter.scale)
-        else:
-            out[:, adapter.outputs or slice(None)].add_(F.linear(latent, adapter.b), alpha=adapter.scale)
+        with adding_to(out):
+            if adapter.outputs is None and adapter.a.dtype == out.dtype:
+                out.addmm_(latent, adapter.b.T, alpha=adapter.scale)
+            else:
+                out[:, adapter.outputs or slice(None)].add_(F.linear(latent, adapter.b), alpha=adapter.scale)
     return out
 
 
@@ -73,7 +75,7 @@ class _QuantizedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, bias: Tensor | None, decode: Callable[[], Tensor]) -> Tensor:
         ctx.decode = decode
-        return F.linear(rows, decode(), bias)
+        return kept(lambda x: F.linear(x, decode(), bias), rows)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

@@ -1,13 +1,12 @@
 """A module whose parameters are sharded over the ranks."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ductile.errors import InputError, nearest
 from ductile.internals import tree_any_only, tree_map_only
@@ -20,6 +19,7 @@ from ductile.parallel.round_runner import RoundRunner
 from ductile.parallel.sharded_state import ShardedState
 from ductile.parallel.unit import COPY_REFUSAL, Unit
 from ductile.state.adapter_record import AdapterRecord
+from ductile.state.levels import Recompute
 from ductile.state.placement import Placement, require_same_placements
 from ductile.state.storage_record import Inventory, StorageRecord
 
@@ -42,7 +42,7 @@ class ShardedModel:
         *,
         architecture: str,
         input_dtype: torch.dtype | None,
-        recompute: bool,
+        recompute: Recompute,
         prefetch: bool,
         keep_gathered: bool,
         exact: bool,
@@ -55,7 +55,9 @@ class ShardedModel:
         """Each GPU kernel that was tried at start-up, with the reason why it is not used, or None if it is."""
         self.ownership = ownership
         self.state = ShardedState(module, groups, [*units.values()], ownership, architecture)
-        self.rounds = RoundRunner(self.state, prefetch=prefetch, keep_gathered=keep_gathered, exact=exact)
+        self.rounds = RoundRunner(
+            self.state, recompute=recompute, prefetch=prefetch, keep_gathered=keep_gathered, exact=exact
+        )
         self.placements: Mapping[str, Placement] = self.state.placements
         """This rank's placement of each parameter. A tied parameter appears once, under its first name."""
         self.pieces: Mapping[str, Tensor] = self.state.pieces
@@ -67,7 +69,7 @@ class ShardedModel:
             member.register_forward_pre_hook(functools.partial(self._enter_unit, index), prepend=True)
             member.register_forward_hook(functools.partial(_detach_from_storage, unit))
             if recompute and index:
-                member.forward = self._recomputed(member.forward)
+                member.forward = self.rounds.recomputer.wrap(member.forward, unit.name, last=index == len(units) - 1)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, self._cast_input, (args, kwargs))
@@ -158,19 +160,6 @@ class ShardedModel:
             raise InputError("call the model that shard() returned, not the module inside it")
         if index:
             self.rounds.current.enter(index)
-
-    def _recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a unit's `forward` in activation checkpointing."""
-
-        @functools.wraps(forward)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return forward(*args, **kwargs)
-            # The anchor tells `checkpoint` which device's random state to keep, even if every input is a keyword.
-            anchor = torch.empty(0, device=self.group.device)
-            return checkpoint(lambda _: forward(*args, **kwargs), anchor, use_reentrant=False, early_stop=False)
-
-        return run
 
 
 def _detach_from_storage(unit: Unit, module: nn.Module, inputs: Sequence[Any], output: Any) -> Any:

@@ -9,8 +9,10 @@ from ductile.errors import InputError
 from ductile.nn.projection import without_adapters
 from ductile.parallel.buffer_snapshot import BufferSnapshot
 from ductile.parallel.calls import Calls
+from ductile.parallel.recompute.units import Recomputer
 from ductile.parallel.round import Round
 from ductile.parallel.sharded_state import ShardedState
+from ductile.state.levels import Recompute
 
 
 class RoundRunner:
@@ -19,8 +21,11 @@ class RoundRunner:
     `forward_pass` opens a round. A round without gradients ends with it; the `Window` ends a round that is trained.
     """
 
-    def __init__(self, state: ShardedState, *, prefetch: bool, keep_gathered: bool, exact: bool) -> None:
+    def __init__(
+        self, state: ShardedState, *, recompute: Recompute, prefetch: bool, keep_gathered: bool, exact: bool
+    ) -> None:
         self._state, self._prefetch, self._keep, self._exact = state, prefetch, keep_gathered, exact
+        self.recomputer = Recomputer(recompute, state.groups.all.device)
         self.current: Round | None = None
         """The open round."""
         self._calls = Calls.join(self, type(state.module).__name__, state.groups.all)
@@ -104,6 +109,7 @@ class RoundRunner:
         """Close the open round, if there is one."""
         if self.current is not None:
             self.current.close()
+            self.recomputer.end_round()
         self.current = None
 
     def agree(self, call: str) -> None:

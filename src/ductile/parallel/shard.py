@@ -28,9 +28,11 @@ from ductile.parallel.experts.dispatch import Dispatch
 from ductile.parallel.groups import RankGroups
 from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.recompute.units import require_level
 from ductile.parallel.tensor.ranks import TensorRanks
 from ductile.parallel.tensor.split import TensorSplit, plan_split
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
+from ductile.state.levels import Recompute
 from ductile.state.placement import STORAGE_DTYPES, Placement
 from ductile.transport.group import Group
 
@@ -52,7 +54,7 @@ def shard(
     compute_dtype: torch.dtype | None = None,
     storage_dtype: torch.dtype | None = None,
     weights: Fill | None = None,
-    recompute: bool = False,
+    recompute: Recompute = False,
     prefetch: bool = True,
     keep_gathered: bool | Literal["auto"] = False,
     exact: bool = True,
@@ -75,6 +77,8 @@ def shard(
         storage_dtype: The dtype that trainable parameters are stored in. By default, their own dtype.
         weights: `weights(name, span, out)` fills this rank's part of each parameter. See `random_weights`.
         recompute: Use activation checkpointing: drop each unit's activations, and compute them again in backward.
+            "selective" keeps the results of matmuls and attention. "offload" is True, and each unit's input also waits
+            in host memory.
         prefetch: All-gather the next unit while this one runs.
         keep_gathered: All-gather each unit once a window instead of twice a round. Every rank then holds all the
             weights, in the compute dtype, until the window ends. On a CPU, frozen weights stay for as long as they are
@@ -118,7 +122,11 @@ def shard(
             (replace(p.placement, piece=Piece(p.placement.piece.shape)), p.compute_dtype, p.unit, p.value.is_meta)
             for p in parameters
         ]
-        settings = ownership, weights is None, recompute and bool(routings), prefetch, keep_gathered, exact
+        require_level(recompute)
+        in_step = (
+            bool(routings) or grid.data_ranks < group.world
+        )  # Recomputing a unit repeats the collectives inside it.
+        settings = ownership, weights is None, in_step and recompute, prefetch, keep_gathered, exact
         styles = [(name, split.styles[m]) for name, m in module.named_modules() if m in split.styles]
         vote.value = {
             "replicas": replicas,

@@ -216,8 +216,10 @@ class Recipe(Section):
     """how gradients are accumulated: in fp32, or as 64-bit integers, which give
     [the same bits on any replica count](exactness.md#fixed-sums). `auto` is `fixed` if the run starts with replicas or
     with `layout.replicas: auto`, and is then kept"""
-    recompute: bool = False
-    """activation checkpointing: recompute each layer's activations in backward, to save memory"""
+    recompute: bool | Literal["selective", "offload"] = False
+    """[activation checkpointing](memory.md#recomputing-activations), which saves memory and keeps the bits. `true`
+    recomputes each layer in backward. `selective` keeps the outputs of matmuls and attention, and recomputes the rest.
+    `offload` is `true`, and each layer's input waits in host memory"""
     prefetch: bool = True
     """all-gather the next layer's weights while this one runs"""
     keep_gathered: bool | Literal["auto"] = "auto"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.kernels.autograd import first_order
-from ductile.kernels.cpu.native.library import call, integers
+from ductile.kernels.autograd import first_order, kept
+from ductile.kernels.cpu.native.library import Argument, call, integers
 
 
 def first_keys(mask: Tensor) -> Tensor | None:
@@ -36,9 +36,7 @@ class NativeAttention(torch.autograd.Function):
         ctx.starts, ctx.scale = None if starts is None else starts.expand(rows, length).contiguous(), scale
         address = 0 if starts is None else ctx.starts.data_ptr()
         ctx.sizes = integers(rows, heads, key.shape[1], length, width, value.shape[3], address)
-        out = query.new_empty(rows, length, heads, value.shape[3])
-        statistics = query.new_empty(rows, heads, length, 2, dtype=torch.float32)
-        call("attention", _heads(query, key, value, out.transpose(1, 2)), ctx.sizes, statistics, scale)
+        out, statistics = kept(_attend, query, key, value, ctx.sizes, scale)
         ctx.save_for_backward(query, key, value, out, statistics)
         return out
 
@@ -51,6 +49,14 @@ class NativeAttention(torch.autograd.Function):
         heads = _heads(*inputs, out.transpose(1, 2), *gradients, d_out.transpose(1, 2))
         call("attention_backward", heads, ctx.sizes, statistics, ctx.scale)
         return *gradients, None, None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, sizes: Argument, scale: float) -> tuple[Tensor, Tensor]:
+    rows, heads, length, _ = query.shape
+    out = query.new_empty(rows, length, heads, value.shape[3])
+    statistics = query.new_empty(rows, heads, length, 2, dtype=torch.float32)
+    call("attention", _heads(query, key, value, out.transpose(1, 2)), sizes, statistics, scale)
+    return out, statistics
 
 
 def _dense(x: Tensor) -> Tensor:

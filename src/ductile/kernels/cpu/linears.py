@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ductile.internals import has_gradient_hooks
-from ductile.kernels.autograd import first_order
+from ductile.kernels.autograd import first_order, kept
 from ductile.kernels.cpu.native.library import CallQueue, takes
 from ductile.kernels.cpu.native.matmul import STORE, is_native, strided
 
@@ -58,7 +58,7 @@ class _Linears(torch.autograd.Function):
         ctx.save_for_backward(x if any(for_parameters[::2]) else None, *(w if for_x else None for w in weights))
         ctx.given = parameters[::2]
         calls = CallQueue()
-        outs = tuple(_queue_linear(calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
+        outs = tuple(kept(_queue_linear, calls, x, *layer) for layer in zip(weights, parameters[1::2], strict=True))
         calls.run()
         return outs
 
@@ -83,13 +83,13 @@ class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *given: Tensor) -> Tensor:
         calls, x, weights = CallQueue(), x.contiguous(), [*map(strided, given)]
-        gate, up = _queue_linear(calls, x, weights[0]), _queue_linear(calls, x, weights[1])
+        gate, up = kept(_queue_linear, calls, x, weights[0]), kept(_queue_linear, calls, x, weights[1])
         gated, width = torch.empty_like(gate), gate.shape[-1]
         calls.add("swiglu", gate, up, width, gated, gate.numel() // width, width)
         _, for_gate, for_up, for_down = ctx.needs_input_grad
         ctx.save_for_backward(x if for_gate or for_up else None, gate, up, gated if for_down else None, *weights)
         ctx.given = given
-        out = _queue_linear(calls, gated, weights[2])
+        out = kept(_queue_linear, calls, gated, weights[2])
         calls.run()
         return out
 

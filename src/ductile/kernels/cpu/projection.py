@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ductile.kernels.autograd import first_order
+from ductile.kernels.autograd import first_order, kept
 from ductile.kernels.cpu.native.library import call, takes
 from ductile.kernels.cpu.native.matmul import add_matmul, is_native, matmul, strided
 from ductile.kernels.cpu.native.operands import Operand
@@ -58,14 +58,7 @@ class AdaptedMatmul(torch.autograd.Function):
     ) -> Tensor:
         rows = rows.contiguous()
         a, b = (None if factor is None else factor.contiguous() for factor in (a, b))
-        operand = untracked.matrix(matrix, a, b)
-        count, (outputs, inputs), rank = len(rows), operand.shape, operand.rank
-        adapter_fits = a is None or b is None or (a.shape, b.shape) == ((rank, inputs), (outputs, rank))
-        if rows.shape[1] != inputs or not adapter_fits:
-            raise RuntimeError(f"rows of {tuple(rows.shape)} do not fit {operand.shape} and its adapter")
-        latent, out = rows.new_empty((rank, count)), rows.new_empty((count, outputs))
-        added = None if bias is None else bias.to(rows.dtype).expand(outputs).contiguous()
-        call("project", operand.as_struct(), added, rows, count, latent, out)
+        latent, out = kept(_project, rows, matrix, bias, a, b, untracked)
         _, for_matrix, _, for_a, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(rows if for_matrix or for_a else None, matrix, a, b, latent)
         ctx.untracked = untracked
@@ -86,3 +79,17 @@ class AdaptedMatmul(torch.autograd.Function):
         elif for_matrix:
             d_matrix = matmul(d_out.T, rows)
         return d_rows, d_matrix, d_out.sum(dim=0) if for_bias else None, d_a, d_b, None
+
+
+def _project(
+    rows: Tensor, matrix: Tensor | None, bias: Tensor | None, a: Tensor | None, b: Tensor | None, untracked: _Untracked
+) -> tuple[Tensor, Tensor]:
+    operand = untracked.matrix(matrix, a, b)
+    count, (outputs, inputs), rank = len(rows), operand.shape, operand.rank
+    adapter_fits = a is None or b is None or (a.shape, b.shape) == ((rank, inputs), (outputs, rank))
+    if rows.shape[1] != inputs or not adapter_fits:
+        raise RuntimeError(f"rows of {tuple(rows.shape)} do not fit {operand.shape} and its adapter")
+    latent, out = rows.new_empty((rank, count)), rows.new_empty((count, outputs))
+    added = None if bias is None else bias.to(rows.dtype).expand(outputs).contiguous()
+    call("project", operand.as_struct(), added, rows, count, latent, out)
+    return latent, out

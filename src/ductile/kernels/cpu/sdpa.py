@@ -23,6 +23,7 @@ from ductile.internals import (
     without_function_mode,
     write_count,
 )
+from ductile.kernels.autograd import kept
 from ductile.kernels.cpu.attention import NativeAttention, first_keys
 from ductile.kernels.cpu.native.matmul import is_native
 
@@ -106,15 +107,9 @@ def _band(mask: Tensor | None, query: Tensor) -> Tensor | None:
 class _CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        rows, heads, length, _ = query.shape
-        out = query.new_empty(rows, length, heads, value.shape[-1])
-        keys, values = key.flatten(0, 1), value.flatten(0, 1)
-        for block in _blocks(length):
-            probabilities = _probabilities(_grouped(query, block, len(keys)), keys, block, scale)
-            _ungroup(torch.bmm(probabilities, values[:, : block.stop]), out.transpose(1, 2), block)
         ctx.save_for_backward(query, key, value)
         ctx.scale = scale
-        return out
+        return kept(_each_block, query, key, value, scale)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
@@ -137,6 +132,16 @@ class _CausalAttention(torch.autograd.Function):
             d_values.to(key.dtype).view(value.shape),
             None,
         )
+
+
+def _each_block(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    rows, heads, length, _ = query.shape
+    out = query.new_empty(rows, length, heads, value.shape[-1])
+    keys, values = key.flatten(0, 1), value.flatten(0, 1)
+    for block in _blocks(length):
+        probabilities = _probabilities(_grouped(query, block, len(keys)), keys, block, scale)
+        _ungroup(torch.bmm(probabilities, values[:, : block.stop]), out.transpose(1, 2), block)
+    return out
 
 
 def _blocks(length: int) -> Iterator[slice]:

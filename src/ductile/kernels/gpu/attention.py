@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ductile.kernels.attention import Band, Options
-from ductile.kernels.autograd import first_order
+from ductile.kernels.autograd import first_order, kept
 from ductile.kernels.gpu.flash.backward import attention_backward, attention_deltas, attention_sinks_backward
 from ductile.kernels.gpu.flash.forward import attention_forward
 from ductile.kernels.gpu.flash.libraries import cudnn_attention, flash_attention_3
@@ -57,20 +57,9 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, limits: Tensor, options: Options
     ) -> Tensor:
-        inputs = query, key, value = _dense(query), _dense(key), _dense(value)
+        inputs = _dense(query), _dense(key), _dense(value)
         sinks = None if sinks is None else sinks.contiguous()
-        (rows, heads, length, _), tiles = query.shape, _tiles(query, value)[0]
-        out = query.new_empty(rows, length, heads, value.shape[3])
-        padded = math.ceil(length / STATISTICS_TILE.value) * STATISTICS_TILE.value
-        lse = query.new_empty(rows, heads, padded, dtype=torch.float32)
-        launch(
-            attention_forward,
-            (rows * heads * math.ceil(length / tiles.tile),),
-            *(*inputs, sinks, limits, out, lse, *_strides(inputs), length, heads, *_factors(options)),
-            **_settings(inputs, options, tiles),
-            QUERIES=tiles.tile,
-            KEYS=tiles.block,
-        )
+        out, lse = kept(_attend, *inputs, sinks, limits, options)
         ctx.save_for_backward(*inputs, sinks, limits, out, lse)
         ctx.options = options
         return out
@@ -103,6 +92,26 @@ class _Attention(torch.autograd.Function):
             d_sinks = torch.empty_like(sinks)
             launch(attention_sinks_backward, (heads,), sinks, lse, deltas, d_sinks, rows, length, heads, BLOCK=2048)
         return *(gradient.transpose(1, 2) for gradient in gradients), d_sinks, None, None
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, limits: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """The result, and the log of each softmax's denominator."""
+    inputs = query, key, value
+    (rows, heads, length, _), tiles = query.shape, _tiles(query, value)[0]
+    out = query.new_empty(rows, length, heads, value.shape[3])
+    padded = math.ceil(length / STATISTICS_TILE.value) * STATISTICS_TILE.value
+    lse = query.new_empty(rows, heads, padded, dtype=torch.float32)
+    launch(
+        attention_forward,
+        (rows * heads * math.ceil(length / tiles.tile),),
+        *(*inputs, sinks, limits, out, lse, *_strides(inputs), length, heads, *_factors(options)),
+        **_settings(inputs, options, tiles),
+        QUERIES=tiles.tile,
+        KEYS=tiles.block,
+    )
+    return out, lse
 
 
 def _tiles(query: Tensor, value: Tensor) -> tuple[_Tiles, ...]:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ductile.kernels.autograd import first_order
+from ductile.kernels.autograd import first_order, kept
 from ductile.kernels.gpu.launch import takes
 from ductile.kernels.projection import Weight, add_adapters
 
@@ -44,12 +44,17 @@ class _Adapted(torch.autograd.Function):
         decode: Callable[[], Tensor],
     ) -> Tensor:
         adapted = rows if dropped is None else dropped
-        latent = adapted @ a.T
-        out = _scaled(latent, b.T, scale) if bias is None else torch.addmm(bias, latent, b.T, alpha=scale)
+
+        def products(x: Tensor) -> tuple[Tensor, Tensor]:
+            latent = adapted @ a.T
+            out = _scaled(latent, b.T, scale) if bias is None else torch.addmm(bias, latent, b.T, alpha=scale)
+            return latent, out.addmm_(x, (decode() if matrix is None else matrix).T)
+
+        latent, out = kept(products, rows)
         _, _, for_matrix, _, for_a, *_ = ctx.needs_input_grad
         ctx.save_for_backward(rows if for_matrix else None, adapted if for_a else None, matrix, a, b, latent)
         ctx.scale, ctx.decode, ctx.dropout = scale, decode, dropped is not None
-        return out.addmm_(rows, (decode() if matrix is None else matrix).T)
+        return out
 
     @staticmethod
     @first_order

@@ -12,6 +12,9 @@ Backward repeats 2 to 4 for the gradients, and adds the weights' gradients to th
 even if it has no microbatch, or skips the layer. So at the end of the unit the round calls `finish_forward` and
 `finish_backward`, which run the collectives that this rank has not yet taken part in.
 
+Under `recompute=True`, every rank repeats 1 to 4 before the layer's backward. Selective recompute keeps the results
+instead, so nothing is sent or run again.
+
 With one owner of several ranks, or in a `local` layer, no token travels. Each rank all-gathers every expert and runs
 only its own tokens, and the experts' gradients are exchanged like any others.
 """
@@ -23,6 +26,7 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
+from ductile.kernels.autograd import kept
 from ductile.kernels.layers import sum_of_choices
 from ductile.kernels.state import IntegerSums
 from ductile.layout.owners import Boundaries
@@ -33,6 +37,7 @@ from ductile.parallel.experts.graph_runner import GraphRunner
 from ductile.parallel.experts.kernel_runner import KernelRunner
 from ductile.parallel.experts.route import Route
 from ductile.parallel.sums import Accumulator
+from ductile.state.levels import Recompute
 from ductile.transport.device import download, without_autocast
 from ductile.transport.group import Group
 
@@ -44,7 +49,7 @@ class _Visit(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, tokens: Tensor, chosen: Tensor, seed: int, dispatch: "Dispatch") -> Tensor:
         ctx.dispatch, ctx.dtype = dispatch, tokens.dtype
         ctx.save_for_backward(anchor)
-        return dispatch._forward(tokens, chosen, seed).view(*chosen.shape, tokens.shape[1])
+        return kept(dispatch._forward, tokens, chosen, seed).view(*chosen.shape, tokens.shape[1])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor, None, None, None]:
@@ -66,13 +71,15 @@ class Dispatch:
         peers: Group,
         *,
         dtype: torch.dtype,  # of the experts' inputs and outputs
-        recompute: bool,
+        recompute: Recompute,
         exact: bool,
     ) -> None:
         self._layer, self._routing, self._names, self._buckets = layer, routing, names, buckets
         self._stacks = {names[p.name]: w for b in buckets for p, w in zip(b.placements, b.weights, strict=True)}
         self._trained = {names[p.name] for bucket in buckets for p in bucket.placements if p.trainable}
-        self._boundaries, self._peers, self._recompute, self._exact = boundaries, peers, recompute, exact
+        self._boundaries, self._peers, self._exact = boundaries, peers, exact
+        self._selective = recompute == "selective"
+        self._runs_again = bool(recompute) and not self._selective
         self._first = boundaries[peers.rank]
         self._adding = isinstance(buckets[0], OwnerBucket)  # whether gradients are added straight to the sums
         self._sources = range(peers.world) if self._adding else [buckets[0].group.rank]  # as ranks of the replica
@@ -91,11 +98,6 @@ class Dispatch:
 
         Under tensor parallelism, `part` says which share of the microbatch's tokens these are.
         """
-        if not self._forward_due:
-            raise InputError(
-                f"the experts of layer {self._layer} ran twice in one round. To compute them again in backward, "
-                "shard with recompute=True"
-            )
         # With the anchor, backward reaches the experts even if the tokens need no gradient.
         anchor = torch.empty(0, device=tokens.device, requires_grad=self._training)
         # Keeps the bits: an expert's dropout is seeded by the rows' own microbatch, wherever the expert runs.
@@ -117,7 +119,7 @@ class Dispatch:
             self._forward(nothing, nothing.new_empty(0, 1, dtype=torch.int64), 0)
 
     def begin_backward(self, accumulator: Accumulator) -> None:
-        self._accumulator, self._forward_due, self._backward_due = accumulator, self._recompute, True
+        self._accumulator, self._forward_due, self._backward_due = accumulator, self._runs_again, True
 
     def finish_backward(self) -> None:
         self.finish_forward()
@@ -125,9 +127,16 @@ class Dispatch:
             self._backward(None)
 
     def _forward(self, tokens: Tensor, chosen: Tensor, seed: int) -> Tensor:
-        keep = self._training and (self._backward_due or not self._recompute)
+        if not self._forward_due:
+            raise InputError(
+                f"the experts of layer {self._layer} ran twice in one round. To compute them again in backward, "
+                "shard with recompute=True"
+            )
+        keep = self._training and (self._backward_due or not self._runs_again)
         kernel = KernelRunner.of(self._routing, self._stacks, self._dtype)
-        runner = kernel or GraphRunner(self._routing.expert, self._stacks, self._trained, self._layer, self._first)
+        runner = kernel or GraphRunner(
+            self._routing.expert, self._stacks, self._trained, self._layer, self._first, selective=self._selective
+        )
         # A single rank keeps these tokens for backward, so it copies them: the model may change its own in place.
         tokens = tokens.to(self._dtype, copy=keep and self._peers.world == 1)
         route = Route(self._peers, self._boundaries, tokens, chosen, seed, exact=self._exact, indexed=bool(kernel))

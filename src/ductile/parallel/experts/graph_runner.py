@@ -1,5 +1,6 @@
 """Running any expert's own Python code, with one small autograd graph for each group of rows."""
 
+import functools
 import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ductile.nn.experts import Expert
 from ductile.nn.projection import SharedWeights
 from ductile.nn.seeds import seeded
 from ductile.parallel.experts.route import ExpertRows, Route, by_expert
+from ductile.parallel.recompute.recomputation import Recomputation
 
 _ALIGNMENT_BYTES = 256
 
@@ -29,9 +31,17 @@ class GraphRunner:
     """Runs this rank's experts for one forward and its backward. `first` is the index of its first expert."""
 
     def __init__(
-        self, expert: Expert, stacks: Mapping[str, Tensor], trained: Collection[str], layer: int, first: int
+        self,
+        expert: Expert,
+        stacks: Mapping[str, Tensor],
+        trained: Collection[str],
+        layer: int,
+        first: int,
+        *,
+        selective: bool,  # Keep only each group's matmul results, and recompute the rest in its backward.
     ) -> None:
         self._expert, self._stacks, self._trained, self._layer, self._first = expert, stacks, trained, layer, first
+        self._selective = selective
         self._graphs: dict[ExpertRows, _Graph] = {}
         self._weights: dict[int, SharedWeights] = {}
 
@@ -88,7 +98,11 @@ class GraphRunner:
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             seeded(inputs.device, group.seed, self._layer, self._first + group.expert),
         ):
-            output = self._expert(weights, inputs.requires_grad_(keep))
+            run = functools.partial(self._expert, weights, inputs.requires_grad_(keep))
+            if keep and self._selective:
+                output = Recomputation(f"an expert of layer {self._layer}", inputs.device, selective=True).run(run, run)
+            else:
+                output = run()
             if keep:
                 self._graphs[group] = _Graph(inputs, get_gradient_edge(output))
         return output.detach()

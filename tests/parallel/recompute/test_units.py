@@ -1,0 +1,118 @@
+"""Units that do awkward things, beside plain PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ductile
+from tests.support import moe
+from tests.support.sharded import run_rounds, whole
+from tests.support.toy import INNER, WIDTH, Block, Toy, assert_same_bits, gradient_sums, microbatches
+
+LEVELS = ("selective", True, "offload")
+BATCHES = microbatches([5, 15, 7])
+
+
+class ChangesAResult(Block):
+    def forward(self, x):
+        hidden = self.up(self.norm(x))
+        early = hidden + 1
+        hidden[:, :3] += 1
+        return self.down(hidden.mul_(2).relu() * early).add_(x)
+
+
+class TakesAGradient(Block):
+    def forward(self, x):
+        probe = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(probe.sin().square().sum(), probe)
+        return super().forward(x * slope)
+
+
+class UnderAutocast(Toy):
+    def forward(self, *arguments):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(*arguments)
+
+
+def toy_of(block, whole_model=Toy):
+    module = whole_model()
+    module.blocks = nn.ModuleList(block(0.2) for _ in range(3))
+    return module
+
+
+def sums_of(group, module, batches=BATCHES, **options):
+    model = ductile.shard(module, group, **options)
+    run_rounds(model, window := ductile.Window(model), batches)
+    return whole(model, window.finish_sums().pieces)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("kinds", [(ChangesAResult,), (TakesAGradient,), (Block, UnderAutocast)], ids=str)
+def test_writes_in_place_inner_gradients_and_autocast_keep_the_bits(alone, kinds, level):
+    assert_same_bits(sums_of(alone, toy_of(*kinds), recompute=level), gradient_sums(toy_of(*kinds), BATCHES)[0])
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_backward_leaves_the_generator_where_the_forward_pass_left_it(alone, level):
+    sums_of(alone, toy_of(Block), recompute=level)
+    ours = torch.get_rng_state()
+    gradient_sums(toy_of(Block), BATCHES)
+    assert torch.equal(ours, torch.get_rng_state())
+
+
+def mixture_sums(group, batches, **options):
+    return sums_of(group, moe.mixture(), batches, expert_degree=3, owners=[0, 1, 1, 5], **options)
+
+
+@pytest.mark.parametrize("level", ["selective", "offload"])
+def test_owners_serve_while_they_are_idle_or_skip_a_layer(ranks, level):
+    batches = microbatches([5, 15, 7, 3], uses=[[0, 1, 2], [1, 2], [0], [0, 1, 1, 2]])
+    expected = ranks.run(3, mixture_sums, batches)[0]
+    assert_same_bits(ranks.run(3, mixture_sums, batches, recompute=level)[0], expected)
+
+
+class ChangesItsInput(Block):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+class RunsDifferently(Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x if self.calls == 1 else x[:, :INNER].sin() @ torch.ones(INNER, WIDTH))
+
+
+class LeaksAResult(Block):
+    def forward(self, x):
+        self.leaked = self.up(x)
+        return x + self.down(F.silu(self.leaked + 1))
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        (ChangesItsInput, "an input of the unit blocks.2 was changed in place"),
+        (RunsDifferently, "ran other operations"),
+    ],
+)
+def test_a_unit_that_cannot_be_repeated_is_refused_by_name(alone, block, message, level):
+    with pytest.raises(ductile.InputError, match=message):
+        sums_of(alone, toy_of(block), recompute=level)
+
+
+def test_a_kept_result_that_is_changed_after_its_unit_is_refused(alone):
+    model = ductile.shard(module := toy_of(LeaksAResult), alone, recompute="selective")
+    loss = model(BATCHES[0][0])
+    module.blocks[1].leaked.detach().zero_()
+    with pytest.raises(ductile.InputError, match=r"a matmul in the unit blocks\.1 was changed in place"):
+        ductile.Window(model).backward(loss, count=5)
+
+
+@pytest.mark.parametrize("level", ["auto", "true", "full", None])
+def test_an_unknown_level_is_refused_with_the_known_ones(alone, level):
+    with pytest.raises(ductile.InputError, match='recompute must be False, "selective", True or "offload", not'):
+        ductile.shard(Toy(), alone, recompute=level)
