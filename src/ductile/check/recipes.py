@@ -70,7 +70,9 @@ def built_in(folder: Path, device: torch.device, ranks: int, overrides: Sequence
         return settings_of(overrides, fields | more).model_copy(update={"layout": layout})
 
     return {
-        "dense": recipe("dense", Layout(replicas=layout.replicas, tensor=grid.tensor), pack=False),
+        "dense": recipe(
+            "dense", Layout(replicas=layout.replicas, tensor=grid.tensor, context=grid.context), pack=False
+        ),
         "mixture": recipe("mixture", layout, pack=True, moe={"balance_loss": 0.01}),
     }
 

@@ -77,7 +77,7 @@ class Runs:
         # The second run is the next smaller one that must give the same bits, in little or no more memory.
         grid = grid_of(self.recipe.layout, group.world)
         self._replicas = grid.replicas - 1 if self.recipe.sums == "fixed" and grid.replicas > 1 else grid.replicas
-        left_out = grid.replica_ranks if self._replicas < grid.replicas else grid.tensor * grid.replicas
+        left_out = grid.replica_ranks if self._replicas < grid.replicas else grid.microbatch_ranks * grid.replicas
         self.fewer_ranks = group.world - left_out or group.world
 
     @property

@@ -61,13 +61,15 @@ def _takes_a_range_of_hosts() -> bool:
 def fit_layout(asked: Layout, ranks: int) -> Fit:
     """The layout nearest to `asked` that runs on that many ranks.
 
-    Keeps the bits: ranks are left idle before the tensor degree or a given replica count is changed. `replicas: auto`
-    stays, and is resolved for all the ranks that the tensor degree allows.
+    Keeps the bits: ranks are left idle before the tensor degree, the context degree or a given replica count is
+    changed. `replicas: auto` stays, and is resolved for all the ranks that those degrees allow.
     """
     tensor = _largest_divisor(asked.tensor, ranks)
-    replicas = 1 if asked.replicas == "auto" else min(asked.replicas, ranks // tensor)
-    shards = ranks // (tensor * replicas)
-    layout = asked.model_copy(update={"tensor": tensor, "replicas": "auto" if asked.replicas == "auto" else replicas})
+    context = min(asked.context, ranks // tensor)  # Any degree suits a model that takes one above 1.
+    replicas = 1 if asked.replicas == "auto" else min(asked.replicas, ranks // (tensor * context))
+    shards = ranks // (tensor * context * replicas) * context
+    degrees = {"tensor": tensor, "context": context, "replicas": "auto" if asked.replicas == "auto" else replicas}
+    layout = asked.model_copy(update=degrees)
     degree = shards if asked.expert == "all" else _largest_divisor(shards, asked.expert)
     if asked.expert != "all":
         layout = layout.model_copy(update={"expert": degree})

@@ -207,7 +207,7 @@ def _resume(
 
 def _note_start(job: Job, group: Group, microbatches: int) -> None:
     layout: dict[str, int | str] = {"ranks": group.world, "device": group.device.type}
-    layout |= {key: size for key in ("tensor", "replicas") if (size := getattr(job.recipe.layout, key)) > 1}
+    layout |= {key: size for key in ("tensor", "context", "replicas") if (size := getattr(job.recipe.layout, key)) > 1}
     if job.ownership.degree > 1:
         layout["expert owners"] = describe_owners(job.ownership.layers)
     note_start(job.recipe.output, job.position.step, microbatches, job.checkpoint is not None, layout, job.notices)

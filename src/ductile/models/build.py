@@ -12,19 +12,21 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ductile.internals import initialise, model_from_config, write_count
 from ductile.layout.copy import Fill
+from ductile.models.context.probe import expect_slices
 from ductile.models.description import refusing
 from ductile.models.layers.replace import use_our_kernels
 from ductile.models.meta import meta_model
 from ductile.models.moe.experts import fill_hash_tables
 from ductile.nn.initial import random_weights
 from ductile.nn.seeds import derive_seed
+from ductile.parallel.context.ranks import CONTEXT_HOOK
 from ductile.parallel.kernel_setup import KERNEL_HOOK
 
 
 def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any = None) -> Any:
     """The `meta_model` of a config, marked so that `shard` replaces its layers by the kernels of the device."""
     model = meta_model(config, dtype, seed, architecture)
-    vars(model)[KERNEL_HOOK] = use_our_kernels
+    vars(model).update({KERNEL_HOOK: use_our_kernels, CONTEXT_HOOK: expect_slices})
     return model
 
 

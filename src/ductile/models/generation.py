@@ -2,13 +2,14 @@
 
 Prompts are grouped into microbatches by their order alone, and each data rank decodes one microbatch at a time. Every
 token is one round. A token's random number comes from the seed, its row's number and its place in the answer.
+A single new token cannot be sliced, so context ranks each decode microbatches of their own.
 """
 
 import inspect
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def generate(
         micro_rows: How many consecutive prompts are decoded as one batch. It changes the logits by rounding.
         between_tokens: Called on every rank before each round. It may raise, on all ranks together, to give up.
     """
-    group, grid, sampling = model.group, model.grid, sampling or Sampling()
+    group, grid, sampling = model.group, replace(model.grid, context=1), sampling or Sampling()
     with group.together() as vote:
         rows = _checked(prompts, model.module)
         if type(micro_rows) is not int or micro_rows < 1:

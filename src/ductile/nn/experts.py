@@ -75,13 +75,14 @@ def routing_of(module: nn.Module) -> Routing | None:
     return routing if isinstance(routing, Routing) else None
 
 
-def balance_term(probabilities: Tensor, counts: Tensor) -> Tensor:
+def balance_term(probabilities: Tensor, counts: Tensor, tokens: int | None = None) -> Tensor:
     """The load-balancing loss: E x the sum over experts of (count / tokens) x (mean probability).
 
     `probabilities` is [tokens, E], and `counts` says how often those tokens chose each expert. A perfectly even top-k
     router gives k. If both have a leading dim of layers, the result has a term for each layer.
+    If `counts` covers more tokens than `probabilities` does, `tokens` is their number, and the result is a partial sum.
     """
-    tokens, experts = probabilities.shape[-2:]
+    tokens, experts = probabilities.shape[-2] if tokens is None else tokens, probabilities.shape[-1]
     return experts * (probabilities.sum(dim=-2) * counts).sum(dim=-1) / max(tokens, 1) ** 2
 
 

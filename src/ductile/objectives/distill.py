@@ -13,8 +13,9 @@ class Distill(Objective):
         self.frozen, self._divergence = teacher, divergence
 
     def loss(self, batch: Microbatch, model: LanguageModel) -> Loss:
-        teacher = model.frozen.detached_targets(batch).logits
-        with model.targets(batch) as targets:
+        with model.frozen.own_targets(batch) as targets:
+            teacher = targets.logits.copy()
+        with model.own_targets(batch) as targets:
             loss, parts = self._divergence.sum(targets.logits, teacher, targets.labels, targets.weights, model.scale)
-        sums = (parts * targets.weights).sum(dim=1)
+        loss, sums = targets.total(loss), targets.total((parts * targets.weights).sum(dim=1))
         return Loss(loss, batch.weight, dict(zip(("kl", "cross_entropy", "token_accuracy"), sums, strict=True)))

@@ -4,14 +4,16 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ductile.errors import InputError, nearest
+from ductile.errors import InputError, nearest, require_same
 from ductile.layout.grid import Grid
+from ductile.parallel.model import ShardedModel
+from ductile.parallel.round import Round
 from ductile.state.placement import Placement
 from ductile.state.window_record import WORK_DTYPES, Totals
 from ductile.transport.device import download_together
@@ -80,10 +82,32 @@ class Contribution:
         return self.loss if self.auxiliary is None else self.loss + self.auxiliary.sum()
 
 
+def summary_of(
+    microbatch: Contribution | None, model: ShardedModel, round_: Round, *, ran: bool
+) -> tuple[MicrobatchSummary | None, Tensor | None]:
+    """`Contribution.summarise`, after checking what the forward pass did to the model. An idle rank has none."""
+    model.state.require_same_parameters()
+    if microbatch is None:
+        return None, None
+    model.rounds.require_same_buffers()
+    summary, tally = microbatch.summarise(ran)
+    if math.isnan(summary.loss):
+        round_.require_valid_choices()
+    return summary, tally
+
+
+def summaries_by_rank(votes: Sequence[Any]) -> list[MicrobatchSummary | None]:
+    """Read each rank's pair of its window's settings and its summary. The settings must all be the same."""
+    for other, (settings, _) in enumerate(votes):
+        for what, value in settings.items():
+            require_same(f"ranks 0 and {other}", what, votes[0][0][what], value)
+    return [MicrobatchSummary(*fields) if fields else None for _, fields in votes]
+
+
 def in_microbatch_order(by_rank: Sequence[MicrobatchSummary | None], grid: Grid, done: int) -> list[MicrobatchSummary]:
-    """One summary for each microbatch of the round that follows `done` others. Tensor ranks must agree on theirs."""
+    """One summary for each microbatch of the round that follows `done` others. The ranks that share one must agree."""
     leaders = []
-    for leader, *others in grid.tensor_groups():
+    for leader, *others in grid.microbatch_groups():
         leaders.append(leader)
         for rank in others:
             if repr(by_rank[rank]) != repr(by_rank[leader]):  # As text, a NaN equals itself.
@@ -91,13 +115,17 @@ def in_microbatch_order(by_rank: Sequence[MicrobatchSummary | None], grid: Grid,
                     f"{summary.targets} targets with the loss {summary.loss}" if summary else "nothing"
                     for summary in (by_rank[leader], by_rank[rank])
                 )
-                raise InputError(f"tensor ranks {leader} and {rank} share a microbatch, but ran {first} and {second}")
+                kind = "tensor" if rank - leader < grid.tensor else "context"
+                raise InputError(f"{kind} ranks {leader} and {rank} share a microbatch, but ran {first} and {second}")
     leaders.sort(key=lambda rank: grid.turn(rank, done))
     return [summary for rank in leaders if (summary := by_rank[rank])]
 
 
-def add_tallies(tally: tuple[int, ...], mine: Tensor | None, lengths: set[int], group: Group) -> tuple[int, ...]:
-    """Collective, if any rank has a tally. A window's tally plus this round's, which have these lengths."""
+def add_tallies(
+    tally: tuple[int, ...], mine: Tensor | None, summaries: Sequence[MicrobatchSummary], group: Group
+) -> tuple[int, ...]:
+    """Collective, if any rank has a tally. A window's tally plus those of the round that has these summaries."""
+    lengths = {summary.tally_length for summary in summaries}
     if not lengths - {0}:
         return tally
     if len(lengths := (lengths | {len(tally)}) - {0}) > 1:

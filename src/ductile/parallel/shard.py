@@ -23,6 +23,7 @@ from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.buckets.keeping import agree_on_keeping
 from ductile.parallel.buckets.owner_bucket import OwnerBucket
 from ductile.parallel.buckets.tensor_buckets import SlicedBucket, WholeBucket
+from ductile.parallel.context.ranks import check_calls, require_sliceable_module
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.experts.dispatch import Dispatch
 from ductile.parallel.groups import RankGroups
@@ -64,6 +65,7 @@ def shard(
     replicas: int = 1,
     tensor_degree: int = 1,
     tensor_plan: Mapping[str, str] | None = None,
+    context_degree: int = 1,
 ) -> ShardedModel:
     """Collective. Shard a module's parameters over the ranks, and take them out of the module.
 
@@ -94,11 +96,14 @@ def shard(
         tensor_degree: How many consecutive ranks share a microbatch, and split its wide layers.
         tensor_plan: A map from patterns of module names to transformers' styles, such as colwise and rowwise. By
             default, the model's own plan.
+        context_degree: How many shard ranks share a microbatch of a transformers model, each with a slice of its
+            tokens. Run the model through `CausalLoss` or `LanguageModel`, which take the slices.
     """
     group = group or Group()
     with group.together() as vote:
         members = _name_units(module, default_units(module) if units is None else units)
-        grid = Grid(group.world, replicas, tensor_degree)
+        grid = Grid(group.world, replicas, tensor_degree, context_degree)
+        require_sliceable_module(module, grid)
         split = plan_split(module, list(members)[1:], tensor_degree, tensor_plan)
         routings = find_experts(list(members))
         counts = {layer: count_experts(routing) for layer, routing in routings.items()}
@@ -131,6 +136,7 @@ def shard(
         vote.value = {
             "replicas": replicas,
             "tensor_degree": tensor_degree,
+            "context_degree": context_degree,
             "expert_degree": ownership.degree,
             **(facts_to_share(group.device) if exact else {}),
             "the model's parameters or how to shard them": xxhash.xxh3_64_hexdigest(
@@ -184,6 +190,7 @@ def shard(
         own_parameters(site.module)[site.attribute] = site.placeholder
     tensor_ranks = TensorRanks(groups.tensor)
     tensor_ranks.install(split)
+    check_calls(module, groups.context)
     for layer, unit in enumerate(built.values(), -1):
         if unit.dispatch:
             visit = unit.dispatch.visit

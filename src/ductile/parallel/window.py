@@ -1,6 +1,5 @@
 """The window: gradient accumulation for one optimizer step, with the weight that the sums are divided by."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,19 +12,19 @@ from ductile.parallel.buckets.tensor_buckets import require_equal_gradients
 from ductile.parallel.contribution import (
     Contribution,
     Metric,
-    MicrobatchSummary,
     add_tallies,
     check_gradients,
     count_and_weight,
     in_microbatch_order,
+    summaries_by_rank,
+    summary_of,
 )
 from ductile.parallel.fixed_sums import FixedSums
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.parallel.sums import Accumulator, Sums
 from ductile.state.fixed_point import Forecast
-from ductile.state.placement import require_same_placements
-from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_window
+from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_sums, check_window
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +56,7 @@ class Window:
         sums: Literal["auto", "float", "fixed"] = "auto",
     ) -> None:
         check_window(dtype, scale, Totals())
-        if sums not in ("auto", "float", "fixed"):
-            raise InputError(f"sums must be auto, float or fixed, not {sums!r}")
-        if sums == "fixed" and dtype != torch.float32:
-            raise InputError(f"fixed sums give fp32 gradients, so their window cannot be {dtype}")
-        if model.grid.replicas > 1 and dtype != torch.float32:
-            raise InputError(f"replicas are added in fp32, so their window cannot be {dtype}")
+        check_sums(sums, dtype, model.grid.replicas)
         self.model = model
         self._replica = model.grid.replica_of(model.group.rank) if model.grid.replicas > 1 else None
         self._scale, self._choice = float(scale), sums
@@ -80,7 +74,7 @@ class Window:
     def turn(self) -> int:
         """Which of the next round's `model.grid.data_ranks` microbatches is this rank's.
 
-        Without replicas and tensor parallelism, that is its rank.
+        Without replicas, tensor parallelism and context parallelism, that is its rank.
         """
         return self.model.grid.turn(self.model.group.rank, self._totals.microbatches)
 
@@ -148,7 +142,7 @@ class Window:
 
     def clear(self) -> None:
         """Drop everything in the window. Call it on all ranks."""
-        self._totals, self._expected_weight = Totals(), 0.0
+        self._totals, self._expected_weight, self._shares = Totals(), 0.0, 1
         self._sums.clear()
         self._sums = {"float": self._float, "fixed": self._fixed}.get(self._choice, self._sums)
         self._interrupted = False
@@ -163,33 +157,28 @@ class Window:
             rounds.agree("the backward pass")
             with model.group.together() as vote:
                 self.require_intact()
-                model.state.require_same_parameters()
-                if microbatch:
-                    rounds.require_same_buffers()
-                mine, own_tally = microbatch.summarise(ran) if microbatch else (None, None)
-                if mine and math.isnan(mine.loss):
-                    round_.require_valid_choices()
+                mine, own_tally = summary_of(microbatch, model, round_, ran=ran)
                 vote.value = [self._settings(), mine]
-            for other, (settings, _) in enumerate(vote.values):
-                for what, value in settings.items():
-                    require_same(f"ranks 0 and {other}", what, vote.values[0][0][what], value)
-            by_rank = [MicrobatchSummary(*fields) if fields else None for _, fields in vote.values]
+            by_rank = summaries_by_rank(vote.values)
             summaries = in_microbatch_order(by_rank, grid, self._totals.microbatches)
             totals = self._totals_with(summary.totals() for summary in summaries)
-            lengths = {summary.tally_length for summary in summaries}
-            tally = add_tallies(totals.tally, own_tally if grid.tensor_rank(rank) == 0 else None, lengths, model.group)
+            leads = rank % grid.microbatch_ranks == 0  # All the ranks of a microbatch have its whole tally.
+            tally = add_tallies(totals.tally, own_tally if leads else None, summaries, model.group)
 
             if summaries and not self._totals.microbatches:
                 self._sums.open(self._scale, summaries[0].weight, self._expected_weight)
             replica = grid.ranks_of_replica(grid.replica_of(rank))
             accumulator = Accumulator(self._sums, {grid.rank_in_replica(peer) for peer in replica if by_rank[peer]})
             self._interrupted = True  # until the last unit's gradients have been added
-            round_.backward(microbatch.objective() if microbatch else None, self._scale, accumulator)
+            # Context ranks all have the whole loss. It counts once, and its gradient reaches the others' slices.
+            scale = 0.0 if grid.context_rank(rank) else self._scale
+            round_.backward(microbatch.objective() if microbatch else None, scale, accumulator)
             if grid.tensor > 1:
                 require_equal_gradients(model.state.buckets, model.group)
             self._sums.mark_present(accumulator.reached)
             self._sums.end_round()
             self._totals, self._interrupted = replace(totals, tally=tally), False
+            self._shares = max(self._shares, grid.microbatch_ranks if summaries else 1)
         finally:
             rounds.end()
 
@@ -244,7 +233,7 @@ class Window:
         """
         self.require_intact()
         self._interrupted = self.sums == "fixed"  # Those are converted in place.
-        addends = self._totals.microbatches * self.model.grid.tensor  # An expert gets one from each tensor rank.
+        addends = self._totals.microbatches * max(self._shares, self.model.grid.microbatch_ranks)
         try:
             pieces, too_small = self._sums.read_out(self.model.replicas, self._scale, self._totals.weight, addends)
         except ReductionFailure:
@@ -274,7 +263,8 @@ class Window:
         """A record's totals and placements, without its gradients. `header.join(gradients)` makes a record."""
         replicas = None if self._replica is None else self.model.grid.replicas
         facts = self.model.state.floating, self._totals, self.dtype, self._scale, self._replica
-        return WindowHeader(*facts, replicas=replicas, fixed=self._sums.fixed_point())
+        fixed = self._sums.fixed_point()
+        return WindowHeader(*facts, replicas=replicas, fixed=fixed and replace(fixed, shares=self._shares))
 
     def record(self, device: torch.device | str | None = None) -> WindowRecord:
         """A copy of this rank's window, by default on its own device."""
@@ -298,12 +288,7 @@ class Window:
     def check_record(self, record: WindowRecord) -> None:
         """Refuse a record that does not fit this rank's window. It does not communicate."""
         record.check()
-        if record.header.replica is not None and self._replica is None:
-            raise StateError(f"the record holds only replica {record.header.replica}'s part of the window")
-        saved, live = ((header.replica, header.replicas) for header in (record.header, self.header()))
-        require_same("the record and the window", "the replica and the number of replicas", saved, live)
-        require_same("the record and the window", "the work dtype", record.header.dtype, self.dtype)
-        require_same_placements(record.header.placements, self.model.state.floating)
+        record.header.require_fits(self.header())
 
     def adopt(self, record: WindowRecord) -> None:
         """The last step of `load`, for a record that all ranks have already checked. It takes the record's scale."""
@@ -312,7 +297,7 @@ class Window:
         self._sums = self._fixed if fixed else self._float
         self._fixed.forecast = Forecast()  # A record of floating sums has none.
         self._sums.load(self.model.state.without_padding(record.gradients), fixed)
-        self._expected_weight = fixed.expected_weight if fixed else 0.0
+        self._expected_weight, self._shares = (fixed.expected_weight, fixed.shares) if fixed else (0.0, 1)
         if not self._totals.microbatches:
             self.clear()
 

@@ -164,6 +164,9 @@ class Layout(Section):
     """which experts each owner gets: see [Mixtures of experts](experts.md)"""
     tensor: Positive = 1
     """the tensor-parallel degree: how many ranks share a microbatch and split each layer. See [Many hosts](hosts.md)"""
+    context: Positive = 1
+    """the context-parallel degree: how many ranks share a microbatch, each with a slice of its tokens. See
+    [Long rows](context.md)"""
     replicas: Positive | Literal["auto"] = 1
     """the number of copies of the sharded state, as in hybrid sharding. Their gradients are summed once per step.
     `auto` is one for each host, or for the fewest hosts that hold a copy, and is worked out at every start"""

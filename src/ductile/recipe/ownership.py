@@ -10,7 +10,7 @@ from ductile.recipe.keys import Layout
 
 def grid_of(layout: Layout, ranks: int) -> Grid:
     """An unresolved `replicas: auto` counts as 1, which fits the ranks if any count does."""
-    grid = Grid(ranks, 1 if layout.replicas == "auto" else layout.replicas, layout.tensor)
+    grid = Grid(ranks, 1 if layout.replicas == "auto" else layout.replicas, layout.tensor, layout.context)
     if layout.expert != "all":
         check_degree(layout.expert, grid.shard_ranks)
     return grid

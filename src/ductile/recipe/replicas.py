@@ -1,5 +1,6 @@
 """Settling a recipe's `sums` and `layout.replicas`, either of which may be `auto`."""
 
+import math
 from typing import Literal
 
 from torch import nn
@@ -20,7 +21,7 @@ def with_replica_count(recipe: Recipe, module: nn.Module, ranks: int, hosts: Hos
     """Resolve `layout.replicas: auto` for a module in its compute dtype. With no `hosts`, the ranks share one."""
     if (layout := recipe.layout).replicas != "auto":
         return recipe
-    multiple = layout.tensor * (1 if layout.expert == "all" else layout.expert)
+    multiple = layout.tensor * math.lcm(layout.context, 1 if layout.expert == "all" else layout.expert)
     replicas = hosts.replicas(ranks, _state_bytes(recipe, module), multiple) if hosts else 1
     return recipe.model_copy(update={"layout": layout.model_copy(update={"replicas": replicas})})
 

@@ -185,7 +185,8 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
 
 def review_rounding(saved: About, now: About) -> list[str]:
     """Return a notice if a change means that the run matches an uninterrupted one only up to rounding."""
-    keys = (*_ROUNDING, "layout.tensor", *(["layout.replicas"] if now.recipe.sums == "float" else []))
+    degrees = "layout.tensor", "layout.context", *(["layout.replicas"] if now.recipe.sums == "float" else [])
+    keys = (*_ROUNDING, *degrees)
     before = flat_keys(saved.recipe) | {"kernels": "torch"} | saved.environment
     after = {key: flat_keys(now.recipe)[key] for key in keys} | now.environment
     # An older checkpoint records fewer facts.

@@ -43,6 +43,7 @@ class FixedPoint:
     expected_weight: float = 0.0  # 0 if none was given
     # The largest magnitude in any one microbatch's gradient, by parameter. A NaN counts as infinite.
     peaks: dict[str, AnyFloat] = field(default_factory=dict, hash=False)
+    shares: int = 1  # the most ranks that have shared one of the microbatches. Each of them may give a sum an addend
 
     @staticmethod
     def opened(forecast: Forecast, scale: float, first_weight: float, expected_weight: float) -> "FixedPoint":
@@ -85,6 +86,8 @@ class FixedPoint:
     def check(self) -> None:
         if abs(self.exponent) > _MOST_EXPONENT or abs(self.forecast.shift or 0) > 1 << 16:
             raise StateError(f"no window has the grid 2^{self.exponent} with the shift {self.forecast.shift}")
+        if not 1 <= self.shares < 1 << 32:
+            raise StateError(f"a microbatch cannot have been shared by {self.shares} ranks")
         for weight in (self.expected_weight, self.forecast.weight):
             if not 0 <= weight < math.inf:
                 raise StateError(f"an expected weight must be finite and not negative, not {weight}")

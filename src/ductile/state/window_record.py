@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ductile.errors import StateError
+from ductile.errors import InputError, StateError, require_same
 from ductile.files.durable import PathLike
 from ductile.state.fixed_point import FixedPoint
-from ductile.state.placement import Placement, by_name
+from ductile.state.placement import Placement, by_name, require_same_placements
 from ductile.state.record_file import RECORD_VERSION, load_record, require_known_version, save_record
 from ductile.state.schema import AnyFloat, DType
 
@@ -51,6 +51,16 @@ class Totals:
         return self.loss / self.weight if self.weight else None
 
 
+def check_sums(sums: str, dtype: torch.dtype, replicas: int) -> None:
+    """Refuse an unknown kind of sums, or a work dtype that they cannot have."""
+    if sums not in ("auto", "float", "fixed"):
+        raise InputError(f"sums must be auto, float or fixed, not {sums!r}")
+    if sums == "fixed" and dtype != torch.float32:
+        raise InputError(f"fixed sums give fp32 gradients, so their window cannot be {dtype}")
+    if replicas > 1 and dtype != torch.float32:
+        raise InputError(f"replicas are added in fp32, so their window cannot be {dtype}")
+
+
 def check_window(
     dtype: torch.dtype, scale: float, totals: Totals, has_gradients: bool = False, fixed: FixedPoint | None = None
 ) -> None:
@@ -82,6 +92,15 @@ class WindowHeader:
     version: int = RECORD_VERSION
     replicas: int | None = None  # the number of replicas, if `replica` is set
     fixed: FixedPoint | None = None  # set if the gradient sums are int64
+
+    def require_fits(self, live: "WindowHeader") -> None:
+        """Refuse a record that cannot be loaded into the window whose header is `live`."""
+        if self.replica is not None and live.replica is None:
+            raise StateError(f"the record holds only replica {self.replica}'s part of the window")
+        places = ((header.replica, header.replicas) for header in (self, live))
+        require_same("the record and the window", "the replica and the number of replicas", *places)
+        require_same("the record and the window", "the work dtype", self.dtype, live.dtype)
+        require_same_placements(self.placements, live.placements)
 
     def join(self, gradients: Mapping[str, Tensor]) -> "WindowRecord":
         """Return a validated record of this header and these scaled gradient sums, which are not copied."""

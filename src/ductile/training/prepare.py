@@ -12,6 +12,7 @@ from ductile.data.source import RowKind
 from ductile.errors import DuctileError, InputError
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import locate
+from ductile.models.context.probe import require_sliceable
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
 from ductile.models.export.review import follow_source, require_exportable, without_data
@@ -208,6 +209,7 @@ def _settled(recipe: Recipe, saved: About | None, request: Request, device: torc
 def _require_fitting_model(module: Any, recipe: Recipe) -> None:
     """Refuse a model that lacks what the layout or a loss term needs."""
     plan_split(module, default_units(module), recipe.layout.tensor)
+    require_sliceable(module, recipe.layout.context)
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     if recipe.indexer_loss:
         Indexers(module).require()

@@ -73,7 +73,7 @@ class Rounds:
             if turn < len(microbatches):
                 contribution = Contribution(loss.sum, batch.count, loss.weight, None, None, loss.metrics)
                 vote.value = contribution.summarise(True, trained=False)[0]
-        return [MicrobatchSummary(*fields).totals() for fields in vote.values[:: grid.tensor] if fields]
+        return [MicrobatchSummary(*fields).totals() for fields in vote.values[:: grid.microbatch_ranks] if fields]
 
     def _rows(self, microbatches: Sequence[range], turn: int, row_at: Callable[[int], Row]) -> list[Row]:
         """A rank whose turn has no microbatch gets no rows, or one to run for the sake of the others' collectives."""

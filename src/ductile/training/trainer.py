@@ -58,6 +58,7 @@ class Trainer:
             owners=job.ownership,
             replicas=int(recipe.layout.replicas),
             tensor_degree=recipe.layout.tensor,
+            context_degree=recipe.layout.context,
         )
         frozen = FrozenModel(self.model, adapters_off=True) if job.objective.frozen else None
         if job.second:

@@ -1,16 +1,21 @@
 """Switching a transformers model to our attention on a GPU, if a probe shows that the results are the same."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ductile.kernels.attention import attend
-from ductile.kernels.trials.attention import trials
+from ductile.kernels.trials.attention import Heads, trials
 from ductile.kernels.trials.trial import Trial
+from ductile.layout.context import even_runs, query_heads
 from ductile.models.layers.attention_interface import AttentionCall, install
 from ductile.models.layers.attention_probe import probe
+
+GRID = "_ductile_grid"
+"""The attribute that holds a model's `Grid`, if context ranks will divide its heads."""
 
 
 def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
@@ -18,7 +23,19 @@ def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exac
     if (verdict := probe(model)) is None:
         return []
     install(model, functools.partial(_serve, exact), verdict.reads_positions)
-    return [trial for heads in verdict.heads for trial in trials(heads, device, dtype, exact)]
+    kinds = dict.fromkeys(kind for heads in verdict.heads for kind in (heads, *_on_context_ranks(model, heads)))
+    return [trial for heads in kinds for trial in trials(heads, device, dtype, exact)]
+
+
+def _on_context_ranks(model: Any, heads: Heads) -> list[Heads]:
+    """A context rank may have only some of a key head's query heads, and the kernels are specialised on how many."""
+    if (grid := vars(model).get(GRID)) is None:
+        return []
+    count = getattr(model.config.get_text_config(), "num_attention_heads", 0) // grid.tensor
+    shares = (query_heads(count, rank, grid.context) for rank in range(grid.context))
+    return [
+        replace(heads, group=queries // keys) for share in shares for queries, keys in even_runs(share, heads.group)
+    ]
 
 
 def _serve(exact: bool, request: AttentionCall) -> Tensor | None:

@@ -4,6 +4,8 @@ A pre-hook on the model marks each call that has token ids, perhaps positions, a
 padding mask that hides nothing. Given a mask, transformers does not search the positions for packed documents, which
 would cost a host sync. Our mask function sees the mark, and passes the layers a `Band` in place of a dense mask. In any
 other call, the model's own mask and attention functions run.
+
+A context rank marks its calls itself. Its tokens are a slice of the rows, and its band covers the whole rows.
 """
 
 import functools
@@ -44,6 +46,7 @@ Serve = Callable[["AttentionCall"], Tensor | None]
 class _Call:
     positions: Tensor | None
     serve: Serve
+    length: int  # of the rows that attention runs on
     seen: bool = False  # whether our mask function has seen the mark
 
 
@@ -69,8 +72,11 @@ class AttentionCall:
     def sinks(self) -> Tensor | None:
         return self.keywords.get("s_aux")
 
-    def options(self, exact: bool) -> Options | None:
-        """The options for our attention, or None if the call asks for anything that ours does not compute."""
+    def options(self, exact: bool, tokens: int | None = None) -> Options | None:
+        """The options for our attention, or None if the call asks for anything that ours does not compute.
+
+        `tokens` is the length that the inputs must have, if they are a slice of the band's rows.
+        """
         (query, key, value), given = self.inputs, self.keywords
         # `sliding_window` can be ignored: the band includes it, and sdpa and eager also take it from the mask alone.
         unknown = _given(given) - _PASSED_ON - {"scaling", "softcap", "dropout", "s_aux", "sliding_window", "is_causal"}
@@ -79,7 +85,8 @@ class AttentionCall:
             return None
         (rows, heads, length, width), key_heads = query.shape, key.shape[1]
         fits = key.shape == (rows, key_heads, length, width) and value.shape[:3] == key.shape[:3]
-        fits &= heads % key_heads == 0 and self.band.limits.shape[:2] == (rows, length)
+        fits &= heads % key_heads == 0
+        fits &= (len(self.band.limits), tokens or self.band.limits.shape[1]) == (rows, length)
         fits &= self.sinks is None or self.sinks.shape == (heads,)
         scale = width**-0.5 if given.get("scaling") is None else given["scaling"]
         if not fits or isinstance(scale, Tensor):
@@ -99,6 +106,15 @@ def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHa
 
     `reads_positions` says whether the model's own masks separate documents where the positions restart.
     """
+    register(model)
+    return [
+        model.register_forward_pre_hook(functools.partial(_mark, serve, reads_positions), with_kwargs=True),
+        model.register_forward_hook(_require_mark_seen, with_kwargs=True),
+    ]
+
+
+def register(model: Any) -> None:
+    """Let the model take a `marked_mask`. In a call without one, its own functions still run."""
     for own, name in NAMES.items():
         transformers.AttentionInterface.register(name, functools.partial(_attention, own))
         transformers.AttentionMaskInterface.register(name, functools.partial(_mask, own))
@@ -107,10 +123,21 @@ def install(model: Any, serve: Serve, reads_positions: bool) -> list[RemovableHa
     for config in (getattr(module, "config", None) for module in model.modules()):
         if isinstance(config, kinds) and attention_implementation(config) in NAMES:
             set_attention_implementation(config, NAMES[attention_implementation(config)])
-    return [
-        model.register_forward_pre_hook(functools.partial(_mark, serve, reads_positions), with_kwargs=True),
-        model.register_forward_hook(_require_mark_seen, with_kwargs=True),
-    ]
+
+
+def marked_mask(
+    shape: tuple[int, ...], device: torch.device, serve: Serve, positions: Tensor | None, length: int
+) -> Tensor:
+    """The `attention_mask` with which a call's attention goes to `serve`, for rows of that length and positions."""
+    mask = torch.ones(shape, dtype=torch.bool, device=device)
+    setattr(mask, _MARK, _Call(positions, serve, length))
+    return mask
+
+
+def require_mark_seen(attention_mask: Tensor) -> None:
+    """After a call that was given a `marked_mask`. A copy of that mask has no mark, and would leave `serve` out."""
+    if not getattr(attention_mask, _MARK).seen:
+        raise RuntimeError("a hook or a wrapper replaced the attention mask that says which tokens see each other")
 
 
 def upload_positions(positions: Tensor, device: torch.device) -> Tensor:
@@ -140,9 +167,8 @@ def _mark(serve: Serve, reads_positions: bool, model: Any, args: tuple[Any, ...]
     positions, shape = kwargs.get("position_ids"), tokens.shape[:2]
     if tokens.ndim < 2 or (positions is not None and positions.shape not in (shape, (1, shape[1]))):
         return None
-    mask = torch.ones(shape, dtype=torch.bool, device=tokens.device)
-    setattr(mask, _MARK, _Call(getattr(positions, _ON_HOST, positions) if reads_positions else None, serve))
-    return args, {**kwargs, "attention_mask": mask}
+    positions = getattr(positions, _ON_HOST, positions) if reads_positions else None
+    return args, {**kwargs, "attention_mask": marked_mask(shape, tokens.device, serve, positions, shape[1])}
 
 
 def _require_mark_seen(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -156,10 +182,10 @@ def _mask(own: str, **given: Any) -> Any:
     padding: Any = given.get("attention_mask")
     if (call := getattr(padding, _MARK, None)) is None:
         return transformers.AttentionMaskInterface()[own](**given)
-    (rows, length), call.seen = padding.shape, True
+    (rows, tokens), length, call.seen = padding.shape, call.length, True
     sizes = [given[name] for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
     pattern = causal_mask_settings(masking_utils, given["mask_function"])
-    if sizes != [rows, length, length, 0, 0] or pattern is None:
+    if sizes != [rows, tokens, tokens, 0, 0] or pattern is None:
         raise RuntimeError("this model's attention mask is not a causal band, though it was when it was sharded")
     starts = _starts(call.positions, length, pattern.get("chunk_size"))
     starts = None if starts is None else starts.expand(rows, length)

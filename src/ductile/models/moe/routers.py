@@ -15,6 +15,7 @@ from ductile.kernels.routing import count_values
 from ductile.models.moe.experts import HASH_TABLE, SELECTION_BIASES
 from ductile.models.moe.scoring import Scoring, logits_in, scoring_of
 from ductile.nn.experts import balance_term, bias_step, routing_of
+from ductile.parallel.context.ranks import Slices
 from ductile.parallel.unit import default_units
 from ductile.transport.device import upload
 
@@ -51,12 +52,25 @@ class Routes:
     chosen: dict[_Layer, Tensor] = field(default_factory=dict)
     weights: dict[_Layer, Tensor] = field(default_factory=dict)
     logits: dict[_Layer, Tensor] = field(default_factory=dict)
+    slices: Slices | None = None  # set if the routers saw only a context rank's tokens
+
+    def seen(self, tokens: Tensor) -> Tensor:
+        """The part of a mask of the microbatch's tokens that this rank's routers saw."""
+        return self.slices.mine.take(tokens.reshape(-1, self.slices.mine.length), False) if self.slices else tokens
+
+    def total(self, values: Tensor) -> Tensor:
+        """From a sum over this rank's tokens to the sum over the microbatch's."""
+        return self.slices.total(values) if self.slices else values
 
 
 class Routers:
-    """Counts experts' tokens, computes the balancing loss and updates selection biases. False if dense."""
+    """Counts experts' tokens, computes the balancing loss and updates selection biases. False if dense.
+
+    `tally` and `balance` are for the whole microbatch, so the context ranks that share one must all call them.
+    """
 
     def __init__(self, module: nn.Module) -> None:
+        self._module = module
         self._layers = [
             _Layer(number, count, block, experts, _router_of(block, experts, count))
             for number, layer in enumerate(default_units(module))
@@ -94,7 +108,12 @@ class Routers:
             if (logits := logits_in(output, layer.count)) is not None:
                 routes.logits[layer] = logits.reshape(-1, layer.count)
 
+        def note_slices(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            routes.slices = Slices.of_call(kwargs)
+
         with ExitStack() as hooks:
+            if self._layers:
+                hooks.enter_context(self._module.register_forward_pre_hook(note_slices, with_kwargs=True))
             for layer in self._layers:
                 hook = layer.experts.register_forward_pre_hook(functools.partial(note_choices, layer), with_kwargs=True)
                 hooks.enter_context(hook)
@@ -115,8 +134,9 @@ class Routers:
         columns = [(first, layer.count) for layer, first in ran.items() for _ in range(routes.chosen[layer].shape[1])]
         offsets, counts = upload(torch.tensor(columns), chosen.device).T
         # Some routers encode "no expert" as an arbitrary expert with a weight of zero.
-        counted = upload(tokens.reshape(-1, 1), chosen.device) & (weights != 0) & (chosen >= 0) & (chosen < counts)
-        return count_values((chosen + offsets).where(counted, total).flatten().int(), total)
+        counted = upload(routes.seen(tokens).reshape(-1, 1), chosen.device) & (weights != 0)
+        counted &= (chosen >= 0) & (chosen < counts)
+        return routes.total(count_values((chosen + offsets).where(counted, total).flatten().int(), total))
 
     def balance(self, routes: Routes, tokens: Tensor, tally: Tensor) -> Tensor:
         """The load-balancing loss of the tokens in the mask `tokens`, averaged over the layers."""
@@ -131,15 +151,16 @@ class Routers:
                 # A GPU batches routers of one kind to save kernel launches. On a CPU, one layer fits the cache better.
                 batches.setdefault(layer if routes.logits[layer].is_cpu else layer.kind, []).append(layer)
         device = next(iter(routes.logits.values()), tally).device
-        positions, terms = upload(tokens.flatten().nonzero()[:, 0], device), []
+        positions, terms = upload(routes.seen(tokens).flatten().nonzero()[:, 0], device), []
+        count = int(tokens.count_nonzero()) if routes.slices else None
         counts = dict(zip(self._layers, self._by_layer(upload(tally, device)), strict=True))
         for layers in batches.values():
             scoring = self._scoring(layers[0])
             assert scoring
             logits = torch.stack([routes.logits[layer] for layer in layers]).index_select(1, positions).float()
             probabilities = scoring(logits.flatten(0, 1)).view(logits.shape)
-            terms.append(balance_term(probabilities, torch.stack([counts[layer] for layer in layers])))
-        return torch.cat(terms).mean()
+            terms.append(balance_term(probabilities, torch.stack([counts[layer] for layer in layers]), count))
+        return routes.total(torch.cat(terms).mean())
 
     def loads(self, tally: Sequence[int]) -> dict[int, list[int]]:
         """A window's token count for each expert, by layer number."""

@@ -9,6 +9,7 @@ from ductile.errors import InputError, some
 from ductile.files.dtypes import PRECISIONS
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
+from ductile.models.context.probe import require_sliceable
 from ductile.models.description import Description, find_model
 from ductile.models.limits import position_limit
 from ductile.models.lora.adapt import Plan
@@ -83,6 +84,7 @@ def open_second(
     if recipe.data.pack:
         require_packable(module)
     plan_split(module, default_units(module), recipe.layout.tensor)
+    require_sliceable(module, recipe.layout.context)
     counts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
     if counts != experts:
         layout = recipe.layout.model_copy(update={"expert": ownership.degree if counts else 1, "owners": None})
@@ -111,6 +113,7 @@ def shard_second(second: SecondModel, recipe: Recipe, first: ShardedModel) -> tu
         owners=second.ownership,
         replicas=int(recipe.layout.replicas),
         tensor_degree=recipe.layout.tensor,
+        context_degree=recipe.layout.context,
     )
     sharded.rounds.weights_are_fixed = True
     weights = frozen_terms(sharded.state.buckets, sharded.state.groups.replica)

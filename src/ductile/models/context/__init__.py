@@ -1,0 +1,1 @@
+"""Running a transformers model on a context rank's slice of the tokens."""
