@@ -94,3 +94,11 @@ def test_any_ranks_and_owners_and_a_mid_window_move_give_the_same_bits(ranks, dt
     first = ranks.run(4, train, {1: "local", 2: [0, 3, 5]}, dtype, lora, [BATCHES[:5], BATCHES[5:8]], recompute=True)
     records = list(zip(*first, strict=True))[:3]
     assert_same_bits(ranks.run(3, train, [0, 1, 1, 5], dtype, lora, [BATCHES[8:]], records)[0][-1], expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lora"), [(torch.bfloat16, True), pytest.param(torch.float32, False, marks=pytest.mark.slow)]
+)
+def test_selective_recompute_gives_the_same_bits(ranks, dtype, lora):
+    expected = ranks.run(1, train, None, dtype, lora, [BATCHES[:5]])[0][-1]
+    assert_same_bits(ranks.run(2, train, [0, 3, 5], dtype, lora, [BATCHES[:5]], recompute="selective")[0][-1], expected)

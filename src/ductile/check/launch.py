@@ -73,7 +73,7 @@ def _work(request: CheckRequest, reporter: Reporter, leave: Callable[[Outcome], 
         leave(outcome)
 
     quieten_libraries()
-    watch = Watch(request.timeout, _GRACE_SECONDS, tidy_and_leave, lambda topic: None)
+    watch = Watch(request.timeout, _GRACE_SECONDS, tidy_and_leave, lambda topic, text: None)
     with Scratch(request.folder) as scratch:
         try:
             settings = request.settings

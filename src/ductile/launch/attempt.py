@@ -13,7 +13,9 @@ from pathlib import Path
 from subprocess import Popen
 
 from ductile.launch.mailbox import Mailbox
+from ductile.launch.oom_killer import OomKiller
 from ductile.training.outcome import Outcome
+from ductile.training.shortage import LOADING, MemorySettings, Shortage
 from ductile.training.signals import stop_signals
 from ductile.training.watchdog import out_of_grace
 
@@ -29,18 +31,22 @@ def attempt(ranks: int, request: Path, grace: float, signals: list[int], verb: s
 
     The caller appends the signals that it receives to `signals`, and the first is forwarded to the ranks.
     """
-    mailbox = Mailbox.new()
+    mailbox, killer = Mailbox.new(), OomKiller()
     processes: dict[int, Popen[bytes]] = {}
     try:
         for rank in range(ranks):
             processes[rank] = _start_rank(rank, ranks, verb, request, mailbox.port)
-        ended = _supervise(processes, mailbox, grace, signals)
+        ended = _supervise(processes, mailbox, killer, grace, signals)
     finally:
         for process in processes.values():
             process.kill()
         for process in processes.values():
             process.wait()
-    outcome = _job_outcome(ended, {rank: mailbox.outcome(rank) for rank in processes}, grace)
+    outcomes = {rank: mailbox.outcome(rank) for rank in processes}
+    for rank, code in ended.items():
+        if code == -signal.SIGKILL and outcomes[rank] is None and killer.has_just_killed():
+            outcomes[rank] = _killed_for_memory(rank, mailbox.read(MemorySettings, "memory"))
+    outcome = _job_outcome(ended, outcomes, grace)
     if outcome.retry and (signals or mailbox.has("signal")):
         return Outcome(1, outcome.message)
     return outcome
@@ -64,7 +70,7 @@ def _start_rank(rank: int, ranks: int, verb: str, request: Path, port: int) -> P
 
 
 def _supervise(
-    processes: Mapping[int, Popen[bytes]], mailbox: Mailbox, grace: float, signals: list[int]
+    processes: Mapping[int, Popen[bytes]], mailbox: Mailbox, killer: OomKiller, grace: float, signals: list[int]
 ) -> dict[int, int]:
     """Wait until every rank has ended, is reported as silent, or is out of time. Returns exit codes, earliest first."""
     ended: dict[int, int] = {}
@@ -83,8 +89,15 @@ def _supervise(
                     deadline = min(deadline, now + grace)
                 else:  # The others have nothing to save. They get time only if one of them is to name the cause.
                     deadline = min(deadline, now + (_DIAGNOSIS_SECONDS if outcome else 0))
+        killer.look()
         time.sleep(_POLL_SECONDS)
     return ended
+
+
+def _killed_for_memory(rank: int, settings: MemorySettings | None) -> Outcome:
+    """The report that the rank could not make itself."""
+    during = LOADING if settings and not settings.loaded else None
+    return Outcome(1, retry=True, shortage=Shortage(rank, "host", settings, during, killed=True))
 
 
 def _job_outcome(ended: Mapping[int, int], outcomes: Mapping[int, Outcome | None], grace: float) -> Outcome:
@@ -94,6 +107,9 @@ def _job_outcome(ended: Mapping[int, int], outcomes: Mapping[int, Outcome | None
         return next((outcome for outcome in final if outcome.message), final[0])
     if not ended:
         return Outcome(1, out_of_grace(grace))
+    rescued = next((outcome.rescued for outcome in reported if outcome.rescued), None)
+    if shortage := next((outcome.shortage for outcome in reported if outcome.shortage), None):
+        return Outcome(1, sentences(shortage.message(), rescued), retry=True, rescued=rescued, shortage=shortage)
     cause = next((outcome.message for outcome in reported if outcome.message), "the ranks lost contact")
     for rank, code in ended.items():
         if outcomes[rank] is None:
@@ -102,5 +118,8 @@ def _job_outcome(ended: Mapping[int, int], outcomes: Mapping[int, Outcome | None
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with the code {code}"
             cause = f"rank {rank} {how}"
             break
-    rescued = [outcome.rescued for outcome in reported if outcome.rescued][:1]
-    return Outcome(1, ". ".join([cause, *rescued]), retry=True)
+    return Outcome(1, sentences(cause, rescued), retry=True)
+
+
+def sentences(*texts: str | None) -> str:
+    return ". ".join(filter(None, texts))

@@ -3,12 +3,14 @@
 import json
 import os
 from contextlib import suppress
-from typing import NoReturn, Self
+from typing import NoReturn, Self, TypeVar
 
 import torch.distributed as dist
 
 from ductile.state.schema import from_json, to_json
 from ductile.training.outcome import Outcome
+
+T = TypeVar("T")
 
 
 class Mailbox:
@@ -41,6 +43,7 @@ class Mailbox:
 
     def outcome(self, rank: int) -> Outcome | None:
         """What that rank reported when it exited, or None if it has reported nothing."""
-        if not self.has(f"outcome/{rank}"):
-            return None
-        return from_json(Outcome, json.loads(self._store.get(f"mailbox/outcome/{rank}")))
+        return self.read(Outcome, f"outcome/{rank}")
+
+    def read(self, kind: type[T], topic: str) -> T | None:
+        return from_json(kind, json.loads(self._store.get(f"mailbox/{topic}"))) if self.has(topic) else None

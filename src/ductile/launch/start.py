@@ -10,7 +10,7 @@ from typing import NoReturn
 from ductile.checkpoint.history import History
 from ductile.checkpoint.reader import Checkpoint
 from ductile.errors import InputError
-from ductile.launch.attempt import attempt
+from ductile.launch.attempt import attempt, sentences
 from ductile.launch.elastic import launcher_is_elastic
 from ductile.launch.handover import handing_over, take_over
 from ductile.launch.mailbox import Mailbox
@@ -21,6 +21,7 @@ from ductile.training.callbacks.reporter import Reporter
 from ductile.training.job import Request
 from ductile.training.outcome import Outcome
 from ductile.training.prepare import prepare
+from ductile.training.shortage import Shortage, levels_of
 from ductile.training.signals import noting_signals
 from ductile.transport.process import choose_device
 
@@ -60,8 +61,8 @@ def leaving_directly(reporter: Reporter) -> Callable[[Outcome], NoReturn]:
     """Returns the watchdog's exit function for a rank under torchrun, which must print its own message."""
 
     def leave(outcome: Outcome) -> NoReturn:
-        if sentences := [text for text in (outcome.message, outcome.rescued) if text]:
-            reporter.warn(". ".join(sentences))
+        if line := sentences(outcome.message, outcome.rescued):
+            reporter.warn(line)
         os._exit(outcome.code)
 
     return leave
@@ -79,7 +80,7 @@ def serve(request: Path, make_reporter: Callable[[], Reporter]) -> None:
 
 
 def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Reporter) -> Outcome:
-    """Start the ranks, and restart them after each fault that is worth a retry."""
+    """Start the ranks, and restart them after each fault that is worth a retry, or with leaner settings."""
     history = History(request.recipe.output)
     newest, restarts = history.newest(), 0
     with noting_signals() as signals:
@@ -89,11 +90,34 @@ def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Rep
             if not outcome.retry:
                 return outcome
             # A long run may meet any number of faults. Only restarts in a row without a new checkpoint are limited.
-            if (now := history.newest()) != newest:
+            if saved := (now := history.newest()) != newest:
                 newest, restarts = now, 0
+            if (shortage := outcome.shortage) and shortage.settings:
+                if leaner := _leaner(request, ranks, shortage, outcome.rescued):
+                    request = leaner
+                    reporter.warn(request.shortages[-1])
+                    continue
+                # The same settings would fail again, unless another process or a slow leak brought the OOM killer.
+                if not (shortage.killed and saved):
+                    return Outcome(1, outcome.message)
             if restarts == max_restarts:
                 tried = f". That was after {restarts} restart{'s' * (restarts > 1)}" if restarts else ""
                 return Outcome(1, f"{outcome.message}{tried}. Run the same command to go on from the newest checkpoint")
             restarts += 1
             reporter.warn(f"{outcome.message}. Starting again, {restarts} of {max_restarts}")
     return Outcome(128 + signal.Signals(signals[0]))
+
+
+def _leaner(request: Request, ranks: int, shortage: Shortage, rescued: str | None) -> Request | None:
+    """The request for a start with the next levels that `auto` chooses, or None if none of them would help."""
+    used = shortage.settings
+    assert used
+    if not shortage.leaner_levels().keys() & used.automatic or (used.recompute, used.offload) in request.too_large:
+        return None
+    request = replace(request, too_large=(*request.too_large, *shortage.too_large()))
+    try:
+        levels = levels_of(prepare(request, ranks, choose_device(request.recipe.device, ranks)).recipe)
+    except InputError:  # By the plan, nothing that is left needs less.
+        return None
+    line = sentences(shortage.what_happened(), rescued, f"Starting again with {used.describe(levels)}")
+    return replace(request, shortages=(*request.shortages, line))

@@ -27,7 +27,7 @@ class Watch:
     timeout: float
     grace: float
     leave: Callable[[Outcome], NoReturn]
-    note: Callable[[str], None]
+    note: Callable[[str, str], None]
 
     def meet(self) -> Meeting | None:
         return meet(timedelta(seconds=self.timeout + _BACKEND_MARGIN_SECONDS))

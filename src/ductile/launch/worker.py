@@ -14,7 +14,7 @@ import transformers
 import xxhash
 
 from ductile.checkpoint.manifest import MANIFEST
-from ductile.errors import DamagedError, DuctileError
+from ductile.errors import DamagedError
 from ductile.files.durable import exists
 from ductile.hub.sharing import sharing
 from ductile.kernels.trials.proof import lacks_a_compiler
@@ -34,6 +34,7 @@ from ductile.training.callbacks.trackers import close_quickly, with_trackers
 from ductile.training.job import Job, Request
 from ductile.training.outcome import Outcome, Result
 from ductile.training.prepare import prepare
+from ductile.training.shortage import MemorySettings
 from ductile.training.signals import noting_signals
 from ductile.training.stop import Stop
 from ductile.training.trainer import Trainer
@@ -51,7 +52,7 @@ def work(
     request: Request,
     make_reporter: Callable[[], Reporter],
     leave: Callable[[Outcome], NoReturn],
-    note: Callable[[str], None] = lambda word: None,
+    note: Callable[[str, str], None] = lambda topic, text: None,
 ) -> Outcome:
     """Join the other ranks, if a launcher started any, and train. Only rank 0 reports.
 
@@ -66,7 +67,7 @@ def work(
         leave(outcome)
 
     watch = Watch(request.timeout, request.grace, close_and_leave, note)
-    meeting_with_spares, outcome = None, Outcome(1)
+    meeting_with_spares, outcome, guard = None, Outcome(1), Guard()
     try:
         device = own_device(request.recipe.device)
         meeting = watch.meet()
@@ -89,8 +90,8 @@ def work(
         with watch.join(meeting, device, exact=request.recipe.exact) as (group, guard):
             code = train(request, group, reporter, guard).exit_code
         outcome = Outcome(code)
-    except DuctileError as error:
-        outcome = outcome_of(error)
+    except Exception as error:
+        outcome = outcome_of(error, guard.memory)
     finally:
         reporter.close(outcome.code)
     if meeting_with_spares:
@@ -110,9 +111,10 @@ def train(
     """Collective. Train on ranks that have joined already."""
     given = {"the objective and the callbacks": [type(one).__name__ for one in (objective, *callbacks)]}
     _require_agreement(group, flat_keys(request.recipe) | given | {"--stop-after-microbatches": request.microbatches})
-    with RunFolder(request.recipe.output, job=group.gather(uuid.uuid4().hex)[0]) as folder:
+    guard, name = guard or Guard(), group.gather(uuid.uuid4().hex)[0]
+    with guard.explaining_shortage(group.rank), RunFolder(request.recipe.output, job=name) as folder:
         _claim(folder, request, group, reporter)
-        trainer = _resume(request, group, folder, reporter, guard or Guard(), objective, callbacks)
+        trainer = _resume(request, group, folder, reporter, guard, objective, callbacks)
         job = trainer.job
         if job.finished:
             if group.rank == 0:
@@ -124,7 +126,7 @@ def train(
                 if group.rank == 0:
                     if earlier := folder.begin(job.recipe, job.position.step, job.damaged):
                         reporter.say(f"Earlier steps left no checkpoint here. Their metrics are kept in {earlier}.")
-                    _note_start(job, group, trainer.window.totals.microbatches)
+                    _note_start(job, group, trainer.window.totals.microbatches, request.shortages)
             if job.recipe.checkpoint.background:
                 # Creating this process group needs the launcher's store, which may be gone by the last save.
                 _ = group.background
@@ -192,6 +194,7 @@ def _resume(
             job = prepare(request, group.world, group.device, reporter.watch, damaged, objective)
         _require_agreement(group, _local_facts(job))
         torch.set_num_threads(int(job.recipe.threads))
+        guard.note_memory(memory := MemorySettings.of(request.recipe, job.recipe, group.world, group.device))
         trainer = Trainer(job, group, folder, reporter, guard, callbacks)
         try:
             trainer.load()
@@ -200,17 +203,19 @@ def _resume(
         else:
             for problem in job.damaged.values():
                 reporter.warn(f"{problem}. That checkpoint is skipped, and kept")
+            guard.note_memory(replace(memory, loaded=True, keep_gathered=trainer.model.rounds.keeps_gathered))
             return trainer
         del job, trainer  # The older checkpoint may have another recipe, so everything is built again.
         gc.collect()
 
 
-def _note_start(job: Job, group: Group, microbatches: int) -> None:
+def _note_start(job: Job, group: Group, microbatches: int, shortages: Sequence[str]) -> None:
     layout: dict[str, int | str] = {"ranks": group.world, "device": group.device.type}
     layout |= {key: size for key in ("tensor", "context", "replicas") if (size := getattr(job.recipe.layout, key)) > 1}
     if job.ownership.degree > 1:
         layout["expert owners"] = describe_owners(job.ownership.layers)
-    note_start(job.recipe.output, job.position.step, microbatches, job.checkpoint is not None, layout, job.notices)
+    notices = [*shortages, *job.notices]
+    note_start(job.recipe.output, job.position.step, microbatches, job.checkpoint is not None, layout, notices)
 
 
 def finished_line(job: Job) -> str:

@@ -24,7 +24,7 @@ class RoundRunner:
     def __init__(
         self, state: ShardedState, *, recompute: Recompute, prefetch: bool, keep_gathered: bool, exact: bool
     ) -> None:
-        self._state, self._prefetch, self._keep, self._exact = state, prefetch, keep_gathered, exact
+        self._state, self._prefetch, self.keeps_gathered, self._exact = state, prefetch, keep_gathered, exact
         self.recomputer = Recomputer(recompute, state.groups.all.device)
         self.current: Round | None = None
         """The open round."""
@@ -94,14 +94,14 @@ class RoundRunner:
             self._calls.refuse("a forward pass with the adapters off cannot be trained")
         self.agree("a forward pass that is trained" if training else "a forward pass without gradients")
         self._buffers_before, replica, keep = None, self._state.groups.replica, training or self.weights_are_fixed
-        if self._keep and (lasting := [bucket for bucket in self._state.buckets if bucket.outlasts_window]):
+        if self.keeps_gathered and (lasting := [bucket for bucket in self._state.buckets if bucket.outlasts_window]):
             # If one rank wrote to a piece between windows, or its round failed, all ranks must all-gather again.
             stale = self._between_windows and any(bucket.is_stale() for bucket in lasting)
             states = replica.gather([sum(bucket.kept for bucket in lasting), stale])
             if any(state != [states[0][0], False] for state in states):
                 self.drop_kept_weights(frozen_too=True)
             self._between_windows &= not keep
-        keep &= self._keep
+        keep &= self.keeps_gathered
         self.current = Round(self._state.units, replica, training=training, prefetch=self._prefetch, keep=keep)
         return self.current
 

@@ -40,6 +40,7 @@ class Request:
     counted_from: int | None = None  # the row from which `microbatches` count, if this may be a restart
     hosts: Hosts | None = None  # for `layout.replicas: auto`, once the ranks have met
     too_large: tuple[tuple[Recompute, Offload], ...] = ()  # the settings that have run out of memory in this job
+    shortages: tuple[str, ...] = ()  # what the launcher has said of those, for the journal
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ductile.files.location import Location
+from ductile.training.shortage import Shortage
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Outcome:
     retry: bool = False  # the cause lies with the machines, so the same job may well succeed next time
     silent: tuple[int, ...] = ()  # ranks that gave no sign of life
     rescued: str | None = None  # a sentence on what became of the last step
+    shortage: Shortage | None = None  # the cause, if a rank ran out of memory
 
 
 @dataclass(frozen=True)

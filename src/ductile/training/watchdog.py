@@ -5,6 +5,7 @@ a roll call. The rank then reports its state in the roll call, writes a rescue c
 watchdog also ends a rank that has not saved within the grace period after a signal.
 """
 
+import json
 import os
 import sys
 import threading
@@ -22,7 +23,9 @@ from ductile.data.source import one_line
 from ductile.errors import DuctileError, RankError
 from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.redaction import redact
+from ductile.state.schema import from_json, to_json
 from ductile.training.outcome import Outcome
+from ductile.training.shortage import MemorySettings, Shortage
 from ductile.training.signals import SignalPipe
 from ductile.transport import roll_call
 from ductile.transport.group import Group, Pending
@@ -44,6 +47,21 @@ class Guard:
     since: float | None = None  # when the work inside `timing` began, by the monotonic clock
     ends_the_process = False  # whether it does so after an unexpected error
     rescues = True  # whether the job is worth a rescue checkpoint
+    memory: MemorySettings | None = None
+
+    def note_memory(self, settings: MemorySettings) -> None:
+        """Remember what to say if this rank runs out of memory."""
+        self.memory = settings
+
+    @contextmanager
+    def explaining_shortage(self, rank: int) -> Iterator[None]:
+        """Add the keys that would help to an out-of-memory error. It keeps its type, which a caller may catch."""
+        try:
+            yield
+        except Exception as error:
+            if shortage := Shortage.behind(error, rank, self.memory):
+                error.add_note(shortage.message())
+            raise
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -76,13 +94,17 @@ class Watchdog(Guard):
         timeout: float,
         grace: float,
         leave: Callable[[Outcome], NoReturn],
-        note: Callable[[str], None],
+        note: Callable[[str, str], None],
     ) -> None:
-        """`leave` ends the process. `note` tells the launcher of a "signal", or of a "rescue" to wait for."""
+        """`leave` ends the process.
+
+        `note` sends the launcher a topic and a text: a "signal", a "rescue" to wait for, or the "memory" settings.
+        """
         self._meeting, self._timeout, self._grace, self._leave, self._note = meeting, timeout, grace, leave, note
         self._roll_call, self._signals = RollCall(meeting), SignalPipe()
         self._rescue: Callable[[bool], str | None] | None = None
         self._error: Exception | None = None
+        self._shortage: Shortage | None = None
         self._verdict: Blame | None = None
         self._gpu: tuple[Group, Lifeline] | None = None
         self.outcome: Outcome | None = None
@@ -93,7 +115,11 @@ class Watchdog(Guard):
 
     def arm(self, rescue: Callable[[bool], str | None]) -> None:
         self._rescue = rescue
-        self._note("rescue")
+        self._note("rescue", "")
+
+    def note_memory(self, settings: MemorySettings) -> None:
+        super().note_memory(settings)
+        self._note("memory", json.dumps(to_json(settings)))  # A rank that the kernel kills can say nothing more.
 
     @contextmanager
     def watching_gpu(self, group: Group) -> Iterator[None]:
@@ -115,14 +141,15 @@ class Watchdog(Guard):
             yield
         except Exception as error:
             if isinstance(error, DuctileError) and not is_fault(error):
-                self.outcome = outcome_of(error)
+                self.outcome = outcome_of(error, self.memory)
             else:
                 self._fail(error)
             raise
 
     def _fail(self, error: Exception) -> None:
         """Hand the main thread's error to the watchdog, and block until that ends the process."""
-        if not _is_lost_contact(error) and not isinstance(error, NoConnection):
+        self._shortage = Shortage.behind(error, self._meeting.rank, self.memory)
+        if not self._shortage and not _is_lost_contact(error) and not isinstance(error, NoConnection):
             print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         self._error = error
         self._alarm.set()
@@ -149,7 +176,7 @@ class Watchdog(Guard):
         while not self._closed.wait(_TICK_SECONDS):
             if self._signals.received() and grace_ends is None:
                 grace_ends = time.monotonic() + self._grace
-                self._note("signal")
+                self._note("signal", "")
             if self._alarm.is_set() or self._waited() > self._timeout or self._gpu_has_lost_contact():
                 self._end(grace_ends or time.monotonic() + self._grace)
             if grace_ends and time.monotonic() > grace_ends:
@@ -170,6 +197,8 @@ class Watchdog(Guard):
     def _answer(self) -> RollEntry:
         """This rank's state, for the roll call."""
         rank, error = self._meeting.rank, self._error
+        if self._shortage:
+            return RollEntry(rank, "out of memory", json.dumps(to_json(self._shortage)))
         if isinstance(error, NoConnection):
             return RollEntry(rank, "failed", f"this error: {error}")
         if error is not None and not _is_lost_contact(error):
@@ -198,8 +227,10 @@ class Watchdog(Guard):
         # Another rank's time may have run out a moment before this one's.
         what = f"waited {self._timeout:g} s for" if waited > self._timeout * 0.9 else "lost contact with"
         speaks = self._meeting.rank == verdict.speaker if self._verdict else os.environ.get("LOCAL_RANK", "0") == "0"
-        message = f"the ranks {what} {verdict.whom}" if speaks else None
-        self._leave(Outcome(1, message, retry=True, silent=verdict.silent, rescued=next(iter(rescued), None)))
+        shortage = from_json(Shortage, json.loads(verdict.shortage)) if verdict.shortage else self._shortage
+        cause = shortage.message() if shortage else f"the ranks {what} {verdict.whom}"
+        saved = next(iter(rescued), None)
+        self._leave(Outcome(1, cause if speaks else None, True, verdict.silent, rescued=saved, shortage=shortage))
 
 
 def is_fault(error: Exception) -> bool:
@@ -207,7 +238,12 @@ def is_fault(error: Exception) -> bool:
     return isinstance(error, RankError) or not isinstance(error, DuctileError)
 
 
-def outcome_of(error: DuctileError) -> Outcome:
+def outcome_of(error: Exception, memory: MemorySettings | None = None) -> Outcome:
+    """How a job ends after an error of ours, or after running out of memory. Any other error is raised again."""
+    if shortage := Shortage.behind(error, 0, memory):
+        return Outcome(1, shortage.message(), retry=True, shortage=shortage)
+    if not isinstance(error, DuctileError):
+        raise error
     return Outcome(error.exit_code, str(error), retry=isinstance(error, RankError | ReductionFailure))
 
 

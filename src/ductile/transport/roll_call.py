@@ -13,7 +13,7 @@ SECONDS = 3.0
 
 _CALLED, _ANSWERS = "roll-call", "roll-call/answers"
 
-State = Literal["waiting", "busy", "failed"]
+State = Literal["waiting", "busy", "failed", "out of memory"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Blame:
     whom: str  # the end of a sentence such as "waited 60 s for"
     silent: tuple[int, ...] = ()
     speaker: int | None = None  # the rank that is to tell the user, if the ranks could agree on one
+    shortage: str | None = None  # the detail of the first rank that ran out of memory
 
 
 NO_STORE = Blame("the host of rank 0, which does not answer")
@@ -64,6 +65,8 @@ def judge(answers: list[RollEntry], world: int) -> Blame:
     answers = sorted(answers, key=lambda answer: answer.rank)
     silent = tuple(sorted(set(range(world)) - {answer.rank for answer in answers}))
     speaker = answers[0].rank
+    if short := [answer for answer in answers if answer.state == "out of memory"]:
+        return Blame(f"rank {short[0].rank}, which ran out of memory", silent, speaker, short[0].detail)
     if silent:
         return Blame(f"{_ranks(silent)}, which {'do' if silent[1:] else 'does'} not answer", silent, speaker)
     for state, verb in (("failed", "failed with"), ("busy", "is in")):

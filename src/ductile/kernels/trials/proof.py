@@ -13,6 +13,7 @@ from ductile.internals import cpu_has_avx512_bf16
 from ductile.kernels.choice import trusted
 from ductile.kernels.cpu.native import library
 from ductile.kernels.trials.trial import Mismatch, Trial
+from ductile.transport.allocation import exhausted_memory
 from ductile.transport.device import without_autocast
 from ductile.transport.group import Group
 
@@ -71,6 +72,8 @@ def _fault(trial: Trial, device: torch.device) -> str | None:
     except Mismatch as mismatch:
         return f"{trial.kernel} failed its trial, as {mismatch}"
     except Exception as error:  # Triton is missing, has no compiler, or cannot build this for this GPU.
+        if exhausted_memory(error):  # Keeps the bits: which kernels run must not depend on how much memory is free.
+            raise
         last_line = str(error).strip().rpartition("\n")[2][:200]
         return f"{trial.kernel} could not run ({type(error).__name__}: {last_line})"
     return None
