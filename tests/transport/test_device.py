@@ -2,7 +2,6 @@ import re
 import subprocess
 import sys
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -31,7 +30,10 @@ def test_a_host_buffer_is_pinned_at_its_own_size_until_it_is_freed():
         buffer = device.host_buffer(_like_a_gpus(1025))
     address = buffer.fill_(1).data_ptr()
     assert runtime.mock_calls == [mock.call.cudaHostRegister(address, 4100, 1)]
+    view = buffer.detach()[1:]
     del buffer
+    assert not runtime.cudaHostUnregister.called
+    del view
     runtime.cudaHostUnregister.assert_called_once_with(address)
 
 
@@ -50,9 +52,9 @@ def test_a_real_gpu_copies_into_a_pinned_host_buffer():
     buffer.copy_(values, non_blocking=True)
     device.synchronize(GPU)
     assert buffer.is_pinned() and torch.equal(buffer, torch.arange(2**20 + 1))
-    same_memory, reference = buffer.detach(), weakref.ref(buffer)
+    view = buffer.detach()[1:]
     del buffer
-    assert reference() is None and not same_memory.is_pinned()
+    assert view.is_pinned()
 
 
 def test_matmul_settings_that_change_the_bits_are_described(monkeypatch):

@@ -14,6 +14,7 @@ from ductile.files.location import PathLike
 from ductile.layout.piece import Piece
 from ductile.optim.optimizer import Optimizer
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.offload.link import HostLink
 from ductile.parallel.window import Window
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState
 from ductile.state.placement import require_same_names
@@ -83,9 +84,10 @@ def load(
     return manifest.extra
 
 
-def _plan(checkpoint: Checkpoint, key: str, piece: Piece, reads: list[Read]) -> Tensor:
-    """Append the read of a piece to `reads`, and return the tensor that it will fill."""
-    out = torch.empty(piece.slots, dtype=checkpoint.stored[key].dtype, device="cpu")
+def _plan(checkpoint: Checkpoint, key: str, piece: Piece, reads: list[Read], link: HostLink | None = None) -> Tensor:
+    """Append the read of a piece to `reads`, and return the tensor that it will fill. With `link`, that is pinned."""
+    dtype = checkpoint.stored[key].dtype
+    out = link.zeros(piece.slots, dtype) if link else torch.empty(piece.slots, dtype=dtype, device="cpu")
     out[len(piece.span) :] = 0
     reads.append((key, piece.span, out))
     return out
@@ -119,6 +121,9 @@ def _plan_optimizer(checkpoint: Checkpoint, model: ShardedModel, reads: list[Rea
     for name, clock in entry.clocks.items():
         placement = model.placements[name]
         kinds = entry.options.state_dtypes(placement, entry.roles[name])
-        tensors = {kind: _plan(checkpoint, f"optimizer/{kind}/{name}", placement.piece, reads) for kind in kinds}
+        tensors = {
+            kind: _plan(checkpoint, f"optimizer/{kind}/{name}", placement.piece, reads, model.state.link)
+            for kind in kinds
+        }
         states[name] = ParameterState(clock, tensors)
     return OptimizerRecord(entry.options, model.state.floating, entry.roles, states)

@@ -25,7 +25,7 @@ from ductile.checkpoint.manifest import (
     shard_name,
     window_key,
 )
-from ductile.checkpoint.staging import Staging, surely_finite
+from ductile.checkpoint.staging import Loan, Staging, surely_finite
 from ductile.errors import InputError, NonFiniteError, StorageError
 from ductile.files.draft import Draft
 from ductile.files.durable import names_in, replace_file, writing
@@ -82,11 +82,17 @@ def save_in_background(
     """Like `save`, but returns once the state is checked and copied. Each rank must wait for the result before exiting.
 
     The copy goes to host buffers that live as long as the model. If an earlier save still needs them, this waits.
+    Weights and optimizer state that are offloaded are not copied: the next optimizer step waits until they are written.
     """
     staging = _STAGING.setdefault(model, Staging())
     collected = _collect(path, model, optimizer, window, extra, attachments, adapters_only, staging)
+    loan = Loan(_offloaded(model, collected[2]))
     # `background` copies its tensor arguments, so the partial hides these from it.
-    staging.user = future = background(functools.partial(_write, model.group.background, *collected, before_commit))
+    write = functools.partial(_write, model.group.background, *collected, before_commit, loan.give_back)
+    staging.user = future = background(write)
+    if model.state.link:
+        model.state.being_saved = returned = loan.returned
+        future.add_done_callback(lambda _: returned.set())  # if it fails before it reads
     return future
 
 
@@ -126,8 +132,10 @@ def _collect(
         trained = unseen = _trained(model, optimizer, window)
         finite = True
         if staging is not None:
-            tensors, finite = staging.copy(tensors, trained)
-            unseen = {key: piece for key, piece in trained.items() if key not in tensors}
+            lent = _offloaded(model, tensors)
+            copies, finite = staging.copy({key: tensor for key, tensor in tensors.items() if key not in lent}, trained)
+            tensors |= copies
+            unseen = {key: piece for key, piece in trained.items() if key not in copies}
         vote.value = finite and surely_finite(unseen.values())
         synchronize(group.device)
         group.require_no_failure()
@@ -136,6 +144,12 @@ def _collect(
             if largest == math.inf:
                 raise NonFiniteError(f"{key} holds an infinity or a NaN; nothing was saved")
     return folder, manifest, tensors, files
+
+
+def _offloaded(model: ShardedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of a GPU rank's tensors that are in host memory, and stay as they are until the next optimizer step."""
+    steady = ("weights/", "optimizer/") if model.state.link else ()
+    return {key: tensor for key, tensor in tensors.items() if key.startswith(steady) and tensor.is_cpu}
 
 
 def describe(
@@ -237,6 +251,7 @@ def _write(
     tensors: Mapping[str, Tensor],
     files: Mapping[str, bytes],
     before_commit: Callable[[], None],
+    after_reading: Callable[[], None] = lambda: None,
 ) -> Location:
     draft = Draft(folder, contents_of(files))
     with group.together():
@@ -247,6 +262,7 @@ def _write(
             if not draft.is_visible():
                 raise InputError(f"{folder.parent} is not the folder that rank 0 sees. All ranks must share it")
             seal = write_tensors(draft.folder / shard_name(group.rank), tensors)
+            after_reading()
             vote.value = [seal.size, seal.digest]
         with group.together(), writing(folder):
             if group.rank == 0:

@@ -1,12 +1,15 @@
 """The copy of a rank's state that a background save writes from. Training waits for it, so it takes one pass."""
 
 import concurrent.futures
+import threading
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ductile.errors import StateError
+from ductile.internals import write_count
 from ductile.transport.device import host_buffer, synchronize
 
 _BLOCK_BYTES = 1 << 21  # A block of this size is still in the cache when it is summed.
@@ -55,4 +58,23 @@ def surely_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def _all_finite(scalars: list[Tensor]) -> bool:
-    return not scalars or bool(torch.stack(scalars).isfinite().all())
+    by_device = ([scalar for scalar in scalars if scalar.device == device] for device in {s.device for s in scalars})
+    return all(bool(torch.stack(same).isfinite().all()) for same in by_device)
+
+
+class Loan:
+    """Offloaded weights and optimizer state, which a background save writes from where they are, without a copy.
+
+    An optimizer step and a load wait for `returned`. Any other write to them fails the save.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = {key: (tensor, write_count(tensor)) for key, tensor in tensors.items()}
+        self.returned = threading.Event()
+
+    def give_back(self) -> None:
+        """Called once the tensors have been read."""
+        changed = [key for key, (tensor, count) in self._tensors.items() if write_count(tensor) != count]
+        self.returned.set()
+        if changed:
+            raise StateError(f"{changed[0]} was changed while it was saved in the background; nothing was saved")

@@ -12,7 +12,7 @@ Every rank makes both all-to-alls, even if it has no elements or no matrices in 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from ductile.kernels.updates import MomentumPiece, UpdatePiece, apply_updates, m
 from ductile.layout.piece import Shape
 from ductile.optim.muon_exchange import Exchange, MatrixBatch
 from ductile.optim.newton_schulz import orthogonalise_all
+from ductile.optim.step_gradients import StepGradients
+from ductile.parallel.offload.streaming import Row, part_of, stream_batches
 from ductile.state.options import Muon, Role
 from ductile.transport.group import Group
 
@@ -38,32 +40,50 @@ class MuonParameter:
 
 
 def muon_update(
-    parameters: Mapping[str, MuonParameter], plan: Sequence[Exchange], options: Muon, lr: float, group: Group
+    parameters: Mapping[str, MuonParameter],
+    gradients: StepGradients,
+    plan: Sequence[Exchange],
+    options: Muon,
+    lr: float,
+    group: Group,
 ) -> None:
-    """Collective. Apply one Muon step to the parameters, in place."""
-    lookahead = None if not options.nesterov else 1 - options.momentum if options.form == "ema" else 1.0
-    for exchange in plan:
-        held = [(parameters[name], slots) for name, slots in exchange.slots]
-        lengths = [slots.stop - slots.start for _, slots in held]
-        outgoing = torch.empty(sum(lengths), dtype=options.dtype, device=group.device)
-        moving = [
-            MomentumPiece(p.momentum[slots], p.gradient[slots], direction, p.factor, _gradient_weight(p, options))
-            for (p, slots), direction in zip(held, outgoing.split_with_sizes(lengths), strict=True)
+    """Collective. Apply one Muon step to the parameters, in place. State in host memory travels by exchange."""
+    rows = {name: (p.weight, p.gradient, p.momentum, p.copy) for name, p in parameters.items()}
+
+    def update(number: int, parts: Sequence[Row]) -> None:
+        names = [name for name, _ in plan[number].slots]
+        held = [
+            replace(parameters[name], weight=weight, gradient=gradient, momentum=momentum, copy=copy)
+            for name, (weight, gradient, momentum, copy) in zip(names, parts, strict=True)
         ]
-        move_momentum(moving, options.momentum, lookahead)
+        gradients.prepare(names, [p.gradient for p in held])
+        _run_exchange(plan[number], held, options, lr, group)
 
-        incoming = group.all_to_all(outgoing, exchange.sent, exchange.received).wait()
-        for batch in exchange.batches:
-            _orthogonalise(incoming, batch, options)
-        updates = group.all_to_all(incoming, exchange.received, exchange.sent).wait()
+    batched = [[part_of(rows[name], slots) for name, slots in exchange.slots] for exchange in plan]
+    stream_batches(gradients.link, batched, ["update", "read", "update", "write"], update)
 
-        changing = []
-        for (p, slots), update in zip(held, updates.split_with_sizes(lengths), strict=True):
-            rate, decay = lr * _scaling(p.shape, p.role, options), lr * options.weight_decay if p.role.decay else 0.0
-            changing.append(
-                UpdatePiece(p.weight[slots], update, None if p.copy is None else p.copy[slots], rate, decay)
-            )
-        apply_updates(changing, options.cautious)
+
+def _run_exchange(exchange: Exchange, held: Sequence[MuonParameter], options: Muon, lr: float, group: Group) -> None:
+    """Collective. The tensors of `held` are the exchange's slots of each parameter."""
+    lookahead = None if not options.nesterov else 1 - options.momentum if options.form == "ema" else 1.0
+    lengths = [len(p.weight) for p in held]
+    outgoing = torch.empty(sum(lengths), dtype=options.dtype, device=group.device)
+    moving = [
+        MomentumPiece(p.momentum, p.gradient, direction, p.factor, _gradient_weight(p, options))
+        for p, direction in zip(held, outgoing.split_with_sizes(lengths), strict=True)
+    ]
+    move_momentum(moving, options.momentum, lookahead)
+
+    incoming = group.all_to_all(outgoing, exchange.sent, exchange.received).wait()
+    for batch in exchange.batches:
+        _orthogonalise(incoming, batch, options)
+    updates = group.all_to_all(incoming, exchange.received, exchange.sent).wait()
+
+    changing = []
+    for p, update in zip(held, updates.split_with_sizes(lengths), strict=True):
+        rate, decay = lr * _scaling(p.shape, p.role, options), lr * options.weight_decay if p.role.decay else 0.0
+        changing.append(UpdatePiece(p.weight, update, p.copy, rate, decay))
+    apply_updates(changing, options.cautious)
 
 
 def _gradient_weight(parameter: MuonParameter, options: Muon) -> float:

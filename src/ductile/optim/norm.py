@@ -15,28 +15,44 @@ from ductile.kernels import state
 from ductile.transport.device import download
 from ductile.transport.group import Group
 
+NormParts = tuple[Tensor, Tensor]
+"""For some pieces: the largest magnitudes of their logical tensors, and this rank's sums of squares."""
+
 
 def largest_magnitudes(pieces: Sequence[Tensor], group: Group) -> list[float]:
-    """Collective. The largest absolute value in each logical tensor; infinite if it holds a NaN."""
-    return download(_largest(pieces, group)).tolist() if pieces else []
+    """Collective. The largest absolute value in each logical tensor; infinite if it holds a NaN.
+
+    The pieces may be on different devices.
+    """
+    if not pieces:
+        return []
+    mine = torch.cat([state.largest_magnitudes([piece]).to(group.device) for piece in pieces])
+    return download(group.all_reduce(mine, dist.ReduceOp.MAX)).tolist()
 
 
 def tensor_norms(pieces: Sequence[Tensor], group: Group) -> list[float]:
     """Collective. The Euclidean norm of each logical tensor; infinite if it holds an infinity or a NaN."""
-    if not pieces:
+    return norms_from([norm_parts(pieces, group)] if pieces else [], [piece.dtype for piece in pieces], group)
+
+
+def norm_parts(pieces: Sequence[Tensor], group: Group) -> NormParts:
+    """Collective. The half of `tensor_norms` that reads the pieces. It makes no host sync."""
+    largest = group.all_reduce(state.largest_magnitudes(pieces), dist.ReduceOp.MAX)
+    return largest, state.sum_squares(pieces, largest)
+
+
+def norms_from(parts: Sequence[NormParts], dtypes: Sequence[torch.dtype], group: Group) -> list[float]:
+    """Collective. The other half, for the parts of any number of calls, whose pieces had these dtypes."""
+    if not parts:
         return []
-    largest = _largest(pieces, group)
-    sums = group.all_reduce(state.sum_squares(pieces, largest), dist.ReduceOp.SUM)
-    bits, halves = download(torch.cat([largest.view(torch.int64), sums.flatten()])).tensor_split([len(pieces)])
+    largest, sums = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
+    sums = group.all_reduce(sums, dist.ReduceOp.SUM)
+    bits, halves = download(torch.cat([largest.view(torch.int64), sums.flatten()])).tensor_split([len(dtypes)])
     return [
-        math.sqrt((high << state.LOW_BITS) + low) * 2.0 ** -state.shift_of(magnitude, piece.dtype)
+        math.sqrt((high << state.LOW_BITS) + low) * 2.0 ** -state.shift_of(magnitude, dtype)
         if magnitude < math.inf
         else math.inf
-        for piece, magnitude, (high, low) in zip(
-            pieces, bits.view(torch.float64).tolist(), halves.view(-1, 2).tolist(), strict=True
+        for dtype, magnitude, (high, low) in zip(
+            dtypes, bits.view(torch.float64).tolist(), halves.view(-1, 2).tolist(), strict=True
         )
     ]
-
-
-def _largest(pieces: Sequence[Tensor], group: Group) -> Tensor:
-    return group.all_reduce(state.largest_magnitudes(pieces), dist.ReduceOp.MAX)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,7 +18,9 @@ from ductile.optim.clip import start_clipping
 from ductile.optim.kernel_setup import set_up_step_kernels
 from ductile.optim.muon import MuonParameter, muon_update
 from ductile.optim.muon_exchange import Exchange, exchange_of
+from ductile.optim.step_gradients import StepGradients, unedited, unpadded
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.offload.streaming import Row, stream_rows
 from ductile.parallel.window import Gradients
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState, require_same_options
 from ductile.state.options import AdamW, Clip, Muon, OptimizerOptions, Role
@@ -81,16 +83,16 @@ class Optimizer:
             vote.value = [lr_factor, _digest(sorted(gradients.pieces))]
         vote.agreed("the learning rate or which gradients are present")
         model.rounds.drop_kept_weights()
-        pieces = {
-            name: self._unpadded(name, gradients.pieces[name]) for name in self._lengths if name in gradients.pieces
-        }
-        norm, factors = start_clipping(pieces, options.clip, model.state.groups.replica)
+        present = StepGradients(model, gradients.pieces, self._lengths)
+        norm, factors = start_clipping(present, options.clip)
 
+        model.state.wait_for_save()
         self.updates_begun += 1
-        self._advance_clocks(pieces)
-        for_adamw = []
+        self._advance_clocks(present.pieces)
+        for_adamw = {}
         for_muon: dict[Group, dict[str, MuonParameter]] = defaultdict(dict)
-        for (name, gradient), factor in zip(pieces.items(), factors, strict=True):
+        for name, gradient in present.pieces.items():
+            factor = factors[name]
             state, role, stored = self._states[name], self.roles[name], self._unpadded(name, model.pieces[name])
             tensors = {kind: self._unpadded(name, tensor) for kind, tensor in state.tensors.items()}
             weight, copy = (tensors["master"], stored) if "master" in tensors else (stored, None)
@@ -101,19 +103,22 @@ class Optimizer:
             else:
                 moments = tensors["exp_avg"], tensors["exp_avg_sq"], tensors.get("max_exp_avg_sq")
                 decay = options.adamw.weight_decay if role.decay else 0.0
-                for_adamw.append(updates.AdamWPiece(weight, gradient, *moments, copy, factor, state.clock, decay))
+                for_adamw[name] = updates.AdamWPiece(weight, gradient, *moments, copy, factor, state.clock, decay)
         adamw = options.adamw
-        updates.adamw(for_adamw, updates.AdamWRule(adamw.lr * lr_factor, adamw.betas, adamw.eps, adamw.cautious))
+        rule = updates.AdamWRule(adamw.lr * lr_factor, adamw.betas, adamw.eps, adamw.cautious)
+        _adamw_update(for_adamw, present, rule)
         for group, parameters in for_muon.items():  # An owner's experts stay among its own ranks.
             assert options.muon
             plan = self._plan(tuple(parameters), group.rank, group.world)
-            muon_update(parameters, plan, options.muon, options.muon.lr * lr_factor, group)
+            muon_update(parameters, present, plan, options.muon, options.muon.lr * lr_factor, group)
+        present.finish(factors)
         return norm
 
     def record(self, device: torch.device | str | None = None) -> OptimizerRecord:
         """A copy of this rank's state, by default on its own device."""
-        return self.view().to(device or self.model.group.device)
+        return self.view().to(device or self.model.state.home)
 
+    @torch.no_grad()
     def load(self, record: OptimizerRecord, *, accept_options: bool = False) -> None:
         """Collective. Replace the state with a copy of a record of the same placements, roles and settings.
 
@@ -123,7 +128,16 @@ class Optimizer:
             self.check_record(record, accept_options)
             vote.value = _digest(sorted((name, state.clock) for name, state in record.states.items()))
         vote.agreed("the optimizer's clocks")
-        self.adopt(record.to(self.model.group.device))
+        states = {
+            name: ParameterState(s.clock, {k: self.new_state(name, t.dtype).copy_(t) for k, t in s.tensors.items()})
+            for name, s in record.states.items()
+        }
+        self.adopt(replace(record, states=states))
+
+    def new_state(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Uninitialised memory for one of a parameter's state tensors, where the state lives."""
+        state, slots = self.model.state, self.model.placements[name].piece.slots
+        return state.link.zeros(slots, dtype) if state.link else torch.empty(slots, dtype=dtype, device=state.home)
 
     def view(self) -> OptimizerRecord:
         """Like `record`, but its tensors are the live state."""
@@ -145,7 +159,7 @@ class Optimizer:
         """The last step of `load`, for a checked record. Tensors that are on the right device are not copied."""
         self._states = {}
         for name, state in record.states.items():
-            tensors = {kind: t.detach().to(self.model.group.device) for kind, t in state.tensors.items()}
+            tensors = {kind: t.detach().to(self.model.state.home) for kind, t in state.tensors.items()}
             for tensor in tensors.values():
                 tensor[len(self.model.placements[name].piece.span) :] = 0
             self._states[name] = ParameterState(state.clock, tensors)
@@ -157,17 +171,20 @@ class Optimizer:
             raise InputError(f"step() takes what Window.finish() returns, not a {type(gradients).__name__}")
         if gradients.scale != 1:
             raise InputError(f"the gradients are still scaled by {gradients.scale}: use Window.finish()")
-        for name, gradient in gradients.pieces.items():
+        devices = set()
+        for name, gradient in unedited(gradients.pieces).items():
             placement = self.model.placements.get(name)
             if placement is None or not placement.trainable:
                 raise InputError(f"{name} has a gradient, but is not a trainable parameter of the model")
             placement.require_fits("gradient", gradient, gradient.dtype)
-            require_same(
-                name, "the device of its gradient and its own", gradient.device, self.model.pieces[name].device
-            )
+            devices.add(gradient.device)
+            if gradient.device != self.model.state.home:
+                require_same(name, "the device of its gradient and its own", gradient.device, self.model.group.device)
+        if len(devices) > 1:
+            raise InputError("the gradients must be all on the GPU, or all in host memory")
 
     def _unpadded(self, name: str, piece: Tensor) -> Tensor:
-        return piece if piece.numel() == self._lengths[name] else piece[: self._lengths[name]]
+        return unpadded(piece, self._lengths[name])
 
     def _advance_clocks(self, names: Iterable[str]) -> None:
         """Advance these parameters' step counts, and create any missing state, in a few kernel launches."""
@@ -182,16 +199,16 @@ class Optimizer:
                 self.model.pieces[name],
                 self.options.state_dtypes(self.model.placements[name], self.roles[name]),
             )
-            ticked[name] = ParameterState(1, {kind: torch.empty_like(piece, dtype=dtypes[kind]) for kind in dtypes})
+            ticked[name] = ParameterState(1, {kind: self.new_state(name, dtype) for kind, dtype in dtypes.items()})
             for kind, tensor in ticked[name].tensors.items():
                 if kind == "master":
                     masters[piece.dtype][tensor] = piece
-                else:
+                elif not self.model.state.link:  # New host memory is zero.
                     zeros[tensor.dtype].append(tensor)
         for tensors in zeros.values():
             zero_all(tensors)
         for sources in masters.values():
-            copy_all([*sources], [*sources.values()])
+            stream_rows(self.model.state.link, [*sources.items()], ["write", "read"], _copy_rows)
         self._states.update(ticked)
 
     def _make_plan(self, names: tuple[str, ...], rank: int, world: int) -> list[Exchange]:
@@ -203,6 +220,23 @@ class Optimizer:
             exchange_of(matrices, self.roles, rank, world)
             for matrices in muon_plan.plan_exchanges(pieces, world, budget)
         ]
+
+
+def _adamw_update(pieces: Mapping[str, updates.AdamWPiece], gradients: StepGradients, rule: updates.AdamWRule) -> None:
+    names = [*pieces]
+
+    def update(indices: Sequence[int], parts: Sequence[Row]) -> None:
+        updated = [names[index] for index in indices]
+        batch = [updates.AdamWPiece(*part, *pieces[name][6:]) for name, part in zip(updated, parts, strict=True)]
+        gradients.prepare(updated, [piece.gradient for piece in batch])
+        updates.adamw(batch, rule)
+
+    rows = [piece[:6] for piece in pieces.values()]
+    stream_rows(gradients.link, rows, ["update", "read", "update", "update", "update", "write"], update)
+
+
+def _copy_rows(indices: Sequence[int], rows: Sequence[Row]) -> None:
+    copy_all([target for target, _ in rows], [source for _, source in rows])
 
 
 def _digest(*values: object) -> str:

@@ -16,8 +16,8 @@ from ductile.kernels.state import IntegerSums, add_rounded
 from ductile.layout.chunks import chunks
 from ductile.layout.overlap import Strided
 from ductile.parallel.buckets.bucket import Bucket
-from ductile.parallel.buckets.owner_bucket import OwnerBucket
 from ductile.parallel.buckets.transports import Addend
+from ductile.parallel.offload.streaming import Row, stream_rows
 from ductile.parallel.replicas.integers import floats_in
 from ductile.parallel.replicas.reducer import Replicas
 from ductile.parallel.sums import Sums
@@ -37,6 +37,10 @@ class FixedSums(Sums):
         super().__init__(buckets, names, group, torch.float32)
 
     @property
+    def _stored_dtype(self) -> torch.dtype:
+        return torch.int64
+
+    @property
     def forecast(self) -> Forecast:
         return self._grid.forecast
 
@@ -52,12 +56,11 @@ class FixedSums(Sums):
     def open(self, scale: float, first_weight: float, expected_weight: float) -> None:
         self._grid = FixedPoint.opened(self.forecast, scale, first_weight, expected_weight)
 
-    def add(self, bucket: Bucket, addends: Sequence[Addend]) -> None:
-        if addends and isinstance(addends[0].region, Strided):
+    def _add(self, bucket: Bucket, flat: Tensor, addends: Sequence[Addend]) -> None:
+        if isinstance(addends[0].region, Strided):
             addends = [Addend(None, _as_rows(bucket, addends))]
         additions, starts = [], [columns.start for columns in bucket.columns]
         for region, gradients in addends:
-            flat = self._flat(bucket)
             if isinstance(region, slice):
                 name = bucket.placements[bisect.bisect_right(starts, region.start) - 1].name
                 additions.append((self._target(name, flat[region]), gradients))
@@ -67,15 +70,6 @@ class FixedSums(Sums):
                 additions.append((self._target(placement.name, flat[columns]), parts))
         if additions:
             add_rounded(additions)
-
-    def add_pieces(self, gradients: Mapping[str, Tensor]) -> None:
-        pieces = self.pieces()
-        for name, gradient in gradients.items():
-            self._target(name, pieces[name][: len(gradient)]).add_(gradient.to(pieces[name].device))
-
-    def borrow(self, bucket: OwnerBucket) -> list[Tensor | IntegerSums]:
-        stacks = bucket.fetch_stacks(self._flat(bucket))
-        return [self._target(placement.name, stack) for placement, stack in zip(bucket.placements, stacks, strict=True)]
 
     def end_round(self) -> None:
         self._group.all_reduce(self._peaks, dist.ReduceOp.MAX)  # Magnitudes sort like their bit patterns.
@@ -99,7 +93,7 @@ class FixedSums(Sums):
 
     def read_out(
         self, replicas: Replicas | None, scale: float, weight: float, addends: int
-    ) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    ) -> tuple[Mapping[str, Tensor], tuple[str, ...]]:
         """The gradients take the place of the integers, in the same memory."""
         fixed = self.fixed_point()
         forecast, misfit = fixed.review(scale, weight, addends)
@@ -111,14 +105,13 @@ class FixedSums(Sums):
                 f"{fixed.peaks[largest]:.3g}, in {largest}, and the grid was 2^{fixed.exponent}. The window has been "
                 "emptied and its grid changed, so run its microbatches again"
             )
-        flats, unit = {bucket: self._flat(bucket) for bucket in self._present_buckets()}, 2.0**fixed.exponent
+        flats, unit = self._present_flats(), 2.0**fixed.exponent
         if replicas and flats:
             replicas.reduce_in_place([*flats.values()], unit)
         else:
-            for flat in flats.values():
-                for integers, floats in chunks(flat, floats_in(flat)):
-                    torch.mul(integers.float(), unit, out=floats)
-        gradients = self._by_name({bucket: floats_in(flat) for bucket, flat in flats.items()})
+            rows = [(flat, floats_in(flat)) for flat in flats.values()]
+            stream_rows(self._link, rows, ["read", "write"], lambda _, parts: _to_floats(parts, unit))
+        gradients = self._finished({bucket: floats_in(flat) for bucket, flat in flats.items()})
         for name in fixed.lost(addends):  # Only a window with an infinity or a NaN still has any.
             gradients[name].fill_(torch.nan)
         self.forecast = forecast
@@ -152,6 +145,12 @@ class FixedSums(Sums):
                 some(new, 3),
                 exponent,
             )
+
+
+def _to_floats(rows: Sequence[Row], unit: float) -> None:
+    for row in rows:
+        for integers, floats in chunks(*row):
+            torch.mul(integers.float(), unit, out=floats)
 
 
 def _as_rows(bucket: Bucket, addends: Sequence[Addend]) -> Tensor:

@@ -97,15 +97,15 @@ class ShardedModel:
         return Inventory.of(len(self.state.units) - 1, self.ownership, self.placements.values())
 
     def record(self, device: torch.device | str | None = None) -> StorageRecord:
-        """A copy of this rank's pieces and buffers, by default on their own device."""
+        """A copy of this rank's pieces and buffers, by default on their own device, or with offload on the CPU."""
         self.state.require_weights()
-        return StorageRecord(self.state.header, self.pieces, self.saved_buffers()).to(device or self.group.device)
+        return StorageRecord(self.state.header, self.pieces, self.saved_buffers()).to(device or self.state.home)
 
     def adapter_record(self, device: torch.device | str | None = None) -> AdapterRecord:
         """Collective. A copy of this rank's adapters, with the identity of their base. Nothing else may be trained."""
         adapters = {name: self.pieces[name] for name in self.state.adapter_scales}
         record = AdapterRecord(self.state.header, self.state.hash_base(), adapters)
-        return record.to(device or self.group.device)
+        return record.to(device or self.state.home)
 
     def load(self, record: StorageRecord | AdapterRecord) -> None:
         """Collective. Restore a record of the same model and layout. Nothing changes unless every check passes."""

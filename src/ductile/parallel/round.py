@@ -19,9 +19,9 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.parallel.buckets.bucket import Bucket
+from ductile.parallel.sharded_state import ShardedState
 from ductile.parallel.sums import Accumulator
-from ductile.parallel.unit import Unit
-from ductile.transport.group import Group, Pending
+from ductile.transport.group import Pending
 
 
 class _Enter(torch.autograd.Function):
@@ -49,11 +49,12 @@ class _Enter(torch.autograd.Function):
 class Round:
     """One rank's position in the schedule."""
 
-    def __init__(self, units: Sequence[Unit], group: Group, *, training: bool, prefetch: bool, keep: bool) -> None:
-        self.units = units
+    def __init__(self, state: ShardedState, *, training: bool, prefetch: bool, keep: bool, steady: bool) -> None:
+        """`steady` says that no piece changes before the next `drop_kept_weights`. Only then are weights kept."""
+        self.units = units = state.units
         self.training = training
-        self.token = torch.zeros((), device=group.device, requires_grad=training)
-        self._prefetch, self._keep = prefetch, keep
+        self.token = torch.zeros((), device=state.groups.replica.device, requires_grad=training)
+        self._prefetch, self._keep, self._steady, self._link = prefetch, keep and steady, steady, state.link
         self._at = -1  # the unit that the schedule has reached
         self._tracked: dict[int, dict[str, Tensor]] = {}  # the weights that autograd tracks, by unit that ran here
         self._gathers: dict[int, dict[Bucket, Pending]] = {}
@@ -98,6 +99,7 @@ class Round:
         self._accumulator = accumulator
         for dispatch in self._dispatches:
             dispatch.begin_backward(accumulator)
+        accumulator.sums.expect_experts(below=len(self.units))
         self._start_gather(self._at - 1, backward=True)
         if loss is None:
             self._tracked.clear()
@@ -161,14 +163,26 @@ class Round:
 
     def _start_gather(self, index: int, *, backward: bool) -> None:
         """Prefetch a unit's weights. Backward never needs the root's, which stay gathered."""
-        if self._prefetch and (1 if backward else 0) <= index < len(self.units):
+        wanted = range(1 if backward else 0, len(self.units)) if self._prefetch else ()
+        if index in wanted:
             self._gathers[index] = self._start(index)
+        if self._link and (later := index - 1 if backward else index + 1) in wanted:
+            for bucket in self._not_kept(later):
+                bucket.fetch_ahead(steady=self._steady)
+
+    def _not_kept(self, index: int) -> list[Bucket]:
+        return [bucket for bucket in self.units[index].buckets if not bucket.kept]
 
     def _start(self, index: int) -> dict[Bucket, Pending]:
-        return {bucket: bucket.start_gather() for bucket in self.units[index].buckets if not bucket.kept}
+        for bucket in (buckets := self._not_kept(index)):
+            bucket.fetch(steady=self._steady)
+        return {bucket: bucket.start_gather() for bucket in buckets}
 
     def _gather(self, index: int, *, wanted: bool, backward: bool) -> None:
-        for bucket, pending in (self._gathers.pop(index, None) or self._start(index)).items():
+        gathers = self._gathers.pop(index, None) or self._start(index)
+        if self._link and not index:
+            self._link.retire()  # The last round's sums have left while the root's weights came.
+        for bucket, pending in gathers.items():
             gathered = pending.wait()
             if wanted or self._keep or bucket.of_experts:  # Later rounds or other ranks' tokens may need them.
                 bucket.fill(gathered)

@@ -101,8 +101,9 @@ class RoundRunner:
             if any(state != [states[0][0], False] for state in states):
                 self.drop_kept_weights(frozen_too=True)
             self._between_windows &= not keep
-        keep &= self.keeps_gathered
-        self.current = Round(self._state.units, replica, training=training, prefetch=self._prefetch, keep=keep)
+        self.current = Round(
+            self._state, training=training, prefetch=self._prefetch, keep=self.keeps_gathered, steady=keep
+        )
         return self.current
 
     def end(self) -> None:
@@ -120,6 +121,7 @@ class RoundRunner:
         """Forget the weights that `keep_gathered` kept. Every rank must call this before the pieces change."""
         self._between_windows = True
         for bucket in self._state.buckets:
+            bucket.forget_rounded()
             if bucket.kept and (frozen_too or not bucket.outlasts_window):
                 bucket.kept = False
                 if self.current is None:  # An open round still needs the weights, and frees them itself.

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 import xxhash
@@ -29,11 +29,12 @@ from ductile.parallel.experts.dispatch import Dispatch
 from ductile.parallel.groups import RankGroups
 from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
+from ductile.parallel.offload.link import HostLink
 from ductile.parallel.recompute.units import require_level
 from ductile.parallel.tensor.ranks import TensorRanks
 from ductile.parallel.tensor.split import TensorSplit, plan_split
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
-from ductile.state.levels import Recompute
+from ductile.state.levels import Offload, Recompute
 from ductile.state.placement import STORAGE_DTYPES, Placement
 from ductile.transport.group import Group
 
@@ -56,6 +57,7 @@ def shard(
     storage_dtype: torch.dtype | None = None,
     weights: Fill | None = None,
     recompute: Recompute = False,
+    offload: Offload = "none",
     prefetch: bool = True,
     keep_gathered: bool | Literal["auto"] = False,
     exact: bool = True,
@@ -81,10 +83,13 @@ def shard(
         recompute: Use activation checkpointing: drop each unit's activations, and compute them again in backward.
             "selective" keeps the results of matmuls and attention. "offload" is True, and each unit's input also waits
             in host memory.
+        offload: What a GPU rank keeps in host memory: "optimizer" for the masters, the optimizer's state and the sums,
+            or "all" for the weights too. It changes no bit, and on a CPU it does nothing.
         prefetch: All-gather the next unit while this one runs.
         keep_gathered: All-gather each unit once a window instead of twice a round. Every rank then holds all the
             weights, in the compute dtype, until the window ends. On a CPU, frozen weights stay for as long as they are
-            unchanged. With "auto" it is on if the weights take at most a tenth of each rank's memory.
+            unchanged. With "auto" it is on if the weights take at most a tenth of each rank's memory, and
+            nothing is offloaded.
         exact: If false, the backend sums gradients in an order of its own, and the bits depend on the layout.
         expert_degree: How many owners share each layer's `Experts`. It must divide the shard ranks, which are
             ranks / (`replicas` x `tensor_degree`).
@@ -121,6 +126,8 @@ def shard(
                 raise InputError(f"the buffer {name} is on the meta device. Buffers are not sharded: fill it in")
         if keep_gathered not in (True, False, "auto"):
             raise InputError(f'keep_gathered must be True, False or "auto", not {keep_gathered!r}')
+        if offload not in get_args(Offload):
+            raise InputError(f'offload must be "none", "optimizer" or "all", not {offload!r}')
         if architecture == "":
             raise InputError("the architecture id must not be empty")
         schema = [
@@ -138,6 +145,7 @@ def shard(
             "tensor_degree": tensor_degree,
             "context_degree": context_degree,
             "expert_degree": ownership.degree,
+            "offload": offload,
             **(facts_to_share(group.device) if exact else {}),
             "the model's parameters or how to shard them": xxhash.xxh3_64_hexdigest(
                 repr((schema, settings, styles)).encode()
@@ -146,6 +154,7 @@ def shard(
     vote.agreed_on_each()
 
     groups = RankGroups(group, grid, ownership)
+    link = None if offload == "none" or group.device.type == "cpu" else HostLink(group.device)
     built = {}
     by_kind: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
     for p in parameters:
@@ -153,6 +162,9 @@ def shard(
         by_kind[p.unit][kind, p.value in split.dims, p.value in split.partial].append(p)
     for layer, ((member, name), kinds) in enumerate(zip(members.items(), by_kind, strict=True), -1):
         buckets = [_bucket(same, groups, split, exact) for same in kinds.values()]
+        if link:
+            for bucket in buckets:
+                bucket.offload(link, weights=offload == "all")
         held = [p for same in kinds.values() for p in same]
         dispatch = None
         if routing := routings.get(layer):
@@ -169,7 +181,7 @@ def shard(
                 exact=exact,
             )
         built[member] = Unit(name, buckets, [site for p in held for site in _sites(p)], dispatch)
-    pieces = {name: piece for unit in built.values() for b in unit.buckets for name, piece in b.pieces(b.flat).items()}
+    pieces = {n: piece for unit in built.values() for b in unit.buckets for n, piece in b.pieces(b.stored).items()}
 
     if weights is not None:
         with group.together():
@@ -182,7 +194,7 @@ def shard(
                 copy_from_whole(whole, p.placement.piece.span, pieces[p.placement.name])
 
     if keep_gathered == "auto":
-        keep_gathered = agree_on_keeping((bucket for unit in built.values() for bucket in unit.buckets), group)
+        keep_gathered = not link and agree_on_keeping((b for unit in built.values() for b in unit.buckets), group)
 
     # Every check has passed, so the module may be changed from here on.
     kernels = set_up_kernels(module, group, compute_dtype, exact)

@@ -1,5 +1,6 @@
 """What one rank holds of a sharded model: its pieces of the parameters, and the module's buffers."""
 
+import threading
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -26,7 +27,7 @@ class ShardedState:
         self.module, self.groups, self.units = module, groups, units
         self.buckets = [bucket for unit in units for bucket in unit.buckets]
         placements = {p.name: p for bucket in self.buckets for p in bucket.placements}
-        pieces = {name: piece for bucket in self.buckets for name, piece in bucket.pieces(bucket.flat).items()}
+        pieces = {name: piece for bucket in self.buckets for name, piece in bucket.pieces(bucket.stored).items()}
         self.placements = {name: placements[name] for name, _ in module.named_parameters()}
         self.pieces = {name: pieces[name] for name in self.placements}
         self.sharded_over = {p.name: bucket.group for bucket in self.buckets for p in bucket.placements}
@@ -37,6 +38,12 @@ class ShardedState:
         self.adapter_scales = {name: adapter.scale for name, adapter in adapters_of(module)}
         if self.adapter_scales:
             self.adapter_scales |= dict.fromkeys(trained_in_full(module), 1.0)
+        self.link = next((bucket.link for bucket in self.buckets), None)
+        """Set if this is a GPU rank that keeps state in host memory."""
+        self.home = torch.device("cpu") if self.link else groups.all.device
+        """Where the sums and the optimizer's state are."""
+        self.being_saved: threading.Event | None = None
+        """Set by a background save that writes host tensors without a copy, once it has read them."""
         self._has_weights = False
         self._frozen_terms: int | None = None
         self._buffer_terms: dict[str, int] = {}
@@ -54,12 +61,20 @@ class ShardedState:
         """Detached views of tensors that are laid out like these parameters' pieces."""
         return {name: piece.detach()[: len(self.placements[name].piece.span)] for name, piece in pieces.items()}
 
+    def wait_for_save(self) -> None:
+        """Called before the pieces or the optimizer's state change."""
+        if self.being_saved:
+            self.being_saved.wait()
+
     @torch.no_grad()
     def overwrite(self, pieces: dict[str, Tensor], buffers: Mapping[str, Tensor] | None) -> None:
         """Copy in checked values. `buffers` is None if the pieces are only adapters.
 
         This empties `pieces`, so that each tensor can be freed once it is copied.
         """
+        self.wait_for_save()
+        if self.link:
+            self.link.settle()
         for name in list(pieces):
             length = len(self.placements[name].piece.span)
             self.pieces[name][:length].copy_(pieces.pop(name)[:length])

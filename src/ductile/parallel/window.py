@@ -256,7 +256,7 @@ class Window:
         if not self._totals.weight and self._sums is self._fixed:
             self._fixed.forget_peaks()
         sums = self.finish_sums()
-        self._sums.normalise([*sums.pieces.values()], self._scale, sums.totals.weight)
+        self._sums.normalise(sums.pieces, self._scale, sums.totals.weight)
         return replace(sums, scale=1.0)
 
     def header(self) -> WindowHeader:
@@ -268,7 +268,7 @@ class Window:
 
     def record(self, device: torch.device | str | None = None) -> WindowRecord:
         """A copy of this rank's window, by default on its own device."""
-        return self.view().to(device or self.model.group.device)
+        return self.view().to(device or self.model.state.home)
 
     def load(self, record: WindowRecord) -> None:
         """Collective. Replace the window with a record of the same placements, work dtype and scale."""

@@ -27,6 +27,7 @@ from ductile.recipe.values import (
 )
 from ductile.recipe.watch_keys import BestKeys, EarlyStopping, Logging
 from ductile.redaction import redact_all
+from ductile.state.levels import Offload
 from ductile.state.options import JORDAN, AdamW, Clip, Coefficients, Muon
 
 
@@ -223,11 +224,14 @@ class Recipe(Section):
     """[activation checkpointing](memory.md#recomputing-activations), which saves memory and keeps the bits. `true`
     recomputes each layer in backward. `selective` keeps the outputs of matmuls and attention, and recomputes the rest.
     `offload` is `true`, and each layer's input waits in host memory"""
+    offload: Offload = "none"
+    """what a GPU rank [keeps in host memory](memory.md#state-in-host-memory): `optimizer` for the masters, the moments
+    and the gradient sums, or `all` for the weights too"""
     prefetch: bool = True
     """all-gather the next layer's weights while this one runs"""
     keep_gathered: bool | Literal["auto"] = "auto"
     """all-gather each layer once per step instead of twice per round. It is faster, but every rank then holds all the
-    weights in `precision`. `auto` is on if they take at most a tenth of a rank's memory"""
+    weights in `precision`. `auto` is on if they take at most a tenth of a rank's memory, and nothing is offloaded"""
     freeze: tuple[Text, ...] = ()
     """patterns of the parameter names not to train, such as `["*embed*"]`. These parameters are kept in `precision`"""
     tokens: TokenKeys = TokenKeys()

@@ -27,6 +27,7 @@ _FREE = (
     "best",
     "early_stopping",
     "recompute",
+    "offload",
     "prefetch",
     "keep_gathered",
     "device",

@@ -52,6 +52,7 @@ class Trainer:
             storage_dtype=torch.float32 if settings.masters else None,
             weights=job.weights,
             recompute=recipe.recompute,
+            offload=recipe.offload,
             prefetch=recipe.prefetch,
             keep_gathered=recipe.keep_gathered,
             exact=recipe.exact,

@@ -9,9 +9,11 @@ import importlib.metadata
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -217,28 +219,55 @@ def side_stream(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "cpu" else _module(device).stream(_module(device).Stream(device))
 
 
-def host_buffer(like: Tensor) -> Tensor:
-    """Host memory for copies of a flat tensor.
+def current_stream(gpu: torch.device) -> Any:
+    return _module(gpu).current_stream(gpu)
 
-    For a GPU tensor, the memory is pinned until the result is freed, so do not keep a view of it. torch's own pinned
-    memory would round each size up to a power of two, and never give it back.
+
+def copy_stream(gpu: torch.device) -> Any:
+    """A stream for copies that overlap with kernels.
+
+    torch hands out the streams of each priority in turn from a small pool. With a priority of its own, this is never
+    the stream of a collective or of a rescue.
     """
-    if like.is_cpu or not like.nbytes:
+    return _module(gpu).Stream(gpu, priority=-1)
+
+
+def on_stream(gpu: torch.device, stream: Any) -> AbstractContextManager[Any]:
+    return _module(gpu).stream(stream)
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    """Host memory for copies of a flat tensor. For a GPU tensor it is pinned."""
+    if like.is_cpu:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    pages = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)  # No other buffer shares them, as CUDA pins whole pages.
-    buffer = torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
-    if like.device.type == "cuda":
-        _pin(buffer, pages)
+    return host_zeros(like.nbytes // like.dtype.itemsize, like.dtype, like.device).view(like.shape)
+
+
+def host_zeros(length: int, dtype: torch.dtype, gpu: torch.device, streams: Sequence[Any] = ()) -> Tensor:
+    """Host memory that is pinned until its last view is freed, and until `streams` have then finished their copies.
+
+    torch's own pinned memory would round each size up to a power of two, and never give it back.
+    """
+    if not length:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    pages = mmap.mmap(-1, length * dtype.itemsize, mmap.MAP_PRIVATE)  # They are not shared, as CUDA pins whole pages.
+    array = np.frombuffer(pages, np.uint8)  # The tensor's storage holds it.
+    buffer = torch.frombuffer(array, dtype=dtype)
+    if gpu.type == "cuda":
+        runtime, address = torch.cuda.cudart(), buffer.data_ptr()
+        if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
+            # If the system refuses, copies still work, but more slowly.
+            _loaded("cudart").cudaGetLastError()  # clears the error, which the next kernel launch would raise
+        else:
+            weakref.finalize(array, _unpin, runtime, address, streams, pages).atexit = False
     return buffer
 
 
-def _pin(buffer: Tensor, pages: mmap.mmap) -> None:
-    """Pin the buffer's pages. If the system refuses, copies still work, but more slowly."""
-    runtime, address = torch.cuda.cudart(), buffer.data_ptr()
-    if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
-        _loaded("cudart").cudaGetLastError()  # clears the error, which the next kernel launch would raise
-    else:  # The callback holds the pages, so that they are unpinned before they are unmapped.
-        weakref.finalize(buffer, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
+def _unpin(runtime: Any, address: int, streams: Sequence[Any], pages: mmap.mmap) -> None:
+    """Holding `pages` keeps them mapped until they are unpinned."""
+    for stream in streams:
+        stream.synchronize()
+    runtime.cudaHostUnregister(address)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -2,8 +2,8 @@
 
 Its tensors are ordinary tensors on the device `sim:0`. Their memory is the host's, torch's CPU kernels compute on it,
 and Triton's kernels run in the interpreter. It shows tensors on the wrong device, reads of memory that is not ready,
-kernel launches, host syncs, and whether the bits depend on the layout. It does not show speed, races between streams,
-or what cuBLAS and NCCL themselves compute.
+copies that nothing has waited for, kernel launches, host syncs, and whether the bits depend on the layout. It does not
+show speed, races between kernels, or what cuBLAS and NCCL themselves compute.
 
 | Module | Job |
 |---|---|
@@ -11,6 +11,7 @@ or what cuBLAS and NCCL themselves compute.
 | `operators` | running torch's operators |
 | `rules` | what CUDA refuses, and what an operator costs there |
 | `runtime` | `torch.sim`, which stands for `torch.cuda` |
+| `streams` | when a copy that does not block has happened |
 | `nccl` | collectives |
 | `kernels` | Triton's launches |
 | `counts` | counting launches, syncs and collectives |

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tests.gpu.simulated import counts, kernels, memory, rules, runtime
+from tests.gpu.simulated import counts, kernels, memory, rules, runtime, streams
 
 _HALF = (torch.bfloat16, torch.float16)
 _VIEWS = {"set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # though their schemas do not say so
@@ -59,8 +59,9 @@ def _call(name, overload, /, *args, **kwargs):
         if name in ("record_stream", "is_pinned"):
             return None if name == "record_stream" else False
         if rules.syncs(name, args, kwargs):
-            runtime.host_sync(name)
+            streams.host_sync(name)
         result = _compute(operator, name, args, kwargs, ours)
+        streams.note_use([tensor for tensor in (*ours, *_tensors_in([result])) if tensor.is_sim])
         counts.note("operators", name, rules.launches(name, args, kwargs, tensors + _tensors_in([result])))
         return result
 
@@ -153,13 +154,13 @@ def _transfer(name, args, kwargs):
     if target.is_meta or not target.numel():
         return target
     direction = "copy to the device" if target.is_sim else "copy to the host"
-    runtime.host_sync(direction) if blocking else counts.note("operators", direction)
+    streams.host_sync(direction) if blocking else counts.note("operators", direction)
     if target.is_sim:
-        memory.on_host(target).copy_(source)
+        streams.upload(target, source, blocking=blocking)
     elif blocking:
         target.copy_(memory.on_host(source))
     else:
-        runtime.download_later(target, memory.on_host(source))
+        streams.download_later(target, source)
     return target
 
 

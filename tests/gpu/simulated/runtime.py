@@ -1,4 +1,4 @@
-"""`torch.sim`: what `torch.cuda` offers, for the simulated device. Kernels run at once, so streams order nothing."""
+"""`torch.sim`: what `torch.cuda` offers, for the simulated device."""
 
 import contextlib
 import resource
@@ -6,80 +6,16 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.gpu.simulated import counts, memory
+from tests.gpu.simulated import memory, streams
 
 default_generators = (torch.Generator(),)
 _initialized = True
-_downloads = []  # (target, values) of the copies to the host that have not been waited for
-
-
-def download_later(target, values):
-    """A non-blocking copy to the host, whose target holds rubbish until the host has waited for it."""
-    _downloads.append((target, values.clone()))
-    memory.poison(target)
-
-
-def host_sync(cause, last=None):
-    """The host waits for all that is queued, or only for the copies in `last`."""
-    counts.note_sync(cause)
-    for download in [d for d in _downloads if last is None or any(d is queued for queued in last)]:
-        download[0].detach().copy_(download[1])
-        _downloads[:] = [other for other in _downloads if other is not download]
-
-
-class Event:
-    def __init__(self, *args, **options):
-        self._before = []
-
-    def record(self, stream=None):
-        self._before = [*_downloads]
-
-    def wait(self, stream=None):
-        pass
-
-    def query(self):
-        return not any(download is queued for download in _downloads for queued in self._before)
-
-    def synchronize(self):
-        host_sync("event", self._before)
-
-
-class Stream(contextlib.nullcontext):
-    def __init__(self, *args, **options):
-        super().__init__(self)
-
-    def record_event(self, event=None):
-        event = event or Event()
-        event.record(self)
-        return event
-
-    def wait_event(self, event):
-        pass
-
-    def wait_stream(self, stream):
-        pass
-
-    def synchronize(self):
-        host_sync("synchronize")
-
-
-_STREAM = Stream()
-
-
-def current_stream(device=None):
-    return _STREAM
-
-
-def stream(stream):
-    return contextlib.nullcontext()
+Event, Stream, stream = streams.Event, streams.Stream, streams.stream
+current_stream, synchronize = streams.current_stream, streams.synchronize
 
 
 def device(device):
     return contextlib.nullcontext()
-
-
-def synchronize(device=None):
-    host_sync("synchronize")
 
 
 def is_available():

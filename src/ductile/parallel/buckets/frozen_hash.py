@@ -22,7 +22,8 @@ def frozen_terms(buckets: Iterable[Bucket], group: Group) -> int:
 def _terms(bucket: Bucket) -> Iterator[int]:
     """The terms of this rank's share of a bucket's parameters: one for each tensor, or for each expert in a stack."""
     group = bucket.group
-    pieces = [bucket.pieces(row) for row in group.all_gather(bucket.flat).wait()]
+    flat = bucket.stored if group.world == 1 else bucket.stored.to(group.device)
+    pieces = [bucket.pieces(row) for row in group.all_gather(flat).wait()]
     for placement in bucket.placements[group.rank :: group.world]:
         name, piece = placement.name, placement.piece
         if placement.layer is None:

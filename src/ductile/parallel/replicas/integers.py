@@ -1,11 +1,11 @@
 """All-reducing integer sums over replicas, a chunk at a time, with no second copy of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ductile.parallel.replicas.stage import Stage, batches
+from ductile.parallel.replicas.stage import Stage
 from ductile.state.progress import Schema, Share
 
 
@@ -38,32 +38,6 @@ class IntegerStage(Stage):
         return results, group.world
 
 
-class Chunk(nn.Module):
-    """Slices of flat int64 sums. To a reduction plan they are a module's parameters, which here take no memory."""
-
-    def __init__(self, parts: Sequence[tuple[Tensor, slice]]) -> None:
-        super().__init__()
-        self._parts = {str(index): part for index, part in enumerate(parts)}
-        self.sums = {name: flat[part] for name, (flat, part) in self._parts.items()}
-        for name, sums in self.sums.items():
-            self.register_parameter(name, nn.Parameter(sums.new_empty((), dtype=torch.float32).expand(len(sums))))
-
-    def write(self, totals: Mapping[str, Tensor], unit: float) -> None:
-        """Store totals x unit in `floats_in` the sums. That overwrites only this chunk and earlier ones."""
-        for name, (flat, part) in self._parts.items():
-            torch.mul(totals[name], unit, out=floats_in(flat)[part])
-
-    def unwrite(self, unit: float, *, keep: bool) -> None:
-        """Make the sums integers again, after later chunks. They get the totals if `keep`, and otherwise zeros."""
-        for flat, part in self._parts.values():
-            flat[part] = floats_in(flat)[part] * (1 / unit) if keep else 0
-
-
 def floats_in(flat: Tensor) -> Tensor:
     """An fp32 tensor of the same length, in the first half of an int64 tensor's memory."""
     return flat.view(torch.float32)[: len(flat)]
-
-
-def chunks_of(flats: Sequence[Tensor], length: int) -> Iterator[Chunk]:
-    named = {str(index): flat for index, flat in enumerate(flats)}
-    return (Chunk([(named[name], part) for name, part in batch]) for batch in batches(named, length))

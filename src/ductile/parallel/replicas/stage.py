@@ -1,7 +1,7 @@
 """One stage of a reduction plan: some gradients, reduced over one group of replicas."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor, nn
 
 from ductile.errors import InputError, StateError
+from ductile.parallel.offload.streaming import batches
 from ductile.state.progress import Schema, Share
 from ductile.transport.group import Group
 
@@ -93,7 +94,9 @@ class Stage:
             if any(mask >> index & 1 for mask in masks)
         }
         flats = {name: gradient.detach().to_dense().reshape(-1) for name, gradient in gradients.items() if share}
-        for batch in batches(results, _BATCH_ELEMENTS):
+        names = [*results]
+        for cut in batches([result.numel() for result in results.values()], _BATCH_ELEMENTS):
+            batch = [(names[index], part) for index, part in cut]
             sizes = [part.stop - part.start for _, part in batch]
             values = torch.zeros(sum(sizes), dtype=torch.float32, device=self.group.device)
             for (name, part), place in zip(batch, values.split(sizes), strict=True):
@@ -105,21 +108,6 @@ class Stage:
             for (name, part), summed in zip(batch, values.split(sizes), strict=True):
                 results[name].view(-1)[part] = summed
         return results, total
-
-
-def batches(tensors: Mapping[str, Tensor], elements: int) -> Iterator[list[tuple[str, slice]]]:
-    """Cut the tensors into one batch for each collective. Small tensors share a batch, and large ones span several."""
-    batch, room = [], elements
-    for name, tensor in tensors.items():
-        start = 0
-        while length := min(room, tensor.numel() - start):
-            batch.append((name, slice(start, start + length)))
-            start, room = start + length, room - length
-            if not room:
-                yield batch
-                batch, room = [], elements
-    if batch:
-        yield batch
 
 
 def _digest(value: object) -> str:

@@ -107,6 +107,7 @@ def shard_second(second: SecondModel, recipe: Recipe, first: ShardedModel) -> tu
         second.module,
         first.group,
         weights=second.weights,
+        offload=recipe.offload,
         prefetch=recipe.prefetch,
         keep_gathered=recipe.keep_gathered,
         exact=recipe.exact,
