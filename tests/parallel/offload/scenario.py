@@ -31,9 +31,10 @@ class Setup:
     def build(self, group, offload):
         module = moe.mixture() if self.mixture else Toy(dropout=0.1)
         module.blocks[1].norm.requires_grad_(False)
-        matrices = [name for name, p in module.named_parameters() if name.endswith(("up.weight", "experts.down"))]
+        matrices = {n: p.ndim for n, p in module.named_parameters() if n.endswith(("up.weight", "experts.down"))}
+        roles = {name: ductile.Role("muon", stack=dims == 3) for name, dims in matrices.items()}
         model = moe.shard(module, group, self.owners, offload=offload, **self.sharding)
-        muon = {"muon": ductile.Muon(steps=1), "roles": dict.fromkeys(matrices, ductile.Role("muon"))}
+        muon = {"muon": ductile.Muon(steps=1), "roles": roles}
         optimizer = ductile.Optimizer(model, **self.optimizer, **muon if self.muon else {})
         return model, optimizer, ductile.Window(model, **self.window)
 
