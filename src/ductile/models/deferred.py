@@ -5,17 +5,21 @@ head returns a placeholder that records the elementwise operations on it. Any ot
 and carries on with them, so a model that does not fit simply runs its own forward.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ductile.internals import as_plain_tensors, tree_map_only
+from ductile.internals import as_plain_tensors, own_parameters, tree_map_only
 from ductile.nn.loss import Offsets
+from ductile.nn.projection import projections_of
+from ductile.nn.vocabulary import SplitVocabulary
+from ductile.parallel.tensor.layers import GatheredColumns
 
 _ELEMENTWISE = {"mul", "div", "add", "sub", "tanh", "float", "to", "contiguous"} | {
     f"__{name}__" for name in ("mul", "rmul", "truediv", "add", "radd", "sub")
@@ -25,13 +29,30 @@ _METADATA = [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "devic
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """The head's input and weights, and the operations that followed it."""
+    """The head's input and weights, and the operations that followed it.
+
+    With a `vocabulary`, the weights are this tensor rank's slice. A split head that is quantised or has an adapter has
+    no `weight` here, and `hidden` is then its slice of the logits.
+    """
 
     hidden: Tensor
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
     operations: tuple[Callable[[Tensor], Tensor], ...] = ()
     offsets: Offsets | None = None
+    vocabulary: SplitVocabulary | None = None
+
+    @property
+    def size(self) -> int:
+        """The size of the whole vocabulary."""
+        return self.vocabulary.size if self.vocabulary else len(cast(Tensor, self.weight))
+
+    def outputs(self) -> Tensor:
+        """The head's whole output, before the offsets and the operations."""
+        split, out = self.vocabulary, self.hidden
+        if self.weight is not None:
+            out = F.linear(split.ranks.share(out) if split else out, self.weight, self.bias)
+        return split.join(out) if split else out
 
     def transform(self, logits: Tensor) -> Tensor:
         for operation in self.operations:
@@ -46,13 +67,13 @@ class DeferredLogits(Tensor):
     @staticmethod
     def of(head: Head) -> "DeferredLogits":
         sample = head.transform(head.hidden.new_zeros(1))
-        logits = sample.expand(*head.hidden.shape[:-1], len(head.weight)).as_subclass(DeferredLogits)
+        logits = sample.expand(*head.hidden.shape[:-1], head.size).as_subclass(DeferredLogits)
         logits.head, logits.value = head, None
         return logits
 
     def computed(self) -> Tensor:
         if self.value is None:  # kept, since the model may go on to change it in place
-            raw, offsets = F.linear(self.head.hidden, self.head.weight, self.head.bias), self.head.offsets
+            raw, offsets = self.head.outputs(), self.head.offsets
             self.value = self.head.transform(raw.index_add(-1, offsets.tokens, offsets.values) if offsets else raw)
         return self.value
 
@@ -74,12 +95,22 @@ class DeferredLogits(Tensor):
 
 @contextmanager
 def deferring(head: nn.Module | None) -> Iterator[None]:
-    """Inside this context, a plain linear head returns `DeferredLogits`."""
-    if type(head) is not nn.Linear or "forward" in vars(head):
+    """Inside this context, a plain linear head or a split one returns `DeferredLogits`."""
+    own = None if head is None else vars(head).get("forward")
+    if head is None or not (isinstance(own, GatheredColumns) or (own is None and type(head) is nn.Linear)):
         yield
         return
-    head.forward = lambda hidden: DeferredLogits.of(Head(hidden, head.weight, head.bias))  # type: ignore
+    vars(head)["forward"] = functools.partial(_defer, head, own)
     try:
         yield
     finally:
         del head.forward
+        if own:
+            vars(head)["forward"] = own
+
+
+def _defer(head: nn.Module, split: GatheredColumns | None, hidden: Tensor) -> DeferredLogits:
+    vocabulary, weights = SplitVocabulary(split.ranks, split.outputs) if split else None, own_parameters(head)
+    if split and projections_of(head):
+        return DeferredLogits.of(Head(split.own_outputs(hidden), None, None, vocabulary=vocabulary))
+    return DeferredLogits.of(Head(hidden, weights["weight"], weights["bias"], vocabulary=vocabulary))

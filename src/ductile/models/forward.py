@@ -40,7 +40,8 @@ def logits_at(logits: Tensor, shape: tuple[int, ...], places: Tensor) -> Logits:
             head = logits.head
             transform = head.transform if head.operations else None
             offsets = Offsets(head.offsets.tokens, _at(head.offsets.values, places)) if head.offsets else None
-            return Logits(_at(head.hidden, places), head.weight, head.bias, transform, offsets)
+            selected = Logits(_at(head.hidden, places), head.weight, head.bias, transform, offsets)
+            return selected.split_over(head.vocabulary) if head.vocabulary else selected
         logits = logits.computed()
     return Logits(_at(logits[:, -shape[1] :], places))
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from ductile.errors import InputError, nearest, some
 from ductile.models.muon_roles import hidden_matrices
 from ductile.nn.experts import Experts, routing_of
-from ductile.nn.projection import Projection, projections_of
+from ductile.nn.projection import Projection, linear_projection, projections_of
 
 GROUPS = ("attention", "mlp", "experts", "all")
 
@@ -77,11 +76,8 @@ def _has_feed_forward(module: nn.Module) -> bool:
 def _projections(module: Any) -> Iterator[Projection]:
     if any(p.packing or p.adapters for p in projections_of(module).values()):
         raise InputError("the model already has adapters or packed weights. Give them all in one call")
-    # Other subclasses of Linear compute something else, or are never called.
-    if type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear":
-        transposed, weight = isinstance(module, Conv1D), module.weight
-        outputs, inputs = weight.shape[::-1] if transposed else weight.shape
-        yield Projection("weight", outputs, inputs, weight.dtype, transposed=transposed, bias="bias")
+    if linear := linear_projection(module):
+        yield linear
     elif isinstance(module, Experts):
         for name in module.matrices:
             stack = getattr(module, name, None)

@@ -1,7 +1,7 @@
 """The output head fused with a loss for each token, so that only one chunk of logits is in memory at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ductile.kernels.autograd import first_order
 from ductile.kernels.linears import linear
 from ductile.kernels.loss import cross_entropy, rows_at_once, top_tokens
 from ductile.kernels.matmul import matmul
+from ductile.nn.vocabulary import SplitVocabulary
 
 Transform = Callable[[Tensor], Tensor]
 ChunkLoss = Callable[[slice, Tensor, Tensor | None], Tensor]
@@ -37,6 +38,8 @@ class Logits:
     """The logits `transform(linear(hidden, weight, bias))` of some tokens, which are never computed all at once.
 
     Without a weight, `hidden` is the logits, because the model has computed them itself. The transform is elementwise.
+
+    With a `vocabulary`, the tensors describe this tensor rank's slice of the logits, and every use is collective.
     """
 
     hidden: Tensor  # [tokens, width]
@@ -44,9 +47,28 @@ class Logits:
     bias: Tensor | None = None
     transform: Transform | None = None
     offsets: Offsets | None = None  # added before the transform
+    vocabulary: SplitVocabulary | None = None
+
+    def split_over(self, vocabulary: SplitVocabulary) -> "Logits":
+        """These logits, if the head is this rank's slice while the offsets and the head's input are whole."""
+        share, offsets = vocabulary.ranks.share, self.offsets
+        if offsets:
+            places, here = vocabulary.locate(offsets.tokens)
+            offsets = Offsets(places, share(offsets.values).where(here, 0))
+        hidden = self.hidden if self.weight is None else share(self.hidden)
+        return replace(self, hidden=hidden, offsets=offsets, vocabulary=vocabulary)
+
+    @property
+    def are_given(self) -> bool:
+        """Whether `hidden` is all the logits, so that plain torch can compute a loss from it."""
+        return self.weight is None and self.vocabulary is None
 
     def rows(self, chunk: slice) -> Tensor:
-        """Compute the logits of some of the tokens."""
+        """Compute the logits of some of the tokens, over the whole vocabulary."""
+        return self.vocabulary.join(self.own_rows(chunk)) if self.vocabulary else self.own_rows(chunk)
+
+    def own_rows(self, chunk: slice) -> Tensor:
+        """This rank's slice of `rows`."""
         raw = self.hidden[chunk] if self.weight is None else linear(self.hidden[chunk], self.weight, self.bias)
         return self.final(raw.index_add(1, self.offsets.tokens, self.offsets.values[chunk]) if self.offsets else raw)
 
@@ -62,7 +84,7 @@ class Logits:
     def copy(self) -> "Logits":
         """Return these logits with their own copy of the head, which outlives the forward pass of a sharded model."""
         weight, bias = (None if tensor is None else tensor.detach().clone() for tensor in (self.weight, self.bias))
-        return Logits(self.hidden.detach(), weight, bias, self.transform, self.offsets)
+        return replace(self, hidden=self.hidden.detach(), weight=weight, bias=bias)
 
 
 def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -71,12 +93,15 @@ def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: fl
     The gradients are computed during forward. `scale` is the expected gradient of the result, such as a loss scale:
     applying it this early keeps small fp16 gradients from underflowing. Backward corrects for any other value.
     """
-    if logits.weight is None:
+    if logits.are_given:
         losses = F.cross_entropy(logits.hidden.float(), labels, reduction="none")
         return (losses * weights).sum(), top_tokens(logits.hidden.detach()) == labels
     tops = torch.empty_like(labels)
 
     def chunk_loss(chunk: slice, raw: Tensor, factors: Tensor | None) -> Tensor:
+        if logits.vocabulary:
+            losses, tops[chunk] = _over_slices(raw, labels[chunk], factors, logits.transform, logits.vocabulary)
+            return losses
         tops[chunk] = top_tokens(raw)  # Models only scale, shift and soft-cap their logits, which keeps the order.
         return _cross_entropies(raw, labels[chunk], factors, logits.transform)
 
@@ -84,17 +109,19 @@ def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: fl
 
 
 def weighted_sum(logits: Logits, chunk_loss: ChunkLoss, weights: Tensor, scale: float) -> Tensor:
-    """Return sum(weight x loss) for logits that have a weight. `scale` is as in `cross_entropy_sum`."""
+    """Return sum(weight x loss) for logits that are not given. `scale` is as in `cross_entropy_sum`."""
     wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in logits.inputs]
     return _WeightedSum.apply(chunk_loss, weights, scale, wanted, *logits.inputs)
 
 
 def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:
     """Return each label's log-probability in fp32. Backward computes the logits again, a chunk at a time."""
-    if logits.weight is None:
+    if logits.are_given:
         return -F.cross_entropy(logits.hidden.float(), labels, reduction="none")
 
     def chunk_loss(chunk: slice, raw: Tensor, factors: Tensor | None) -> Tensor:
+        if logits.vocabulary:
+            return _over_slices(raw, labels[chunk], factors, logits.transform, logits.vocabulary)[0]
         return _cross_entropies(raw, labels[chunk], factors, logits.transform)
 
     return -_EachLoss.apply(chunk_loss, *logits.inputs)
@@ -119,19 +146,21 @@ def _through_head(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Return each row's loss, and the `wanted` gradients of sum(factor x loss) for the `Logits.inputs`."""
     hidden, weight, bias, offsets, tokens = inputs
-    vocabulary, width = weight.shape
+    width = 0 if weight is None else weight.shape[1]  # Keeps the ranks in step: their slices' widths may differ.
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden) if wanted[0] else None
-    d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if wanted[2] else None
+    d_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
     d_weight, d_offsets = None, torch.empty_like(offsets) if wanted[3] else None
     for chunk in [*slices(len(hidden), chunk_rows(len(hidden), width, hidden.device))] or [slice(0, 0)]:
-        logits = linear(hidden[chunk], weight, bias)
+        logits = hidden[chunk].clone() if weight is None else linear(hidden[chunk], weight, bias)
         if offsets is not None:
             logits.index_add_(1, tokens, offsets[chunk])
         losses[chunk] = loss(chunk, logits, None if factors is None else factors[chunk])
         if d_offsets is not None:
             d_offsets[chunk] = logits.index_select(1, tokens)
-        if d_hidden is not None:
+        if d_hidden is not None and weight is None:
+            d_hidden[chunk] = logits
+        elif d_hidden is not None:
             matmul(logits, weight, out=d_hidden[chunk])
         if d_bias is not None:
             d_bias += logits.sum(dim=0, dtype=torch.float32)
@@ -139,7 +168,10 @@ def _through_head(
             part = matmul(logits.T, hidden[chunk])
             d_weight = part if d_weight is None else d_weight.float().add_(part)
     gradients = d_hidden, d_weight, d_bias, d_offsets, None
-    return losses, [None if gradient is None else gradient.to(weight.dtype) for gradient in gradients]
+    return losses, [
+        None if gradient is None else gradient.to(hidden.dtype if weight is None else weight.dtype)
+        for gradient in gradients
+    ]
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -186,3 +218,41 @@ def _cross_entropies(logits: Tensor, labels: Tensor, factors: Tensor | None, tra
         if factors is not None:
             logits[rows] = torch.autograd.grad(final, raw, gradient)[0]
     return losses
+
+
+def top_of_slice(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's most likely token in a slice of the logits, and its logit in fp32."""
+    tops = top_tokens(logits)
+    return tops, logits.gather(1, tops[:, None])[:, 0].float()
+
+
+def top_of_all(tops: Tensor, logits: Tensor, vocabulary: SplitVocabulary) -> Tensor:
+    """The most likely tokens, from every rank's `top_of_slice` as [ranks, rows]. The first of equals wins."""
+    ranks = logits.argmax(dim=0)
+    return ranks * len(vocabulary.tokens_of(0)) + tops.gather(0, ranks[None])[0].long()
+
+
+def _over_slices(
+    logits: Tensor, labels: Tensor, factors: Tensor | None, transform: Transform | None, vocabulary: SplitVocabulary
+) -> tuple[Tensor, Tensor]:
+    """Collective. `_cross_entropies` for a slice of the logits, and each row's most likely token.
+
+    A rank takes the cross-entropy within its slice, against the label if that lies there and else against its own top
+    token. One all-gather of five numbers a row then gives the loss, and the share of the probability that lies in each
+    slice. The gradient is the slice's own times that share, except in the column that stood for the label.
+    """
+    (places, here), (tops, top_logits) = vocabulary.locate(labels), top_of_slice(logits)
+    columns = places.where(here, tops)
+    with torch.enable_grad():
+        raw = logits.gather(1, columns[:, None]).requires_grad_()
+        chosen = (transform(raw) if transform else raw)[:, 0].float()
+    mine = torch.stack([_cross_entropies(logits, columns, None, transform), chosen.detach(), here, tops, top_logits])
+    within, all_chosen, holds, all_tops, all_top_logits = vocabulary.ranks.stack(mine).unbind(1)
+    above_label = all_chosen - all_chosen.where(holds > 0, 0).sum(dim=0)
+    masses = within + above_label  # the log of each slice's probability over the label's
+    losses, rank = masses.logsumexp(dim=0), vocabulary.ranks.group.rank
+    if factors is not None:
+        _cross_entropies(logits, columns, factors * (masses[rank] - losses).exp(), transform)
+        d_chosen = (-losses).expm1().where(here, (above_label[rank] - losses).exp()) * factors
+        logits.scatter_(1, columns[:, None], torch.autograd.grad(chosen, raw, d_chosen)[0])
+    return losses, top_of_all(all_tops, all_top_logits, vocabulary)

@@ -15,6 +15,8 @@ from ductile.kernels.nf4 import PackedNf4
 from ductile.kernels.projection import Factors, Weight, project
 from ductile.kernels.state import IntegerSums
 from ductile.layout.piece import Shape
+from ductile.layout.slices import Range
+from ductile.nn.collectives import select_ranges
 from ductile.nn.quant.awq import AwqFormat
 from ductile.nn.quant.nf4 import Nf4Format
 from ductile.nn.quant.scaled import ScaledFormat
@@ -69,8 +71,8 @@ class Projection:
     interleaved: bool = False  # whether the outputs of the gate and the up alternate
     packing: QuantFormat | None = None  # the quantised format, if any
     adapters: tuple[Adapter, ...] = ()
-    # Under tensor parallelism, the dim, start and length of this rank's slice. Quantised data is all-gathered whole.
-    part: tuple[int, int, int] | None = None
+    # Under tensor parallelism, the dim and the ranges of this rank's slice. Quantised data is all-gathered whole.
+    part: tuple[int, tuple[Range, ...]] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -111,7 +113,7 @@ class Projection:
         if (self.weight, dtype) not in decoded:
             words = {part: weights[name] for part, name in self.words.items()}
             decoded[self.weight, dtype] = self.packing.decode(words, self.outputs, self.inputs, dtype)
-        return decoded[self.weight, dtype].narrow(*self.part) if self.part else decoded[self.weight, dtype]
+        return select_ranges(decoded[self.weight, dtype], *self.part) if self.part else decoded[self.weight, dtype]
 
     def packed(self, weights: Mapping[str, Tensor]) -> PackedNf4 | None:
         """The NF4 tensors, if the matmul kernels can read them without dequantising first."""
@@ -180,6 +182,20 @@ def projected_class(linear: type) -> type[nn.Module]:
 def projections_of(module: nn.Module) -> dict[str, Projection]:
     found = vars(module).get("projections")
     return found if isinstance(found, dict) and all(isinstance(p, Projection) for p in found.values()) else {}
+
+
+def linear_projection(module: Any) -> Projection | None:
+    """What a linear layer computes, with its adapters if it has any. None for any other module."""
+    if isinstance(module, _ProjectedLinear):
+        return module.projections["weight"]
+    # Other subclasses of Linear compute something else, or are never called.
+    if type(module) is not nn.Linear and type(module).__name__ not in ("Conv1D", "FalconLinear"):
+        return None
+    transposed, weight = not isinstance(module, nn.Linear), own_parameters(module).get("weight")
+    if weight is None or weight.ndim != 2:
+        return None
+    outputs, inputs = weight.shape[::-1] if transposed else weight.shape
+    return Projection("weight", outputs, inputs, weight.dtype, transposed=transposed, bias="bias")
 
 
 def adapters_of(root: nn.Module) -> Iterator[tuple[str, Adapter]]:

@@ -17,6 +17,7 @@ from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.layout.work import rank_boundaries
+from ductile.nn.collectives import TensorRanks
 from ductile.nn.experts import Routing
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.buckets.bucket import Bucket
@@ -31,7 +32,7 @@ from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.offload.link import HostLink
 from ductile.parallel.recompute.units import require_level
-from ductile.parallel.tensor.ranks import TensorRanks
+from ductile.parallel.tensor.layers import install_split, visit_by_shares
 from ductile.parallel.tensor.split import TensorSplit, plan_split
 from ductile.parallel.unit import Placeholder, Site, Unit, default_units
 from ductile.state.levels import Offload, Recompute
@@ -119,7 +120,11 @@ def shard(
         place = grid.rank_in_replica(group.rank), grid.replica_ranks
         parameters = _find_parameters(module, list(members), routings, ownership, place, compute_dtype, storage_dtype)
         for p in parameters:
-            if (p.value in split.dims or p.value in split.partial) and len(p.holders) > 1:
+            if (
+                (p.value in split.dims or p.value in split.partial)
+                and len(p.holders) > 1
+                and p.value not in split.tables
+            ):
                 raise InputError(f"{p.placement.name} is tied, so the tensor plan cannot split it")
         for name, buffer in module.named_buffers():
             if buffer.is_meta:
@@ -198,15 +203,16 @@ def shard(
 
     # Every check has passed, so the module may be changed from here on.
     kernels = set_up_kernels(module, group, compute_dtype, exact)
+    install_split(module, split, tensor_ranks := TensorRanks(groups.tensor))
     for site in (site for unit in built.values() for site in unit.sites):
         own_parameters(site.module)[site.attribute] = site.placeholder
-    tensor_ranks = TensorRanks(groups.tensor)
-    tensor_ranks.install(split)
     check_calls(module, groups.context)
     for layer, unit in enumerate(built.values(), -1):
         if unit.dispatch:
             visit = unit.dispatch.visit
-            routings[layer].visit = visit if tensor_degree == 1 else functools.partial(tensor_ranks.visit, visit)
+            routings[layer].visit = (
+                visit if tensor_degree == 1 else functools.partial(visit_by_shares, tensor_ranks, visit)
+            )
     for member in module.modules():
         for name, on_host in own_buffers(member).items():
             own_buffers(member)[name] = None if on_host is None else on_host.to(group.device)
@@ -239,7 +245,7 @@ def _bucket(same: Sequence[_Parameter], groups: RankGroups, split: TensorSplit, 
     if groups.tensor.world == 1 or layer is not None:
         return Bucket.plain(placements, dtype, groups.sharded_over(layer), exact)
     if first.value in split.dims:
-        return SlicedBucket(placements, dtype, groups, exact, [split.dims[p.value] for p in same])
+        return SlicedBucket(placements, dtype, groups, exact, [split.slicing_of(p.value) for p in same])
     return WholeBucket(placements, dtype, groups, exact, partial=first.value in split.partial)
 
 

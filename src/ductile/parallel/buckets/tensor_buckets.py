@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ductile.errors import InputError
 from ductile.layout.grid import Grid
-from ductile.layout.overlap import Strided, overlaps
-from ductile.layout.piece import Box, Piece, Span
+from ductile.layout.overlap import Strided
+from ductile.layout.piece import Piece
+from ductile.layout.slices import Slicing
 from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.buckets.transports import Addend
 from ductile.parallel.groups import RankGroups
@@ -76,19 +77,24 @@ def require_equal_gradients(buckets: Iterable[Bucket], group: Group) -> None:
 
 
 class SlicedBucket(Bucket):
-    """Parameters of which each tensor rank gathers one slice, along `dims`.
+    """Parameters of which each tensor rank gathers one slice.
 
     Each rank sends every other the part of its pieces that lies in that rank's slices. Gradients go back the same way.
     """
 
     def __init__(
-        self, placements: Sequence[Placement], dtype: torch.dtype, groups: RankGroups, exact: bool, dims: Sequence[int]
+        self,
+        placements: Sequence[Placement],
+        dtype: torch.dtype,
+        groups: RankGroups,
+        exact: bool,
+        slicings: Sequence[Slicing],
     ) -> None:
         pieces, grid = tuple(placement.piece for placement in placements), groups.grid
-        shapes = [_slice(p, dim, groups.tensor.rank, grid.tensor).size for p, dim in zip(pieces, dims, strict=True)]
+        shapes = [s.shape_of(p.shape, groups.tensor.rank, grid.tensor) for p, s in zip(pieces, slicings, strict=True)]
         super().__init__(placements, dtype, groups.replica, exact, shapes=shapes)
         self._grid = grid
-        self._held, self._needed = _routes(pieces, tuple(dims), grid)
+        self._held, self._needed = _routes(pieces, tuple(slicings), grid)
         self._given = [_size(self._held[grid.tensor_rank(rank)]) for rank in range(grid.replica_ranks)]
         self._taken = [_size(views) for views in self._needed]
 
@@ -106,7 +112,7 @@ class SlicedBucket(Bucket):
     def start_exchange(self, gradients: Sequence[Tensor | None]) -> Pending:
         nothing = self.flat.new_empty(0, dtype=self.compute_dtype)
         flats = [
-            nothing.new_zeros(weight.numel()) if gradient is None else gradient.contiguous().view(-1)
+            nothing.new_zeros(weight.numel()) if gradient is None else gradient.to_dense().contiguous().view(-1)
             for gradient, weight in zip(gradients, self.weights, strict=True)
         ]
         outgoing = _packed(_parts(flats, [view for views in self._needed for view in views]), nothing)
@@ -125,22 +131,15 @@ class SlicedBucket(Bucket):
         return addends
 
 
-def _slice(piece: Piece, dim: int, rank: int, degree: int) -> Box:
-    start, size = [0] * len(piece.shape), list(piece.shape)
-    size[dim] //= degree
-    start[dim] = rank * size[dim]
-    return Box(tuple(start), tuple(size))
-
-
 @functools.lru_cache(maxsize=64)  # A model's layers usually have the same shapes.
-def _routes(pieces: tuple[Piece, ...], dims: tuple[int, ...], grid: Grid) -> tuple[list[_Views], list[_Views]]:
+def _routes(pieces: tuple[Piece, ...], slicings: tuple[Slicing, ...], grid: Grid) -> tuple[list[_Views], list[_Views]]:
     """Views of this rank's pieces, by the tensor rank that needs them; and views of its slices, by their holder."""
 
     def shared(holder: int, tensor_rank: int, side: int) -> _Views:
         return [
             (index, views[side])
-            for index, (piece, dim) in enumerate(zip(pieces, dims, strict=True))
-            for views in overlaps(piece.span_of(holder), Span.of(_slice(piece, dim, tensor_rank, grid.tensor)))
+            for index, (piece, slicing) in enumerate(zip(pieces, slicings, strict=True))
+            for views in slicing.overlaps(piece.span_of(holder), piece.shape, tensor_rank, grid.tensor)
         ]
 
     rank, world = pieces[0].rank, pieces[0].world
