@@ -46,7 +46,7 @@ class MemorySettings:
         grid = grid_of(settled.layout, ranks)
         return cls(
             *levels_of(settled),
-            tuple(key for key in ("recompute", "offload") if getattr(asked, key, None) == "auto"),
+            tuple(key for key in ("recompute", "offload") if getattr(asked, key) == "auto"),
             device.type != "cpu",
             ranks,
             grid.shard_ranks,
@@ -64,7 +64,7 @@ class MemorySettings:
 
 
 def levels_of(settled: Recipe) -> tuple[Recompute, Offload]:
-    return settled.recompute, getattr(settled, "offload", "none")
+    return settled.recompute, settled.offload
 
 
 @dataclass(frozen=True)
