@@ -13,6 +13,7 @@ PARTS = {
     "packed": "the benchmark of a Llama on packed rows",
     "lora": "the benchmark of NF4 and LoRA",
     "dpo": "the benchmark of DPO, beside TRL",
+    "offload": "the benchmark of a Llama with its state in host memory, beside FSDP2's CPU offload",
     "profile": "each job's slowest CUDA kernels and idle share, and each kernel's time beside torch's own",
 }
 PART_SECONDS = 510

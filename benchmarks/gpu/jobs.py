@@ -97,8 +97,9 @@ OPTIONS = {
     "varlen": "varlen attention",
     "unsharded": "no sharding",
     "nf4": "bitsandbytes' NF4 for attention",
+    "kept": "weights and gradients kept on the GPU through a step",
 }
-ON_A_CPU_TOO = {"compile", "compiled_loss", "unsharded"}
+ON_A_CPU_TOO = {"compile", "compiled_loss", "unsharded", "kept"}
 
 # The peer's configurations. The likely fastest is first, since time may run out. The last is the least likely to fail.
 PEERS = {
@@ -118,12 +119,23 @@ PEERS = {
         (),
     ],
     "dpo": [("compile",), ()],
+    "offload": [("compile", "compiled_loss"), ("liger", "compiled_loss"), ()],
 }
+
+# Ductile's sides, by role: each one's name and overrides.
+OURS = {
+    "ours": ("Ductile", []),
+    "inexact": ("Ductile, `exact: false`", ["exact=false"]),
+    "less offload": ("Ductile, `offload: optimizer`", ["offload=optimizer"]),
+}
+LESS_OFFLOAD = "less offload", ("compile", "compiled_loss", "kept")
+"""Two sides whose GPU memory grows with the model. They are shown, and not judged."""
 
 
 def peer_name(job: Job, options: tuple[str, ...]) -> str:
     base = "PEFT" if "unsharded" in options else "FSDP2 + PEFT" if job.lora_rank else "FSDP2"
     base = "TRL on FSDP2" if job.name == "dpo" else base
+    base = "FSDP2 with CPU offload" if job.name == "offload" else base
     if not job.lora_rank:
         return ", ".join([base, *(OPTIONS[option] for option in options)])
     names = OPTIONS | {"compile": "compiled attention"}

@@ -6,7 +6,17 @@ from dataclasses import asdict
 from typing import Any
 
 from benchmarks.gpu import verdict
-from benchmarks.gpu.jobs import ON_A_CPU_TOO, PEERS, TIMED_STEPS, WARM_UP_STEPS, Job, job_of, peer_name
+from benchmarks.gpu.jobs import (
+    LESS_OFFLOAD,
+    ON_A_CPU_TOO,
+    OURS,
+    PEERS,
+    TIMED_STEPS,
+    WARM_UP_STEPS,
+    Job,
+    job_of,
+    peer_name,
+)
 from benchmarks.gpu.part import Part, read_lines
 
 _INPUT_SECONDS, _OUR_SECONDS, _PEER_SECONDS = 120, 200, 150
@@ -23,7 +33,8 @@ def benchmark(part: Part) -> None:
     part.result |= {"job": described, **inputs, "sides": (sides := [])}
     # If time runs out, the first three sides are enough to judge every target.
     peers = PEERS[job.name][: part.setting.peers]
-    for side in ["ours", *peers[:1], "inexact", *peers[1:]]:
+    others = LESS_OFFLOAD[: 2 if peers else 1] if job.name == "offload" else ()
+    for side in ["ours", *peers[:1], "inexact", *peers[1:], *others]:
         sides.append(_ours(part, job, side) if isinstance(side, str) else _peer(part, job, side))
         part.save()
     part.faults += verdict.faults(part.result)
@@ -63,7 +74,7 @@ def _write_inputs(part: Part, job: Job) -> dict[str, Any] | None:
 
 def _ours(part: Part, job: Job, role: str) -> dict[str, Any]:
     """Run `ductile train`, and kill it after enough steps, because its checkpoint would take tens of gigabytes."""
-    name, overrides = ("Ductile", []) if role == "ours" else ("Ductile, `exact: false`", ["exact=false"])
+    name, overrides = OURS[role]
     shutil.rmtree(job.file("run"), ignore_errors=True)
     launch = ["--ranks", job.ranks, "--max-restarts", 0] if job.ranks > 1 else []
     command, metrics = (
@@ -78,7 +89,8 @@ def _ours(part: Part, job: Job, role: str) -> dict[str, Any]:
 
 
 def _peer(part: Part, job: Job, options: tuple[str, ...]) -> dict[str, Any]:
-    side = {"name": peer_name(job, options), "role": "peer", "options": [*options], "steps": []}
+    role = "less offload" if "kept" in options else "peer"
+    side = {"name": peer_name(job, options), "role": role, "options": [*options], "steps": []}
     needed = [_PACKAGES[option] for option in options if option in _PACKAGES] + ["trl"] * (job.name == "dpo")
     if missing := [package for package in needed if package not in part.setting.host["versions"]]:
         return side | {"fault": f"{missing[0]} is not installed"}

@@ -10,7 +10,7 @@ from benchmarks.harness import compare
 from benchmarks.harness.compare import Side
 
 # Each is over the fastest peer, in no more memory.
-SPEED_TARGETS = {"dense": 1.1, "packed": 1.1, "moe": 1.5, "lora": 2.0, "dpo": 1.1}
+SPEED_TARGETS = {"dense": 1.1, "packed": 1.1, "moe": 1.5, "lora": 2.0, "dpo": 1.1, "offload": 1.0}
 EXACT_TARGET = 0.9  # of the speed with `exact: false`
 
 

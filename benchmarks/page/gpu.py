@@ -17,6 +17,7 @@ _TITLES = {
     "moe": "Qwen3-30B-A3B's shape, full training",
     "lora": "the same with NF4 and LoRA",
     "dpo": "Llama-3.2-1B's shape, DPO",
+    "offload": "Llama-3.2-1B's shape, full training with all state in host memory",
 }
 
 
@@ -73,6 +74,10 @@ def section(records: Records) -> str:
         and Ductile is compared with the fastest. The configurations combine: """
         + "; ".join(OPTIONS.values())
         + ". transformers cannot keep fused experts in NF4, so the peer's experts are always in bf16.",
+        """In `offload`, Ductile has `offload: all`, and FSDP2 has `CPUOffloadPolicy` with pinned memory, and fused
+        AdamW on its share of all the host's cores. Neither recomputes, and both take a layer's weights and gradients
+        off the GPU after each use. Two more sides are shown and not judged, since their GPU memory grows with the
+        model: `offload: optimizer`, and FSDP2 with its weights and gradients kept on the GPU through a step.""",
         f"""Speed is that of the median of {TIMED_STEPS} steps after {WARM_UP_STEPS} warm-up steps. MFU counts the
         matmuls of [the limit](#method), with attention only within documents, against the data sheet's dense bf16 peak.
         Memory is the largest rank's peak of allocated GPU memory, which for the peer leaves out loading. The losses

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.findings import note
@@ -21,7 +21,7 @@ from benchmarks.harness.devices import now
 from benchmarks.peers import packed_attention
 from benchmarks.peers.fsdp2 import add_adapters
 from benchmarks.peers.loop import CLIP, compiled
-from ductile.training.machine import peak_memory_mb
+from ductile.training.machine import cores, peak_memory_mb
 
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -36,7 +36,7 @@ def main(job: Job, options: list[str]) -> None:
     device = _join(job)
     model = _load(job, options, device)
     sharded = "unsharded" not in options
-    keep = sharded and _fits_gathered(model, device)
+    keep = "kept" in options if job.name == "offload" else sharded and _fits_gathered(model, device)
     if sharded:
         _shard(model, job, keep)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -86,7 +86,13 @@ def _join(job: Job) -> torch.device:
     if job.device == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("nccl" if job.device == "cuda" else "gloo", **alone)
+    backend = "nccl"
+    if (
+        job.name == "offload"
+    ):  # The CPU adds up the gradients, takes their norm and updates. torchrun gives it 1 thread.
+        backend = "cuda:nccl,cpu:gloo"
+        torch.set_num_threads(max(1, cores() // job.ranks))
+    dist.init_process_group(backend if job.device == "cuda" else "gloo", **alone)
     return device
 
 
@@ -129,9 +135,10 @@ def _fits_gathered(model: Any, device: torch.device) -> bool:
 
 def _shard(model: Any, job: Job, keep: bool) -> None:
     mesh, policy = init_device_mesh(job.device, (job.ranks,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    offload = CPUOffloadPolicy(pin_memory=job.device == "cuda") if job.name == "offload" else OffloadPolicy()
     for layer in model.model.layers:
-        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=not keep)
-    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(layer, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=not keep)
+    fully_shard(model, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=False)
 
 
 def _loss_function(model: Any, options: list[str], device: torch.device) -> Any:

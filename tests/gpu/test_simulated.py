@@ -105,6 +105,43 @@ def test_a_copy_to_the_host_is_wrong_until_it_is_waited_for(group):
     assert late.tolist() == [2, 2, 2]
 
 
+def copy_aside(target, source, *, after):
+    """Start a copy on a new stream, which first waits for the streams in `after`. Returns that stream."""
+    side = torch.sim.Stream()
+    for stream in after:
+        side.wait_stream(stream)
+    with torch.sim.stream(side):
+        target.copy_(source, non_blocking=True)
+    return side
+
+
+@on_ranks()
+def test_a_copy_on_a_side_stream_is_wrong_for_streams_that_have_not_waited(group):
+    main, host = torch.sim.current_stream(), torch.zeros(3)
+    x, early, late = (torch.ones(3, device=group.device) for _ in range(3))
+    down = copy_aside(host, x, after=[main])
+    ups = copy_aside(early, host, after=[main]), copy_aside(late, host, after=[main, down])
+    assert late.isnan().all()
+    for up in ups:
+        main.wait_stream(up)
+    assert host.isnan().all() and early.isnan().all() and late.tolist() == [1, 1, 1]
+
+
+@on_ranks()
+def test_a_side_streams_memory_must_be_ready_and_stay_as_it_is(group):
+    main, host, x = torch.sim.current_stream(), torch.zeros(3), torch.ones(3, device=group.device)
+    with pytest.raises(RuntimeError, match="without waiting for the kernels"):
+        copy_aside(host, x, after=[])
+    side = copy_aside(host, x, after=[main])
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="changed while a side stream"):
+        main.wait_stream(side)
+    side = copy_aside(x, torch.zeros(3), after=[main])
+    del x
+    with pytest.raises(RuntimeError, match="freed while a side stream"):
+        main.wait_stream(side)
+
+
 @on_ranks()
 def test_launches_and_syncs_are_counted(group):
     x, host = torch.ones(4, 6, device=group.device), torch.ones(3)

@@ -75,6 +75,8 @@ def recipe(job: Job) -> dict[str, object]:
     keys["data"] |= {"shuffle": False, "cache": str(job.file("cache"))}
     if job.name == "dpo":
         return keys | {"objective": {"name": "dpo", "beta": DPO_BETA}}
+    if job.name == "offload":
+        return keys | {"offload": "all", "recompute": False}
     if rank := job.lora_rank:
         return keys | {
             "quantize": "nf4",

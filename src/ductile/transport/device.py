@@ -254,6 +254,7 @@ def host_zeros(length: int, dtype: torch.dtype, gpu: torch.device, streams: Sequ
     array = np.frombuffer(pages, np.uint8)  # The tensor's storage holds it.
     buffer = torch.frombuffer(array, dtype=dtype)
     if gpu.type == "cuda":
+        pages.madvise(mmap.MADV_DONTFORK)  # After a fork, a write could move a page away from where the GPU reads it.
         runtime, address = torch.cuda.cudart(), buffer.data_ptr()
         if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
             # If the system refuses, copies still work, but more slowly.

@@ -14,9 +14,9 @@ from tests.support import moe
 from tests.support.sharded import whole_state
 from tests.support.toy import Toy, microbatches
 
-LEVELS = "none", "optimizer", "all"
-BATCHES = microbatches([5, 9, 3], uses=[None, [0, 2], None])
-"""Those of each window. One of them skips a unit."""
+CHANGING = ("all", "optimizer"), ("optimizer", "all", "all")
+"""The level of each round of two windows. A checkpoint carries the state from one level to the next."""
+UNCHANGED = ("none", "none"), ("none", "none", "none")
 
 
 @dataclass(frozen=True)
@@ -50,29 +50,46 @@ def small_batches():
         yield
 
 
-def run_microbatches(window, batches):
+def run_round(window, seed=0, *, full=True):
+    """A round that is not `full` has one microbatch, which skips a unit."""
     model = window.model
-    for first in range(0, len(batches), model.grid.data_ranks):
-        if mine := batches[first : first + model.grid.data_ranks][window.turn :]:
-            tokens, use, seed = mine[0]
-            torch.manual_seed(seed)
-            window.backward(model(tokens.to(model.group.device, non_blocking=True), use), count=len(tokens) - 1)
-        else:
-            window.idle()
+    batches = microbatches(range(3, 3 + model.grid.data_ranks), seed) if full else microbatches([5], seed, [[0, 2]])
+    if mine := batches[window.turn :]:
+        tokens, use, seed = mine[0]
+        torch.manual_seed(seed)
+        window.backward(model(tokens.to(model.group.device, non_blocking=True), use), count=len(tokens) - 1)
+    else:
+        window.idle()
 
 
-def train(group, setup, first, second=None, folder=None):
-    """Two steps. With `second`, a checkpoint carries the second window to that level, before its last microbatch."""
+def train(group, setup, windows, folder):
+    """Returns the state, the last clipped gradients, the norms, and the loss of a last forward pass."""
+    level, numbers = windows[0][0], []
     with small_batches():
-        model, optimizer, window = state = setup.build(group, first)
-        run_microbatches(window, BATCHES)
-        norms = [optimizer.step(window.finish())]
-        run_microbatches(window, BATCHES[:2])
-        if second:
-            ductile.save(folder / f"{first} to {second}", *state)
-            model, optimizer, window = state = setup.build(group, second)
-            ductile.load(folder / f"{first} to {second}", *state)
-        run_microbatches(window, BATCHES[2:])
-        norms.append(optimizer.step(gradients := window.finish()))
+        model, optimizer, window = state = setup.build(group, level)
+        for step, levels in enumerate(windows):
+            for number, wanted in enumerate(levels):
+                if wanted != level:
+                    path, level = ductile.save(folder / f"step {step}", *state), wanted
+                    model, optimizer, window = state = setup.build(group, level)
+                    ductile.load(path, *state)
+                run_round(window, 10 * step + number, full=number != 1)
+            numbers.append(optimizer.step(gradients := window.finish()))
         clipped = {f"gradient/{name}": piece.cpu().clone() for name, piece in gradients.pieces.items()}
-    return whole_state(model, optimizer) | clipped | {"norms": torch.tensor(norms, dtype=torch.float64)}
+        with torch.no_grad():
+            numbers.append(model(torch.arange(4, device=group.device)).item())
+    return whole_state(model, optimizer) | clipped | {"numbers": torch.tensor(numbers, dtype=torch.float64)}
+
+
+def stack(group, offload, layers=3, width=16, **options):
+    """A model whose units are one matrix each, in fp32 and computed in bf16, with its optimizer and its window."""
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(layers)))
+    model = ductile.shard(module, group, compute_dtype=torch.bfloat16, offload=offload, **options)
+    return model, ductile.Optimizer(model, clip=0.01), ductile.Window(model)
+
+
+def feed(window):
+    """One round of a `stack`."""
+    width = window.model.module[0].in_features
+    window.backward(window.model(torch.ones(1, width, device=window.model.group.device)).float().sum(), count=3)
