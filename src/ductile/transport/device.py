@@ -226,8 +226,8 @@ def current_stream(gpu: torch.device) -> Any:
 def copy_stream(gpu: torch.device) -> Any:
     """A stream for copies that overlap with kernels.
 
-    torch hands out the streams of each priority in turn from a small pool. With a priority of its own, this is never
-    the stream of a collective or of a rescue.
+    torch hands out the streams of each priority in turn from a small pool. With another priority than the default,
+    this is not also the stream of a rescue, or of NCCL.
     """
     return _module(gpu).Stream(gpu, priority=-1)
 
