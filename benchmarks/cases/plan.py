@@ -18,6 +18,7 @@ from ductile.planning.layouts import plan
 from ductile.recipe.parser import read_recipe
 
 JOBS = {"dense": "dense", "fp32": "dense in fp32", "muon": "Muon", "moe": "mixture", "lora": "LoRA"}
+AUTO = "recompute=auto", "offload=auto"
 DENSE_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 
 
@@ -39,7 +40,7 @@ def search_seconds(config: transformers.PreTrainedConfig, ranks: int) -> float:
         config.save_pretrained(folder)
         recipe = write_recipe(Work(folder, folder, step_rows=ranks, length=4096), "large")
         started = time.perf_counter()
-        python("-m", "ductile", "plan", recipe, "device=cuda", "--memory", "80GB", "--ranks", str(ranks))
+        python("-m", "ductile", "plan", recipe, "device=cuda", *AUTO, "--memory", "80GB", "--ranks", str(ranks))
         return time.perf_counter() - started
 
 

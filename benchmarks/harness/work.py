@@ -86,6 +86,8 @@ def write_recipe(work: Work, name: str) -> str:
         "steps": work.steps,
         "precision": work.precision,
         "threads": 1,
+        "recompute": False,  # as the peers run, whatever memory is free
+        "offload": "none",
         "data": {"train": str(work.data), "max_length": work.length, "shuffle": False},
         "batch": {"step_rows": work.step_rows},
         "optimizer": {"name": work.optimizer, "lr": work.lr},

@@ -4,8 +4,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ductile.data.rows import Row
+from ductile.estimates.cost import Cost
 from ductile.recipe.parser import read_recipe
-from ductile.training.flops import Cost, listed_peak
+from ductile.training.flops import listed_peak
 from ductile.training.job import Request
 from ductile.training.prepare import prepare
 from tests.support import tiny

@@ -14,6 +14,7 @@ WIDTHS = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
 WIDTHS |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 LLAMA_70B = transformers.LlamaConfig(num_hidden_layers=80, **WIDTHS)
 SHALLOW = transformers.LlamaConfig(num_hidden_layers=2, **WIDTHS)
+PLAIN = "recompute=false", "offload=none"
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def plan(command, tmp_path):
 
 
 def test_a_dense_70b_model_on_1024_ranks(plan):
-    result = json.loads(plan(LLAMA_70B, "--json", "--memory", "80GB", "layout.replicas=2", "sums=float")[1])
+    result = json.loads(plan(LLAMA_70B, "--json", "--memory", "80GB", "layout.replicas=2", "sums=float", *PLAIN)[1])
     n, own = result["parameters"], result["layout"]
     assert n == 70_553_706_496
     assert (own["state"], own["checkpoint"], own["pending"]) == pytest.approx((16 * n / 512, 12 * n, 8 * n))
@@ -39,11 +40,13 @@ def test_a_dense_70b_model_on_1024_ranks(plan):
     received = 2 * 2 * (3 * n - 2 * 128256 * 8192) / 512
     assert (own["within_hosts"], own["between_hosts"]) == pytest.approx((7 * received, 504 * received + 4 * n / 512))
     assert own["memory"] > 80e9 and all(row["memory"] <= 80e9 for row in result["fitting"])
-    assert result["fitting"][0]["between_hosts"] < own["between_hosts"]
+    assert result["auto"]["fits"] and result["auto"]["recompute"] and not own["fits"]
+    seconds = [row["seconds"] for row in result["fitting"]]
+    assert len(seconds) == 10 and seconds == sorted(seconds) and seconds[0] <= result["auto"]["seconds"]
 
 
 def test_auto_replicas_are_the_fewest_hosts_that_hold_a_copy_with_its_fixed_sums(plan):
-    result = json.loads(plan(SHALLOW, "--json", "--memory", "6GB", "layout.replicas=auto")[1])
+    result = json.loads(plan(SHALLOW, "--json", "--memory", "6GB", "layout.replicas=auto", "sums=fixed", *PLAIN)[1])
     n, own = result["parameters"], result["layout"]
     size = next(size for size in (8, 16, 32, 64, 128) if 20 * n / size <= 3e9)
     assert size > 8 and own["replicas"] == 1024 // size
@@ -69,7 +72,7 @@ def test_the_planned_checkpoint_has_the_size_of_a_real_one(runs, command, settin
 def layout(plan):
     def on_eight_ranks(*overrides):
         code, out, error = plan(
-            SHALLOW, "--json", "--ranks", "8", "keep_gathered=false", "batch.step_rows=8", *overrides
+            SHALLOW, "--json", "--ranks", "8", "keep_gathered=false", "batch.step_rows=8", *PLAIN, *overrides
         )
         assert code == 0, error
         return json.loads(out)["layout"]
@@ -123,13 +126,48 @@ def test_a_classifiers_planned_checkpoint_has_the_size_of_a_real_one(ranks, tmp_
     assert planned["checkpoint"] == sum(tensor.nbytes for tensor in job.tensors("run").values())
 
 
+def test_the_step_time_follows_the_rates_and_counts_idle_ranks(layout):
+    fast = "--within-rate", "1000TB/s", "--copy-rate", "1000TB"
+    # Each weight but the embedding's takes 6 FLOPs a token, and each head 12 x 128 for each pair of a query and a key.
+    flops = 6 * 4096 * (BODY - 5 * 8192) + 2 * 64 * 12 * 128 * 4096 * 4097 / 2
+    full = layout("--tflops", "100", *fast)["seconds"]
+    assert full == pytest.approx(flops / 100e12, rel=1e-3)
+    assert layout("--tflops", "100", *fast, "batch.step_rows=9")["seconds"] == pytest.approx(2 * full)
+    assert layout("--tflops", "100", *fast, "recompute=true")["seconds"] == pytest.approx(4 / 3 * full, rel=1e-3)
+    slow = layout("--within-rate", "1GB/s")
+    assert slow["seconds"] == pytest.approx(1.1 * slow["within_hosts"] / 1e9)
+
+
+def test_offloading_moves_state_to_the_host_and_costs_copies(layout, plan):
+    plain, optimizer, everything = (layout(f"offload={level}") for level in ("none", "optimizer", "all"))
+    share = (BODY + HEAD) / 8
+    assert [row["state"] / share for row in (plain, optimizer, everything)] == [16, 2, 0]
+    assert [row["offloaded"] / share for row in (plain, optimizer, everything)] == [0, 16, 18]
+    assert [row["staging"] / share for row in (plain, optimizer, everything)] == [12, 0, 0]
+    assert 0 == plain["copies"] < optimizer["copies"] < everything["copies"]
+    assert plain["seconds"] < optimizer["seconds"] < everything["seconds"]
+    assert not layout("offload=all", "--host-memory", "64GB")["fits"]
+    assert "is offloaded" in plan(SHALLOW, "offload=all")[1]
+
+
+def test_one_long_row_a_step_is_best_shared_by_all_ranks(plan):
+    keys = "--ranks", "8", "batch.step_rows=1", "data.max_length=131072"
+    best = json.loads(plan(SHALLOW, "--json", "--memory", "80GB", *keys)[1])["fitting"][0]
+    assert best["context"] * best["tensor"] == 8 and best["context"] > 1
+
+
 def test_what_cannot_be_is_said(plan):
     assert "No layout fits. The smallest needs" in plan(SHALLOW, "--memory", "1GB")[1]
+    assert "ranks this fits" in plan(SHALLOW, "--ranks", "1", "--memory", "24GB", "--host-memory", "16GB")[1]
     for arguments, message in [
         (["layout.tensor=16"], "1, 2, 4, 8"),
         (["layout.replicas=3"], "does not divide 1024"),
         (["--memory", "80"], "with a unit"),
         (["--host-ranks", "0"], "1 or more"),
+        (["--host-memory", "0GB"], "--host-memory must be above 0"),
+        (["--tflops", "0"], "--tflops must be a positive number"),
+        (["--between-rate", "200Gb/s"], "--between-rate is in bytes a second"),
+        (["layout.context=3"], "does not divide 1024"),
     ]:
         code, _, error = plan(SHALLOW, *arguments)
         assert code == 2 and message in error
@@ -166,7 +204,14 @@ def test_owners_of_several_ranks_are_charged_only_for_the_experts_that_their_pie
     def on_four_ranks(experts, degree):
         sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "num_hidden_layers": 1}
         config = transformers.MixtralConfig(num_local_experts=experts, **sizes)
-        settings = f"layout.expert={degree}", "keep_gathered=false", "batch.step_rows=4"
+        settings = (
+            f"layout.expert={degree}",
+            "keep_gathered=false",
+            "batch.step_rows=4",
+            "device=cpu",
+            "precision=bf16",
+            *PLAIN,
+        )
         return json.loads(plan(config, "--json", "--ranks", "4", *settings)[1])["layout"]
 
     assert on_four_ranks(8, 2) == on_four_ranks(8, 4) | {"expert": 2}

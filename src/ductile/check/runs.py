@@ -13,7 +13,7 @@ from ductile.check.recipes import confined
 from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
 from ductile.checkpoint.reader import Checkpoint
 from ductile.hub.sharing import sharing
-from ductile.launch.elastic import fit_layout, hosts_of
+from ductile.launch.elastic import fit_layout, hosts_of, room_of
 from ductile.launch.worker import train
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
@@ -65,11 +65,15 @@ class Runs:
     def __init__(self, recipe: Recipe, folder: Path, group: Group, guard: Guard, reporter: Reporter) -> None:
         """Collective. Reads the model's config and the data."""
         self._folder, self._group, self._guard = folder, group, _WithoutRescue(guard)
-        request = Request(confined(recipe, folder), hosts=hosts_of(group))
+        request = Request(confined(recipe, folder), hosts=hosts_of(group), room=room_of(group))
         with sharing(group.gather(uuid.uuid4().hex)[0]), group.together():
             self._job = job = prepare(request, group.world, group.device, reporter.watch)
         # The recipe keeps its length, so that the learning rates are those of its real first steps.
-        self.recipe = job.recipe.model_copy(update={"steps": max(job.about.steps, STEPS), "epochs": None})
+        length = {"steps": max(job.about.steps, STEPS), "epochs": None}
+        levels = {
+            key: getattr(recipe, key) for key in ("recompute", "offload", "keep_gathered")
+        }  # Each run fits its own.
+        self.recipe = job.recipe.model_copy(update=length | levels)
         self._windows = [job.order.rest_of_window(0)]
         while len(self._windows) < STEPS:
             self._windows.append(job.order.rest_of_window(self._windows[-1][-1].stop))

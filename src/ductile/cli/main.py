@@ -182,18 +182,25 @@ def plan(
         str | None,
         typer.Option(metavar="SIZE", help="List the layouts that fit in this much memory per rank, such as 80GB."),
     ] = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A host's memory, to offload to.")] = None,
+    tflops: Annotated[float | None, typer.Option(metavar="N", help="The TFLOP/s that a rank achieves.")] = None,
+    within_rate: Annotated[str | None, typer.Option(metavar="RATE", help="To a rank from its host's others.")] = None,
+    between_rate: Annotated[str | None, typer.Option(metavar="RATE", help="From other hosts, such as 25GB/s.")] = None,
+    copy_rate: Annotated[str | None, typer.Option(metavar="RATE", help="From host memory to a GPU.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Estimate memory, communication and checkpoint size, without loading weights or starting ranks."""
-    from ductile.cli.plan import parse_size, plan_lines
+    """Estimate memory, communication, step time and checkpoint size, without loading weights or starting ranks."""
+    from ductile.cli.plan import parse_capacity, parse_rates, plan_lines
     from ductile.recipe.parser import read_recipe
 
-    limit, settings = None if memory is None else parse_size(memory), read_recipe(recipe, overrides or ())
+    limits = parse_capacity(memory, "--memory"), parse_capacity(host_memory, "--host-memory")
+    rates = parse_rates(tflops, within_hosts=within_rate, between_hosts=between_rate, copies=copy_rate)
+    settings = read_recipe(recipe, overrides or ())
     from ductile.launch.worker import quieten_libraries
     from ductile.planning.layouts import plan
 
     quieten_libraries()
-    result = plan(settings, ranks, host_ranks, limit)
+    result = plan(settings, ranks, host_ranks, *limits, rates)
     for line in [json.dumps(result, indent=2)] if as_json else plan_lines(result):
         say(line)
 

@@ -5,13 +5,15 @@ import re
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import psutil
 
+from ductile.estimates.room import Room
 from ductile.layout.hosts import Hosts
 from ductile.parallel.buckets.keeping import rank_memory
 from ductile.recipe.keys import Layout
+from ductile.training.fitting.room import own_room
 from ductile.training.outcome import Outcome
 from ductile.transport.group import Group
 from ductile.transport.meeting import Meeting
@@ -88,10 +90,21 @@ def fit_layout(asked: Layout, ranks: int) -> Fit:
 
 
 def hosts_of(group: Group) -> Hosts:
+    """Collective."""
+    names = _host_names(group)
+    return Hosts.of(names, group.gather(rank_memory(group.device, names.count(names[group.rank]))))
+
+
+def room_of(group: Group) -> Room:
+    """Collective. The least memory that any rank has, so that all ranks choose the same settings."""
+    names = _host_names(group)
+    mine = own_room(group.device, names.count(names[group.rank]))
+    return Room.least([Room(*fields) for fields in group.gather(astuple(mine))])
+
+
+def _host_names(group: Group) -> list[str]:
     """Collective. Each of torchrun's nodes counts as a host, even if several share a machine."""
-    name = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
-    names = group.gather(name)
-    return Hosts.of(names, group.gather(rank_memory(group.device, names.count(name))))
+    return group.gather(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
 
 
 def wait_as_spare(meeting: Meeting) -> Outcome:

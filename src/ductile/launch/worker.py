@@ -18,7 +18,7 @@ from ductile.errors import DamagedError
 from ductile.files.durable import exists
 from ductile.hub.sharing import sharing
 from ductile.kernels.trials.proof import lacks_a_compiler
-from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, hosts_of, wait_as_spare
+from ductile.launch.elastic import advice_on_launcher, dismiss_spares, fit_layout, hosts_of, room_of, wait_as_spare
 from ductile.launch.watched import Watch
 from ductile.layout.owners import describe_owners
 from ductile.nn.projection import projections_of
@@ -187,6 +187,8 @@ def _resume(
 ) -> Trainer:
     """Collective. Returns a trainer that has loaded the newest undamaged checkpoint, if there is one."""
     damaged: dict[str, str] = {}
+    if "auto" in (request.recipe.recompute, request.recipe.offload):
+        request = replace(request, room=room_of(group))
     if request.recipe.layout.replicas == "auto":
         request = replace(request, hosts=hosts_of(group))
     while True:
@@ -231,6 +233,7 @@ def _local_facts(job: Job) -> dict[str, Any]:
     return {
         "precision": job.recipe.precision,
         "threads": job.recipe.threads,
+        "the settings that fit in memory": [job.recipe.recompute, job.recipe.offload, job.recipe.keep_gathered],
         "the commits on huggingface.co": job.about.commits,
         "the model's config": xxhash.xxh3_64_hexdigest(job.description.files["config.json"]),
         "the training data": job.about.data,

@@ -164,9 +164,12 @@ def _through_head(
             matmul(logits, weight, out=d_hidden[chunk])
         if d_bias is not None:
             d_bias += logits.sum(dim=0, dtype=torch.float32)
-        if wanted[1]:
-            part = matmul(logits.T, hidden[chunk])
-            d_weight = part if d_weight is None else d_weight.float().add_(part)
+        if wanted[1] and d_weight is None:
+            d_weight = matmul(logits.T, hidden[chunk])
+        elif d_weight is not None:
+            d_weight = d_weight.float()
+            d_weight.add_(matmul(logits.T, hidden[chunk]))
+        del logits  # before the next chunk's are allocated
     gradients = d_hidden, d_weight, d_bias, d_offsets, None
     return losses, [
         None if gradient is None else gradient.to(hidden.dtype if weight is None else weight.dtype)

@@ -1,1 +1,1 @@
-"""Estimates of a job's memory and communication, made without loading weights or starting ranks."""
+"""`ductile plan`: the estimates for a recipe, and for the other layouts of its ranks."""

@@ -1,32 +1,31 @@
-"""The estimate for a recipe's own layout, and a search for other layouts that fit in memory."""
+"""The estimate for a recipe's own layout, and the other layouts that fit in memory, as JSON data."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
-from ductile.data.source import LEAST_AUTO_LENGTH
 from ductile.errors import InputError
-from ductile.layout.grid import Grid
+from ductile.estimates.choice import choose
+from ductile.estimates.estimate import Estimate
+from ductile.estimates.levels import all_levels
+from ductile.estimates.room import CONTEXT_BYTES, Room
+from ductile.estimates.search import best_of, best_of_each_layout, estimates_at, smallest_fitting
+from ductile.estimates.sizes import Sizes
+from ductile.estimates.speed import Rates
 from ductile.layout.hosts import Hosts
-from ductile.layout.owners import Ownership, choose_owners
-from ductile.models.build import build_on_meta
-from ductile.models.description import Description, find_model, refusing
-from ductile.models.limits import context_length
-from ductile.models.source.overrides import with_config
-from ductile.parallel.buckets.keeping import rank_memory
-from ductile.parallel.tensor.split import plan_split
-from ductile.parallel.unit import default_units
-from ductile.planning.estimate import estimate
-from ductile.planning.sizes import Sizes, measure
+from ductile.models.context.probe import require_sliceable
+from ductile.models.description import refusing
+from ductile.planning.recipe_sizes import sizes_of_recipe
 from ductile.recipe.keys import Recipe
-from ductile.recipe.ownership import grid_of, resolve_owners
+from ductile.recipe.ownership import grid_of
 from ductile.recipe.replicas import with_replica_count
 from ductile.redaction import redact
+from ductile.training.fitting.room import room_before_start
+from ductile.training.fitting.settle import layouts_of
 from ductile.training.inputs.revisions import pin_recipe
-from ductile.training.prepare import choose_objective, preview_data
 from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000
@@ -34,52 +33,99 @@ _SHOWN = 10
 _GPU_BYTES = 80e9  # assumed if this host has no GPU and --memory is not given
 
 
-def plan(recipe: Recipe, ranks: int, host_ranks: int | None, memory: float | None) -> dict[str, Any]:
-    """Return the plan as JSON data, with sizes in bytes. With `memory`, it also lists the layouts that fit in it."""
+def plan(
+    recipe: Recipe,
+    ranks: int,
+    host_ranks: int | None,
+    memory: float | None,
+    host_memory: float | None = None,
+    rates: Mapping[str, float] | None = None,
+) -> dict[str, Any]:
+    """Return the plan, with sizes in bytes. With `memory`, it also lists the layouts that fit in it.
+
+    `host_memory` is a whole host's, and `rates` replace those of the `Rates` that are assumed.
+    """
     if not 1 <= ranks <= MAX_RANKS or (host_ranks is not None and host_ranks < 1):
         raise InputError(f"--ranks must be from 1 to {MAX_RANKS:,}, and --host-ranks 1 or more")
-    recipe = pin_recipe(recipe)[0]
-    here = torch.device(device_type(recipe.device))
-    cpu = here.type == "cpu"
-    grid, host = grid_of(recipe.layout, ranks), min(ranks, host_ranks or 8)
+    recipe, device = pin_recipe(recipe)[0], torch.device(device_type(recipe.device))
+    grid, room = grid_of(recipe.layout, ranks), _room(device, min(ranks, host_ranks or 8), memory, host_memory)
     with refusing(f"the sizes of {recipe.model} cannot be estimated"):
-        length, assumed = _row_length(recipe)
-        sizes = measure(recipe.model_copy(update={"data": recipe.data.model_copy(update={"max_length": length})}), here)
+        sizes, assumed = sizes_of_recipe(recipe, device)
     for one in filter(None, (sizes, sizes.second)):
-        plan_split(one.module, default_units(one.module), grid.tensor)
-    room = memory or (rank_memory(here, host) if cpu or gpu_count() else _GPU_BYTES)
-    layout = with_replica_count(recipe, sizes.module, ranks, Hosts(math.gcd(ranks, host), room)).layout
-    grid = grid_of(layout, ranks)
-
-    def row(grid: Grid, ownership: Ownership, recompute: bool) -> dict[str, Any]:
-        found = estimate(sizes, grid, ownership, host, recompute, cpu, room)
-        layout = {"replicas": grid.replicas, "tensor": grid.tensor, "expert": ownership.degree, "recompute": recompute}
-        return {**layout, **{key: round(value) for key, value in {"memory": found.memory, **asdict(found)}.items()}}
+        one.units(grid.tensor)
+        require_sliceable(one.module, grid.context)
+    hosts = Hosts(math.gcd(ranks, room.host_ranks), room.total)
+    replicas = int(with_replica_count(recipe, sizes.module, ranks, hosts).layout.replicas)
+    speeds = replace(Rates.assumed(sizes.on_cpu), **rates or {})
+    own = choose(layouts_of(sizes, recipe, replicas, ranks, {}), room, speeds)
 
     result = {
         "parameters": sizes.parameters,
         "precision": sizes.recipe.precision,
-        "device": here.type,
+        "device": device.type,
         "ranks": ranks,
-        "host_ranks": host,
+        "host_ranks": room.host_ranks,
         "objective": recipe.objective.name,
         **_frozen(sizes),
-        "max_length": length,
-        "microbatch_tokens": sizes.tokens,
+        "max_length": sizes.length,
+        "microbatch_tokens": sizes.sequences * sizes.length,
         **({"assumed": assumed} if assumed else {}),
         "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),
-        "layout": row(grid, resolve_owners(layout, ranks, sizes.experts, {}), recipe.recompute),
+        "capacity": round(room.total),
+        "usable": round(own.usable),
+        "host_capacity": round(room.host_total * room.host_ranks) if room.host_total < math.inf else None,
+        "rates": asdict(speeds),
+        "layout": _row(own),
+        "auto": _row(best_of(estimates_at(own.rank, all_levels(sizes.on_cpu), room, speeds))),
     }
+    return result if memory is None else result | _search(sizes, ranks, room, speeds)
+
+
+def _search(sizes: Sizes, ranks: int, room: Room, rates: Rates) -> dict[str, Any]:
+    found = best_of_each_layout(sizes, ranks, room, rates)
+    leanest = (each for best in found for each in estimates_at(best.rank, all_levels(sizes.on_cpu)[-1:], room, rates))
+    result = {
+        "fitting": [_row(each) for each in found[:_SHOWN] if each.fits],
+        "smallest": _row(min(leanest, key=lambda each: each.memory.peak)),
+    }
+    if not found[0].fits and (larger := smallest_fitting(sizes, ranks, room, rates)):
+        result["fewest_ranks"] = {"ranks": larger.rank.grid.ranks, **_row(larger)}
+    return result
+
+
+def _room(device: torch.device, host_ranks: int, memory: float | None, host_memory: float | None) -> Room:
+    """This host's, if nothing else is said and it has such a device. A GPU host's memory is otherwise unlimited."""
+    share = math.inf if host_memory is None else host_memory / host_ranks
+    if memory is None and host_memory is None and (device.type == "cpu" or gpu_count()):
+        here = room_before_start(device, host_ranks)
+        memory, share = here.total, here.total if device.type == "cpu" else here.host_total
+    if device.type == "cpu":
+        memory = min(memory or math.inf, share)
+        return Room(host_ranks, memory, memory, memory, memory)
     if memory is None:
-        return result
-    # A layout is listed with activation checkpointing only if it does not fit without.
-    rows = []
-    for grid, ownership in _layouts(sizes, ranks, host):
-        plain = row(grid, ownership, False)
-        rows.append(plain if plain["memory"] <= memory else row(grid, ownership, True))
-    fitting = [row for row in rows if row["memory"] <= memory]
-    fitting.sort(key=lambda row: (row["between_hosts"], row["recompute"], row["within_hosts"]))
-    return {**result, "fitting": fitting[:_SHOWN], "smallest": min(rows, key=lambda row: row["memory"])}
+        memory = room_before_start(device, host_ranks).total if gpu_count() else _GPU_BYTES
+    return Room(host_ranks, memory, memory - CONTEXT_BYTES, share, share)
+
+
+def _row(found: Estimate) -> dict[str, Any]:
+    rank, memory, grid = found.rank, found.memory, found.rank.grid
+    everything = rank.sizes.units(1).everything
+    sizes = {
+        "memory": memory.peak,
+        **{part: vars(memory)[part] for part in ("state", "buffers", "activations", "process", "offloaded", "staging")},
+        **asdict(found.traffic),
+        "checkpoint": everything.saved,
+        "pending": rank.wide * everything.sums * grid.replicas,
+    }
+    return {
+        **{key: vars(grid)[key] for key in ("replicas", "tensor", "context")},
+        "expert": rank.ownership.degree,
+        **asdict(found.levels),
+        **({"keep_gathered": False} if found.declines_keeping else {}),
+        "fits": found.fits,
+        **{key: round(size) for key, size in sizes.items()},
+        "seconds": found.seconds,
+    }
 
 
 def _frozen(sizes: Sizes) -> dict[str, Any]:
@@ -87,42 +133,10 @@ def _frozen(sizes: Sizes) -> dict[str, Any]:
     keys, second = sizes.recipe.objective, sizes.second
     if not (second or sizes.base_pass):
         return {}
-    units = (second.root, *second.layers) if second else ()
     return {
         "frozen": {
             "model": redact(keys.teacher or keys.reference or sizes.recipe.model),
             "parameters": second.parameters if second else 0,
-            "bytes": round(sum((unit.whole + unit.sliced + unit.experts).held for unit in units)),
+            "bytes": round(second.units(1).everything.held) if second else 0,
         }
     }
-
-
-def _row_length(recipe: Recipe) -> tuple[int, str]:
-    """Return `data.max_length` and "". If it is `auto` and the data is unreadable, return its minimum and the error."""
-    if recipe.data.max_length != "auto":
-        return recipe.data.max_length, ""
-    description = with_config(Description.read(recipe.model, find_model(recipe.model)), recipe.config)
-    module = build_on_meta(description.config(), torch.float32)
-    try:
-        data = preview_data(recipe, choose_objective(recipe, None))[1]
-    except InputError as error:
-        return min(LEAST_AUTO_LENGTH, context_length(module) or LEAST_AUTO_LENGTH), str(error)
-    return int(data.recipe.data.max_length), ""
-
-
-def _layouts(sizes: Sizes, ranks: int, host_ranks: int) -> Iterator[tuple[Grid, Ownership]]:
-    """Yield the candidate layouts. A tensor-parallel group never spans hosts.
-
-    All expert-parallel degrees above 1 divide the work in the same way, so only the largest is yielded, and only if
-    every rank gets an expert to run.
-    """
-    for tensor in (degree for degree in sizes.tensor_degrees if host_ranks % degree == 0 == ranks % degree):
-        for replicas in _divisors(ranks // tensor):
-            grid = Grid(ranks, replicas, tensor)
-            enough = grid.replica_ranks <= max(sizes.experts.values(), default=0)
-            for degree in sorted({1, grid.shard_ranks if enough else 1}):
-                yield grid, choose_owners(sizes.experts, grid.shard_ranks, degree)
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]

@@ -220,13 +220,14 @@ class Recipe(Section):
     """how gradients are accumulated: in fp32, or as 64-bit integers, which give
     [the same bits on any replica count](exactness.md#fixed-sums). `auto` is `fixed` if the run starts with replicas or
     with `layout.replicas: auto`, and is then kept"""
-    recompute: bool | Literal["selective", "offload"] = False
+    recompute: bool | Literal["auto", "selective", "offload"] = "auto"
     """[activation checkpointing](memory.md#recomputing-activations), which saves memory and keeps the bits. `true`
     recomputes each layer in backward. `selective` keeps the outputs of matmuls and attention, and recomputes the rest.
-    `offload` is `true`, and each layer's input waits in host memory"""
-    offload: Offload = "none"
+    `offload` is `true`, and each layer's input waits in host memory. `auto` is
+    [the fastest that fits](memory.md#settings-that-find-themselves), and is worked out at every start"""
+    offload: Literal["auto", Offload] = "auto"
     """what a GPU rank [keeps in host memory](memory.md#state-in-host-memory): `optimizer` for the masters, the moments
-    and the gradient sums, or `all` for the weights too"""
+    and the gradient sums, or `all` for the weights too. `auto` is chosen together with `recompute`"""
     prefetch: bool = True
     """all-gather the next layer's weights while this one runs"""
     keep_gathered: bool | Literal["auto"] = "auto"

@@ -37,6 +37,14 @@ def choose_roles(module: Any, settings: OptimizerSettings, saved: Mapping[str, R
     return roles
 
 
+def freeze(module: Any, patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        for name in matching(module, pattern, "freeze"):
+            module.get_parameter(name).requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise InputError("`freeze` leaves no parameter to train")
+
+
 def matching(module: Any, pattern: str, key: str) -> list[str]:
     """Return the parameters that a shell-style pattern matches. A tied parameter matches by any of its names."""
     first = {parameter: name for name, parameter in module.named_parameters()}

@@ -6,6 +6,8 @@ from typing import Any
 from ductile.data.order import Order
 from ductile.data.rows import Rows
 from ductile.errors import InputError
+from ductile.estimates.cost import Cost
+from ductile.estimates.room import Room
 from ductile.files.durable import Location
 from ductile.layout.copy import Fill
 from ductile.layout.hosts import Hosts
@@ -20,7 +22,6 @@ from ductile.run.resume import (
 )
 from ductile.state.levels import Offload, Recompute
 from ductile.state.options import Role
-from ductile.training.flops import Cost
 from ductile.training.inputs.frozen import SecondModel
 from ductile.training.inputs.prompts import Prompts
 
@@ -39,6 +40,7 @@ class Request:
     fitted_to_one_replica: bool = False  # although the recipe asks for more
     counted_from: int | None = None  # the row from which `microbatches` count, if this may be a restart
     hosts: Hosts | None = None  # for `layout.replicas: auto`, once the ranks have met
+    room: Room | None = None  # for `recompute` and `offload`: the least that any rank has, once the ranks have met
     too_large: tuple[tuple[Recompute, Offload], ...] = ()  # the settings that have run out of memory in this job
     shortages: tuple[str, ...] = ()  # what the launcher has said of those, for the journal
 

@@ -1,22 +1,27 @@
 """Everything that can be checked and prepared before any rank communicates or any file is written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import torch
 
 from ductile.data.order import Order
+from ductile.data.rows import Rows
 from ductile.data.source import RowKind
 from ductile.errors import DuctileError, InputError
+from ductile.estimates.cost import Cost, cost_of
 from ductile.files.dtypes import PRECISIONS
 from ductile.files.durable import locate
+from ductile.layout.copy import Fill
+from ductile.layout.hosts import Hosts
 from ductile.models.context.probe import require_sliceable
 from ductile.models.deepseek_v4.indexers import Indexers
 from ductile.models.description import Description, find_model
 from ductile.models.export.review import follow_source, require_exportable, without_data
 from ductile.models.formats.stored import require_decodable
+from ductile.models.lora.adapt import Plan
 from ductile.models.lora.adaptation import describe
 from ductile.models.moe.routers import Routers
 from ductile.models.open import with_weights
@@ -30,34 +35,33 @@ from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.cautions import cautions, require_targets
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import describe_ownership, grid_of, resolve_owners
-from ductile.recipe.replicas import describe_replicas, sums_at_first_start, with_replica_count
-from ductile.recipe.roles import choose_roles, describe_roles, matching
+from ductile.recipe.replicas import describe_replicas, with_replica_count
+from ductile.recipe.roles import choose_roles, describe_roles, freeze
 from ductile.run.metrics import Metrics
 from ductile.run.recovery import Choice, choose_checkpoint
 from ductile.run.resume import (
     About,
     Position,
     from_checkpoint,
-    require_same_objective,
-    review_changes,
-    review_pending_sums,
 )
-from ductile.run.retention import spare_earlier
-from ductile.run.stages import continue_run, describe_extension, require_steps_left
+from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.callbacks.trackers import check_trackers
-from ductile.training.flops import cost_of
+from ductile.training.fitting.demand import demand_of
+from ductile.training.fitting.room import room_before_start
+from ductile.training.fitting.settle import settle_levels
 from ductile.training.inputs.data_files import select_data
 from ductile.training.inputs.datasets import Watch, read_data, unwatched
 from ductile.training.inputs.frozen import is_the_base, open_second
 from ductile.training.inputs.head import with_score_head
 from ductile.training.inputs.mixture import RecipeData, order_of, rows_of
-from ductile.training.inputs.model_folder import ModelReview, review_model, sample_weights
+from ductile.training.inputs.model_folder import sample_weights
 from ductile.training.inputs.prompts import read_prompts
 from ductile.training.inputs.revisions import pin_frozen, pin_recipe
 from ductile.training.inputs.token_rows import choose_token_rows, describe_token_rows
 from ductile.training.inputs.tokenizer import describe_tokens, with_tokenizer
 from ductile.training.job import Job, Request
+from ductile.training.starting_point import StartingPoint, find_starting_point
 
 
 def prepare(
@@ -68,116 +72,55 @@ def prepare(
     damaged: Mapping[str, str] | None = None,
     own_objective: Objective | None = None,
 ) -> Job:
-    recipe = request.recipe
-    objective = choose_objective(recipe, own_objective)
-    grid_of(recipe.layout, ranks)
-    check_trackers(recipe)
+    """The weights come last, so that a job which is refused has downloaded none."""
+    objective = choose_objective(request.recipe, own_objective)
+    grid_of(request.recipe.layout, ranks)
+    check_trackers(request.recipe)
+    start = find_starting_point(request, objective, device, damaged or {})
+    recipe, model = _build(start, objective, ranks, request.hosts)
 
-    choice = choose_checkpoint(recipe, damaged or {})
-    checkpoint = choice.checkpoint
-    recipe, pins = pin_recipe(recipe, checkpoint)
-    selection = select_data(recipe)  # before a download, which may be long
-    folder, saved = None, None
-    if checkpoint:
-        position, saved = from_checkpoint(checkpoint)
-        model = review_model(saved, recipe, choice.attachments)
-        description = model.description
-        require_same_objective(saved.recipe, recipe)
-    else:
-        position, folder = Position(), find_model(recipe.model)
-        description = with_tokenizer(Description.read(recipe.model, folder), recipe)
-        description = with_score_head(description, recipe, objective)
-    recipe = _settled(recipe, saved, request, device)
-
-    dtype = PRECISIONS[recipe.precision]
-    module = build_model(description, dtype, recipe.seed)
-    objective.check(module)
-    plan = plan_adapters(recipe, description, module)
-    if folder and recipe.init == "pretrained":
-        require_decodable(description, folder, trained=plan is None)
-    freeze(module, recipe.freeze)
-    recipe = with_replica_count(recipe, module, ranks, request.hosts)
-    cost = cost_of(module, adapted=plan is not None)
-    experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
-    ownership = resolve_owners(recipe.layout, ranks, experts, position.loads)
-    _require_fitting_model(module, recipe)
-    data = read_data(recipe, description, module, watch, saved, choice.own, objective.rows)
-    recipe, notices = data.recipe, [*describe_tokens(description), *data.notices()]
+    data = read_data(recipe, start.description, model.module, watch, start.saved, start.choice.own, objective.rows)
     train, evaluation = rows_of(data.train), data.evaluation_rows()
-    require_targets(train, recipe)
-    order = order_of(train, recipe)
-    steps = recipe.length(order.steps_an_epoch)
-    about = About(
-        recipe,
-        steps,
-        train.fingerprint,
-        machine.environment(device),
-        auto_length=data.auto_length,
-        answer_ends=list(train.ends),
-        objective=type(own_objective).__name__ if own_objective else None,
-    )
-
-    if saved:
-        position, about, changes = _continued(choice, position, saved, about, order, model, request.accept_changes)
-        notices += changes
+    require_targets(train, data.recipe)
+    order = order_of(train, data.recipe)
+    about = _about(data, train, order, device, own_objective)
+    position, about, changes = start.continued(about, order, request.accept_changes)
     rows = " ".join([train.fingerprint, *(f"{name}:{each.fingerprint}" for name, each in evaluation.items())])
     about = replace(about, evaluations=replace(about.evaluations, data=rows))
-    prompts = read_prompts(recipe, description, about.answer_ends or ())
-    second = None
+    prompts = read_prompts(data.recipe, start.description, about.answer_ends or ())
+    notices = [*describe_tokens(start.description), *data.notices(), *changes]
+
+    frozen = objective.frozen and pin_frozen(objective.frozen, start.pins)
+    steps_left = about.steps - position.step
+    demand = demand_of(data, start.description, model.module, objective, frozen, device, order, steps_left)
+    room = request.room or room_before_start(device, ranks)
+    recipe, levels = settle_levels(about.recipe, request, demand, ranks, room, start.position.loads)
+    about = replace(about, recipe=recipe, commits=start.pins.commits)
+    ownership = resolve_owners(recipe.layout, ranks, model.experts, start.position.loads)
+
+    second, cost = None, model.cost
     if is_the_base(objective, recipe):
         cost = cost.with_forward_of(cost)
-    elif objective.frozen:
-        frozen = pin_frozen(objective.frozen, pins)
-        second = open_second(frozen, recipe, description, experts, ownership, ranks, data.longest)
+    elif frozen:
+        second = open_second(frozen, recipe, start.description, model.experts, ownership, ranks, data.longest)
         cost, notices = cost.with_forward_of(second.cost), [*notices, *second.notices]
-    about, notices = replace(about, commits=pins.commits), [*pins.notices(), *notices]
-    opened = None
-    random_seed = recipe.seed if recipe.init == "random" else None
-    if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
-        if folder:
-            choose_token_rows(plan, recipe, description, folder, train.rows, compared=objective.frozen is not None)
-        opened = with_weights(module, description, recipe.model, dtype, random_seed, plan, recipe.seed, folder)
-        notices += describe(plan.changed, plan.unreachable, plan.adaptation.modules)
-        notices += describe_token_rows(plan, description)
-    Indexers(module).check_trained(recipe.indexer_loss > 0)
-    if Indexers(module) and recipe.init == "random" and not recipe.indexer_loss:
-        notices.append("The sparse attention's indexers stay random, since only indexer_loss trains them.")
-    saved_optimizer = checkpoint.manifest.optimizer if checkpoint else None
-    roles = choose_roles(module, recipe.optimizer, saved_optimizer.roles if saved_optimizer else None)
-    if choice.own and recipe.checkpoint.resume_from:
-        notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
+    opened = _open(start, recipe, model, train, compared=frozen is not None)
+    notices = [*start.pins.notices(), *notices, *opened.notices]
     notices += describe_replicas(request.recipe, recipe, ranks)
     notices += describe_ownership(ownership, grid_of(recipe.layout, ranks))
-    if recipe.optimizer.name == "muon":
-        notices += describe_roles(module, roles)
-    if not checkpoint and not plan:
-        opened = with_weights(module, description, recipe.model, dtype, random_seed, None, folder=folder)
-    if folder and recipe.init == "pretrained":
-        about = replace(about, weights=sample_weights(folder))
-    notices += cautions(recipe, about.steps, module)
-    weights = opened.weights if opened else None
-    notices += opened.notices if opened else ()
-    if opened:
-        description = without_data(replace(description, files=opened.files), selection.paths())
-    if not checkpoint:
-        require_exportable(module, description, train.ends)
-    elif not opened:
-        description, warnings = follow_source(description, recipe.model)
-        notices += warnings
-    resumed = checkpoint.folder if checkpoint else None
-    finished = choice.own and (position.step >= about.steps or about.evaluations.out_of_patience(recipe))
-    evaluated = bool(evaluation or prompts)
-    finished = finished and Metrics(locate(recipe.output)).is_complete(position.step, evaluated=evaluated)
+    notices += [*levels, *cautions(recipe, about.steps, model.module)]
+    if start.folder and recipe.init == "pretrained":
+        about = replace(about, weights=sample_weights(start.folder))
     return Job(
         about,
         position,
-        resumed,
-        finished,
-        choice.damaged,
-        description,
-        module,
-        weights,
-        roles,
+        start.checkpoint.folder if start.checkpoint else None,
+        start.choice.own and _is_finished(about, position, evaluated=bool(evaluation or prompts)),
+        start.choice.damaged,
+        opened.description,
+        model.module,
+        opened.weights,
+        opened.roles,
         ownership,
         order,
         train,
@@ -188,53 +131,95 @@ def prepare(
         cost,
         request.accept_changes,
         notices,
-        saved,
+        start.saved,
     )
 
 
-def _settled(recipe: Recipe, saved: About | None, request: Request, device: torch.device) -> Recipe:
-    """Replace each `auto` that is settled at a run's first start, and then kept."""
-    defaults: dict[str, object]
-    if saved:
-        defaults = {"precision": saved.recipe.precision, "threads": saved.recipe.threads, "sums": saved.recipe.sums}
-    else:
-        defaults = {"precision": machine.default_precision(device), "threads": machine.default_threads()}
-        defaults["sums"] = "fixed" if request.fitted_to_one_replica else sums_at_first_start(recipe)
-    recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) == "auto"})
-    if recipe.precision == "fp16" and not recipe.optimizer.masters:
-        raise InputError("fp16 needs optimizer.masters: squared gradients underflow in it")
-    return recipe
+@dataclass(frozen=True, eq=False)
+class _Model:
+    module: Any  # on the meta device, and without its adapters until `_open`
+    plan: Plan | None
+    cost: Cost
+    experts: dict[int, int]
 
 
-def _require_fitting_model(module: Any, recipe: Recipe) -> None:
-    """Refuse a model that lacks what the layout or a loss term needs."""
+def _build(start: StartingPoint, objective: Objective, ranks: int, hosts: Hosts | None) -> tuple[Recipe, _Model]:
+    """Return the recipe with its replica count, and the model, if that has what the layout and the loss terms need."""
+    recipe = start.recipe
+    module = build_model(start.description, PRECISIONS[recipe.precision], recipe.seed)
+    objective.check(module)
+    plan = plan_adapters(recipe, start.description, module)
+    if start.folder and recipe.init == "pretrained":
+        require_decodable(start.description, start.folder, trained=plan is None)
+    freeze(module, recipe.freeze)
+    recipe = with_replica_count(recipe, module, ranks, hosts)
+    experts = {n: count_experts(routing) for n, routing in find_experts([module, *default_units(module)]).items()}
+    resolve_owners(recipe.layout, ranks, experts, start.position.loads)
     plan_split(module, default_units(module), recipe.layout.tensor)
     require_sliceable(module, recipe.layout.context)
     Routers(module).require(balance=recipe.moe.balance_loss > 0, bias=recipe.moe.bias_rate > 0)
     if recipe.indexer_loss:
         Indexers(module).require()
+    return recipe, _Model(module, plan, cost_of(module, adapted=plan is not None), experts)
 
 
-def _continued(
-    choice: Choice, position: Position, saved: About, about: About, order: Order, model: ModelReview, accept: bool
-) -> tuple[Position, About, list[str]]:
-    """Review what has changed since the checkpoint, and carry over what the run remembers. Also return the notices."""
-    checkpoint = choice.checkpoint
-    assert checkpoint
-    window = checkpoint.manifest.window
-    inside = bool(window and window.totals.microbatches)
-    position, about, changes = continue_run(position, saved, about, order, inside_window=inside)
-    notices = review_changes(saved, about, accept, same_model=model.same, edit=model.edit)
-    require_steps_left(position, saved, about, own=choice.own)
-    notices += [*changes, *describe_extension(position, saved, about)]
-    if choice.own:
-        about, spared = spare_earlier(checkpoint.folder, position, saved, about)
-        notices += spared
-    notices += review_pending_sums(checkpoint.manifest, saved, about.recipe)
-    ends = list(dict.fromkeys([*(about.answer_ends or ()), *(saved.answer_ends or ())]))
-    about = replace(about, seconds=saved.seconds, answer_ends=ends, weights=saved.weights)
-    about = replace(about, evaluations=saved.evaluations, callbacks=saved.callbacks)
-    return position, about, notices
+def _about(data: RecipeData, train: Rows, order: Order, device: torch.device, own: Objective | None) -> About:
+    return About(
+        data.recipe,
+        data.recipe.length(order.steps_an_epoch),
+        train.fingerprint,
+        machine.environment(device),
+        auto_length=data.auto_length,
+        answer_ends=list(train.ends),
+        objective=type(own).__name__ if own else None,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Opened:
+    description: Description
+    weights: Fill | None  # unless a checkpoint holds them all
+    roles: dict[str, Role]
+    notices: list[str]
+
+
+def _open(start: StartingPoint, recipe: Recipe, model: _Model, train: Rows, *, compared: bool) -> _Opened:
+    """Find the weights, downloading them if need be, and give the module its adapters."""
+    module, plan, description, checkpoint = model.module, model.plan, start.description, start.checkpoint
+    random_seed = recipe.seed if recipe.init == "random" else None
+    source = module, description, recipe.model, PRECISIONS[recipe.precision], random_seed
+    opened, notices = None, []
+    if plan:  # which changes the parameters that roles are chosen for; and a resume needs the base again
+        if start.folder:
+            choose_token_rows(plan, recipe, description, start.folder, train.rows, compared=compared)
+        opened = with_weights(*source, plan, recipe.seed, start.folder)
+        notices += describe(plan.changed, plan.unreachable, plan.adaptation.modules)
+        notices += describe_token_rows(plan, description)
+    Indexers(module).check_trained(recipe.indexer_loss > 0)
+    if Indexers(module) and recipe.init == "random" and not recipe.indexer_loss:
+        notices.append("The sparse attention's indexers stay random, since only indexer_loss trains them.")
+    saved_optimizer = checkpoint.manifest.optimizer if checkpoint else None
+    roles = choose_roles(module, recipe.optimizer, saved_optimizer.roles if saved_optimizer else None)
+    if start.choice.own and recipe.checkpoint.resume_from:
+        notices.append("The run folder has a checkpoint of its own, so checkpoint.resume_from is not used.")
+    if recipe.optimizer.name == "muon":
+        notices += describe_roles(module, roles)
+    if not checkpoint and not plan:
+        opened = with_weights(*source, None, folder=start.folder)
+    if opened:
+        description = without_data(replace(description, files=opened.files), start.data_paths)
+        notices += opened.notices
+    if not checkpoint:
+        require_exportable(module, description, train.ends)
+    elif not opened:
+        description, warnings = follow_source(description, recipe.model)
+        notices += warnings
+    return _Opened(description, opened.weights if opened else None, roles, notices)
+
+
+def _is_finished(about: About, position: Position, *, evaluated: bool) -> bool:
+    ended = position.step >= about.steps or about.evaluations.out_of_patience(about.recipe)
+    return ended and Metrics(locate(about.recipe.output)).is_complete(position.step, evaluated=evaluated)
 
 
 def choose_objective(recipe: Recipe, own: Objective | None) -> Objective:
@@ -265,11 +250,3 @@ def preview_data(recipe: Recipe, objective: Objective, watch: Watch = unwatched)
     description = with_score_head(description, recipe, objective)
     module = build_model(description, torch.float32)
     return description, read_data(recipe, description, module, watch, saved, choice.own, objective.rows)
-
-
-def freeze(module: Any, patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        for name in matching(module, pattern, "freeze"):
-            module.get_parameter(name).requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise InputError("`freeze` leaves no parameter to train")

@@ -8,6 +8,7 @@ from typing import Self, get_args
 
 import torch
 
+from ductile.estimates.levels import Levels
 from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
@@ -64,7 +65,8 @@ class MemorySettings:
 
 
 def levels_of(settled: Recipe) -> tuple[Recompute, Offload]:
-    return settled.recompute, settled.offload
+    levels = Levels.of(settled)
+    return levels.recompute, levels.offload
 
 
 @dataclass(frozen=True)

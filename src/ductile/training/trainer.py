@@ -10,6 +10,7 @@ import torch
 
 from ductile.checkpoint.load import load
 from ductile.errors import DuctileError, GridError, NonFiniteError, StorageError
+from ductile.estimates.levels import Levels
 from ductile.kernels.trials.proof import identify
 from ductile.objectives.language_model import FrozenModel, LanguageModel
 from ductile.optim.optimizer import Optimizer
@@ -44,15 +45,15 @@ class Trainer:
         callbacks: Sequence[object] = (),
     ) -> None:
         """Collective. Shards the models, and writes nothing."""
-        recipe, settings = job.recipe, job.recipe.optimizer
+        recipe, settings, levels = job.recipe, job.recipe.optimizer, Levels.of(job.recipe)
         self.group, self.folder, self.reporter, self.guard = group, folder, reporter, guard
         self.model = shard(
             job.module,
             group,
             storage_dtype=torch.float32 if settings.masters else None,
             weights=job.weights,
-            recompute=recipe.recompute,
-            offload=recipe.offload,
+            recompute=levels.recompute,
+            offload=levels.offload,
             prefetch=recipe.prefetch,
             keep_gathered=recipe.keep_gathered,
             exact=recipe.exact,

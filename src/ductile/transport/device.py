@@ -164,6 +164,12 @@ def total_memory(gpu: torch.device) -> int:
     return _module(gpu).get_device_properties(gpu).total_memory
 
 
+def available_memory(gpu: torch.device) -> int:
+    """The bytes that are free, or that this process's allocator has cached. It creates a context on the GPU."""
+    module = _module(gpu)
+    return module.mem_get_info(gpu)[0] + module.memory_reserved(gpu) - module.memory_allocated(gpu)
+
+
 def peak_memory(gpu: torch.device) -> int:
     """The most bytes that this process's tensors have taken at once."""
     return _module(gpu).max_memory_allocated(gpu)

@@ -15,6 +15,7 @@ show speed, races between kernels, or what cuBLAS and NCCL themselves compute.
 | `nccl` | collectives |
 | `kernels` | Triton's launches |
 | `counts` | counting launches, syncs and collectives |
+| `hollow` | counting memory at real shapes |
 """
 
 import functools

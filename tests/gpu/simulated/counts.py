@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 _PLUMBING = ("/torch/", "/gpu/simulated/", "/transport/device.py", "/contextlib.py")
 _open = []
@@ -49,8 +48,13 @@ def note(what, name, times=1):
         getattr(counts, what)[name] += times
 
 
-def note_sync(cause):
+def caller():
+    """The file and line that are using the device."""
     frame = sys._getframe(1)
     while frame.f_back and any(part in frame.f_code.co_filename for part in _PLUMBING):
         frame = frame.f_back
-    note("sync_sites", f"{'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno} {cause}")
+    return f"{'/'.join(frame.f_code.co_filename.split('/')[-2:])}:{frame.f_lineno}"
+
+
+def note_sync(cause):
+    note("sync_sites", f"{caller()} {cause}")

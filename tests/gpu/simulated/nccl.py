@@ -31,6 +31,7 @@ _COLLECTIVES = {
     "broadcast": (0, 0, lambda data, world, given: data),
     "all_to_all_single": (0, 1, lambda data, world, given: _exchanged(data, world, given)),
 }
+NAMES = [name for name in _COLLECTIVES if hasattr(dist, name)]
 
 
 def _reduced(data, world, given):
@@ -45,9 +46,8 @@ def _exchanged(data, world, given):
 
 
 def install():
-    for name, parts in _COLLECTIVES.items():
-        if hasattr(dist, name):
-            setattr(dist, name, functools.partial(_collective, name, getattr(dist, name), *parts))
+    for name in NAMES:
+        setattr(dist, name, functools.partial(_collective, name, getattr(dist, name), *_COLLECTIVES[name]))
     for name in ("isend", "irecv", "send", "recv"):
         setattr(dist, name, functools.partial(_between_hosts, getattr(dist, name)))
     init_process_group, new_group = dist.init_process_group, dist.new_group

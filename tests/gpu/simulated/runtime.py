@@ -67,6 +67,18 @@ def get_amp_supported_dtype():
     return [torch.bfloat16, torch.float16]
 
 
+def mem_get_info(device=None):
+    """The free bytes and the total. Tensors are in the host's memory, so only a context is missing."""
+    return get_device_properties().total_memory - 2**29, get_device_properties().total_memory
+
+
+def memory_allocated(device=None):
+    return 0
+
+
+memory_reserved = memory_allocated
+
+
 def max_memory_allocated(device=None):
     """The whole process's, since the device's memory is the host's."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -75,7 +75,7 @@ def planned(command, tmp_path):
             f"model: {tmp_path / 'model'}\noutput: {tmp_path / 'run'}\nsteps: 1\ndevice: cuda\n"
             f"data: {{train: absent.jsonl, max_length: {length}, pack: true}}\nbatch: {{step_rows: 8, micro_rows: 1}}\n"
         )
-        _, out, _ = command("plan", str(tmp_path / "recipe.yaml"), "--ranks", "8", "--json")
+        _, out, _ = command("plan", str(tmp_path / "recipe.yaml"), "--ranks", "8", "--json", "recompute=false")
         return json.loads(out)["layout"]["activations"]
 
     return lambda kind, length: activations(config_of(kind, 2 * LAYERS), length) - activations(config_of(kind), length)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ductile.errors import InputError, some
+from ductile.estimates.cost import Cost, cost_of
+from ductile.estimates.levels import Levels
 from ductile.files.dtypes import PRECISIONS
 from ductile.layout.copy import Fill
 from ductile.layout.owners import Ownership
@@ -30,7 +32,6 @@ from ductile.recipe.adapters import plan_adapters
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import resolve_owners
 from ductile.state.adapter_record import identity_of
-from ductile.training.flops import Cost, cost_of
 from ductile.training.inputs.tokenizer import with_recipe_tokens
 
 
@@ -107,7 +108,7 @@ def shard_second(second: SecondModel, recipe: Recipe, first: ShardedModel) -> tu
         second.module,
         first.group,
         weights=second.weights,
-        offload=recipe.offload,
+        offload=Levels.of(recipe).offload,
         prefetch=recipe.prefetch,
         keep_gathered=recipe.keep_gathered,
         exact=recipe.exact,
