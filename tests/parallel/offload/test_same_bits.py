@@ -6,7 +6,8 @@ import torch
 import ductile
 from tests.parallel.offload.scenario import CHANGING, UNCHANGED, Setup, train
 from tests.support.runs import slow_except
-from tests.support.toy import assert_same_bits
+from tests.support.sharded import run_rounds, whole
+from tests.support.toy import Toy, assert_same_bits, gradient_sums, microbatches
 
 HALF = {"compute_dtype": torch.bfloat16, "storage_dtype": torch.bfloat16}
 FP16 = {"compute_dtype": torch.float16, "keep_gathered": True}
@@ -33,3 +34,17 @@ def test_the_level_changes_no_bit_even_inside_a_window(gpu_ranks, tmp_path, name
     results = (gpu_ranks.run(world, train, setup, levels, tmp_path) for levels in (CHANGING, UNCHANGED))
     for actual, expected in zip(*results, strict=True):
         assert_same_bits(actual, expected)
+
+
+def sums_beside_plain_pytorch(group):
+    batches = microbatches([1, 7, 4])
+    model = ductile.shard(Toy(dropout=0.2), group, compute_dtype=torch.bfloat16, offload="all")
+    run_rounds(model, window := ductile.Window(model), batches)
+    plain = Toy(dropout=0.2).to(group.device, torch.bfloat16)
+    expected, _ = gradient_sums(plain, [(tokens.to(group.device), use, seed) for tokens, use, seed in batches])
+    assert_same_bits(whole(model, window.finish_sums().pieces), expected)
+
+
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_offloaded_sums_have_the_bits_of_plain_pytorch(gpu_ranks, world):
+    gpu_ranks.run(world, sums_beside_plain_pytorch)

@@ -48,7 +48,7 @@ def by_hand(group, level):
 
     model.pieces["0.weight"].mul_(2)  # inside a window
     feed(window)
-    window.add({"1.weight": torch.ones(len(model.pieces["1.weight"]))}, count=1)
+    window.add({"0.weight": torch.ones(16 * 16)}, count=1)  # to the sums that are still on their way to the host
     gradients = window.finish()
     found = {"copy": ductile.background(lambda copy: copy.pieces["0.weight"], gradients).result()}
     found["whole"] = model.full_tensor("1.weight", gradients.pieces["1.weight"]).cpu()
