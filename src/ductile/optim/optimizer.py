@@ -227,8 +227,8 @@ def _adamw_update(pieces: Mapping[str, updates.AdamWPiece], gradients: StepGradi
 
     def update(indices: Sequence[int], parts: Sequence[Row]) -> None:
         updated = [names[index] for index in indices]
-        rows = [[*part, *pieces[name][6:]] for name, part in zip(updated, parts, strict=True)]
-        batch = [updates.AdamWPiece(*row) for row in rows]
+        fields: list[Row] = [[*part, *pieces[name][6:]] for name, part in zip(updated, parts, strict=True)]
+        batch = [updates.AdamWPiece(*row) for row in fields]
         gradients.prepare(updated, [piece.gradient for piece in batch])
         updates.adamw(batch, rule)
 
