@@ -52,6 +52,12 @@ def test_the_built_in_models_pass(ranks, scratch):
         assert re.search(rf"{name}: [\d,]+ tokens/s, .* MFU [\d.]+% of .* \(a matmul measured here\)", said)
 
 
+@pytest.mark.slow
+def test_the_built_in_models_pass_on_context_ranks(ranks, scratch):
+    outcome, said = ranks.run(4, _check, scratch, overrides=["layout.context=2"])[0]
+    assert outcome.code == 0 and said.count("the same bits on 4 ranks with a stop and 2 ranks without.") == 2
+
+
 def test_a_fault_that_depends_on_the_layout_is_named_by_its_tensor(ranks, runs, scratch):
     for outcome, _ in ranks.run(2, _check, scratch, runs.recipe, plant="layout"):
         assert outcome.code == 1

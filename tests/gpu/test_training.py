@@ -152,6 +152,29 @@ def test_one_two_and_three_ranks_give_the_same_bytes_and_the_gradients_of_transf
     assert_same_run(runs, "moved")
 
 
+@pytest.mark.parametrize(
+    ("name", "degree"),
+    [
+        ("packed", 2),
+        *(
+            pytest.param(*case, marks=[pytest.mark.slow, pytest.mark.timeout(900)])
+            for case in [("mixture", 2), ("gpt-oss", 3)]
+        ),
+    ],
+)
+def test_context_ranks_give_the_gradients_of_transformers_and_keep_the_bytes(gpu_ranks, tmp_path, name, degree):
+    case = (QUICK | SLOW)[name]
+    runs, settings = prepared(gpu_ranks, tmp_path, case)
+    settings += (f"layout.context={degree}",)
+    runs.train("moved", degree, *settings, "recompute=offload", stop=6)
+    assert case.kernels <= runs.ranks.noted[-1].launched  # With 2 heads, the first of 3 ranks has none.
+    assert_gradients_of_transformers(runs, "moved", case)
+    if name == "mixture":
+        runs.train("unbroken", 2, *settings, "recompute=selective")
+        runs.train("moved", 4, *settings, "layout.expert=4")
+        assert_same_run(runs, "moved")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["packed", "mixture"])
 def test_evaluation_and_padded_microbatches_keep_the_bytes(gpu_ranks, tmp_path, name):

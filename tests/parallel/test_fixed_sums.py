@@ -186,9 +186,14 @@ def test_overflow_is_judged_for_each_addend_and_so_alike_on_any_layout(ranks):
 
 def overflowing_in_two_shares(group):
     """Each tensor rank sends the experts half of one microbatch's tokens, which are all the same."""
-    module, plan = moe.mixture().eval().requires_grad_(False), {"blocks.1.up": "colwise", "blocks.1.down": "rowwise"}
-    module.blocks[0].experts.bias.requires_grad_()
-    model = ductile.shard(module, group, tensor_degree=2, tensor_plan=plan)
+    modules = [moe.mixture().eval().requires_grad_(False) for _ in range(2)]
+    for module in modules:
+        module.blocks[0].experts.bias.requires_grad_()
+    plan = {"blocks.1.up": "colwise", "blocks.1.down": "rowwise"}
+    model, unsplit = (
+        ductile.shard(modules[0], group, tensor_degree=2, tensor_plan=plan),
+        ductile.shard(modules[1], group),
+    )
 
     def filled(factor):
         (window := Window(model, sums="fixed")).backward(model(torch.ones(9, dtype=torch.int64)) * factor, count=8)
@@ -197,11 +202,14 @@ def overflowing_in_two_shares(group):
     fixed = (window := filled(1.0)).header().fixed
     (peak,), (sums,) = fixed.peaks.values(), whole(model, window.finish_sums().pieces).values()
     assert sums.abs().max().item() == pytest.approx(2 * peak)
-    with pytest.raises(GridError, match="too large"):
-        filled(0.75 * 2.0 ** (63 + fixed.exponent) / peak).finish()
+    window, moved = filled(0.75 * 2.0 ** (63 + fixed.exponent) / peak), Window(unsplit, sums="fixed")
+    moved.load(window.record())
+    for one in (window, moved):
+        with pytest.raises(GridError, match="too large"):
+            one.finish()
 
 
-def test_the_tensor_ranks_shares_of_an_experts_gradient_cannot_wrap_together(ranks):
+def test_the_tensor_ranks_shares_of_an_experts_gradient_cannot_wrap_together_even_if_the_degree_is_lowered(ranks):
     ranks.run(2, overflowing_in_two_shares)
 
 

@@ -271,6 +271,15 @@ def test_a_fitted_layout_is_valid_and_keeps_the_bits_if_any_does(ranks_there, te
     assert (fit.notice is None) == ((fit.layout, fit.ranks) == (asked, ranks_there))
 
 
+@given(*[st.integers(1, 4)] * 4, st.integers(1, 40))
+def test_a_layout_is_fitted_with_spare_ranks_before_its_context_degree_falls(context, tensor, replicas, expert, there):
+    fit = fit_layout(Layout(context=context, tensor=tensor, replicas=replicas, expert=expert), there)
+    resolve_owners(fit.layout, fit.ranks, {0: 5}, {})
+    assert 0 <= there - fit.ranks < fit.layout.context * fit.layout.tensor * fit.layout.replicas
+    assert fit.layout.context == min(context, there // fit.layout.tensor)
+    assert (fit.layout.context < context) == ("layout.context is" in (fit.notice or ""))
+
+
 @pytest.mark.parametrize(
     ("states", "whom"),
     [

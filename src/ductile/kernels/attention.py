@@ -4,7 +4,7 @@ Queries, keys and values are [rows, heads, length, width], with any strides, and
 width]. Keys and values may have fewer heads than queries, and values may have another width. `sinks` holds one extra
 logit per head, which is counted in each softmax's denominator.
 
-CPU kernels do not go through `attend`. Instead, `with_fast_attention` intercepts a layer's calls of torch's SDPA.
+On a CPU, only context ranks call `attend`. Elsewhere `with_fast_attention` intercepts a layer's calls of torch's SDPA.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from torch import Tensor
 from ductile.kernels.attention_band import Band
 from ductile.kernels.autograd import first_order, kept
 from ductile.kernels.choice import Operation
-from ductile.kernels.cpu.sdpa import with_fast_attention, without_fast_attention
+from ductile.kernels.cpu.sdpa import banded_attention, with_fast_attention, without_fast_attention
 from ductile.transport.device import generator_of
 
 __all__ = ["Band", "Options", "attend", "with_fast_attention", "without_fast_attention"]
@@ -36,6 +36,9 @@ class Options:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, band: Band, options: Options) -> Tensor:
     """Run the fastest kernel that has passed its trial and supports these arguments."""
+    plain_softmax = sinks is None and not options.softcap and not options.dropout
+    if query.is_cpu and plain_softmax and (out := banded_attention(query, key, value, band, options.scale)) is not None:
+        return out
     return flash_attention_3(query, key, value, sinks, band, options)
 
 

@@ -23,6 +23,7 @@ from ductile.internals import (
     without_function_mode,
     write_count,
 )
+from ductile.kernels.attention_band import Band
 from ductile.kernels.autograd import kept
 from ductile.kernels.cpu.attention import NativeAttention, first_keys
 from ductile.kernels.cpu.native.matmul import is_native
@@ -85,6 +86,16 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     if _fits_our_kernel(query, key, value):
         return NativeAttention.apply(query, key, value, scale, None)
     return _CausalAttention.apply(query, key, value, scale)
+
+
+def banded_attention(query: Tensor, key: Tensor, value: Tensor, band: Band, scale: float) -> Tensor | None:
+    """Like `causal_attention`, under any band. None unless a fused kernel can do that without a dense mask."""
+    if _fits_our_kernel(query, key, value):
+        return NativeAttention.apply(query, key, value, scale, None if band.is_causal else band.limits[..., 0].long())
+    if band.is_causal and query.shape[3] == value.shape[3]:
+        out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2)
+    return None
 
 
 def _fits_our_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
