@@ -60,7 +60,6 @@ from .parallel.replicas.reduction import ReductionPlan as ReductionPlan
 from .parallel.replicas.reduction import StageFailure as StageFailure
 from .parallel.replicas.stage import Stage as Stage
 from .parallel.shard import shard as shard
-from .parallel.window import Gradients as Gradients
 from .parallel.window import Window as Window
 from .run.best import best_checkpoint as best_checkpoint
 from .state.adapter_record import AdapterRecord as AdapterRecord
@@ -84,6 +83,7 @@ from .state.progress import ReductionProgress as ReductionProgress
 from .state.storage_record import Inventory as Inventory
 from .state.storage_record import StorageHeader as StorageHeader
 from .state.storage_record import StorageRecord as StorageRecord
+from .state.window_record import Gradients as Gradients
 from .state.window_record import Totals as Totals
 from .state.window_record import WindowHeader as WindowHeader
 from .state.window_record import WindowRecord as WindowRecord

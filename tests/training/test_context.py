@@ -29,7 +29,8 @@ def assert_close_runs(runs, name, other):
     for ours, theirs in zip(runs.metrics(name), runs.metrics(other), strict=True):
         assert ours.keys() == theirs.keys()
         for key, value in theirs.items():
-            assert ours[key] == (value if key == "expert_load" else pytest.approx(value, rel=1e-4, abs=1e-6)), key
+            exact = key == "expert_load" or value is None
+            assert ours[key] == (value if exact else pytest.approx(value, rel=1e-4, abs=1e-6)), key
     assert_close(runs.tensors(name, "weights/"), runs.tensors(other, "weights/"), 1e-4)
 
 
@@ -76,14 +77,15 @@ def test_a_resume_may_change_the_degree_inside_a_window_and_says_so(ranks, tmp_p
 @pytest.mark.parametrize(
     ("name", "more"),
     slow_except(
-        [("dpo", ()), ("reward", ()), ("distill", ())],
+        [("reward", ()), ("distill", ())],
         [*((name, ()) for name in ("dpo", "reward", "classify", "regress", "distill")), ("dpo", ("lora={rank: 3}",))],
     ),
 )
 def test_an_objective_trains_and_evaluates_as_on_one_rank(ranks, tmp_path, dense, mixture, name, more):
     job, keys = Job(ranks, tmp_path, dense, CASES[name], mixture), ("steps=2", "batch.micro_rows=2", *more)
     job.train("alone", 1, *keys)
-    job.train("sliced", *((4, TWO) if name in ("dpo", "classify") else (3, "layout.context=3")), *keys)
+    layouts = {"dpo": (4, TWO), "classify": (4, TWO), "distill": (4, TWO, "layout.tensor=2")}
+    job.train("sliced", *layouts.get(name, (3, "layout.context=3")), *keys)
     assert_close_runs(job, "sliced", "alone")
 
 
@@ -100,6 +102,7 @@ class OwnObjective(ductile.Objective):
             by_place = (each * targets.places).cumsum(dim=0).log1p().sum()
             drift = (logits - teacher).square().mean()
             loss = by_place + drift + 1e-3 * targets.logits.weight.square().sum()
+        # The window refuses ranks of one microbatch whose metrics differ. One with no weight is not logged.
         return ductile.Loss(loss, batch.weight, {"drift": drift, "drawn": (torch.rand(()), 0)})
 
 

@@ -90,7 +90,7 @@ class LanguageModel:
     @contextmanager
     def own_targets(self, batch: Microbatch) -> Iterator[OwnTargets]:
         """Like `targets`, but a context rank gets only those that its slice predicts. `total` adds up their losses."""
-        with self._running(batch, batch.input_ids, batch.positions, 0) as (inputs, slices):
+        with self._running(batch, batch.input_ids, batch.positions) as (inputs, slices):
             places, own_places = OwnTargets.places_in(batch, slices)
             labels, weights = (values.flatten()[places + 1] for values in (batch.labels, batch.weights))
             labels, weights = upload(labels.long(), self.device), upload(weights.float(), self.device)
@@ -104,7 +104,7 @@ class LanguageModel:
 
     @contextmanager
     def _running(
-        self, batch: Microbatch, ids: Tensor, positions: Tensor | None, padding: int
+        self, batch: Microbatch, ids: Tensor, positions: Tensor | None, padding: int | None = None
     ) -> Iterator[tuple[dict[str, Tensor], Slices | None]]:
         """Around one forward pass. Yields the model's arguments, and the slices if context ranks share the rows."""
         reset_rotaries(self.module)

@@ -21,10 +21,10 @@ from ductile.optim.muon_exchange import Exchange, exchange_of
 from ductile.optim.step_gradients import StepGradients, unedited, unpadded
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.offload.streaming import Row, stream_rows
-from ductile.parallel.window import Gradients
 from ductile.state.optimizer_record import OptimizerRecord, ParameterState, require_same_options
 from ductile.state.options import AdamW, Clip, Muon, OptimizerOptions, Role
 from ductile.state.placement import require_same_placements
+from ductile.state.window_record import Gradients
 from ductile.transport.group import Group
 
 _DEFAULT_ADAMW = AdamW()

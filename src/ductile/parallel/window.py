@@ -1,7 +1,7 @@
 """The window: gradient accumulation for one optimizer step, with the weight that the sums are divided by."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -24,17 +24,7 @@ from ductile.parallel.model import ShardedModel
 from ductile.parallel.replicas.reduction import ReductionFailure
 from ductile.parallel.sums import Accumulator, Sums
 from ductile.state.fixed_point import Forecast
-from ductile.state.window_record import Totals, WindowHeader, WindowRecord, check_sums, check_window
-
-
-@dataclass(frozen=True, eq=False)
-class Gradients:
-    """A finished window: this rank's flat piece of each gradient that is present, and the totals."""
-
-    pieces: Mapping[str, Tensor]
-    totals: Totals
-    scale: float = 1.0  # the loss scale that has not been divided out yet
-    too_small: tuple[str, ...] = ()  # the parameters whose gradients the grid of fixed sums has mostly rounded away
+from ductile.state.window_record import Gradients, Totals, WindowHeader, WindowRecord, check_sums, check_window
 
 
 class Window:

@@ -51,6 +51,16 @@ class Totals:
         return self.loss / self.weight if self.weight else None
 
 
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """A finished window: this rank's flat piece of each gradient that is present, and the totals."""
+
+    pieces: Mapping[str, Tensor]
+    totals: Totals
+    scale: float = 1.0  # the loss scale that has not been divided out yet
+    too_small: tuple[str, ...] = ()  # the parameters whose gradients the grid of fixed sums has mostly rounded away
+
+
 def check_sums(sums: str, dtype: torch.dtype, replicas: int) -> None:
     """Refuse an unknown kind of sums, or a work dtype that they cannot have."""
     if sums not in ("auto", "float", "fixed"):

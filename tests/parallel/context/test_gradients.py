@@ -19,14 +19,14 @@ _WINDOWED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_att
 _SHORT = {"rope_theta": 100.0, "factor": 4.0}
 _LONG_ROPE = {"short_factor": [1.0] * 5, "long_factor": [3.0] * 5, "original_max_position_embeddings": 12}
 MODELS = {
-    # 3 ranks cut the groups of both key-value heads, and so do 2 ranks for the middle one of 3.
+    # The ranks' query heads cut through the groups of the key-value heads.
     "llama": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 36}),
     "qwen3_moe": ("qwen3_moe", {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 4}),
     "gemma3": ("gemma3_text", _WINDOWED),  # It has 2 heads, so one of 3 ranks has none.
     "soft caps": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 2.0}),
     "sinks": ("gpt_oss", _WINDOWED | {"num_attention_heads": 6, "num_key_value_heads": 3}),
     "latent": ("deepseek_v3", {"v_head_dim": 6}),
-    "learned positions": ("gpt2", {"head_dim": None, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+    "learned positions": ("opt", {"head_dim": None, "dropout": 0.0, "ffn_dim": 22}),
     "dynamic": ("llama", {"max_position_embeddings": 14, "rope_parameters": _SHORT | {"rope_type": "dynamic"}}),
     "longrope": ("llama", {"rope_parameters": _SHORT | _LONG_ROPE | {"rope_type": "longrope"}}),
 }

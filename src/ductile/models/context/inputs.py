@@ -37,10 +37,14 @@ def slices_of(group: Group, input_ids: Tensor, positions: Tensor | None, spare: 
 
 
 def sliced_inputs(
-    slices: Slices, input_ids: Tensor, positions: Tensor | None, padding: int, *, exact: bool
+    slices: Slices, input_ids: Tensor, positions: Tensor | None, padding: int | None, *, exact: bool
 ) -> dict[str, Tensor]:
-    """The model's keyword arguments for this rank's slice. `positions` is given for packed rows only."""
-    serve = functools.partial(_serve, slices, exact)
+    """The model's keyword arguments for this rank's slice. `positions` is given for packed rows only.
+
+    By default a slice is padded with a token of the row. Padding attends to nothing, so with the zero embedding of a
+    padding token it would stay zero in every layer, and a model's square root of its norm would have no gradient.
+    """
+    serve, padding = functools.partial(_serve, slices, exact), int(input_ids[0, 0]) if padding is None else padding
     inputs = inputs_of(slices.mine, input_ids, positions, padding, serve, slices.group.device)
     slices.mark(inputs["attention_mask"])
     return inputs
