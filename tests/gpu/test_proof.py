@@ -11,6 +11,7 @@ import ductile
 from ductile.kernels import choice
 from ductile.kernels.layers import swiglu
 from ductile.kernels.trials import layers, proof
+from ductile.kernels.trials.trial import Trial
 from tests.support.runs import Runs, train_here
 from tests.support.toy import assert_same_bits
 
@@ -131,3 +132,9 @@ def test_the_plain_forms_keep_the_bits_too(gpu_ranks, llama, tmp_path):
         settings = *common, f"output={tmp_path / str(world)}"
         assert "Finished" in gpu_ranks.run(world, train_with_no_kernels, runs.recipe, settings)[0]
     assert_same_bits(runs.tensors("3"), runs.tensors("1"))
+
+
+def test_a_trial_that_runs_out_of_memory_does_not_change_the_kernels():
+    trial = Trial("swiglu", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    with pytest.raises(torch.OutOfMemoryError):
+        proof._fault(trial, torch.device("cpu"))

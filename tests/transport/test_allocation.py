@@ -1,12 +1,14 @@
 """Which errors mean that memory has run out, and which memory."""
 
 import mmap
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ductile.transport.allocation import exhausted_memory
+from ductile.transport.device import upload
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)])
@@ -32,3 +34,10 @@ def test_real_failures_of_torch_python_and_the_pages_behind_pinned_memory_are_th
 )
 def test_the_words_of_each_library_are_known(error, memory):
     assert exhausted_memory(error) == memory
+
+
+def test_a_failure_to_pin_is_the_hosts_although_cuda_reports_it():
+    failing = mock.patch.object(torch, "empty_like", side_effect=torch.AcceleratorError("CUDA error: out of memory"))
+    with failing, pytest.raises(RuntimeError) as caught:
+        upload(torch.ones(1), torch.device("cuda"))
+    assert exhausted_memory(caught.value) == "host"

@@ -4,7 +4,7 @@ import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 
@@ -15,12 +15,12 @@ from ductile.recipe.ownership import grid_of
 from ductile.state.levels import Offload, Recompute
 from ductile.transport.allocation import Memory, exhausted_memory, memory_named_in
 
-LOADING, MICROBATCH = "while loading the model", "in a microbatch"
+LOADING, MICROBATCH, EVALUATION = "while loading the model", "in a microbatch", "in an evaluation"
 # What a rank was doing, by the outermost of these modules in its traceback.
 _ACTIVITIES = {
     "ductile.training.rounds": MICROBATCH,
     "ductile.training.steps": "in the optimizer step",
-    "ductile.training.evaluation": "in an evaluation",
+    "ductile.training.evaluation": EVALUATION,
     "ductile.training.saving": "while saving",
 }
 
@@ -135,7 +135,7 @@ class Shortage:
         """The remedies that keep the bits, and the others."""
         now, active = self.settings, self.during != LOADING
         assert now
-        rows = active and (self._holds_activations() or self.during == _ACTIVITIES["ductile.training.evaluation"])
+        rows = active and (self._holds_activations() or self.during == EVALUATION)
         exact = {
             **{f"set {key} to {_either(values)}": True for key, values in self.leaner_levels().items()},
             "set keep_gathered to false": active and now.keep_gathered,
@@ -165,7 +165,7 @@ class Shortage:
         return _chosen(exact), _chosen({"lower layout.replicas": now.replicas > 1})
 
 
-def _after(level: object, levels: object) -> list:  # type: ignore[type-arg]
+def _after(level: object, levels: object) -> list[Any]:
     ordered = get_args(levels)
     return [*ordered[ordered.index(level) + 1 :]]
 

@@ -2,9 +2,12 @@
 
 import errno
 import re
+import traceback
 from typing import Literal
 
 import torch
+
+from ductile.transport.device import upload
 
 Memory = Literal["GPU", "host"]
 
@@ -20,7 +23,10 @@ def exhausted_memory(error: BaseException) -> Memory | None:
         return "host"
     if isinstance(error, torch.OutOfMemoryError):
         return "host" if _HOST.search(str(error)) else "GPU"
-    return memory_named_in(str(error)) if isinstance(error, RuntimeError) else None
+    memory = memory_named_in(str(error)) if isinstance(error, RuntimeError) else None
+    # CUDA has the same words for pinned memory, which `upload` asks torch for. GPU tensors have the error above.
+    pinning = any(frame.f_code is upload.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "host" if memory and pinning else memory
 
 
 def memory_named_in(message: str) -> Memory | None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ductile
 from tests.support import moe
@@ -29,6 +30,11 @@ class TakesAGradient(Block):
         return super().forward(x * slope)
 
 
+class HasItsOwnCheckpoint(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, super().forward(x), use_reentrant=False)
+
+
 class UnderAutocast(Toy):
     def forward(self, *arguments):
         with torch.autocast("cpu", torch.bfloat16):
@@ -48,8 +54,10 @@ def sums_of(group, module, batches=BATCHES, **options):
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("kinds", [(ChangesAResult,), (TakesAGradient,), (Block, UnderAutocast)], ids=str)
-def test_writes_in_place_inner_gradients_and_autocast_keep_the_bits(alone, kinds, level):
+@pytest.mark.parametrize(
+    "kinds", [(ChangesAResult,), (TakesAGradient,), (HasItsOwnCheckpoint,), (Block, UnderAutocast)], ids=str
+)
+def test_writes_in_place_inner_gradients_inner_checkpoints_and_autocast_keep_the_bits(alone, kinds, level):
     assert_same_bits(sums_of(alone, toy_of(*kinds), recompute=level), gradient_sums(toy_of(*kinds), BATCHES)[0])
 
 

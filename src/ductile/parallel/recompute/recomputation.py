@@ -5,16 +5,15 @@ only refills its saved tensors. Ours can also keep the kernels' results, and tak
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ductile.errors import InputError
-from ductile.internals import write_count
 from ductile.parallel.recompute.kept_results import KeptResults, ran_differently
 from ductile.transport.device import generator_of
 
@@ -131,17 +130,6 @@ class _Surroundings:
             if self._default != torch.get_default_device():
                 stack.enter_context(self._default)
             yield
-
-
-def watch_for_writes(name: str, arguments: Sequence[Any]) -> Callable[[], None]:
-    """Return a check that none of these activations has been changed in place since now."""
-    seen = [(a, write_count(a)) for a in arguments if isinstance(a, Tensor) and a.requires_grad]
-
-    def require_unchanged() -> None:
-        if any(write_count(tensor) != count for tensor, count in seen):
-            raise input_changed(name)
-
-    return require_unchanged
 
 
 def input_changed(name: str) -> InputError:

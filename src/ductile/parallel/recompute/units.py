@@ -1,14 +1,16 @@
 """Running a model's units at a level of `recompute`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
 import torch
+from torch import Tensor
 
 from ductile.errors import InputError
-from ductile.parallel.recompute.host_inputs import HostInputs
-from ductile.parallel.recompute.recomputation import Recomputation, watch_for_writes
+from ductile.internals import write_count
+from ductile.parallel.recompute.host_inputs import HostInputs, StoredInput
+from ductile.parallel.recompute.recomputation import Recomputation, input_changed
 from ductile.state.levels import Recompute
 
 
@@ -21,7 +23,7 @@ class Recomputer:
     """Wraps the forward of each of a model's units in activation checkpointing."""
 
     def __init__(self, level: Recompute, device: torch.device) -> None:
-        self.level, self._device = level, device
+        self._level, self._device = level, device
         self._on_host = HostInputs(device) if level == "offload" and device.type != "cpu" else None
 
     def wrap(self, forward: Callable[..., Any], name: str, *, last: bool) -> Callable[..., Any]:
@@ -32,26 +34,40 @@ class Recomputer:
         def run(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
-            arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-            # Another input, such as a mask, is usually shared by all the units, and would stay on the device anyway.
-            key = next((key for key, value in arguments.items() if isinstance(value, torch.Tensor)), None)
-            stored = None
-            if self._on_host and key is not None:
-                stored = self._on_host.store(arguments.pop(key), name, move=not last)
-            require_unchanged, count = watch_for_writes(name, [*arguments.values()]), len(args)
-
-            def again() -> None:
-                require_unchanged()
-                given = arguments if stored is None or key is None else {**arguments, key: stored.take()}
-                forward(
-                    *(given[index] for index in range(count)), **{k: v for k, v in given.items() if isinstance(k, str)}
-                )
-
-            recomputation = Recomputation(name, self._device, selective=self.level == "selective")
-            return recomputation.run(lambda: forward(*args, **kwargs), again)
+            call = _Call(forward, args, kwargs, name)
+            if self._on_host:
+                call.store_input(self._on_host, move=not last)
+            recomputation = Recomputation(name, self._device, selective=self._level == "selective")
+            return recomputation.run(lambda: forward(*args, **kwargs), call.repeat)
 
         return run
 
     def end_round(self) -> None:
         if self._on_host:
             self._on_host.end_round()
+
+
+class _Call:
+    """A unit's arguments, held for its second call. Its input is the first tensor among them.
+
+    Any other tensor, such as a mask, is usually shared by all the units, and would stay on the device anyway.
+    """
+
+    def __init__(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> None:
+        self._forward, self._name, self._positional = forward, name, len(args)
+        self._arguments: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
+        tensors = {key: a for key, a in self._arguments.items() if isinstance(a, Tensor) and not a.is_inference()}
+        self._input = next(iter(tensors), None)
+        self._versions = {key: write_count(a) for key, a in tensors.items() if key == self._input or a.requires_grad}
+        self._stored: StoredInput | None = None
+
+    def store_input(self, on_host: HostInputs, *, move: bool) -> None:
+        if self._input is not None:
+            self._stored = on_host.store(self._arguments.pop(self._input), self._name, move=move)
+            del self._versions[self._input]
+
+    def repeat(self) -> None:
+        if any(write_count(self._arguments[key]) != version for key, version in self._versions.items()):
+            raise input_changed(self._name)
+        given = self._arguments | ({self._input: self._stored.take()} if self._stored else {})
+        self._forward(*[given.pop(index) for index in range(self._positional)], **given)
