@@ -28,7 +28,6 @@ _C_KERNELS = (
     "attention_backward",
 )
 _TRITON_KERNELS = ("_grouped_matmul", "attention_forward")
-MATMULS = _OPERATORS + _TRITON_KERNELS
 
 
 class Watch(TorchDispatchMode):
