@@ -69,5 +69,5 @@ class _Call:
     def repeat(self) -> None:
         if any(write_count(self._arguments[key]) != version for key, version in self._versions.items()):
             raise input_changed(self._name)
-        given = self._arguments | ({self._input: self._stored.take()} if self._stored else {})
+        given: dict[Any, Any] = self._arguments | ({self._input: self._stored.take()} if self._stored else {})
         self._forward(*[given.pop(index) for index in range(self._positional)], **given)
