@@ -89,10 +89,7 @@ def test_an_architecture_trains_as_the_stock_model_does_and_comes_back_whole_or_
 
 def on_tensor_ranks(group, folder):
     opened = ductile.open_model(str(folder))
-    try:
-        model = ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, recompute=True)
-    except InputError as error:
-        return str(error)
+    model = ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, recompute=True)
     return gradients(model, ROWS[:1], ROWS[1:])
 
 
@@ -111,11 +108,8 @@ def on_tensor_ranks(group, folder):
         if kind not in REFUSED
     ],
 )
-def test_an_architectures_own_tensor_plan_gives_the_stock_gradients_or_is_refused(ranks, kind, tmp_path):
+def test_an_architecture_gives_the_stock_gradients_on_tensor_ranks(ranks, kind, tmp_path):
     _, expected_loss, expected = stock_model(kind, tmp_path, [False])
     result = ranks.run(2, on_tensor_ranks, tmp_path)[0]
-    if isinstance(result, str):
-        assert "the tensor degree" in result
-        pytest.skip(result)
     assert result[0] == pytest.approx(expected_loss, rel=1e-5)
     assert_close(result[1], expected, 1e-4)

@@ -155,10 +155,8 @@ def test_tensor_ranks_count_their_tokens_once_and_counting_values_survive_any_de
 
 def test_a_degree_that_the_model_cannot_take_is_refused_with_those_that_it_can(ranks, tmp_path):
     grouped = tiny.save_model(tmp_path / "grouped", "llama", **HEADS | {"hidden_size": 36, "num_key_value_heads": 2})
-    with pytest.raises(InputError, match=r"is 4, and must divide .* key-value heads .*: 1, 2$"):
-        Runs(ranks, tmp_path, grouped).train("run", 4, layout(tensor=4))
-    with pytest.raises(InputError, match="has no tensor-parallel plan"):
-        Runs(ranks, tmp_path, tiny.save_model(tmp_path / "gpt2", "gpt2")).train("run", 2, layout(tensor=2))
+    with pytest.raises(InputError, match=r"is 3, and must divide the model's attention heads: 1, 2, 4$"):
+        Runs(ranks, tmp_path, grouped).train("run", 3, layout(tensor=3))
     assert not (tmp_path / "run").exists()
 
 

@@ -2,7 +2,10 @@
 
 import fnmatch
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+import weakref
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,19 +13,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from ductile.errors import InputError
-from ductile.layout.slices import Slicing
+from ductile.layout.slices import Slicing, reaches_every_rank
 from ductile.nn.experts import routing_of
-from ductile.nn.projection import Projection, linear_projection, projections_of
-from ductile.parallel.tensor.tables import split_tables, token_tables
+from ductile.nn.projection import Projection, linear_projection
+from ductile.parallel.tensor.pairs import find_pairs
+from ductile.parallel.tensor.tables import runs_its_own_forward, split_tables, token_tables
+from ductile.parallel.tensor.twin import Pairing
 
 # These are the styles in transformers' tensor-parallel plans.
 GATHERED = "colwise_gather_output"
 COLUMNS, ROWS = ("colwise", GATHERED), ("rowwise", "rowwise_split_input")
-ON_SLICES, ROTARY_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
-_LEFT_WHOLE = ("replicate", "embedding_rowwise", "embedding_colwise")
-# Some models' own plans omit a module that works on slices, or split an input that a module needs whole.
-_ALWAYS_ON_SLICES = ("act_fn", "q_norm", "k_norm", "q_layernorm", "k_layernorm", "query_layernorm", "key_layernorm")
-_NEEDS_THE_WHOLE = ("activation_sparsity", "dt_proj")
+ON_SLICES, _ROTARY_KEY, _TABLE = "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise"
+_LEFT_WHOLE = ("replicate", _TABLE, "embedding_colwise")
+
+_pairings: weakref.WeakKeyDictionary[nn.Module, dict[object, Pairing]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,37 +73,136 @@ class TensorSplit:
 def plan_split(
     root: Any, units: Sequence[nn.Module], degree: int, plan: Mapping[str, str] | None = None
 ) -> TensorSplit:
-    """Apply `plan`, or by default the model's own plan inside its units. A degree that does not fit is refused."""
+    """Apply `plan`, or else find out how to split a transformers model. A degree that does not fit is refused."""
     if degree == 1:
         return TensorSplit()
-    styles = _styles(root, units, plan)
-    if degree not in (degrees := _degrees(root, styles)):
-        raise InputError(
-            f"the tensor degree (layout.tensor) is {degree}, and must divide the model's heads, its key-value heads "
-            f"and the widths that are split: {', '.join(map(str, degrees))}"
-        )
     split, inside = TensorSplit(), {module for unit in units for module in unit.modules()}
-    tables = [] if plan else token_tables(root, inside)
-    for module, style in styles.items():
-        if style in COLUMNS + ROWS:
-            split.add_linear(module, style)
-            continue
-        split.styles[module] = style
-        if style == ON_SLICES:
-            split.partial.update(module.parameters())
-        else:
-            split.shared_tails[module] = _setting(root, "qk_rope_head_dim")
+    if plan or not _is_transformers_model(root):
+        tables = _follow(split, root, plan or getattr(root, "tp_plan", None) or {}, degree)
+    else:
+        _find(split, root, _linears(root, inside), degree)
+        tables = token_tables(root, inside)
+    if not any(style in COLUMNS + ROWS for style in split.styles.values()):
+        raise InputError("the tensor degree must be 1: the model has no tensor-parallel plan that splits its layers")
     for table in (tables := split_tables(root, tables, inside, degree)):
         split.add_table(table)
     return replace(split, head=next((table for table in tables if table in split.styles), None))
 
 
 def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:
-    """The tensor degrees that the model's own plan allows."""
-    try:
-        return _degrees(root, _styles(root, units, None))
-    except InputError:
-        return [1]
+    """The tensor degrees of a transformers model: those that divide its attention heads, or without any, its width."""
+    return _degrees(root, _linears(root, {module for unit in units for module in unit.modules()}))
+
+
+def projection_of(linear: nn.Module) -> Projection:
+    projection = linear_projection(linear)
+    assert projection
+    return projection
+
+
+def _find(split: TensorSplit, root: Any, linears: Mapping[str, Projection], degree: int) -> None:
+    """Split the layers that form pairs. Any other wide layer gathers its outputs, which is right for any model."""
+    if not linears:
+        raise InputError("the tensor degree must be 1: the model's layers have no linear layer that can be split")
+    what = "attention heads" if _setting(root, "num_attention_heads") else "width"
+    _require_among(_degrees(root, linears), degree, f"the model's {what}")
+    pairable = [path for path in linears if runs_its_own_forward(root.get_submodule(path.rpartition(".")[0]))]
+    known, width = _pairings.setdefault(root, {}), _width(root, linears)
+    if (key := (degree, *pairable)) not in known:
+        known[key] = find_pairs(root, pairable, degree, width // 8)
+    pairing, module_at = known[key], root.get_submodule
+    for path, projection in linears.items():
+        if path in pairing.rows:
+            split.add_linear(module_at(path), "rowwise")
+        elif path in pairing.columns:
+            split.add_linear(module_at(path), "colwise", pairing.columns[path].parts)
+        elif 2 * min(projection.inputs, projection.outputs) >= width and reaches_every_rank(projection.outputs, degree):
+            split.add_linear(module_at(path), GATHERED)
+    split.dims.update((root.get_parameter(name), 0) for name in pairing.sliced)
+    split.partial.update(map(root.get_parameter, pairing.partial))
+    for holder in (module_at(name.rpartition(".")[0]) for name in pairing.partial | pairing.sliced):
+        split.styles[holder] = ON_SLICES
+    split.selections.update((module_at(path), slicing) for path, slicing in pairing.selections.items())
+    split.shared_tails.update((module_at(path), tail) for path, tail in pairing.shared_tails.items())
+    for path, settings in pairing.settings.items():
+        module = module_at(path)
+        config = {"config": replace(settings["config"], whole=module.config)} if "config" in settings else {}
+        split.settings[module] = settings | config
+
+
+def _degrees(root: Any, linears: Mapping[str, Projection]) -> list[int]:
+    return _divisors(_setting(root, "num_attention_heads") or _width(root, linears)) if linears else [1]
+
+
+def _width(root: Any, linears: Mapping[str, Projection]) -> int:
+    return _setting(root, "hidden_size") or statistics.mode(projection.inputs for projection in linears.values())
+
+
+def _linears(root: nn.Module, inside: Collection[nn.Module]) -> dict[str, Projection]:
+    """The linear layers in the units that can be split. Experts go to their owners instead."""
+    holders = Counter(p for module in root.modules() for p in module.parameters(recurse=False))
+    experts = {member for module in root.modules() if routing_of(module) for member in module.modules()}
+    return {
+        path: projection
+        for path, module in root.named_modules()
+        if module in inside and module not in experts and (projection := linear_projection(module))
+        if runs_its_own_forward(module) and all(holders[p] == 1 for p in module.parameters())
+    }
+
+
+def _follow(split: TensorSplit, root: nn.Module, plan: Mapping[str, str], degree: int) -> list[nn.Module]:
+    """Apply a user's plan, and return the embeddings that it splits."""
+    modules, tables, sizes = dict(root.named_modules()), [], []
+    for pattern, style in plan.items():
+        names = [name for name in fnmatch.filter(modules, pattern) if name.count(".") == pattern.count(".")]
+        if not names:
+            raise InputError(f"the tensor plan's {pattern} matches no module")
+        for name, module in ((name, modules[name]) for name in names):
+            if style == _TABLE and isinstance(module, nn.Embedding):
+                tables.append(module)
+            elif style in _LEFT_WHOLE or routing_of(module):
+                continue
+            elif style == ON_SLICES:
+                split.styles[module] = style
+                split.partial.update(module.parameters())
+            elif style == _ROTARY_KEY:
+                split.shared_tails[module] = _setting(root, "qk_rope_head_dim")
+            elif style in COLUMNS + ROWS and (projection := linear_projection(module)):
+                split.add_linear(module, style)
+                sizes += [projection.outputs if style in COLUMNS else projection.inputs]
+                sizes += _head_counts(root, name, projection) if style == "colwise" else []
+            else:
+                raise InputError(
+                    f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported"
+                )
+    if sizes:
+        what = "the model's heads, its key-value heads and the widths that are split"
+        _require_among(_divisors(math.gcd(*sizes)), degree, what)
+    return tables
+
+
+def _head_counts(root: nn.Module, name: str, projection: Projection) -> list[int]:
+    """What else the degree must divide if this layer is part of an attention module."""
+    parent, _, attribute = name.rpartition(".")
+    head = getattr(root.get_submodule(parent), "head_dim", None)
+    counts = [projection.outputs // head] if head and attribute in ("q_proj", "k_proj", "v_proj") else []
+    if "attn" in name or "attention" in name:
+        counts += [_setting(root, key) for key in ("num_attention_heads", "num_key_value_heads")]
+    return counts
+
+
+def _require_among(degrees: list[int], degree: int, what: str) -> None:
+    if degree not in degrees:
+        listed = ", ".join(map(str, degrees))
+        raise InputError(f"the tensor degree (layout.tensor) is {degree}, and must divide {what}: {listed}")
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _is_transformers_model(root: Any) -> bool:
+    return hasattr(getattr(root, "config", None), "get_text_config") and hasattr(root, "get_output_embeddings")
 
 
 def _setting(root: Any, key: str) -> int:
@@ -107,51 +210,3 @@ def _setting(root: Any, key: str) -> int:
     with suppress(Exception):
         return int(getattr(root.config.get_text_config(), key))
     return 0
-
-
-def _styles(root: Any, units: Sequence[nn.Module], plan: Mapping[str, str] | None) -> dict[nn.Module, str]:
-    modules = dict(root.named_modules())
-    inside = {module for unit in units for module in unit.modules()}
-    styles = {}
-    for pattern, style in (plan or getattr(root, "tp_plan", None) or {}).items():
-        names = [name for name in fnmatch.filter(modules, pattern) if name.count(".") == pattern.count(".")]
-        if plan and not names:
-            raise InputError(f"the tensor plan's {pattern} matches no module")
-        for name, module in ((name, modules[name]) for name in names):
-            if style in _LEFT_WHOLE or routing_of(module) or not (plan or module in inside):
-                continue
-            linear = isinstance(module, nn.Linear) and (type(module) is nn.Linear or projections_of(module))
-            if style not in (ON_SLICES, ROTARY_KEY) and not (linear and style in (*COLUMNS, *ROWS)):
-                raise InputError(
-                    f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported"
-                )
-            styles[module] = style
-    for name, block in () if plan else modules.items():
-        if "colwise" in map(styles.get, block.children()):
-            for mark in (mark for mark in _NEEDS_THE_WHOLE if getattr(block, mark, None)):
-                raise InputError(f"the tensor degree must be 1: the {mark} of {name} needs what the plan splits")
-            styles |= {child: ON_SLICES for key, child in block.named_children() if key in _ALWAYS_ON_SLICES}
-    if not any(style in COLUMNS + ROWS for style in styles.values()):
-        raise InputError("the tensor degree must be 1: the model has no tensor-parallel plan that splits its layers")
-    return styles
-
-
-def _degrees(root: Any, styles: Mapping[nn.Module, str]) -> list[int]:
-    sizes = []
-    for name, module in root.named_modules():
-        if (style := styles.get(module)) in COLUMNS + ROWS:
-            sizes.append(module.out_features if style in COLUMNS else module.in_features)
-        if style == "colwise" and ("attn" in name or "attention" in name):
-            sizes += [_setting(root, key) for key in ("num_attention_heads", "num_key_value_heads")]
-        parent, _, attribute = name.rpartition(".")
-        head = getattr(root.get_submodule(parent), "head_dim", None)
-        if style == "colwise" and attribute in ("q_proj", "k_proj", "v_proj") and head:
-            sizes.append(module.out_features // head)
-    common = math.gcd(*sizes)
-    return [degree for degree in range(1, common + 1) if common % degree == 0]
-
-
-def projection_of(linear: nn.Module) -> Projection:
-    projection = linear_projection(linear)
-    assert projection
-    return projection

@@ -38,9 +38,15 @@ def split_tables(
     return [*dict.fromkeys(chosen)]
 
 
+def runs_its_own_forward(module: nn.Module) -> bool:
+    """False if the user has replaced the module's forward, which splitting it would undo. A kernel changes nothing."""
+    forward = vars(module).get("forward")
+    return forward is None or getattr(forward, "func", forward).__module__.startswith("ductile.")
+
+
 def _rows(module: nn.Module) -> int:
     """The size of a table's vocabulary, or 0 if each use of the module would need its whole weight."""
     if isinstance(module, nn.Embedding):
         return 0 if module.max_norm or module.scale_grad_by_freq else len(module.weight)
     projection = linear_projection(module)
-    return projection.outputs if projection and not projection.transposed and "forward" not in vars(module) else 0
+    return projection.outputs if projection and not projection.transposed and runs_its_own_forward(module) else 0
