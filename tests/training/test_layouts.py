@@ -240,7 +240,7 @@ BATCHES = toy.microbatches([5, 9, 2, 7, 4])
 
 
 def own_module(group, folder):
-    plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+    plan = {"embed": "embedding_rowwise", "blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
     model = ductile.shard(toy.Toy(), group, replicas=2, tensor_degree=2, tensor_plan=plan)
     window = ductile.Window(model, sums="float")
     with pytest.raises(InputError, match="tensor ranks 0 and 1 share a microbatch"):

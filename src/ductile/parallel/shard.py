@@ -101,7 +101,7 @@ def shard(
             all-reduced once a window.
         tensor_degree: How many consecutive ranks share a microbatch, and split its wide layers.
         tensor_plan: A map from patterns of module names to transformers' styles, such as colwise and rowwise. By
-            default, the model's own plan.
+            default, a transformers model's layers and vocabulary are split as far as they can be.
         context_degree: How many shard ranks share a microbatch of a transformers model, each with a slice of its
             tokens. Run the model through `CausalLoss` or `LanguageModel`, which take the slices.
     """

@@ -90,6 +90,18 @@ def test_a_family_is_split_by_heads_also_over_more_ranks_than_key_value_heads(ra
         assert logits[0, -2:].argmax(dim=1).tolist() == answer
 
 
+def with_context_ranks(group, folder):
+    opened = ductile.open_model(str(folder))
+    return gradients(ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, context_degree=2), ROWS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["phi3", "gpt_oss"])
+def test_context_ranks_divide_a_tensor_ranks_heads_and_sinks_again(ranks, tmp_path, kind):
+    _, expected = tiny.gradients(tiny.load_model(saved(tmp_path, kind)), ROWS)
+    assert_close(ranks.run(4, with_context_ranks, tmp_path)[0][1], expected, 5e-5)
+
+
 @pytest.mark.parametrize(("kind",), slow_except([("gpt2",)], [("gpt2",), ("phi3",), ("gpt_oss",)]))
 def test_fused_and_transposed_layers_with_adapters_and_nf4_keep_their_bytes(ranks, tmp_path, kind):
     runs = Runs(ranks, tmp_path, saved(tmp_path / "model", kind))

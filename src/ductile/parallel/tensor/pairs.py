@@ -40,6 +40,7 @@ def find_pairs(root: Any, linears: Collection[str], degree: int, narrowest: int)
                 if free and all(twin.agrees(found | pairing, rank, degree) for rank in (degree - 1, 0)):
                     found |= pairing
                     break
+        twin.calls.clear()  # The twin refers to itself, so it would keep its activations until a collection.
     return found
 
 

@@ -37,7 +37,6 @@ class TensorSplit:
     dims: dict[Tensor, int] = field(default_factory=dict)  # for each sliced parameter, the dim along which it is sliced
     partial: set[Tensor] = field(default_factory=set)  # unsliced parameters whose gradient is a sum over the ranks
     tables: set[Tensor] = field(default_factory=set)  # the sliced parameters that have a row for each token
-    head: nn.Module | None = None  # the head, if each rank computes only its slice of the logits
     fused: dict[Any, tuple[int, ...]] = field(default_factory=dict)  # the parts of a fused layer and of its parameters
     # Modules that return their whole output, of which a rank keeps a slice that other ranks may keep too.
     selections: dict[nn.Module, Slicing] = field(default_factory=dict)
@@ -84,9 +83,9 @@ def plan_split(
         tables = token_tables(root, inside)
     if not any(style in COLUMNS + ROWS for style in split.styles.values()):
         raise InputError("the tensor degree must be 1: the model has no tensor-parallel plan that splits its layers")
-    for table in (tables := split_tables(root, tables, inside, degree)):
+    for table in split_tables(root, tables, inside, degree):
         split.add_table(table)
-    return replace(split, head=next((table for table in tables if table in split.styles), None))
+    return split
 
 
 def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:

@@ -8,7 +8,7 @@ out whole. Modules and parameters go by their names in the model.
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -186,7 +186,7 @@ def sampling() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.random.fork_rng(devices=[]),
-        torch.device("cpu"),
+        nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),  # It slows every call.
         torch.autocast("cpu", enabled=False),
     ):
         yield
