@@ -12,7 +12,7 @@ from ductile.models.layers.attention_interface import NAMES
 from ductile.models.matrices import Matrix
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
-from ductile.parallel.tensor.split import TensorSplit
+from ductile.parallel.tensor.split import GATHERED, TensorSplit
 from ductile.recipe.data_keys import Data
 
 
@@ -68,7 +68,8 @@ class CpuActivations:
         return self._split_like(matrix.module, count * self._size)
 
     def _split_like(self, module: nn.Module | None, size: float) -> PerToken:
-        return PerToken(divided=size) if module in self._split.styles else PerToken(size)
+        sliced = module is not None and self._split.styles.get(module, GATHERED) != GATHERED
+        return PerToken(divided=size) if sliced else PerToken(size)
 
     def _leads_to_residual(self, matrix: Matrix) -> bool:
         projection = matrix.projection

@@ -166,7 +166,7 @@ def _head_of(module: Any, split: TensorSplit) -> Head:
         return Head(module.config.num_labels, False, False, False)
     weight = next(head.parameters())
     tied = any(weight is other for other in module.get_input_embeddings().parameters())
-    return Head(module.config.get_text_config().vocab_size, weight.requires_grad, tied, weight in split.dims)
+    return Head(module.config.get_text_config().vocab_size, weight.requires_grad, tied, head in split.styles)
 
 
 class _Measurer:

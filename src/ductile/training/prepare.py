@@ -43,6 +43,7 @@ from ductile.run.resume import (
     About,
     Position,
     from_checkpoint,
+    tensor_split_of,
 )
 from ductile.state.options import Role
 from ductile.training import machine
@@ -168,7 +169,7 @@ def _about(data: RecipeData, train: Rows, order: Order, device: torch.device, ow
         data.recipe,
         data.recipe.length(order.steps_an_epoch),
         train.fingerprint,
-        machine.environment(device),
+        machine.environment(device) | tensor_split_of(data.recipe),
         auto_length=data.auto_length,
         answer_ends=list(train.ends),
         objective=type(own).__name__ if own else None,

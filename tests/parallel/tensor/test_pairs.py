@@ -7,6 +7,7 @@ from torch import nn
 
 import ductile
 from ductile import InputError
+from ductile.models.layers.replace import use_our_kernels
 from ductile.parallel.tensor.split import plan_split
 from ductile.parallel.unit import default_units
 from tests.models.architectures import ROWS, gradients
@@ -92,7 +93,9 @@ def test_a_family_is_split_by_heads_also_over_more_ranks_than_key_value_heads(ra
 
 def with_context_ranks(group, folder):
     opened = ductile.open_model(str(folder))
-    return gradients(ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, context_degree=2), ROWS)
+    return gradients(
+        ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, context_degree=2), ROWS
+    )
 
 
 @pytest.mark.slow
@@ -150,6 +153,17 @@ def test_layers_are_paired_only_if_what_lies_between_them_works_on_slices(case):
     assert styles["model.layers.1.mlp.down"] == ("rowwise" if paired else "colwise_gather_output")
     assert styles["model.layers.0.mlp.down_proj"] == "rowwise"
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_kernels_do_not_change_the_split_and_a_users_forward_is_left_alone(tmp_path):
+    module = ductile.open_model(str(saved(tmp_path, "llama")), torch.bfloat16).module
+    expected = styles_of(module, 2)
+    for device in ("cpu", "meta"):
+        use_our_kernels(module, torch.device(device), torch.bfloat16, exact=True)
+        assert styles_of(module, 2) == expected
+    module.model.layers[0].mlp.up_proj.forward = lambda x: x
+    styles = styles_of(module, 2)
+    assert "model.layers.0.mlp.up_proj" not in styles and styles["model.layers.0.mlp.down_proj"] != "rowwise"
 
 
 def test_a_module_of_ones_own_needs_a_plan_that_fits():

@@ -1,11 +1,14 @@
 """Models whose embedding, head and loss are split over the vocabulary, against the stock model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ductile
 from ductile.internals import TorchDispatchMode
+from ductile.run.resume import from_checkpoint, review_rounding
 from tests.models.architectures import ROWS, gradients
 from tests.models.tokens.bases import CHATML, CHATS, TOKENS, save_base
 from tests.support import packed, tiny
@@ -153,3 +156,7 @@ def test_a_run_has_the_same_bytes_on_any_ranks_and_is_one_ranks_to_rounding(rank
     assert_close(runs.tensors("moved", "optimizer/exp_avg/"), runs.tensors("alone", "optimizer/exp_avg/"), tolerance)
     for ours, theirs in zip(runs.metrics("moved"), runs.metrics("alone"), strict=True):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=tolerance / 10)
+
+    about = from_checkpoint(ductile.Checkpoint(tmp_path / "moved"))[1]
+    assert review_rounding(about, about) == []
+    assert "the tensor split was over layers and is now" in review_rounding(replace(about, environment={}), about)[0]

@@ -54,7 +54,7 @@ class TensorSplit:
         for a, b in map(projection.names_of, projection.adapters):
             names[(b, a)[dim]] = dim
             self.partial.add(module.get_parameter((a, b)[dim]))
-        sliced = {p: names[name] for name, p in module.named_parameters() if name in names}
+        sliced: dict[Tensor, int] = {p: names[name] for name, p in module.named_parameters() if name in names}
         self.styles[module] = style
         self.dims.update(sliced)
         if len(parts) > 1:
@@ -88,11 +88,6 @@ def plan_split(
     return split
 
 
-def valid_degrees(root: Any, units: Sequence[nn.Module]) -> list[int]:
-    """The tensor degrees of a transformers model: those that divide its attention heads, or without any, its width."""
-    return _degrees(root, _linears(root, {module for unit in units for module in unit.modules()}))
-
-
 def projection_of(linear: nn.Module) -> Projection:
     projection = linear_projection(linear)
     assert projection
@@ -103,10 +98,11 @@ def _find(split: TensorSplit, root: Any, linears: Mapping[str, Projection], degr
     """Split the layers that form pairs. Any other wide layer gathers its outputs, which is right for any model."""
     if not linears:
         raise InputError("the tensor degree must be 1: the model's layers have no linear layer that can be split")
-    what = "attention heads" if _setting(root, "num_attention_heads") else "width"
-    _require_among(_degrees(root, linears), degree, f"the model's {what}")
+    heads = _setting(root, "num_attention_heads")
+    width = _setting(root, "hidden_size") or statistics.mode(projection.inputs for projection in linears.values())
+    _require_divides(degree, heads or width, "the model's attention heads" if heads else "the model's width")
     pairable = [path for path in linears if runs_its_own_forward(root.get_submodule(path.rpartition(".")[0]))]
-    known, width = _pairings.setdefault(root, {}), _width(root, linears)
+    known = _pairings.setdefault(root, {})
     if (key := (degree, *pairable)) not in known:
         known[key] = find_pairs(root, pairable, degree, width // 8)
     pairing, module_at = known[key], root.get_submodule
@@ -129,14 +125,6 @@ def _find(split: TensorSplit, root: Any, linears: Mapping[str, Projection], degr
         split.settings[module] = settings | config
 
 
-def _degrees(root: Any, linears: Mapping[str, Projection]) -> list[int]:
-    return _divisors(_setting(root, "num_attention_heads") or _width(root, linears)) if linears else [1]
-
-
-def _width(root: Any, linears: Mapping[str, Projection]) -> int:
-    return _setting(root, "hidden_size") or statistics.mode(projection.inputs for projection in linears.values())
-
-
 def _linears(root: nn.Module, inside: Collection[nn.Module]) -> dict[str, Projection]:
     """The linear layers in the units that can be split. Experts go to their owners instead."""
     holders = Counter(p for module in root.modules() for p in module.parameters(recurse=False))
@@ -151,7 +139,7 @@ def _linears(root: nn.Module, inside: Collection[nn.Module]) -> dict[str, Projec
 
 def _follow(split: TensorSplit, root: nn.Module, plan: Mapping[str, str], degree: int) -> list[nn.Module]:
     """Apply a user's plan, and return the embeddings that it splits."""
-    modules, tables, sizes = dict(root.named_modules()), [], []
+    modules, tables, sizes = dict(root.named_modules()), list[nn.Module](), []
     for pattern, style in plan.items():
         names = [name for name in fnmatch.filter(modules, pattern) if name.count(".") == pattern.count(".")]
         if not names:
@@ -174,9 +162,7 @@ def _follow(split: TensorSplit, root: nn.Module, plan: Mapping[str, str], degree
                 raise InputError(
                     f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported"
                 )
-    if sizes:
-        what = "the model's heads, its key-value heads and the widths that are split"
-        _require_among(_divisors(math.gcd(*sizes)), degree, what)
+    _require_divides(degree, math.gcd(*sizes), "the model's heads, its key-value heads and the widths that are split")
     return tables
 
 
@@ -190,14 +176,10 @@ def _head_counts(root: nn.Module, name: str, projection: Projection) -> list[int
     return counts
 
 
-def _require_among(degrees: list[int], degree: int, what: str) -> None:
-    if degree not in degrees:
-        listed = ", ".join(map(str, degrees))
+def _require_divides(degree: int, number: int, what: str) -> None:
+    if number % degree:
+        listed = ", ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
         raise InputError(f"the tensor degree (layout.tensor) is {degree}, and must divide {what}: {listed}")
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def _is_transformers_model(root: Any) -> bool:

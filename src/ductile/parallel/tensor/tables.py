@@ -1,5 +1,6 @@
 """Finding the tables with a row for each token, which tensor parallelism splits over the vocabulary."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -40,8 +41,11 @@ def split_tables(
 
 def runs_its_own_forward(module: nn.Module) -> bool:
     """False if the user has replaced the module's forward, which splitting it would undo. A kernel changes nothing."""
-    forward = vars(module).get("forward")
-    return forward is None or getattr(forward, "func", forward).__module__.startswith("ductile.")
+    if "forward" not in vars(module):
+        return True
+    forward = inspect.unwrap(module.forward)
+    source = str(getattr(getattr(forward, "func", forward), "__module__", None))
+    return source.startswith(("ductile.", "transformers.", type(module).__module__))
 
 
 def _rows(module: nn.Module) -> int:

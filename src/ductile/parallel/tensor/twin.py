@@ -7,8 +7,8 @@ out whole. Modules and parameters go by their names in the model.
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +68,7 @@ class Twin:
         self.root = self._copy(root, "", root.get_output_embeddings())
         self._templates: dict[object, Any] = {}
         self.calls: list[Call] = []
-        self._on_call = self._record
+        self._on_call: Callable[[str, nn.Module | None, list[Tensor], Any], Any] = self._record
         self._run()
 
     def agrees(self, pairing: Pairing, rank: int, degree: int) -> bool:

@@ -33,7 +33,8 @@ def show_whole(module: nn.Module, sliced: Mapping[str, tuple[Shape, int]], ranks
     for name, (shape, dim) in sliced.items():
         whole = stand_ins[name] = torch.empty(shape, device="meta").as_subclass(_WholeWeight)
         whole.holder, whole.attribute, whole.sliced_dim, whole.ranks = module, name, dim, ranks
-    module.__class__ = _showing_whole(type(module))
+    kind: type = type(module)
+    module.__class__ = _showing_whole(kind)
 
 
 class _ShowsWhole(nn.Module):
