@@ -160,7 +160,7 @@ def test_what_cannot_be_is_said(plan):
     assert "No layout fits. The smallest needs" in plan(SHALLOW, "--memory", "1GB")[1]
     assert "ranks this fits" in plan(SHALLOW, "--ranks", "1", "--memory", "24GB", "--host-memory", "16GB")[1]
     for arguments, message in [
-        (["layout.tensor=64"], "1, 2, 4, 8, 16, 32"),
+        (["layout.tensor=128"], "1, 2, 4, 8, 16, 32, 64"),
         (["layout.replicas=3"], "does not divide 1024"),
         (["--memory", "80"], "with a unit"),
         (["--host-ranks", "0"], "1 or more"),

@@ -58,9 +58,8 @@ class _Graph:
         self._names = {parameter: name for name, parameter in twin.root.named_parameters()}
         self._holders = Counter(p for module in twin.root.modules() for p in module.parameters(recurse=False))
         self._used = {self._names.get(leaf) or self._makers.get(leaf) for leaf in self._readers}
-        self._used |= {
-            _parent(call.path) for call in twin.calls if not call.tracked
-        }  # such as a sparse attention's indexer
+        # A module that runs without gradients, such as a sparse attention's indexer, gets none on any row.
+        self._used |= {path for call in twin.calls if not call.tracked for path in (call.path, _parent(call.path))}
 
     def kinds(self, narrowest: int) -> list[str]:
         return [kind for kind, calls in self._calls.items() if kind and calls[0].inputs[0].shape[-1] >= narrowest]
@@ -116,9 +115,8 @@ class _Graph:
         """For outputs that other layers read too: how many last columns only this kind reads, if it reads no others."""
         others = [call for other, calls in self._calls.items() if other != kind for call in calls]
         tails = {}
-        for leaf, here, there in zip(
-            leaves, _columns_read(self._calls[kind], leaves), _columns_read(others, leaves), strict=True
-        ):
+        masks = _columns_read(self._calls[kind], leaves), _columns_read(others, leaves)
+        for leaf, here, there in zip(leaves, *masks, strict=True):
             width = int(here.sum())
             if not width or not here[-width:].all() or there[-width:].any() or self._makers[leaf] not in self._linears:
                 return None
@@ -128,7 +126,8 @@ class _Graph:
     def _is_accounted_for(self, block: str) -> bool:
         """Whether the run used every parameter of the block. On longer rows, an unused one might work on slices."""
         names = (name for name, _ in self._twin.root.get_submodule(block).named_parameters(block))
-        return all(not self._used.isdisjoint([name, *_ancestors(name)]) for name in names)
+        used = self._used - {block, *_ancestors(block)}
+        return all(not used.isdisjoint([name, *_ancestors(name)]) for name in names)
 
     def _is_cut(self, path: str) -> bool:
         return "forward" in vars(self._twin.root.get_submodule(path))

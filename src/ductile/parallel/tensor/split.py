@@ -139,29 +139,30 @@ def _linears(root: nn.Module, inside: Collection[nn.Module]) -> dict[str, Projec
 
 def _follow(split: TensorSplit, root: nn.Module, plan: Mapping[str, str], degree: int) -> list[nn.Module]:
     """Apply a user's plan, and return the embeddings that it splits."""
-    modules, tables, sizes = dict(root.named_modules()), list[nn.Module](), []
+    modules, styles = dict(root.named_modules()), dict[str, str]()
     for pattern, style in plan.items():
         names = [name for name in fnmatch.filter(modules, pattern) if name.count(".") == pattern.count(".")]
         if not names:
             raise InputError(f"the tensor plan's {pattern} matches no module")
-        for name, module in ((name, modules[name]) for name in names):
-            if style == _TABLE and isinstance(module, nn.Embedding):
-                tables.append(module)
-            elif style in _LEFT_WHOLE or routing_of(module):
-                continue
-            elif style == ON_SLICES:
-                split.styles[module] = style
-                split.partial.update(module.parameters())
-            elif style == _ROTARY_KEY:
-                split.shared_tails[module] = _setting(root, "qk_rope_head_dim")
-            elif style in COLUMNS + ROWS and (projection := linear_projection(module)):
-                split.add_linear(module, style)
-                sizes += [projection.outputs if style in COLUMNS else projection.inputs]
-                sizes += _head_counts(root, name, projection) if style == "colwise" else []
-            else:
-                raise InputError(
-                    f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported"
-                )
+        styles |= dict.fromkeys(names, style)  # Later patterns win.
+    tables, sizes = list[nn.Module](), []
+    for name, style in styles.items():
+        module = modules[name]
+        if style == _TABLE and isinstance(module, nn.Embedding):
+            tables.append(module)
+        elif style in _LEFT_WHOLE or routing_of(module):
+            continue
+        elif style == ON_SLICES:
+            split.styles[module] = style
+            split.partial.update(module.parameters())
+        elif style == _ROTARY_KEY:
+            split.shared_tails[module] = _setting(root, "qk_rope_head_dim")
+        elif style in COLUMNS + ROWS and (projection := linear_projection(module)):
+            split.add_linear(module, style)
+            sizes += [projection.outputs if style in COLUMNS else projection.inputs]
+            sizes += _head_counts(root, name, projection) if style == "colwise" else []
+        else:
+            raise InputError(f"the tensor degree must be 1: the plan splits {name} as {style}, which is not supported")
     _require_divides(degree, math.gcd(*sizes), "the model's heads, its key-value heads and the widths that are split")
     return tables
 

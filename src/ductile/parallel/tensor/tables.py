@@ -1,5 +1,6 @@
 """Finding the tables with a row for each token, which tensor parallelism splits over the vocabulary."""
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -43,9 +44,10 @@ def runs_its_own_forward(module: nn.Module) -> bool:
     """False if the user has replaced the module's forward, which splitting it would undo. A kernel changes nothing."""
     if "forward" not in vars(module):
         return True
-    forward = inspect.unwrap(module.forward)
-    source = str(getattr(getattr(forward, "func", forward), "__module__", None))
-    return source.startswith(("ductile.", "transformers.", type(module).__module__))
+    forward, own = inspect.unwrap(module.forward), type(module).forward
+    if isinstance(forward, functools.partial):
+        return str(getattr(forward.func, "__module__", "")).startswith("ductile.")
+    return getattr(forward, "__code__", None) in (own.__code__, inspect.unwrap(own).__code__)
 
 
 def _rows(module: nn.Module) -> int:
