@@ -7,8 +7,8 @@ out whole. Modules and parameters go by their names in the model.
 
 import copy
 import functools
-from contextlib import ExitStack, contextmanager, nullcontext
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
