@@ -60,10 +60,10 @@ def objection_to_slicing(model: Any) -> str | None:
     for key in ("layerdrop", "decoder_layerdrop"):
         if getattr(config, key, 0):
             return f"its {key} is not 0, so the ranks of a row would skip different layers"
-    if (key := (type(model), own, model.config.to_json_string())) not in _objections:
+    if (kind := (type(model), own, model.config.to_json_string())) not in _objections:
         with probing():
-            _objections[key] = _try(model) if probe(model) else _NOT_CAUSAL_ATTENTION
-    return _objections[key]
+            _objections[kind] = _try(model) if probe(model) else _NOT_CAUSAL_ATTENTION
+    return _objections[kind]
 
 
 def _try(original: Any) -> str | None:
