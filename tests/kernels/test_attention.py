@@ -267,3 +267,28 @@ def test_cudnn_is_reached_under_the_flag_for_determinism_and_leaves_it_set():
         assert torch.get_deterministic_debug_mode() == 2
     finally:
         torch.set_deterministic_debug_mode(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("starts", "window"), [([], None), ([5, 40], None), ([5, 40], 9)])
+def test_on_a_cpu_heads_that_lie_token_by_token_give_what_a_dense_mask_gives(dtype, starts, window):
+    """That is how the heads reach a context rank."""
+    marks = torch.zeros(2, 67, dtype=torch.bool)
+    marks[1, starts] = True
+    places, documents = torch.arange(67), marks.cumsum(dim=1)
+    back = places[:, None] - places
+    mask = (documents[:, :, None] == documents[:, None]) & (back >= 0) & (back < (window or 67))
+    message = torch.randn(67, 2, 8, 32, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+    heads, band = (
+        message.permute(1, 2, 0, 3).split([4, 2, 2], dim=1),
+        Band.of(2, 67, message.device, starts=marks, window=window),
+    )
+    ours = attend(*heads, None, band, Options(SCALE)).float()
+    wide = (tensor.float() for tensor in heads)
+    theirs = torch.nn.functional.scaled_dot_product_attention(*wide, mask[:, None], scale=SCALE, enable_gqa=True)
+    results = [
+        (out, *torch.autograd.grad(out.square().sum(), message, retain_graph=True))
+        for out in (ours, theirs.transpose(1, 2))
+    ]
+    for actual, expected in zip(*results, strict=True):
+        assert (actual - expected).float().norm() < (2e-2 if dtype.itemsize == 2 else 1e-5) * expected.float().norm()
