@@ -64,7 +64,9 @@ def plan_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     if plan.get("fitting"):
         yield from ("", *_table(plan["fitting"]))
     elif "fitting" in plan:
-        yield f"No layout fits. The smallest needs {size(plan['smallest']['memory'])}: {_keys(plan['smallest'])}"
+        smallest = plan["smallest"]
+        host = f", and offloads {size(smallest['offloaded'])}" if smallest["offloaded"] else ""
+        yield f"No layout fits. The smallest needs {size(smallest['memory'])} a rank{host}: {_keys(smallest)}"
         if larger := plan.get("fewest_ranks"):
             yield f"On {larger['ranks']:,} ranks this fits, in {size(larger['memory'])}: {_keys(larger)}"
 
@@ -79,11 +81,10 @@ def _table(rows: list[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def _host(plan: Mapping[str, Any]) -> dict[str, str]:
-    own, ranks, capacity = plan["layout"], plan["host_ranks"], plan["host_capacity"]
+    own, ranks = plan["layout"], plan["host_ranks"]
     uses = {"offloaded": "is offloaded", "staging": "is copied for background saves"}
-    parts = [f"{size(own[key] * ranks)} {use}" for key, use in uses.items() if own[key]]
-    limit = f"of its {size(capacity)}" if capacity else "of its memory, which --host-memory can limit"
-    return {"host": f"{limit}, {' and '.join(parts)}"} if parts else {}
+    parts = " and ".join(f"{size(own[key] * ranks)} {use}" for key, use in uses.items() if own[key])
+    return {"host": f"{parts}, of a host's assumed {size(plan['host_capacity'])}"} if parts else {}
 
 
 def _auto(plan: Mapping[str, Any]) -> str:

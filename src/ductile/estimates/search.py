@@ -14,6 +14,7 @@ from ductile.estimates.sizes import Sizes
 from ductile.estimates.speed import Rates
 from ductile.layout.grid import Grid
 from ductile.layout.owners import choose_owners
+from ductile.models.context.probe import objection_to_slicing
 
 _MOST_RANKS = 4096  # that are suggested
 _USUAL_HOST_RANKS = 8
@@ -81,7 +82,7 @@ def _layouts(sizes: Sizes, ranks: int, host_ranks: int) -> Iterator[Rank]:
 
 def _suits_tensor(sizes: Sizes, degree: int) -> bool:
     try:
-        return all(model.units(degree) for model in (sizes, sizes.second) if model)
+        return all(model.units(degree) for model in sizes.models)
     except InputError:
         return False
 
@@ -90,7 +91,7 @@ def _suits_context(sizes: Sizes, degree: int, tensor: int) -> bool:
     """Any degree works, but only one that divides the heads keeps its ranks equally busy."""
     heads = getattr(sizes.module.config.get_text_config(), "num_attention_heads", None) or 1
     even = heads % (degree * tensor) == 0 and sizes.length >= degree * _SHORTEST_SLICE
-    return degree == 1 or (even and sizes.sliceable)
+    return degree == 1 or (even and not any(objection_to_slicing(model.shallow) for model in sizes.models))
 
 
 def _divisors(number: int) -> list[int]:

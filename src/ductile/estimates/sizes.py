@@ -1,21 +1,24 @@
 """Measuring a model on the meta device, for the sizes that do not depend on the layout."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ductile.errors import InputError
 from ductile.estimates.activations import CpuActivations, GpuActivations, LayerActivations
 from ductile.estimates.cost import Cost, cost_of
 from ductile.estimates.packings import expected_packings
 from ductile.files.dtypes import PRECISIONS
-from ductile.models.context.probe import objection_to_slicing
 from ductile.models.layers.replace import use_our_kernels
 from ductile.models.lora.adapt import Plan
 from ductile.models.matrices import Matrix, find_matrices
+from ductile.models.meta import meta_model
 from ductile.nn.experts import routing_of
 from ductile.nn.projection import projections_of
 from ductile.parallel.experts.discovery import count_experts, find_experts
@@ -23,6 +26,8 @@ from ductile.parallel.tensor.split import TensorSplit, plan_split
 from ductile.parallel.unit import default_units
 from ductile.recipe.keys import Recipe
 from ductile.recipe.roles import choose_roles
+
+_PROBED_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -115,9 +120,21 @@ class Sizes:
         return self.device.type == "cpu"
 
     @functools.cached_property
-    def sliceable(self) -> bool:
-        """Whether context ranks can share its rows. Finding that out takes a probe."""
-        return not objection_to_slicing(self.module) and (self.second is None or self.second.sliceable)
+    def shallow(self) -> Any:
+        """A model of only the first layers, for probes whose time grows with the depth."""
+        config = copy.deepcopy(self.module.config)
+        text = vars(config.get_text_config())
+        if (depth := text.get("num_hidden_layers", 0)) <= _PROBED_LAYERS:
+            return self.module
+        by_layer = {key: value for key, value in text.items() if isinstance(value, list) and len(value) == depth}
+        text.update({key: value[:_PROBED_LAYERS] for key, value in by_layer.items()}, num_hidden_layers=_PROBED_LAYERS)
+        with suppress(InputError):
+            return meta_model(config, torch.float32, architecture=type(self.module))
+        return self.module
+
+    @property
+    def models(self) -> list["Sizes"]:
+        return [self, self.second] if self.second else [self]
 
     def with_length(self, length: int) -> "Sizes":
         return replace(self, length=length, second=self.second and self.second.with_length(length))

@@ -18,19 +18,19 @@ from ductile.estimates.speed import Rates
 from ductile.layout.hosts import Hosts
 from ductile.models.context.probe import require_sliceable
 from ductile.models.description import refusing
+from ductile.parallel.buckets.keeping import rank_memory
 from ductile.planning.recipe_sizes import sizes_of_recipe
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
 from ductile.recipe.replicas import with_replica_count
 from ductile.redaction import redact
-from ductile.training.fitting.room import room_before_start
 from ductile.training.fitting.settle import layouts_of
 from ductile.training.inputs.revisions import pin_recipe
 from ductile.transport.device import device_type, gpu_count
 
 MAX_RANKS = 100_000
 _SHOWN = 10
-_GPU_BYTES = 80e9  # assumed if this host has no GPU and --memory is not given
+_GPU_BYTES, _HOST_BYTES = 80e9, 250e9  # assumed for each rank, as on a host with 8 H100s
 
 
 def plan(
@@ -51,9 +51,10 @@ def plan(
     grid, room = grid_of(recipe.layout, ranks), _room(device, min(ranks, host_ranks or 8), memory, host_memory)
     with refusing(f"the sizes of {recipe.model} cannot be estimated"):
         sizes, assumed = sizes_of_recipe(recipe, device)
-    for one in filter(None, (sizes, sizes.second)):
-        one.units(grid.tensor)
-        require_sliceable(one.module, grid.context)
+        for model in sizes.models:
+            model.units(1)
+    for model in sizes.models if grid.context > 1 else ():
+        require_sliceable(model.shallow, grid.context)
     hosts = Hosts(math.gcd(ranks, room.host_ranks), room.total)
     replicas = int(with_replica_count(recipe, sizes.module, ranks, hosts).layout.replicas)
     speeds = replace(Rates.assumed(sizes.on_cpu), **rates or {})
@@ -73,7 +74,7 @@ def plan(
         "microbatches": -(-recipe.batch.step_rows // recipe.batch.micro_rows),
         "capacity": round(room.total),
         "usable": round(own.usable),
-        "host_capacity": round(room.host_total * room.host_ranks) if room.host_total < math.inf else None,
+        "host_capacity": round(room.host_total * room.host_ranks),
         "rates": asdict(speeds),
         "layout": _row(own),
         "auto": _row(best_of(estimates_at(own.rank, all_levels(sizes.on_cpu), room, speeds))),
@@ -94,16 +95,14 @@ def _search(sizes: Sizes, ranks: int, room: Room, rates: Rates) -> dict[str, Any
 
 
 def _room(device: torch.device, host_ranks: int, memory: float | None, host_memory: float | None) -> Room:
-    """This host's, if nothing else is said and it has such a device. A GPU host's memory is otherwise unlimited."""
-    share = math.inf if host_memory is None else host_memory / host_ranks
-    if memory is None and host_memory is None and (device.type == "cpu" or gpu_count()):
-        here = room_before_start(device, host_ranks)
-        memory, share = here.total, here.total if device.type == "cpu" else here.host_total
+    """An empty host's. It is this one's, if no size is given and it has such a device."""
+    share = host_memory and host_memory / host_ranks
     if device.type == "cpu":
-        memory = min(memory or math.inf, share)
+        memory = min(filter(None, (memory, share)), default=rank_memory(device, host_ranks))
         return Room(host_ranks, memory, memory, memory, memory)
-    if memory is None:
-        memory = room_before_start(device, host_ranks).total if gpu_count() else _GPU_BYTES
+    if memory is None and gpu_count():
+        memory, share = rank_memory(device, host_ranks), share or rank_memory(torch.device("cpu"), host_ranks)
+    memory, share = memory or _GPU_BYTES, share or _HOST_BYTES
     return Room(host_ranks, memory, memory - CONTEXT_BYTES, share, share)
 
 

@@ -19,7 +19,7 @@ def memory_on_cpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memor
         its_pass = _buffers(second) + parts.logits(second) + parts.widest(second) + parts.lent(rank)
         buffers = max(buffers, its_pass - activations)
         state, kept = state + second.pieces.held, kept + _kept(second) * keeps[1]
-    buffers = max(buffers + kept, parts.update(rank) - activations)
+    buffers = max(buffers + kept, parts.totals(rank) + parts.muon(rank) - activations)
     process = _PROCESS_BYTES + (_HEAP_FACTOR - 1) * (state + buffers + activations)
     return Memory(state + buffers + activations + process, state, buffers, activations, process, 0, parts.staging(rank))
 

@@ -81,7 +81,7 @@ def memory_on_gpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memor
     offloaded += (rank.depth - 1) * rank.residual * (levels.recompute == "offload")
     sums, staging = rank.wide * rank.pieces.sums, parts.staging(rank)
     if levels.offload != "none":  # A background save writes offloaded weights and optimizer state from where they are.
-        offloaded, sums, staging = offloaded + sums, 0, parts.staging(rank, lent=first.on_host)
+        offloaded, sums, staging = offloaded + sums + parts.totals(rank), 0, parts.staging(rank, lent=first.on_host)
 
     moments = [*_moments(first, second, levels)]
     peak = held + max(moment.sums + moment.buffers + moment.activations for moment in moments)
@@ -137,7 +137,7 @@ def _moments(weights: _Weights, second: _Weights | None, levels: Levels) -> Iter
     held = standing + weights.kept + (root_sums + layer_sums) * offloaded
     yield _Moment(late, held + computed + exchange * (rank.grid.replica_ranks > 1), 0)
     yield _Moment(sums, held + exchange, 0)
-    yield _Moment(sums, standing + parts.update(rank) + _streaming(rank) * offloaded, 0)
+    yield _Moment(sums, standing + parts.muon(rank) + (_streaming(rank) if offloaded else parts.totals(rank)), 0)
 
 
 def _exchange(rank: Rank, gradients: float) -> float:
@@ -147,6 +147,6 @@ def _exchange(rank: Rank, gradients: float) -> float:
 
 
 def _streaming(rank: Rank) -> float:
-    """The batches of offloaded state that an update has on the GPU. Their elements have up to five values each."""
+    """The batches of offloaded state that an update has on the GPU. An element has four values in fp32."""
     elements = GPU_EXCHANGE_ELEMENTS if rank.pieces.muon else BATCH_ELEMENTS
     return min(BATCHES_ON_GPU * elements * 16, rank.pieces.held + rank.pieces.sums)

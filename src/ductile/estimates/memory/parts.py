@@ -68,11 +68,15 @@ def borrowed(rank: Rank) -> float:
     return rank.wide * max((sums * (part.run + part.fetched + part.lent) for sums, part in cut), default=0)
 
 
-def update(rank: Rank) -> float:
-    """The buffers of an optimizer step: the replicas' floating totals, and Muon's matrices."""
+def totals(rank: Rank) -> float:
+    """The replicas' all-reduced sums. Fixed sums are reduced in place."""
+    return rank.pieces.sums if rank.grid.replicas > 1 and rank.wide == 1 else 0
+
+
+def muon(rank: Rank) -> float:
+    """The matrices that Muon's update has in flight."""
     elements = EXCHANGE_ELEMENTS if rank.sizes.on_cpu else GPU_EXCHANGE_ELEMENTS
-    totals = rank.pieces.sums if rank.grid.replicas > 1 and rank.wide == 1 else 0
-    return totals + 3 * min(2 * elements, rank.pieces.muon)
+    return 3 * min(2 * elements, rank.pieces.muon)
 
 
 def staging(rank: Rank, lent: float = 0) -> float:
