@@ -15,6 +15,7 @@ from ductile.recipe.parser import read_recipe
 from ductile.training import prepare as preparing
 from ductile.training.fitting import demand
 from ductile.training.job import Request
+from tests.gpu.runs import GpuRuns
 from tests.support import tiny
 from tests.support.runs import Runs, assert_same_run, train_here
 
@@ -128,4 +129,15 @@ def test_ranks_agree_and_the_choice_is_made_again_at_each_start_without_changing
     assert ductile.Checkpoint(runs.folder / "run").extra["about"]["recipe"]["recompute"] is True
     said = runs.train("run", 2)
     assert "recompute=false offload=none is the fastest" in said and "rounding" not in said and "Accepted" not in said
+    assert_same_run(runs, "run")
+
+
+@pytest.mark.slow
+def test_gpus_that_have_become_crowded_offload_with_the_same_bits(gpu_ranks, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "llama", hidden_size=64, intermediate_size=64, head_dim=16)
+    runs, keys = GpuRuns(gpu_ranks, tmp_path, model), ("steps=1", "batch.step_rows=4", "precision=bf16")
+    runs.train("unbroken", 1, *keys)
+    runs.train("run", 1, *keys, stop=1)
+    said = gpu_ranks.run(2, train_with_rank_1_short_of_memory, runs.recipe, (*keys, "device=cuda"))[0]
+    assert "comes nearest" in said and "offload=none" not in said
     assert_same_run(runs, "run")
