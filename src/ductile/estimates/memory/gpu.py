@@ -83,61 +83,84 @@ def memory_on_gpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memor
     if levels.offload != "none":  # A background save writes offloaded weights and optimizer state from where they are.
         offloaded, sums, staging = offloaded + sums + parts.totals(rank), 0, parts.staging(rank, lent=first.on_host)
 
-    moments = [*_moments(first, second, levels)]
+    moments = _Step(first, second, levels).moments()
     peak = held + max(moment.sums + moment.buffers + moment.activations for moment in moments)
     buffers, activations = (max(vars(moment)[part] for moment in moments) for part in ("buffers", "activations"))
     return Memory(peak, held + sums, buffers, activations, 0, offloaded, staging)
 
 
-def _moments(weights: _Weights, second: _Weights | None, levels: Levels) -> Iterator[_Moment]:
-    """The moments at which a GPU may be fullest. A window's sums are allocated during its first backward pass."""
-    rank, offloaded = weights.rank, levels.offload != "none"
-    root, layer, head, first_round = rank.root, rank.largest, rank.head, rank.rounds == 1
-    sums = 0 if offloaded else rank.wide * rank.pieces.sums
-    root_sums, layer_sums = (rank.wide * unit.pieces.sums for unit in (root, layer))
-    early, late = sums * (not first_round), sums - root_sums * (first_round and not offloaded)
-    standing, lent = second.kept if second else 0, parts.lent(rank)
-    both = standing + weights.running(root, layer)
+class _Step:
+    """The moments of a step at which a GPU may be fullest."""
 
-    # A round starts with a frozen model's pass, and with the root's weights.
-    leaving = root_sums * (offloaded and not first_round)
-    if second:
-        frozen, idle = second.rank, weights.kept * (not first_round) + leaving
-        yield _Moment(early, idle + second.running(frozen.root) + second.arriving(frozen.root, running=True), 0)
-        running = second.running(frozen.root, frozen.largest) + second.arriving(frozen.largest)
-        yield _Moment(early, idle + running, max(parts.widest(frozen) / 2, parts.logits(frozen)) + lent)
-    yield _Moment(early, standing + weights.running(root) + weights.arriving(root, first=True, running=True), lent)
+    def __init__(self, weights: _Weights, second: _Weights | None, levels: Levels) -> None:
+        self._weights, self._second, self._levels = weights, second, levels
+        self._rank = rank = weights.rank
+        self._root, self._layer, self._offloaded = rank.root, rank.largest, levels.offload != "none"
+        # A window's sums are allocated during its first backward pass, and the root's come last.
+        self._sums = 0 if self._offloaded else rank.wide * rank.pieces.sums
+        self._early_sums = self._sums * (rank.rounds > 1)
+        self._late_sums = max(self._early_sums, self._sums - rank.wide * rank.root.pieces.sums)
+        self._standing = second.kept if second else 0
+        self._running = self._standing + weights.running(rank.root, rank.largest)
+        self._prefetch = 0 if weights.keep else weights.arriving(rank.largest)
+        self._head_gradient = rank.head.trained * parts.head_rows(rank) * rank.sizes.width
+        self._waiting, self._lent = parts.saved_before_last(rank, levels), parts.lent(rank)
 
-    # The last layer's forward, and the loss. With several chunks of logits, the head's gradient is summed in fp32.
-    waiting, widest = parts.saved_before_last(rank, levels), parts.widest(rank)
-    yield _Moment(early, both + weights.arriving(layer, first=True), waiting + widest * (not levels.recompute) + lent)
-    gradient = head.trained * parts.head_rows(rank) * rank.sizes.width
-    summing = gradient * (4 / rank.sizes.itemsize) * (parts.chunk(rank) < rank.tokens)
-    hidden = parts.kept_by_last(rank, levels) + 4 * rank.tokens * rank.sizes.width
-    prefetch = 0 if weights.keep else weights.arriving(layer)
-    in_backward = rank.sizes.recipe.objective.name == "dpo"  # which computes the logits again there
-    yield _Moment(
-        early, both + gradient + summing + prefetch * in_backward, waiting + hidden + parts.logits(rank) + lent
-    )
+    def moments(self) -> list[_Moment]:
+        return [*self._frozen_pass(), *self._forward(), *self._backward(), *self._root_gradients(), self._update()]
 
-    # The backward passes of the last layer and of the first: at their widest, and as their gradients are sent.
-    dense, experts = _exchange(rank, layer.dense.gradients), _exchange(rank, layer.experts.gradients)
-    held = both + gradient + prefetch + layer.sizes.decoded + parts.borrowed(rank)
-    held += UNITS_ON_GPU * layer_sums * offloaded
-    routing = layer.rows * (1 + 2 * layer.load * bool(layer.shares))
-    for present, saved in ((early, waiting), (late, 0.0)):
-        computing = dense + layer.experts.trained + layer.dense.trained / 3
-        yield _Moment(present, held + computing, saved + widest + max(layer.gradients, routing) + lent)
-        yield _Moment(present, held + layer.experts.trained + experts, saved + widest + lent)
-        yield _Moment(present, held + prefetch + layer.dense.trained + dense, saved + rank.residual)
+    def _frozen_pass(self) -> Iterator[_Moment]:
+        """As its root's weights arrive, and as it runs. The trained model still has what the last round left."""
+        if second := self._second:
+            rank, root, layer = second.rank, second.rank.root, second.rank.largest
+            left = (self._weights.kept + self._visiting_sums(self._root)) * (rank.rounds > 1)
+            yield _Moment(self._early_sums, left + second.running(root) + second.arriving(root, running=True), 0)
+            activations = max(parts.widest(rank) / 2, parts.logits(rank)) + self._lent
+            yield _Moment(self._early_sums, left + second.running(root, layer) + second.arriving(layer), activations)
 
-    # The root's gradients are computed, sent, and added to the sums. A tied table has two.
-    computed, exchange = root.dense.trained, _exchange(rank, root.dense.gradients)
-    yield _Moment(late, standing + weights.running(root) + computed + gradient * head.tied + dense, rank.residual)
-    held = standing + weights.kept + (root_sums + layer_sums) * offloaded
-    yield _Moment(late, held + computed + exchange * (rank.grid.replica_ranks > 1), 0)
-    yield _Moment(sums, held + exchange, 0)
-    yield _Moment(sums, standing + parts.muon(rank) + (_streaming(rank) if offloaded else parts.totals(rank)), 0)
+    def _forward(self) -> Iterator[_Moment]:
+        """As the root's weights arrive, as the last layer's do, and in the loss."""
+        rank, weights, sums = self._rank, self._weights, self._early_sums
+        arriving = weights.arriving(self._root, first=True, running=True)
+        yield _Moment(sums, self._standing + weights.running(self._root) + arriving, self._lent)
+        saved = self._waiting + parts.kept_by_last(rank, self._levels) + self._lent
+        yield _Moment(sums, self._running + weights.arriving(self._layer, first=True), saved)
+        # With several chunks of logits, the head's gradient is summed in fp32. DPO computes it in backward.
+        gradient = self._head_gradient * (1 + 4 / rank.sizes.itemsize * (parts.chunk(rank) < rank.tokens))
+        prefetch = self._prefetch * (rank.sizes.recipe.objective.name == "dpo")
+        hidden = 4 * rank.tokens * rank.sizes.width  # before and after the last norm, at the targets, and the gradient
+        yield _Moment(sums, self._running + gradient + prefetch, saved + hidden + parts.logits(rank))
+
+    def _backward(self) -> Iterator[_Moment]:
+        """The last layer and the first: at its widest, as its experts' gradients are sent, and as its others are."""
+        rank, layer = self._rank, self._layer
+        dense, experts = _exchange(rank, layer.dense.gradients), _exchange(rank, layer.experts.gradients)
+        held = self._running + self._head_gradient + self._prefetch + layer.sizes.decoded + parts.borrowed(rank)
+        held += UNITS_ON_GPU * self._visiting_sums(layer)
+        gradients = max(layer.gradients, layer.rows * (1 + 2 * layer.load * bool(layer.shares)))
+        for sums, waiting in ((self._early_sums, self._waiting), (self._late_sums, 0.0)):
+            saved, computed = waiting + parts.widest(rank) + self._lent, layer.experts.trained + layer.dense.trained / 3
+            yield _Moment(sums, held + dense + computed, saved + gradients)
+            yield _Moment(sums, held + layer.experts.trained + experts, saved)
+            yield _Moment(sums, held + self._prefetch + layer.dense.trained + dense, waiting + rank.residual)
+
+    def _root_gradients(self) -> Iterator[_Moment]:
+        """As they are computed, sent, and added to the sums. A tied table has two."""
+        rank, root, weights = self._rank, self._root, self._weights
+        computed = root.dense.trained + self._head_gradient * rank.head.tied
+        in_flight, exchange = _exchange(rank, self._layer.dense.gradients), _exchange(rank, root.dense.gradients)
+        yield _Moment(self._late_sums, self._standing + weights.running(root) + computed + in_flight, rank.residual)
+        held = self._standing + weights.kept + self._visiting_sums(root) + self._visiting_sums(self._layer)
+        yield _Moment(self._late_sums, held + root.dense.trained + exchange * (rank.grid.replica_ranks > 1), 0)
+        yield _Moment(self._sums, held + exchange, 0)
+
+    def _update(self) -> _Moment:
+        buffers = _streaming(self._rank) if self._offloaded else parts.totals(self._rank)
+        return _Moment(self._sums, self._standing + parts.muon(self._rank) + buffers, 0)
+
+    def _visiting_sums(self, unit: RankUnit) -> float:
+        """A unit's offloaded sums, while they are on the GPU to be added to."""
+        return self._rank.wide * unit.pieces.sums * self._offloaded
 
 
 def _exchange(rank: Rank, gradients: float) -> float:
