@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ductile.estimates.levels import Levels
 from ductile.estimates.memory.cpu import memory_on_cpu
 from ductile.estimates.memory.gpu import memory_on_gpu
-from ductile.estimates.memory.parts import Memory
+from ductile.estimates.memory.parts import MemoryUse
 from ductile.estimates.rank import Rank
 from ductile.estimates.room import Room
 from ductile.estimates.speed import Rates, step_seconds
@@ -21,7 +21,7 @@ class Estimate:
     levels: Levels
     room: Room
     declines_keeping: bool  # `keep_gathered: auto` would be on, and is turned off to make room
-    memory: Memory
+    memory: MemoryUse
     traffic: Links  # that one rank receives in one step
     seconds: float  # of a step
 

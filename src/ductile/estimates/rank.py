@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ductile.estimates.activations import PerToken
-from ductile.estimates.sizes import Bytes, Head, Sizes, UnitSizes
+from ductile.estimates.sizes import Bytes, HeadSizes, Sizes, UnitSizes
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Boundaries, Ownership, choose_owners
 from ductile.layout.piece import Piece
@@ -56,7 +56,7 @@ class Rank:
     ownership: Ownership
     root: RankUnit
     layers: tuple[RankUnit, ...]
-    head: Head
+    head: HeadSizes
     second: "Rank | None"
 
     @staticmethod

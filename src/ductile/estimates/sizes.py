@@ -68,7 +68,7 @@ class UnitSizes:
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadSizes:
     outputs: int  # the vocabulary, or the scores
     trained: bool
     tied: bool
@@ -81,7 +81,7 @@ class Units:
 
     root: UnitSizes
     layers: dict[UnitSizes, list[int]]  # each kind of layer, with the numbers of those that are of it
-    head: Head
+    head: HeadSizes
 
     @property
     def everything(self) -> Bytes:
@@ -178,12 +178,12 @@ def sizes_of(
     )
 
 
-def _head_of(module: Any, split: TensorSplit) -> Head:
+def _head_of(module: Any, split: TensorSplit) -> HeadSizes:
     if (head := module.get_output_embeddings()) is None:
-        return Head(module.config.num_labels, False, False, False)
+        return HeadSizes(module.config.num_labels, False, False, False)
     weight = next(head.parameters())
     tied = any(weight is other for other in module.get_input_embeddings().parameters())
-    return Head(module.config.get_text_config().vocab_size, weight.requires_grad, tied, head in split.styles)
+    return HeadSizes(module.config.get_text_config().vocab_size, weight.requires_grad, tied, head in split.styles)
 
 
 class _Measurer:

@@ -2,14 +2,14 @@
 
 from ductile.estimates.levels import Levels
 from ductile.estimates.memory import parts
-from ductile.estimates.memory.parts import Memory
+from ductile.estimates.memory.parts import MemoryUse
 from ductile.estimates.rank import Rank
 
 # The memory of Python with its libraries, and glibc's heap fragmentation, as measured by the benchmarks.
 _PROCESS_BYTES, _HEAP_FACTOR = 360e6, 1.05
 
 
-def memory_on_cpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memory:
+def memory_on_cpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> MemoryUse:
     """`keeps` says whether the trained model and the frozen one keep their gathered weights."""
     saved = parts.saved_before_last(rank, levels) + parts.widest(rank)
     buffers, activations = _buffers(rank), parts.logits(rank) + saved + parts.lent(rank)
@@ -21,7 +21,9 @@ def memory_on_cpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memor
         state, kept = state + second.pieces.held, kept + _kept(second) * keeps[1]
     buffers = max(buffers + kept, parts.totals(rank) + parts.muon(rank) - activations)
     process = _PROCESS_BYTES + (_HEAP_FACTOR - 1) * (state + buffers + activations)
-    return Memory(state + buffers + activations + process, state, buffers, activations, process, 0, parts.staging(rank))
+    return MemoryUse(
+        state + buffers + activations + process, state, buffers, activations, process, 0, parts.staging(rank)
+    )
 
 
 def _buffers(rank: Rank) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ductile.estimates.levels import Levels
 from ductile.estimates.memory import parts
-from ductile.estimates.memory.parts import Memory
+from ductile.estimates.memory.parts import MemoryUse
 from ductile.estimates.rank import Rank, RankUnit
 from ductile.optim.muon_plan import GPU_EXCHANGE_ELEMENTS
 from ductile.parallel.offload.streaming import BATCH_ELEMENTS, BATCHES_ON_GPU
@@ -72,7 +72,7 @@ class _Weights:
         return self.rank.sizes.recipe.optimizer.masters and self.rank.sizes.itemsize < 4
 
 
-def memory_on_gpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memory:
+def memory_on_gpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> MemoryUse:
     """`keeps` says whether the trained model and the frozen one keep their gathered weights."""
     first = _Weights(rank, levels.offload, keeps[0])
     second = _Weights(rank.second, levels.offload, keeps[1]) if rank.second else None
@@ -86,7 +86,7 @@ def memory_on_gpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memor
     moments = _Step(first, second, levels).moments()
     peak = held + max(moment.sums + moment.buffers + moment.activations for moment in moments)
     buffers, activations = (max(vars(moment)[part] for moment in moments) for part in ("buffers", "activations"))
-    return Memory(peak, held + sums, buffers, activations, 0, offloaded, staging)
+    return MemoryUse(peak, held + sums, buffers, activations, 0, offloaded, staging)
 
 
 class _Step:

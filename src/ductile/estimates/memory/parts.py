@@ -9,7 +9,7 @@ from ductile.optim.muon_plan import EXCHANGE_ELEMENTS, GPU_EXCHANGE_ELEMENTS
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     """The parts of the peak are each given at their largest."""
 
     peak: float
