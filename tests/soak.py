@@ -36,7 +36,7 @@ KINDS = (
     "kill -9 of the launcher during start-up",
     "frozen rank",
 )
-_BETWEEN_JOBS = "change of the rank count", "change of owners", "flipped bit"
+_BETWEEN_JOBS = "change of the rank count", "change of owners", "change of recompute", "flipped bit"
 _HOSTS, _SHARE_ON_HOSTS, _DEPARTURES = 3, 0.12, 5  # A fault on several hosts takes longest, for torchrun's rendezvous.
 
 
@@ -56,7 +56,8 @@ class Soak:
         self.plant = None if cold else partial(hurry_on_request, self._hurried)
         self._on_hosts = soak_hosts.HostFaults(self, hosts) if hosts else None
         self.run, self.faults, self.seen = self.folder / "harmed", Counter(), Counter()
-        self.ranks, self.owners = 2, [0, EXPERTS]
+        self.ranks, self.owners, self.recompute = 2, [0, EXPERTS], "auto"
+        self._levels = itertools.cycle(("selective", "true", "false", "offload", "auto"))
         recipe = {
             "model": str(tiny.save_mixture(self.folder / "model", "deepseek_v3", attention_dropout=0.1)),
             "steps": 100_000,  # Both runs are stopped at one step, once the faults are over.
@@ -101,7 +102,7 @@ class Soak:
         layout = f"layout.expert={len(self.owners) - 1}", f"layout.owners={self.owners}"
         layout += (f"layout.replicas={self.replicas}",) if self.replicas > 1 else ()
         flags = "--ranks", self.ranks, "--timeout", self._timeout, "--max-restarts", 9
-        return self._job([*layout, *flags, *arguments], self.run)
+        return self._job([*layout, f"recompute={self.recompute}", *flags, *arguments], self.run)
 
     def _job(self, arguments, output):
         return Job([*DUCTILE, "train", self.recipe, *arguments], output, cold=self.cold, plant=self.plant)
@@ -164,7 +165,8 @@ class Soak:
         owners = [0, *sorted(self.random.choices(range(EXPERTS + 1), k=degree - 1)), EXPERTS]
         if owners != self.owners:
             self.count("change of owners")
-        self.ranks, self.owners = ranks, owners
+        self.count("change of recompute")
+        self.ranks, self.owners, self.recompute = ranks, owners, next(self._levels)
 
     def _flip(self):
         """Maybe flip one bit anywhere in the newest checkpoint, provided that there is an intact one before it."""

@@ -43,7 +43,7 @@ def test_a_short_soak_ends_on_the_bits_of_a_calm_run(tmp_path):
     soak = Soak(tmp_path, seed=1, most_ranks=3, cold=False)
     soak.harm(("signal to a rank", "kill -9 of a rank", "kill -9 of the launcher during a save"), 6)
     soak.compare()
-    assert len(soak.faults) == 6
+    assert len(soak.faults) == 7
 
 
 def test_a_frozen_rank_is_named_and_restarts_that_get_nowhere_are_bounded(runs):

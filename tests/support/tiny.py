@@ -34,6 +34,25 @@ MIXTURES = {
     | {"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": None},
     "gpt_oss": {"num_local_experts": 5},
 }
+DEEPSEEK_V4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5},
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "intermediate_size": None,
+    "partial_rotary_factor": 0.4,
+    "tie_word_embeddings": False,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "sliding_window": 4,
+    "q_lora_rank": 8,
+    "o_groups": 2,
+    "o_lora_rank": 6,
+    "index_n_heads": 4,
+    "index_head_dim": 6,
+    "index_topk": 3,
+}
 
 
 def config_of(kind, **settings):
@@ -55,6 +74,14 @@ def save_mixture(folder, kind, **settings):
     for name, tensor in model.state_dict().items():
         if name.endswith("bias"):
             tensor.normal_(std=0.1)
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_deepseek_v4(folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config_of("deepseek_v4", **DEEPSEEK_V4))
+    model.model.layers[0].mlp.gate.tid2eid.copy_(torch.rand(VOCABULARY, 5).topk(2).indices)
     model.save_pretrained(folder)
     return folder
 

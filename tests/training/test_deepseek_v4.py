@@ -15,34 +15,10 @@ from tests.support.paths import ROOT
 from tests.support.runs import Runs, assert_same_run, layout, slow_except, train_here
 from tests.support.toy import assert_close, assert_same_bits
 
-SETTINGS = {
-    "num_hidden_layers": 3,
-    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
-    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5},
-    "mlp_layer_types": ["hash_moe", "moe", "moe"],
-    "intermediate_size": None,
-    "partial_rotary_factor": 0.4,
-    "tie_word_embeddings": False,
-    "n_routed_experts": 5,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 22,
-    "sliding_window": 4,
-    "q_lora_rank": 8,
-    "o_groups": 2,
-    "o_lora_rank": 6,
-    "index_n_heads": 4,
-    "index_head_dim": 6,
-    "index_topk": 3,
-}
-
 
 @pytest.fixture(scope="module")
 def v4(tmp_path_factory):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(tiny.config_of("deepseek_v4", **SETTINGS))
-    model.model.layers[0].mlp.gate.tid2eid.copy_(torch.rand(tiny.VOCABULARY, 5).topk(2).indices)
-    model.save_pretrained(folder := tmp_path_factory.mktemp("v4"))
-    return folder
+    return tiny.save_deepseek_v4(tmp_path_factory.mktemp("v4"))
 
 
 @pytest.fixture
