@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, get_args
 
 import torch
@@ -11,14 +11,13 @@ import xxhash
 from torch import nn
 
 from ductile.errors import InputError
-from ductile.internals import own_buffers, own_children, own_parameters
+from ductile.internals import own_buffers, own_parameters
 from ductile.layout.copy import Fill, copy_from_whole
 from ductile.layout.grid import Grid
 from ductile.layout.owners import Owners, Ownership, choose_owners
 from ductile.layout.piece import Piece
 from ductile.layout.work import rank_boundaries
 from ductile.nn.collectives import TensorRanks
-from ductile.nn.experts import Routing
 from ductile.nn.projection import adapters_of, projections_of
 from ductile.parallel.buckets.bucket import Bucket
 from ductile.parallel.buckets.keeping import agree_on_keeping
@@ -31,22 +30,13 @@ from ductile.parallel.groups import RankGroups
 from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.offload.link import HostLink
+from ductile.parallel.parameters import FoundParameter, find_parameters, name_units, sites_of
 from ductile.parallel.recompute.units import require_level
 from ductile.parallel.tensor.layers import install_split, visit_by_shares
 from ductile.parallel.tensor.split import TensorSplit, plan_split
-from ductile.parallel.unit import Placeholder, Site, Unit, default_units
+from ductile.parallel.unit import Unit, default_units
 from ductile.state.levels import Offload, Recompute
-from ductile.state.placement import STORAGE_DTYPES, Placement
 from ductile.transport.group import Group
-
-
-@dataclass(frozen=True, eq=False)
-class _Parameter:
-    value: nn.Parameter
-    placement: Placement
-    compute_dtype: torch.dtype
-    unit: int
-    holders: list[tuple[nn.Module, str]]
 
 
 def shard(
@@ -107,7 +97,7 @@ def shard(
     """
     group = group or Group()
     with group.together() as vote:
-        members = _name_units(module, default_units(module) if units is None else units)
+        members = name_units(module, default_units(module) if units is None else units)
         grid = Grid(group.world, replicas, tensor_degree, context_degree)
         require_sliceable_module(module, grid)
         split = plan_split(module, list(members)[1:], tensor_degree, tensor_plan)
@@ -118,7 +108,7 @@ def shard(
         )
         ownership.check(counts, grid.shard_ranks)
         place = grid.rank_in_replica(group.rank), grid.replica_ranks
-        parameters = _find_parameters(module, list(members), routings, ownership, place, compute_dtype, storage_dtype)
+        parameters = find_parameters(module, list(members), routings, ownership, place, compute_dtype, storage_dtype)
         for p in parameters:
             if (
                 (p.value in split.dims or p.value in split.partial)
@@ -140,9 +130,8 @@ def shard(
             for p in parameters
         ]
         require_level(recompute)
-        in_step = (
-            bool(routings) or grid.data_ranks < group.world
-        )  # Recomputing a unit repeats the collectives inside it.
+        # Ranks must agree on recomputing a unit if that repeats collectives inside it.
+        in_step = bool(routings) or grid.data_ranks < group.world
         settings = ownership, weights is None, in_step and recompute, prefetch, keep_gathered, exact
         styles = [(name, split.styles[m]) for name, m in module.named_modules() if m in split.styles]
         vote.value = {
@@ -161,7 +150,7 @@ def shard(
     groups = RankGroups(group, grid, ownership)
     link = None if offload == "none" or group.device.type == "cpu" else HostLink(group.device)
     built = {}
-    by_kind: list[dict[object, list[_Parameter]]] = [defaultdict(list) for _ in members]
+    by_kind: list[dict[object, list[FoundParameter]]] = [defaultdict(list) for _ in members]
     for p in parameters:
         kind = p.placement.dtype, p.compute_dtype, p.placement.trainable, p.placement.layer
         by_kind[p.unit][kind, p.value in split.dims, p.value in split.partial].append(p)
@@ -185,7 +174,7 @@ def shard(
                 recompute=recompute,
                 exact=exact,
             )
-        built[member] = Unit(name, buckets, [site for p in held for site in _sites(p)], dispatch)
+        built[member] = Unit(name, buckets, [site for p in held for site in sites_of(p)], dispatch)
     pieces = {n: piece for unit in built.values() for b in unit.buckets for n, piece in b.pieces(b.stored).items()}
 
     if weights is not None:
@@ -236,7 +225,7 @@ def shard(
     return model
 
 
-def _bucket(same: Sequence[_Parameter], groups: RankGroups, split: TensorSplit, exact: bool) -> Bucket:
+def _bucket(same: Sequence[FoundParameter], groups: RankGroups, split: TensorSplit, exact: bool) -> Bucket:
     """Collective. The bucket for parameters of one unit that are alike."""
     placements, first = [p.placement for p in same], same[0]
     dtype, layer = first.compute_dtype, first.placement.layer
@@ -254,79 +243,3 @@ def _own_dtype(experts: nn.Module) -> torch.dtype:
     adapters = dict(adapters_of(experts))
     floating = [p.dtype for name, p in experts.named_parameters() if p.is_floating_point() and name not in adapters]
     return [*floating, *(projection.dtype for projection in projections_of(experts).values()), torch.float32][0]
-
-
-def _name_units(module: nn.Module, units: Sequence[nn.Module]) -> dict[nn.Module, str]:
-    """The root and the checked units, in order, with their names."""
-    names = {member: name for name, member in module.named_modules()}
-    members = {module: "the root"}
-    for unit in units:
-        if unit not in names:
-            raise InputError(f"a unit of the class {type(unit).__name__} is not part of the module")
-        if unit in members:
-            raise InputError(f"{members[unit]} is a unit twice")
-        members[unit] = names[unit]
-    for unit in units:
-        for inner in unit.modules():
-            if inner is not unit and inner in members:
-                raise InputError(f"the unit {names[inner]} lies inside the unit {names[unit]}")
-    return members
-
-
-def _find_parameters(
-    module: nn.Module,
-    members: Sequence[nn.Module],
-    routings: Mapping[int, Routing],
-    ownership: Ownership,
-    place: tuple[int, int],  # this rank in its replica, and that replica's size
-    compute_dtype: torch.dtype | None,
-    storage_dtype: torch.dtype | None,
-) -> list[_Parameter]:
-    indices = {member: index for index, member in enumerate(members)}
-    uses: dict[nn.Parameter, list[tuple[str, int, nn.Module, str]]] = defaultdict(list)
-
-    def visit(member: nn.Module, prefix: str, unit: int) -> None:
-        unit = indices.get(member, unit)
-        for attribute, value in own_parameters(member).items():
-            if isinstance(value, Placeholder):
-                raise InputError(f"{prefix}{attribute} is already sharded")
-            if value is not None:
-                uses[value].append((prefix + attribute, unit, member, attribute))
-        for name, child in own_children(member).items():
-            if child is not None:
-                visit(child, f"{prefix}{name}.", unit)
-
-    visit(module, "", 0)
-    if compute_dtype is not None and not compute_dtype.is_floating_point:
-        raise InputError(f"compute_dtype must be a floating dtype, not {compute_dtype}")
-    layers = {value: layer for layer, routing in routings.items() for value in routing.module.parameters()}
-    own_dtype = {name for name, adapter in adapters_of(module) if adapter.dtype}
-    for prefix, member in module.named_modules():
-        if getattr(member, "keeps_dtype", False):
-            own_dtype.update(name for name, _ in member.named_parameters(prefix))
-    parameters = []
-    for value, used in uses.items():
-        name, *aliases = (use[0] for use in used)
-        stored = (storage_dtype or value.dtype) if value.requires_grad else value.dtype
-        if value.requires_grad and stored not in STORAGE_DTYPES:
-            raise InputError(f"{name}: storage must be fp32, fp16 or bf16, not {stored}. Set storage_dtype")
-        layer = layers.get(value)
-        piece = ownership.piece(tuple(value.shape), layer, *place)
-        placement = Placement(name, piece, stored, value.requires_grad, tuple(aliases), layer)
-        # Keeps the bits: a parameter that units share belongs to the root, so its gradient is exchanged once a round.
-        unit = used[0][1] if len({use[1] for use in used}) == 1 else 0
-        if layer is not None and not unit:
-            raise InputError(f"{name} holds experts, and is tied to {aliases[0]} in another unit")
-        computed = (
-            (compute_dtype or value.dtype) if value.is_floating_point() and name not in own_dtype else value.dtype
-        )
-        parameters.append(_Parameter(value, placement, computed, unit, list(dict.fromkeys(u[2:] for u in used))))
-    return parameters
-
-
-def _sites(parameter: _Parameter) -> list[Site]:
-    placement = parameter.placement
-    shell = torch.empty(placement.piece.shape, dtype=parameter.compute_dtype, device="meta")
-    placeholder = Placeholder(shell, placement.trainable)
-    placeholder.label = placement.name
-    return [Site(holder, attribute, placement.name, placeholder) for holder, attribute in parameter.holders]
