@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ductile.estimates.configs import setting
 from ductile.internals import attention_implementation
 from ductile.models.layers.attention_interface import NAMES
 from ductile.models.matrices import Matrix
@@ -42,7 +43,7 @@ class CpuActivations:
     def __init__(self, model: Any, matrices: list[Matrix], split: TensorSplit, dtype: torch.dtype, data: Data) -> None:
         self._matrices, self._split, self._size, self._data = matrices, split, dtype.itemsize, data
         self._config = model.config.get_text_config()
-        self._hidden, self._heads = self._config.hidden_size, getattr(self._config, "num_attention_heads", 0) or 0
+        self._hidden, self._heads = self._config.hidden_size, setting(self._config, "num_attention_heads")
 
     def of(self, members: set[nn.Module]) -> LayerActivations:
         """Return the activations of the layer that is made of these modules."""
@@ -153,7 +154,7 @@ class GpuActivations(CpuActivations):
         implementation, length = attention_implementation(self._config), int(self._data.max_length)
         if implementation in (*NAMES.values(), "eager"):
             return super()._scores()
-        masked = self._data.pack or (getattr(self._config, "sliding_window", None) or length + 1) <= length
+        masked = self._data.pack or (setting(self._config, "sliding_window") or length + 1) <= length
         return PerToken(self._size * masked)  # torch's attention saves a copy of the mask.
 
 

@@ -1,12 +1,20 @@
 """The arithmetic that a model needs, in FLOPs."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ductile.data.rows import Row
+from ductile.estimates.configs import CHOICES, layer_configs, setting
 from ductile.models.matrices import Matrix, find_matrices
+
+
+@dataclass(frozen=True)
+class AttentionCost:
+    pair: float  # for each pair of a query and a key that it attends to
+    window: int | None  # None for full attention
 
 
 @dataclass(frozen=True)
@@ -14,8 +22,7 @@ class Cost:
     """The FLOPs of a forward and a backward pass. Activation checkpointing, adapters and padding do not count."""
 
     token: float  # for each token, in the matmuls with weights
-    pair: float  # in one attention layer, for each pair of a query and a key that it attends to
-    windows: tuple[int | None, ...]  # each attention layer's sliding window, or None for full attention
+    attention: tuple[AttentionCost, ...]  # of each attention layer
     forward: float = 0.0  # the part of `token` that is in the forward pass
     frozen: "Cost | None" = None  # of a second model, which runs only forward
 
@@ -23,14 +30,14 @@ class Cost:
         return replace(self, frozen=other.forward_only())
 
     def forward_only(self) -> "Cost":
-        return Cost(self.forward, self.pair / 3, self.windows)
+        return Cost(self.forward, tuple(AttentionCost(layer.pair / 3, layer.window) for layer in self.attention))
 
     def of(self, rows: Sequence[Row]) -> float:
         return self.of_documents([length for row in rows for length in row.documents or (len(row),)])
 
     def of_documents(self, lengths: Sequence[int]) -> float:
-        pairs = sum(_pairs(length, window or length) for length in lengths for window in self.windows)
-        return self.token * sum(lengths) + self.pair * pairs + (self.frozen.of_documents(lengths) if self.frozen else 0)
+        attention = sum(layer.pair * _pairs(n, layer.window or n) for n in lengths for layer in self.attention)
+        return self.token * sum(lengths) + attention + (self.frozen.of_documents(lengths) if self.frozen else 0)
 
 
 def _pairs(length: int, window: int) -> int:
@@ -46,7 +53,7 @@ def cost_of(module: Any, *, adapted: bool = False) -> Cost:
     """
     config = module.config.get_text_config()
     trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad and not adapted}
-    choices = _first(config, "num_experts_per_tok", "top_k_experts", "moe_k") or 1
+    choices = setting(config, *CHOICES) or 1
     active: dict[str, float] = {
         f"{path}.{name}": weight.numel()
         for path, member in module.named_modules()
@@ -57,14 +64,17 @@ def cost_of(module: Any, *, adapted: bool = False) -> Cost:
         shape = matrix.projection
         active[matrix.full(shape.weight)] = shape.outputs * shape.inputs * _uses(matrix, module, choices)
     token = sum(weights * (6 if name in trained else 4) for name, weights in active.items())
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * setting(config, "num_hidden_layers")
+    layers = zip(kinds, itertools.cycle(layer_configs(config)))
+    attention = (_attention(kind, layer) for kind, layer in layers if "attention" in kind and "linear" not in kind)
+    return Cost(token, tuple(attention), 2 * sum(active.values()))
 
-    heads = _first(config, "num_attention_heads")
-    key = _first(config, "qk_head_dim", "head_dim") or _first(config, "hidden_size") // max(heads, 1)
-    window = _first(config, "sliding_window") or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * _first(config, "num_hidden_layers")
-    attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
-    windows = tuple(window if kind == "sliding_attention" else None for kind in attending)
-    return Cost(token, 6 * heads * (key + (_first(config, "v_head_dim") or key)), windows, 2 * sum(active.values()))
+
+def _attention(kind: str, config: Any) -> AttentionCost:
+    heads = setting(config, "num_attention_heads")
+    key = setting(config, "qk_head_dim", "head_dim") or setting(config, "hidden_size") // max(heads, 1)
+    window = setting(config, "sliding_window") if kind == "sliding_attention" else 0
+    return AttentionCost(6 * heads * (key + (setting(config, "v_head_dim") or key)), window or None)
 
 
 def _uses(matrix: Matrix, module: Any, choices: int) -> float:
@@ -73,8 +83,3 @@ def _uses(matrix: Matrix, module: Any, choices: int) -> float:
         return choices
     listed = re.match(r"(.*\.experts)\.\d+\.", matrix.path)
     return choices / len(module.get_submodule(listed[1])) if listed else 1
-
-
-def _first(config: Any, *keys: str) -> int:
-    """The first of these config fields that is a non-zero integer, or 0."""
-    return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value), 0)

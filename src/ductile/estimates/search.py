@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ductile.errors import InputError
+from ductile.estimates.configs import setting
 from ductile.estimates.estimate import Estimate, estimate, may_decline_keeping
 from ductile.estimates.levels import Levels, all_levels
 from ductile.estimates.rank import Rank
@@ -89,7 +90,7 @@ def _suits_tensor(sizes: Sizes, degree: int) -> bool:
 
 def _suits_context(sizes: Sizes, degree: int, tensor: int) -> bool:
     """Any degree works, but only one that divides the heads keeps its ranks equally busy."""
-    heads = getattr(sizes.module.config.get_text_config(), "num_attention_heads", None) or 1
+    heads = setting(sizes.module.config.get_text_config(), "num_attention_heads") or 1
     even = heads % (degree * tensor) == 0 and sizes.length >= degree * _SHORTEST_SLICE
     return degree == 1 or (even and not any(objection_to_slicing(model.shallow) for model in sizes.models))
 

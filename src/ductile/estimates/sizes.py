@@ -12,6 +12,7 @@ import torch
 
 from ductile.errors import InputError
 from ductile.estimates.activations import CpuActivations, GpuActivations, LayerActivations
+from ductile.estimates.configs import CHOICES, setting
 from ductile.estimates.cost import Cost, cost_of
 from ductile.estimates.packings import expected_packings
 from ductile.files.dtypes import PRECISIONS
@@ -161,7 +162,6 @@ def sizes_of(
     if device.type != "cpu":  # to see which layers they replace
         use_our_kernels(module, torch.device("meta"), dtype, exact=True)
     config, routings = module.config.get_text_config(), find_experts([module, *default_units(module)])
-    choices = (getattr(config, key, 0) for key in ("num_experts_per_tok", "top_k_experts", "moe_k"))
     return Sizes(
         recipe,
         device,
@@ -172,7 +172,7 @@ def sizes_of(
         {layer: count_experts(routing) for layer, routing in routings.items()},
         config.hidden_size,
         getattr(config, "hc_mult", 1),
-        next(filter(None, choices), 1),
+        setting(config, *CHOICES) or 1,
         trained,
         *shape,
     )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ductile.data.order import Order
+from ductile.estimates.configs import setting
 from ductile.estimates.sizes import Sizes
 from ductile.models.description import Description
 from ductile.objectives.choose import objective_of
@@ -47,10 +48,8 @@ def demand_of(
     else:  # The longest row may never come.
         median = min(part.corpus.summary.length_at(0.5) for part in data.train)
         sure = median // 2 if objective.rows == "pairs" else median
-    if (
-        recipe.recompute != "auto"
-    ):  # Every layer's activations may then count, and an odd model's are known only roughly.
-        sure //= 2
+    if recipe.recompute != "auto":
+        sure //= 2  # Every layer's activations may then count, and an odd model's are known only roughly.
     return Demand(device.type == "cpu", sizes, bound, max(sure, 1) if steps_left > 0 else 0)
 
 
@@ -58,6 +57,5 @@ def _upper_bound(module: Any, sequences: int, length: int) -> float:
     """Far more bytes than a rank needs for this model and a frozen copy, with nothing recomputed or sharded."""
     shapes = [parameter.shape for parameter in module.parameters()]
     widths = sum(shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
-    heads = getattr(module.config.get_text_config(), "num_attention_heads", None)
-    scores = (heads if isinstance(heads, int) else 0) * len(default_units(module)) * length
+    scores = setting(module.config.get_text_config(), "num_attention_heads") * len(default_units(module)) * length
     return 64 * sum(shape.numel() for shape in shapes) + 16 * sequences * length * (widths + scores)
