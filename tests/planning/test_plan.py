@@ -167,6 +167,8 @@ def test_what_cannot_be_is_said(plan):
         (["--host-memory", "0GB"], "--host-memory must be above 0"),
         (["--tflops", "0"], "--tflops must be a positive number"),
         (["--between-rate", "200Gb/s"], "--between-rate is in bytes a second"),
+        (["--between-rate", "200gb/s"], "--between-rate is in bytes a second"),
+        (["--between-rate", "400G"], "--between-rate is in bytes a second"),
         (["layout.context=3"], "does not divide 1024"),
     ]:
         code, _, error = plan(SHALLOW, *arguments)

@@ -46,6 +46,14 @@ def test_only_a_keep_on_the_command_line_prunes_earlier_checkpoints(read, overri
     assert read(LEAST + "checkpoint: {keep: 3}", *overrides).checkpoint.prune_earlier is prunes
 
 
+@pytest.mark.parametrize("word", ["false", "no", "off", "none"])
+def test_recompute_and_offload_are_turned_off_by_the_same_words(read, word):
+    recipe = read(LEAST, f"recompute={word}", f"offload={word}")
+    assert (recipe.recompute, recipe.offload) == (False, "none")
+    with pytest.raises(InputError, match="offload is True: should be 'auto', 'none', 'optimizer' or 'all'"):
+        read(LEAST, "offload=yes")
+
+
 def test_numbers_are_decimal_and_text_stays_as_it_was_typed(read):
     recipe = read(
         LEAST, "steps=010", "output=1.10", "seed=1_000", "model=2026-01-02", "layout.owners={1: [0, 2], 2: local}"

@@ -33,9 +33,12 @@ def parse_rates(tflops: float | None, **texts: str | None) -> dict[str, float]:
         raise InputError(f"--tflops must be a positive number, such as 400, not {tflops}")
     rates = {"flops": tflops and tflops * 1e12}
     for name, text in texts.items():
-        if text and re.search(r"[KMGT]i?b(/s|ps)?$", text):  # Networks are sold in bits, which is eight times less.
+        if text is None:
+            continue
+        # Networks are sold in bits, as 200Gb/s, 200gbps or just 200G. Only a capital B surely means bytes.
+        if not (match := re.fullmatch(r"(.+B)(?i:/s|ps)?", text)):
             raise InputError(f"{_RATE_FLAGS[name]} is in bytes a second, such as 25GB/s for 200 Gb/s, not {text!r}")
-        rates[name] = parse_capacity(text and text.removesuffix("/s"), _RATE_FLAGS[name])
+        rates[name] = parse_capacity(match[1], _RATE_FLAGS[name])
     return {name: rate for name, rate in rates.items() if rate}
 
 

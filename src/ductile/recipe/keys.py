@@ -23,6 +23,7 @@ from ductile.recipe.values import (
     Share,
     Text,
     exactly,
+    off_as,
     one_or_more,
 )
 from ductile.recipe.watch_keys import BestKeys, EarlyStopping, Logging
@@ -220,12 +221,12 @@ class Recipe(Section):
     """how gradients are accumulated: in fp32, or as 64-bit integers, which give
     [the same bits on any replica count](exactness.md#fixed-sums). `auto` is `fixed` if the run starts with replicas or
     with `layout.replicas: auto`, and is then kept"""
-    recompute: bool | Literal["auto", "selective", "offload"] = "auto"
+    recompute: Annotated[bool | Literal["auto", "selective", "offload"], off_as(False)] = "auto"
     """[activation checkpointing](memory.md#recomputing-activations), which saves memory and keeps the bits. `true`
     recomputes each layer in backward. `selective` keeps the outputs of matmuls and attention, and recomputes the rest.
     `offload` is `true`, and each layer's input waits in host memory. `auto` is
     [the fastest that fits](memory.md#settings-that-find-themselves), and is worked out at every start"""
-    offload: Literal["auto", Offload] = "auto"
+    offload: Annotated[Literal["auto", Offload], off_as("none")] = "auto"
     """what a GPU rank [keeps in host memory](memory.md#state-in-host-memory): `optimizer` for the masters, the moments
     and the gradient sums, or `all` for the weights too. `auto` is chosen together with `recompute`"""
     prefetch: bool = True

@@ -44,6 +44,11 @@ def one_or_more(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def off_as(level: object) -> BeforeValidator:
+    """Read both `false` and `none` as the level that turns a key off, since neighbouring keys differ in its name."""
+    return BeforeValidator(lambda value: level if value is False or value == "none" else value)
+
+
 def exactly(number: float) -> fractions.Fraction:
     """Return a number as it was written, so that 0.1 of 30 is 3 and not a little more."""
     return fractions.Fraction(repr(number))
