@@ -59,6 +59,11 @@ def test_either_key_may_be_explicit():
     assert chosen(8, 4096, 80e9, offload="all").levels == Levels(False, "all")
 
 
+def test_levels_that_the_recipe_forbids_do_not_count_as_tried():
+    in_the_update = [(each.recompute, "none") for each in all_levels(on_cpu=False)]
+    assert chosen(8, 8192, 80e9, too_large=in_the_update, recompute=False).levels == Levels(False, "optimizer")
+
+
 def test_offloading_needs_the_hosts_memory_for_all_its_ranks_and_their_saves():
     roomy = chosen(8, 12288, 80e9, recompute=False)
     assert roomy.fits and 8 * roomy.memory.offloaded == pytest.approx(16 * 8.03e9, rel=0.01)

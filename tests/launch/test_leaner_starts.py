@@ -104,8 +104,9 @@ def test_a_job_is_not_started_again_in_vain(launch, shortage, choice):
 
 
 @pytest.mark.parametrize("saving", [False, True])
-def test_a_kill_with_nothing_leaner_is_a_fault_like_any_other_if_the_job_had_saved(launch, saving):
-    outcome, too_large, _ = launch(Shortage(0, "host", GPUS, killed=True), saving=saving)
+@pytest.mark.parametrize("shortage", [Shortage(0, "host", GPUS, killed=True), Shortage(0, "GPU", LEANEST, MICROBATCH)])
+def test_with_nothing_leaner_it_is_a_fault_like_any_other_if_the_job_had_saved(launch, shortage, saving):
+    outcome, too_large, _ = launch(shortage, saving=saving)
     assert (outcome.code, too_large) == ((0, [(), ()]) if saving else (1, [()]))
 
 

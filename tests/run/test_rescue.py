@@ -163,11 +163,12 @@ def test_a_job_waits_for_a_writer_on_another_host_only_while_its_heartbeat_chang
 
 
 def test_free_memory_is_within_the_limit_of_an_enclosing_cgroup(tmp_path, monkeypatch):
-    for name, text in {"max": "5000", "current": "3000", "stat": "anon 2500\ninactive_file 400\n"}.items():
+    counts = "anon 1500\nshmem 100\ninactive_file 400\nactive_file 1000\n"
+    for name, text in {"max": "5000", "current": "3000", "stat": counts}.items():
         (tmp_path / f"memory.{name}").write_text(text)
     version_2 = (str(tmp_path), *snapshot._CGROUPS[""][1:])
     monkeypatch.setattr(snapshot, "_CGROUPS", {"": version_2, "memory": version_2})
-    assert snapshot.free_memory() == 2400
+    assert snapshot.free_memory() == 3400
 
 
 class Counts:

@@ -1,5 +1,7 @@
 """`recompute: auto` and `offload: auto`, as a job settles them at its start."""
 
+import gc
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -13,9 +15,10 @@ from ductile.launch import elastic
 from ductile.layout.hosts import Hosts
 from ductile.recipe.parser import read_recipe
 from ductile.training import prepare as preparing
-from ductile.training.fitting import demand
+from ductile.training.fitting import demand, room
 from ductile.training.job import Request
 from tests.gpu.runs import GpuRuns
+from tests.models.architectures import ROWS, stock_model
 from tests.support import tiny
 from tests.support.runs import Runs, assert_same_run, train_here
 
@@ -114,6 +117,32 @@ def test_auto_replicas_give_way_only_if_nothing_fits_and_the_bits_allow_it(job):
     assert (replicas(2.3e9), replicas(1.5e9), replicas(1.7e9, "sums=float")) == (4, 2, 4)
 
 
+def test_one_rank_is_not_refused_for_copies_of_frozen_weights_that_it_never_makes(job):
+    """The weights take 0.2 GB, and the process 0.4."""
+    assert "is the fastest setting that fits" in line_of(job(0.72e9, "lora.rank=1", "keep_gathered=true", lengths=[8]))
+
+
+def test_a_gpus_memory_is_measured_without_the_garbage_of_an_earlier_job(monkeypatch):
+    class Earlier:
+        pass
+
+    earlier = Earlier()
+    earlier.cycle, alive = earlier, weakref.ref(earlier)
+    gc.collect()  # It is now in the oldest generation, as a trainer is.
+    del earlier
+    monkeypatch.setattr(room, "rank_memory", lambda *_: 80e9)
+    monkeypatch.setattr(room, "available_memory", lambda _: 10e9 if alive() else 79e9)
+    assert room.own_room(torch.device("cuda"), 1).free == 79e9
+
+
+def test_a_model_whose_layers_differ_in_their_heads_is_estimated_and_trained(tmp_path):
+    assert stock_model("gemma4_text", tmp_path / "model")[0].config.is_heterogeneous
+    recipe = Runs(None, tmp_path, tmp_path / "model", ROWS).recipe
+    with mock.patch.object(elastic, "own_room", return_value=replace(room_of(1e12), free=1e3)):
+        assert ductile.train(recipe, overrides=["steps=1"]).finished
+    assert "comes nearest" in (tmp_path / "run/events.jsonl").read_text()
+
+
 def train_with_rank_1_short_of_memory(group, *arguments, **request):
     def own_room(device, host_ranks):
         return replace(room_of(1e12, host_ranks), free=1e6 if group.rank == 1 else 1e12)
@@ -127,6 +156,8 @@ def test_ranks_agree_and_the_choice_is_made_again_at_each_start_without_changing
     said = runs.ranks.run(2, train_with_rank_1_short_of_memory, runs.recipe, (), microbatches=8)[0]
     assert "recompute=true offload=none keep_gathered=false comes nearest" in said
     assert ductile.Checkpoint(runs.folder / "run").extra["about"]["recipe"]["recompute"] is True
+    resolved = read_recipe(runs.folder / "run/recipe.resolved.yaml")
+    assert (resolved.recompute, resolved.offload, resolved.keep_gathered) == ("auto", "auto", "auto")
     said = runs.train("run", 2)
     assert "recompute=false offload=none is the fastest" in said and "rounding" not in said and "Accepted" not in said
     assert_same_run(runs, "run")

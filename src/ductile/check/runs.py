@@ -18,6 +18,7 @@ from ductile.launch.worker import train
 from ductile.recipe.keys import Recipe
 from ductile.recipe.ownership import grid_of
 from ductile.training.callbacks.reporter import Reporter
+from ductile.training.fitting.settle import with_open_levels
 from ductile.training.flops import peak
 from ductile.training.job import Request
 from ductile.training.prepare import prepare
@@ -70,10 +71,7 @@ class Runs:
             self._job = job = prepare(request, group.world, group.device, reporter.watch)
         # The recipe keeps its length, so that the learning rates are those of its real first steps.
         length = {"steps": max(job.about.steps, STEPS), "epochs": None}
-        levels = {
-            key: getattr(recipe, key) for key in ("recompute", "offload", "keep_gathered")
-        }  # Each run fits its own.
-        self.recipe = job.recipe.model_copy(update=length | levels)
+        self.recipe = with_open_levels(job.recipe, recipe).model_copy(update=length)
         self._windows = [job.order.rest_of_window(0)]
         while len(self._windows) < STEPS:
             self._windows.append(job.order.rest_of_window(self._windows[-1][-1].stop))

@@ -26,8 +26,9 @@ def choose(layouts: Sequence[Rank], room: Room, rates: Rates, too_large: Collect
     levels = untried(allowed := allowed_levels(sizes.recipe, sizes.on_cpu), too_large)
     if len(allowed) == 1:  # The recipe leaves nothing to choose.
         return estimate(layouts[0], levels[0], room, rates)
+    tried = [each for each in too_large if each in allowed]  # What the recipe forbids sets no mark to beat.
     for rank in layouts:
-        failed = min(map(_need, estimates_at(rank, too_large, room, rates)), default=float("inf"))
+        failed = min(map(_need, estimates_at(rank, tried, room, rates)), default=float("inf"))
         if left := [each for each in estimates_at(rank, levels, room, rates) if _need(each) < failed]:
             if (best := best_of(left)).fits:
                 return best

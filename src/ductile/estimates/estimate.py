@@ -64,5 +64,5 @@ def _keeps(rank: Rank, levels: Levels, room: Room) -> bool:
     """As `shard` decides it."""
     if (keep := rank.sizes.recipe.keep_gathered) != "auto":
         return keep
-    copied = sum((unit.remote.gathered + unit.local.trained) * unit.count for unit in rank.units)
+    copied = sum(unit.copied * unit.count for unit in rank.units)
     return (rank.sizes.on_cpu or levels.offload == "none") and worth_keeping(copied, room.total)

@@ -46,6 +46,11 @@ class RankUnit:
     def gathered(self) -> Bytes:
         return self.dense + self.experts
 
+    @property
+    def copied(self) -> float:
+        """What its gathered weights take besides the pieces. Frozen ones that the rank holds whole need no copy."""
+        return self.remote.gathered + self.local.trained
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -88,11 +93,6 @@ class Rank:
     @functools.cached_property
     def pieces(self) -> Bytes:
         return sum((unit.pieces * unit.count for unit in self.units), Bytes())
-
-    @functools.cached_property
-    def gathered(self) -> Bytes:
-        """All of its units' weights at once."""
-        return sum((unit.gathered * unit.count for unit in self.units), Bytes())
 
     @property
     def tokens(self) -> int:

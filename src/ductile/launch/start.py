@@ -97,8 +97,8 @@ def _keep_running(request: Request, ranks: int, max_restarts: int, reporter: Rep
                     request = leaner
                     reporter.warn(request.shortages[-1])
                     continue
-                # The same settings would fail again, unless another process or a slow leak brought the OOM killer.
-                if not (shortage.killed and saved):
+                # Settings that have got as far as a checkpoint may have met fragmentation, a leak or another process.
+                if not saved:
                     return Outcome(1, outcome.message)
             if restarts == max_restarts:
                 tried = f". That was after {restarts} restart{'s' * (restarts > 1)}" if restarts else ""

@@ -31,6 +31,7 @@ from ductile.run.writers import POLL_SECONDS
 from ductile.training import machine
 from ductile.training.callbacks.reporter import Reporter
 from ductile.training.callbacks.trackers import close_quickly, with_trackers
+from ductile.training.fitting.settle import with_open_levels
 from ductile.training.job import Job, Request
 from ductile.training.outcome import Outcome, Result
 from ductile.training.prepare import prepare
@@ -124,7 +125,8 @@ def train(
         with noting_signals() as signals:
             with trainer.guard.timing(), group.together():
                 if group.rank == 0:
-                    if earlier := folder.begin(job.recipe, job.position.step, job.damaged):
+                    resolved = with_open_levels(job.recipe, request.recipe)
+                    if earlier := folder.begin(resolved, job.position.step, job.damaged):
                         reporter.say(f"Earlier steps left no checkpoint here. Their metrics are kept in {earlier}.")
                     _note_start(job, group, trainer.window.totals.microbatches, request.shortages)
             if job.recipe.checkpoint.background:
@@ -234,6 +236,7 @@ def _local_facts(job: Job) -> dict[str, Any]:
         "precision": job.recipe.precision,
         "threads": job.recipe.threads,
         "the settings that fit in memory": [job.recipe.recompute, job.recipe.offload, job.recipe.keep_gathered],
+        "the replica count": job.recipe.layout.replicas,
         "the commits on huggingface.co": job.about.commits,
         "the model's config": xxhash.xxh3_64_hexdigest(job.description.files["config.json"]),
         "the training data": job.about.data,

@@ -15,11 +15,7 @@ from ductile.layout.owners import Ownership
 from ductile.models.description import Description
 from ductile.objectives.objective import Objective
 from ductile.recipe.keys import Recipe
-from ductile.run.resume import (
-    About,
-    Position,
-    review_rounding,
-)
+from ductile.run.resume import About, Position, review_rounding
 from ductile.state.levels import Offload, Recompute
 from ductile.state.options import Role
 from ductile.training.inputs.frozen import SecondModel

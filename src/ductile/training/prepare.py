@@ -39,12 +39,7 @@ from ductile.recipe.replicas import describe_replicas, with_replica_count
 from ductile.recipe.roles import choose_roles, describe_roles, freeze
 from ductile.run.metrics import Metrics
 from ductile.run.recovery import Choice, choose_checkpoint
-from ductile.run.resume import (
-    About,
-    Position,
-    from_checkpoint,
-    tensor_split_of,
-)
+from ductile.run.resume import About, Position, from_checkpoint, tensor_split_of
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.callbacks.trackers import check_trackers
@@ -92,7 +87,7 @@ def prepare(
     notices = [*describe_tokens(start.description), *data.notices(), *changes]
 
     frozen = objective.frozen and pin_frozen(objective.frozen, start.pins)
-    steps_left = about.steps - position.step
+    steps_left = _steps_left(about, position)
     demand = demand_of(data, start.description, model.module, objective, frozen, device, order, steps_left)
     room = request.room or room_before_start(device, ranks)
     recipe, levels = settle_levels(about.recipe, request, demand, ranks, room, start.position.loads)
@@ -218,8 +213,12 @@ def _open(start: StartingPoint, recipe: Recipe, model: _Model, train: Rows, *, c
     return _Opened(description, opened.weights if opened else None, roles, notices)
 
 
+def _steps_left(about: About, position: Position) -> int:
+    return 0 if about.evaluations.out_of_patience(about.recipe) else max(about.steps - position.step, 0)
+
+
 def _is_finished(about: About, position: Position, *, evaluated: bool) -> bool:
-    ended = position.step >= about.steps or about.evaluations.out_of_patience(about.recipe)
+    ended = not _steps_left(about, position)
     return ended and Metrics(locate(about.recipe.output)).is_complete(position.step, evaluated=evaluated)
 
 

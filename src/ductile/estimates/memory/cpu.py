@@ -28,9 +28,18 @@ def memory_on_cpu(rank: Rank, levels: Levels, keeps: tuple[bool, bool]) -> Memor
 
 def _buffers(rank: Rank) -> float:
     """Weights take two buffers (as all-gathered, and reordered), and gradients three (computed, sent and received)."""
+    if rank.grid.replica_ranks == 1:
+        return _buffers_alone(rank)
     root, largest = rank.root.gathered, rank.largest.gathered
     return root.gathered + 3 * root.gradients + 2 * largest.gathered + 3 * largest.gradients + parts.borrowed(rank)
 
 
+def _buffers_alone(rank: Rank) -> float:
+    """A single rank sends nothing. It has the head's gradient once more, or twice if that is tied to the embedding."""
+    head = rank.head.trained * parts.head_rows(rank) * rank.sizes.width * (1 + rank.head.tied)
+    root, largest = rank.root, rank.largest
+    return root.copied + root.local.gradients + head + largest.copied + largest.local.gradients + largest.sizes.decoded
+
+
 def _kept(rank: Rank) -> float:
-    return rank.gathered.gathered - rank.root.gathered.gathered
+    return sum(unit.copied * unit.count for unit in rank.layers)

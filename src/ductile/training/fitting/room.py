@@ -1,5 +1,7 @@
 """Finding out how much memory a rank has."""
 
+import gc
+
 import psutil
 import torch
 
@@ -21,6 +23,8 @@ def room_before_start(device: torch.device, host_ranks: int) -> Room:
 
 def own_room(device: torch.device, host_ranks: int) -> Room:
     """This rank's, where each of its host's ranks has taken as much for its process as this one."""
+    if device.type != "cpu":
+        gc.collect()  # An earlier job in this process has left its tensors in reference cycles.
     own = psutil.Process().memory_info()
     host = free_memory() / host_ranks + own.rss - getattr(own, "shared", 0)
     free = host if device.type == "cpu" else available_memory(device)

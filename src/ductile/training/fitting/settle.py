@@ -46,6 +46,11 @@ def settle_levels(
     return recipe, [choice.describe(chosen)]
 
 
+def with_open_levels(settled: Recipe, asked: Recipe) -> Recipe:
+    """The recipe without what `settle_levels` chose for these ranks, so that another job can choose for its own."""
+    return settled.model_copy(update={key: getattr(asked, key) for key in ("recompute", "offload", "keep_gathered")})
+
+
 def layouts_of(sizes: Sizes, asked: Recipe, count: int, ranks: int, loads: Mapping[int, Sequence[int]]) -> list[Rank]:
     """The layout with `count` replicas, and then those with fewer, to which `layout.replicas: auto` may fall back.
 

@@ -25,10 +25,10 @@ from ductile.state.schema import DType, from_json, to_json
 from ductile.training.rescue.last_step import LastStep
 
 _ALIGNMENT, _OFFSET_BYTES = 64, 8
-# For cgroups of version 2 and 1: the mount, the files with the limit and the usage, and the reclaimable page cache.
+# For cgroups of version 2 and 1: the mount, the files with the limit and the usage, and a prefix of the statistics.
 _CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -92,8 +92,10 @@ def _room_in_cgroups() -> Iterator[int]:
             _, controller, own = line.split(":", 2)
             if controller not in _CGROUPS:
                 continue
-            mount, limit, usage, reclaimable = _CGROUPS[controller]
+            mount, limit, usage, prefix = _CGROUPS[controller]
             for group in (Path(mount + str(path)) for path in (Path(own), *Path(own).parents)):
                 with suppress(OSError, ValueError, KeyError):  # A group without a limit has "max", or no such file.
-                    cached = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))[reclaimable]
-                    yield int((group / limit).read_text()) - int((group / usage).read_text()) + int(cached)
+                    counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                    # The kernel gives back either kind of page cache. A file that was read twice is in the active one.
+                    cached = sum(int(counts[f"{prefix}{kind}_file"]) for kind in ("inactive", "active"))
+                    yield int((group / limit).read_text()) - int((group / usage).read_text()) + cached
