@@ -9,6 +9,7 @@ import ductile
 from ductile.cli.plan import parse_size
 from ductile.layout.grid import Grid
 from tests.objectives.jobs import CASES, Job
+from tests.support import tiny
 
 WIDTHS = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
 WIDTHS |= {"num_attention_heads": 64, "num_key_value_heads": 8}
@@ -154,6 +155,17 @@ def test_one_long_row_a_step_is_best_shared_by_all_ranks(plan):
     keys = "--ranks", "8", "batch.step_rows=1", "data.max_length=131072"
     best = json.loads(plan(SHALLOW, "--json", "--memory", "80GB", *keys)[1])["fitting"][0]
     assert best["context"] * best["tensor"] == 8 and best["context"] > 1
+
+
+def test_a_model_whose_last_layers_share_keys_is_offered_context_ranks(plan):
+    layers = {
+        "num_hidden_layers": 6,
+        "num_kv_shared_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+    }
+    config = tiny.config_of("gemma4_text", global_head_dim=16, hidden_size_per_layer_input=4, **layers)
+    result = json.loads(plan(config, "--json", "--ranks", "2", "--host-ranks", "1", "--memory", "80GB")[1])
+    assert any(row["context"] == 2 for row in result["fitting"])
 
 
 def test_what_cannot_be_is_said(plan):

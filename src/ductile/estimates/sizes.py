@@ -129,6 +129,8 @@ class Sizes:
             return self.module
         by_layer = {key: value for key, value in text.items() if isinstance(value, list) and len(value) == depth}
         text.update({key: value[:_PROBED_LAYERS] for key, value in by_layer.items()}, num_hidden_layers=_PROBED_LAYERS)
+        if "num_kv_shared_layers" in text:  # Those are the last layers, which take their keys from earlier ones.
+            text["num_kv_shared_layers"] = 0
         with suppress(InputError):
             return meta_model(config, torch.float32, architecture=type(self.module))
         return self.module

@@ -16,7 +16,7 @@ from ductile.estimates.search import best_of, best_of_each_layout, estimates_at,
 from ductile.estimates.sizes import Sizes
 from ductile.estimates.speed import Rates
 from ductile.layout.hosts import Hosts
-from ductile.models.context.probe import require_sliceable
+from ductile.models.context.probe import objection_to_slicing, require_sliceable
 from ductile.models.description import refusing
 from ductile.parallel.buckets.keeping import rank_memory
 from ductile.planning.recipe_sizes import sizes_of_recipe
@@ -54,7 +54,8 @@ def plan(
         for model in sizes.models:
             model.units(1)
     for model in sizes.models if grid.context > 1 else ():
-        require_sliceable(model.shallow, grid.context)
+        if objection_to_slicing(model.shallow):  # Only the whole model can show that `train` would refuse it.
+            require_sliceable(model.module, grid.context)
     hosts = Hosts(math.gcd(ranks, room.host_ranks), room.total)
     replicas = int(with_replica_count(recipe, sizes.module, ranks, hosts).layout.replicas)
     speeds = replace(Rates.assumed(sizes.on_cpu), **rates or {})
