@@ -9,7 +9,6 @@ from unittest import mock
 
 import fsspec
 import pytest
-import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ductile import InputError
@@ -24,6 +23,8 @@ from tests.support.s3 import environment_for, s3, s3_server  # noqa: F401
 @pytest.fixture
 def calls(s3, monkeypatch):
     """Maps an S3 method to a function of (a call to the server, its arguments), which answers in the server's place."""
+    import s3fs  # here, so that a GPU host without it can collect the tests
+
     changed, plain = {}, s3fs.S3FileSystem.call_s3
 
     def call_s3(self, method, *defaults, **arguments):

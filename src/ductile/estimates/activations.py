@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ductile.estimates.configs import setting
 from ductile.internals import attention_implementation
+from ductile.models.configs import setting
 from ductile.models.layers.attention_interface import NAMES
 from ductile.models.matrices import Matrix
 from ductile.nn.experts import routing_of

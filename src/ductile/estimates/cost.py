@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ductile.data.rows import Row
-from ductile.estimates.configs import CHOICES, layer_configs, setting
+from ductile.models.configs import CHOICES, layer_configs, setting
 from ductile.models.matrices import Matrix, find_matrices
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ductile.errors import InputError
-from ductile.estimates.configs import setting
 from ductile.estimates.estimate import Estimate, estimate, may_decline_keeping
 from ductile.estimates.levels import Levels, all_levels
 from ductile.estimates.rank import Rank
@@ -15,6 +14,7 @@ from ductile.estimates.sizes import Sizes
 from ductile.estimates.speed import Rates
 from ductile.layout.grid import Grid
 from ductile.layout.owners import choose_owners
+from ductile.models.configs import setting
 from ductile.models.context.probe import objection_to_slicing
 
 _MOST_RANKS = 4096  # that are suggested

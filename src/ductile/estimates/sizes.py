@@ -12,10 +12,10 @@ import torch
 
 from ductile.errors import InputError
 from ductile.estimates.activations import CpuActivations, GpuActivations, LayerActivations
-from ductile.estimates.configs import CHOICES, setting
 from ductile.estimates.cost import Cost, cost_of
 from ductile.estimates.packings import expected_packings
 from ductile.files.dtypes import PRECISIONS
+from ductile.models.configs import CHOICES, setting
 from ductile.models.layers.replace import use_our_kernels
 from ductile.models.lora.adapt import Plan
 from ductile.models.matrices import Matrix, find_matrices

@@ -11,6 +11,7 @@ from ductile.kernels.attention import attend
 from ductile.kernels.trials.attention import Heads, trials
 from ductile.kernels.trials.trial import Trial
 from ductile.layout.context import even_runs, query_heads
+from ductile.models.configs import layer_configs
 from ductile.models.layers.attention_interface import AttentionCall, install
 from ductile.models.layers.attention_probe import probe
 
@@ -31,8 +32,8 @@ def _on_context_ranks(model: Any, heads: Heads) -> list[Heads]:
     """A context rank may have only some of a key head's query heads, and the kernels are specialised on how many."""
     if (grid := vars(model).get(GRID)) is None:
         return []
-    count = getattr(model.config.get_text_config(), "num_attention_heads", 0) // grid.tensor
-    shares = (query_heads(count, rank, grid.context) for rank in range(grid.context))
+    counts = {getattr(layer, "num_attention_heads", 0) for layer in layer_configs(model.config.get_text_config())}
+    shares = (query_heads(n // grid.tensor, rank, grid.context) for n in sorted(counts) for rank in range(grid.context))
     return [
         replace(heads, group=queries // keys) for share in shares for queries, keys in even_runs(share, heads.group)
     ]

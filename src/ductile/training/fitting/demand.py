@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ductile.data.order import Order
-from ductile.estimates.configs import setting
 from ductile.estimates.sizes import Sizes
+from ductile.models.configs import setting
 from ductile.models.description import Description
 from ductile.objectives.choose import objective_of
 from ductile.objectives.objective import Frozen, Objective
