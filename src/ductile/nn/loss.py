@@ -39,7 +39,8 @@ class Logits:
 
     Without a weight, `hidden` is the logits, because the model has computed them itself. The transform is elementwise.
 
-    With a `vocabulary`, the tensors describe this tensor rank's slice of the logits, and every use is collective.
+    With a `vocabulary`, the tensors describe this tensor rank's slice of the logits, and every use is collective. The
+    input of a `weight` is still whole, and a loss may also use it as it would on one rank.
     """
 
     hidden: Tensor  # [tokens, width]
@@ -51,12 +52,10 @@ class Logits:
 
     def split_over(self, vocabulary: SplitVocabulary) -> "Logits":
         """These logits, if the head is this rank's slice while the offsets and the head's input are whole."""
-        share, offsets = vocabulary.ranks.share, self.offsets
-        if offsets:
+        if offsets := self.offsets:
             places, here = vocabulary.locate(offsets.tokens)
-            offsets = Offsets(places, share(offsets.values).where(here, 0))
-        hidden = self.hidden if self.weight is None else share(self.hidden)
-        return replace(self, hidden=hidden, offsets=offsets, vocabulary=vocabulary)
+            offsets = Offsets(places, vocabulary.ranks.share(offsets.values).where(here, 0))
+        return replace(self, offsets=offsets, vocabulary=vocabulary)
 
     @property
     def are_given(self) -> bool:
@@ -69,14 +68,19 @@ class Logits:
 
     def own_rows(self, chunk: slice) -> Tensor:
         """This rank's slice of `rows`."""
-        raw = self.hidden[chunk] if self.weight is None else linear(self.hidden[chunk], self.weight, self.bias)
+        hidden = self._for_slice(self.hidden[chunk])
+        raw = hidden if self.weight is None else linear(hidden, self.weight, self.bias)
         return self.final(raw.index_add(1, self.offsets.tokens, self.offsets.values[chunk]) if self.offsets else raw)
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         """The tensors that the logits are computed from, as the autograd functions below take them."""
         offsets = (self.offsets.values, self.offsets.tokens) if self.offsets else (None, None)
-        return self.hidden, self.weight, self.bias, *offsets
+        return self._for_slice(self.hidden), self.weight, self.bias, *offsets
+
+    def _for_slice(self, hidden: Tensor) -> Tensor:
+        """Each slice of the head gives its input only a part of the gradient."""
+        return self.vocabulary.ranks.share(hidden) if self.vocabulary and self.weight is not None else hidden
 
     def final(self, raw: Tensor) -> Tensor:
         return self.transform(raw) if self.transform else raw
@@ -110,8 +114,9 @@ def cross_entropy_sum(logits: Logits, labels: Tensor, weights: Tensor, scale: fl
 
 def weighted_sum(logits: Logits, chunk_loss: ChunkLoss, weights: Tensor, scale: float) -> Tensor:
     """Return sum(weight x loss) for logits that are not given. `scale` is as in `cross_entropy_sum`."""
-    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in logits.inputs]
-    return _WeightedSum.apply(chunk_loss, weights, scale, wanted, *logits.inputs)
+    inputs = logits.inputs
+    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+    return _WeightedSum.apply(chunk_loss, weights, scale, wanted, *inputs)
 
 
 def log_probabilities(logits: Logits, labels: Tensor) -> Tensor:

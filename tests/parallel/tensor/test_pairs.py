@@ -117,12 +117,18 @@ def test_fused_and_transposed_layers_with_adapters_and_nf4_keep_their_bytes(rank
     assert_close(runs.tensors("moved", "optimizer/exp_avg/"), runs.tensors("alone", "optimizer/exp_avg/"), 1e-3)
 
 
+class Chooser(nn.Module):
+    def forward(self, x):
+        return x[..., :1] > (0 if x.shape[1] > 99 else -torch.inf)
+
+
 class Changed(nn.Module):
     """An MLP with something between its two layers."""
 
     def __init__(self, between):
         super().__init__()
         self.up, self.down, self.between = nn.Linear(32, 32), nn.Linear(32, 32), between
+        self.choose = Chooser()
         self.gain, self.unused = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
 
     def forward(self, x):
@@ -138,6 +144,7 @@ BETWEEN = {
     "a parameter that is also used whole": (lambda m, x, up: (up * m.gain, m.gain * m.unused), False),
     "a parameter that only long rows use": (lambda m, x, up: (up * (m.unused if len(x[0]) > 99 else m.gain), 1), False),
     "a slice that escapes": (lambda m, x, up: (up * m.gain, m.unused * up.detach().amax(dim=-1, keepdim=True)), False),
+    "a choice that only long rows need": (lambda m, x, up: (up * m.gain * m.choose(up), m.unused), False),
     "a weight that is read": (lambda m, x, up: (up * m.gain * m.up.weight[0, 0], m.unused), False),
 }
 
@@ -153,6 +160,22 @@ def test_layers_are_paired_only_if_what_lies_between_them_works_on_slices(case):
     assert styles["model.layers.1.mlp.down"] == ("rowwise" if paired else "colwise_gather_output")
     assert styles["model.layers.0.mlp.down_proj"] == "rowwise"
     assert torch.equal(state, torch.get_rng_state())
+
+
+def on_a_long_row(group, folder, rows):
+    opened = ductile.open_model(str(folder))
+    return gradients(ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2), rows)[1]
+
+
+@pytest.mark.skipif("kolibri1_1" not in transformers.CONFIG_MAPPING, reason="this transformers has no Kolibri 1.1")
+def test_heads_from_which_an_indexer_chooses_the_keys_of_long_rows_stay_whole(ranks, tmp_path):
+    """It keeps every key of a row as short as the twin's, and otherwise scores them with the first heads."""
+    index = {"topk": 4, "pool_size": 16, "compression": 2, "num_heads": 2, "num_local_tokens": 2, "num_sink_tokens": 1}
+    settings = {f"index_{name}": value for name, value in index.items()} | {"layer_types": ["indexed_attention"]}
+    tiny.save_model(tmp_path, "kolibri1_1", **SIZES | {"head_dim": 16, "num_hidden_layers": 1} | settings)
+    rows = [{"input_ids": [*range(3, 43)]}]
+    expected = tiny.gradients(tiny.load_model(tmp_path), rows)[1]
+    assert_close(ranks.run(2, on_a_long_row, tmp_path, rows)[0], expected, 5e-5)
 
 
 def test_kernels_do_not_change_the_split_and_a_users_forward_is_left_alone(tmp_path):

@@ -91,6 +91,24 @@ def test_code_that_reads_a_split_table_sees_all_of_it(ranks, tmp_path):
     assert_close(ranks.run(2, with_the_table_read, tmp_path)[1], expected, 1e-5)
 
 
+def with_the_heads_input_used(group, folder):
+    model = sharded(group, folder)
+    window, batch = ductile.Window(model), ductile.Microbatch(IDS, IDS, torch.ones(IDS.shape), IDS >= 0, 6, 6.0)
+    with ductile.LanguageModel(model).targets(batch) as targets:
+        logits = torch.cat([targets.logits.rows(slice(2)), targets.logits.rows(slice(2, None))])
+        loss = F.cross_entropy(logits, targets.labels) + targets.logits.hidden.sin().mean()
+    window.backward(loss, count=1)
+    return whole(model, window.finish().pieces)
+
+
+def test_a_loss_may_use_both_the_logits_and_the_input_of_a_split_head(ranks, tmp_path):
+    stock = tiny.load_model(saved(tmp_path, "llama"))
+    hidden = stock.model(IDS).last_hidden_state[0, :-1]
+    (F.cross_entropy(stock.lm_head(hidden), IDS[0, 1:]) + hidden.sin().mean()).backward()
+    expected = {name: parameter.grad for name, parameter in stock.named_parameters()}
+    assert_close(ranks.run(2, with_the_heads_input_used, tmp_path)[1], expected, 2e-5)
+
+
 class Flops(TorchDispatchMode):
     total = 0
 

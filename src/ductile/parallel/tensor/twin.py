@@ -3,6 +3,9 @@
 The copy is cut at every linear layer: a layer notes its input, and returns random values that do not depend on it. So
 no matmul of a weight runs, and a model of any size takes little time or memory. Experts and recurrent mixers are cut
 out whole. Modules and parameters go by their names in the model.
+
+A module that returns only indices or masks, such as a sparse attention's indexer, may choose every one of a few tokens
+whatever it is given. So its inputs are noted too, and must be whole.
 """
 
 import copy
@@ -51,7 +54,7 @@ class Pairing:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of a module at which the copy is cut."""
+    """One call of a module at which the copy is cut, or that makes a choice."""
 
     path: str
     inputs: list[Tensor]
@@ -134,12 +137,14 @@ class Twin:
             own_children(twin)[name] = None if child is None else self._copy(child, f"{path}.{name}".lstrip("."), head)
         if linear_projection(module) or module is head or _is_experts(module) or _is_mixer(module):
             vars(twin)["forward"] = functools.partial(self._cut, path, module, twin)
+        else:
+            twin.register_forward_hook(functools.partial(self._note_choice, path), with_kwargs=True)
         return twin
 
     def _parameter_like(self, original: Tensor) -> Tensor:
         """Random values whose rows overlap in memory."""
         if id(original) not in self._copies:
-            values = torch.randn(sum(original.shape) + 1, generator=self._generator)
+            values = self._normal(sum(original.shape) + 1)
             values = values * original.shape[-1] ** -0.5 if original.ndim > 1 else 1 + 0.3 * values
             self._copies[id(original)] = nn.Parameter(values.as_strided(original.shape, [1] * original.ndim))
         return self._copies[id(original)]
@@ -147,6 +152,10 @@ class Twin:
     def _cut(self, path: str, original: nn.Module, twin: nn.Module, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(type(twin).forward, twin, *args, **kwargs)
         return self._on_call(path, original, _tensors((args, kwargs)), run)
+
+    def _note_choice(self, path: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if (outputs := _tensors(output)) and not any(tensor.is_floating_point() for tensor in outputs):
+            self._on_call(path, None, _tensors((args, kwargs)), None)
 
     def _record(self, path: str, module: nn.Module | None, inputs: list[Tensor], run: Any) -> Any:
         output = tree_map_only(Tensor, self._draw, self._template(module, inputs, run) if module is not None else None)
@@ -174,9 +183,12 @@ class Twin:
         """The columns differ in size, so that a mean over one slice of them is far from the mean over all."""
         if not like.is_floating_point() or not like.ndim:
             return like
-        return (
-            torch.randn(like.shape, generator=self._generator) * torch.linspace(0.5, 1.5, like.shape[-1])
-        ).requires_grad_()
+        sizes = torch.linspace(0.5, 1.5, like.shape[-1], dtype=torch.float32)
+        return (self._normal(*like.shape) * sizes).requires_grad_()
+
+    def _normal(self, *shape: int) -> Tensor:
+        # Keeps the bits: the split must not depend on the caller's default dtype.
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
 
 
 @contextmanager
