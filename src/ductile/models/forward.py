@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ductile.errors import InputError
 from ductile.internals import own_buffers
+from ductile.layout.shared_inputs import UNKNOWN, Inputs
 from ductile.models.deferred import DeferredLogits, deferring
 from ductile.models.probe import require_packable
 from ductile.nn.loss import Logits, Offsets
@@ -17,15 +18,18 @@ _ROTARIES = "_ductile_rotaries"
 
 
 @contextmanager
-def language_model_pass(model: ShardedModel, input_ids: Tensor, **inputs: Any) -> Iterator[Any]:
+def language_model_pass(
+    model: ShardedModel, input_ids: Tensor, *, shared: Inputs = UNKNOWN, **inputs: Any
+) -> Iterator[Any]:
     """Collective. Run the model and yield its output. The head's weights stay gathered inside the block.
 
     Positions without a mask mark packed documents, and a model that cannot keep those apart is refused.
+    Ranks that share a microbatch first compare `shared`.
     """
     module: Any = model.module
     if (head := module.get_output_embeddings()) is None and hasattr(module, "score"):
         raise InputError("this model has a score head, so it predicts no tokens")
-    with model.forward_pass():
+    with model.forward_pass(shared):
         if "position_ids" in inputs and "attention_mask" not in inputs:
             require_packable(module)
         with deferring(head):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ductile.data.microbatch import Microbatch
 from ductile.errors import InputError
-from ductile.models.context.inputs import sliced_inputs, slices_of, spare_places
+from ductile.layout.context import TokenSlice
+from ductile.layout.shared_inputs import UNKNOWN, Inputs
+from ductile.models.context.inputs import sliced_inputs, spare_places
 from ductile.models.context.probe import require_sliceable
 from ductile.models.forward import evaluating, language_model_pass, logits_at, reset_rotaries
 from ductile.models.layers.attention_interface import register, require_mark_seen, upload_positions
@@ -19,7 +21,7 @@ from ductile.nn.loss import cross_entropy_sum, log_probabilities
 from ductile.objectives.targets import OwnTargets, Targets
 from ductile.parallel.context.ranks import Slices
 from ductile.parallel.model import ShardedModel
-from ductile.transport.device import upload
+from ductile.transport.device import download_together, upload
 
 
 class LanguageModel:
@@ -69,8 +71,11 @@ class LanguageModel:
             raise InputError("this model has no score head. Set the objective's `scores` attribute")
         padding = self.module.config.get_text_config().pad_token_id
         ids = batch.input_ids.where(batch.tokens, padding)
-        with self._running(batch, ids, None, padding) as (inputs, slices):
-            scores = self.sharded(**inputs, use_cache=False, return_dict=True).logits.float()
+        with (
+            self._running(batch, ids, None, padding) as (inputs, slices),
+            self.sharded.forward_pass(self._shared(ids)),
+        ):
+            scores = self.module(**inputs, use_cache=False, return_dict=True).logits.float()
         if slices is None:
             return scores
         # Each rank has scored the last token of its slice, so one of them has scored the row's.
@@ -96,7 +101,8 @@ class LanguageModel:
             labels, weights = upload(labels.long(), self.device), upload(weights.float(), self.device)
             places = upload(places, self.device)
             own_places = upload(own_places, self.device) if slices else places
-            with language_model_pass(self.sharded, **inputs, use_cache=False) as output:
+            shared = self._shared(batch.input_ids, batch.labels, batch.weights, batch.positions)
+            with language_model_pass(self.sharded, shared=shared, **inputs, use_cache=False) as output:
                 if slices and batch.positions is not None:
                     require_packable(self.module)
                 logits = logits_at(output.logits, inputs["input_ids"].shape, own_places)
@@ -116,11 +122,18 @@ class LanguageModel:
                 packed = {} if positions is None else {"position_ids": upload_positions(positions, self.device)}
                 yield {"input_ids": upload(ids, self.device), **packed}, None
                 return
-            slices = slices_of(self._context, ids, positions, self._spare)
+            slices = Slices(
+                self._context, TokenSlice(ids.shape[1], self._context.rank, self._context.world, self._spare)
+            )
             inputs = sliced_inputs(slices, ids, positions, padding, exact=self.sharded.exact)
             with slices.own_randomness(self.module):
                 yield inputs, slices
             require_mark_seen(inputs["attention_mask"])
+
+    def _shared(self, *tensors: Tensor | None) -> Inputs:
+        if self.sharded.grid.microbatch_ranks == 1:
+            return UNKNOWN
+        return Inputs.of_tokens(*download_together(*tensors), sliced=self._context.world > 1)
 
     def _mode(self) -> AbstractContextManager[None]:
         return nullcontext()

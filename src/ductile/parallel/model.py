@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ductile.errors import InputError, nearest
-from ductile.internals import tree_any_only, tree_map_only
+from ductile.internals import tree_any_only, tree_leaves, tree_map_only
 from ductile.layout.copy import copy_overlap
 from ductile.layout.owners import Ownership
 from ductile.layout.piece import Box, Span
+from ductile.layout.shared_inputs import IDLE, UNKNOWN, Inputs
 from ductile.parallel.groups import RankGroups
 from ductile.parallel.replicas.reducer import Replicas
 from ductile.parallel.round_runner import RoundRunner
@@ -73,19 +74,22 @@ class ShardedModel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, self._cast_input, (args, kwargs))
-        with self.forward_pass():
+        with self.forward_pass(Inputs.of_shapes(tree_leaves((args, kwargs)))):
             return self.module(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise InputError(COPY_REFUSAL)
 
-    def forward_pass(self) -> AbstractContextManager[None]:
-        """One round's forward pass, for code that does more than call the module. The root unit stays gathered."""
-        return self.rounds.forward_pass()
+    def forward_pass(self, inputs: Inputs = UNKNOWN) -> AbstractContextManager[None]:
+        """One round's forward pass, for code that does more than call the module. The root unit stays gathered.
+
+        Ranks that share a microbatch first compare their `inputs`.
+        """
+        return self.rounds.forward_pass(inputs)
 
     def idle(self) -> None:
         """Take part in a round that the other ranks run under `torch.no_grad()`."""
-        with torch.no_grad(), self.forward_pass():
+        with torch.no_grad(), self.forward_pass(IDLE):
             pass
 
     def adapters_off(self) -> AbstractContextManager[None]:

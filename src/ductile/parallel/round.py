@@ -61,7 +61,7 @@ class Round:
         self._accumulator: Accumulator | None = None
         self._dispatches = [unit.dispatch for unit in units if unit.dispatch]
         for dispatch in self._dispatches:
-            dispatch.reset(training=training)
+            dispatch.reset(training=training, shared=state.groups.grid.microbatch_ranks > 1)
 
     def enter(self, index: int) -> None:
         """Advance the schedule to a unit that this rank is about to run, and install its weights."""
@@ -93,6 +93,11 @@ class Round:
         """Refuse a router that chose no valid expert. It may sync once a layer, so call it only for a NaN loss."""
         for dispatch in self._dispatches:
             dispatch.require_valid_choices()
+
+    def raise_deferred_refusal(self) -> None:
+        """After the forward pass, refuse an invalid choice that had to wait for the other ranks of the microbatch."""
+        if any(dispatch.refused for dispatch in self._dispatches):
+            self.require_valid_choices()
 
     def backward(self, loss: Tensor | None, scale: float, accumulator: Accumulator) -> None:
         """Run the backward half of the schedule. An idle rank has no `loss`."""

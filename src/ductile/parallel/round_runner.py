@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from ductile.errors import InputError
+from ductile.layout.shared_inputs import IDLE, Inputs, require_shared
 from ductile.nn.projection import without_adapters
 from ductile.parallel.buffer_snapshot import BufferSnapshot
 from ductile.parallel.calls import Calls
@@ -36,9 +37,9 @@ class RoundRunner:
         self._buffers_before: BufferSnapshot | None = None
 
     @contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self, inputs: Inputs) -> Iterator[None]:
         """Collective. Open a round, and all-gather the root unit for the body of the `with` statement."""
-        round_ = self.begin(training=torch.is_grad_enabled())
+        round_ = self.begin(inputs, training=torch.is_grad_enabled())
         self._buffers_before = BufferSnapshot(self._state.saved_buffers()) if self._exact else None
         try:
             refusal = None
@@ -46,10 +47,13 @@ class RoundRunner:
                 with self._calls.inside(self):
                     round_.enter(0)
                     yield
+                round_.raise_deferred_refusal()
             except InputError as error:
                 refusal = error
             round_.finish_forward()
-            if refusal or not round_.training:
+            # Context ranks add up their slices' results after the pass, so they must learn of a refusal now.
+            refused = any(self._state.groups.context.gather(bool(refusal))) if inputs.sliced else bool(refusal)
+            if refused or not round_.training:
                 # In a trained round, the other ranks meet this vote in their next call.
                 with self._calls.together() as vote:
                     vote.value = self._adapters_on
@@ -82,7 +86,7 @@ class RoundRunner:
         finally:
             self._adapters_on = before
 
-    def begin(self, *, training: bool) -> Round:
+    def begin(self, inputs: Inputs = IDLE, *, training: bool) -> Round:
         """Collective. Open a round."""
         self._state.require_weights()
         if self.current is not None:
@@ -93,6 +97,10 @@ class RoundRunner:
         if training and not self._adapters_on:
             self._calls.refuse("a forward pass with the adapters off cannot be trained")
         self.agree("a forward pass that is trained" if training else "a forward pass without gradients")
+        if (grid := self._state.groups.grid).microbatch_ranks > 1:
+            with self._calls.together() as vote:
+                vote.value = inputs
+            require_shared([Inputs(*fields) for fields in vote.values], grid)
         self._buffers_before, replica, keep = None, self._state.groups.replica, training or self.weights_are_fixed
         if self.keeps_gathered and (lasting := [bucket for bucket in self._state.buckets if bucket.outlasts_window]):
             # If one rank wrote to a piece between windows, or its round failed, all ranks must all-gather again.

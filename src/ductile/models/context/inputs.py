@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from ductile.kernels.attention import attend
@@ -12,8 +11,7 @@ from ductile.layout.context import TokenSlice
 from ductile.models.layers.attention_interface import AttentionCall, Serve, marked_mask
 from ductile.parallel.context.heads import attend_across
 from ductile.parallel.context.ranks import Slices
-from ductile.transport.device import download, upload, without_autocast
-from ductile.transport.group import Group
+from ductile.transport.device import upload, without_autocast
 
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn", "proportional"}
 
@@ -26,14 +24,6 @@ def spare_places(model: Any) -> int:
     kinds = [vars(module).get("rope_type") for module in model.modules()]
     kinds = [each for kind in kinds if kind for each in (kind.values() if isinstance(kind, dict) else [kind])]
     return int(not _FIXED_ROPE.issuperset(kinds))
-
-
-def slices_of(group: Group, input_ids: Tensor, positions: Tensor | None, spare: int) -> Slices:
-    """Divide rows among the context ranks in `group`. It does not communicate."""
-    digest = xxhash.xxh3_64(repr(tuple(input_ids.shape)).encode())
-    for tensor in (input_ids,) if positions is None else (input_ids, positions):
-        digest.update(download(tensor).numpy().tobytes())
-    return Slices(group, TokenSlice(input_ids.shape[1], group.rank, group.world, spare), digest.hexdigest())
 
 
 def sliced_inputs(

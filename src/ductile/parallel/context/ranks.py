@@ -30,7 +30,6 @@ class Slices:
 
     group: Group
     mine: TokenSlice
-    digest: str  # of the microbatch's tokens
 
     def gather(self, values: Tensor) -> Tensor:
         """Every rank's tensor of one shape, stacked. It is differentiable."""
@@ -74,7 +73,7 @@ def require_sliceable_module(module: nn.Module, grid: Grid) -> None:
 
 
 def check_calls(module: nn.Module, group: Group) -> None:
-    """Make each call of the module check that the context ranks in `group` are slicing the same microbatch."""
+    """Warn about the first trained call of the module that the context ranks in `group` do not slice."""
 
     @functools.cache
     def warn_once() -> None:
@@ -84,13 +83,7 @@ def check_calls(module: nn.Module, group: Group) -> None:
         )
 
     def check(_: nn.Module, args: Any, keywords: Mapping[str, Any]) -> None:
-        if slices := Slices.of_call(keywords):
-            if len(set(group.gather(slices.digest))) > 1:
-                raise InputError(
-                    "context ranks share a microbatch, but were given different ones. A round has "
-                    "`model.grid.data_ranks` microbatches, and each rank runs the one at index `window.turn`"
-                )
-        elif torch.is_grad_enabled() and group.rank == 0:
+        if Slices.of_call(keywords) is None and torch.is_grad_enabled() and group.rank == 0:
             warn_once()
 
     if group.world > 1:

@@ -86,8 +86,9 @@ class Dispatch:
         self._dtype = dtype
         self.reset(training=False)
 
-    def reset(self, *, training: bool) -> None:
-        self._training = training
+    def reset(self, *, training: bool, shared: bool = False) -> None:
+        """`shared` says that other ranks share this rank's microbatch, and so need it until the forward pass ends."""
+        self._training, self._shared, self.refused = training, shared, False
         self._forward_due, self._backward_due = True, False
         self._kept: tuple[Route, GraphRunner | KernelRunner] | None = None
         self._accumulator: Accumulator | None = None
@@ -146,7 +147,9 @@ class Dispatch:
             results = route.send_back(runner.forward(route, keep))
         self._valid_choices = route.valid_choices, chosen.numel()
         if route.refused:  # Raising earlier would leave the other ranks waiting.
-            self.require_valid_choices()
+            if not self._shared:
+                self.require_valid_choices()
+            self.refused, results = True, tokens.new_zeros(chosen.numel(), tokens.shape[1])
         return results
 
     def _backward(self, d_out: Tensor | None) -> Tensor:
