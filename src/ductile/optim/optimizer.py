@@ -80,13 +80,14 @@ class Optimizer:
         model, options = self.model, self.options
         with model.group.together() as vote:
             self._check(gradients, lr_factor)
+            # Before the vote, so that no rank is a step ahead while another's file is written: a rescue needs one step.
+            model.state.wait_for_save()
             vote.value = [lr_factor, _digest(sorted(gradients.pieces))]
         vote.agreed("the learning rate or which gradients are present")
         model.rounds.drop_kept_weights()
         present = StepGradients(model, gradients.pieces, self._lengths)
         norm, factors = start_clipping(present, options.clip)
 
-        model.state.wait_for_save()
         self.updates_begun += 1
         self._advance_clocks(present.pieces)
         for_adamw = {}
@@ -115,7 +116,7 @@ class Optimizer:
         return norm
 
     def record(self, device: torch.device | str | None = None) -> OptimizerRecord:
-        """A copy of this rank's state, by default on its own device."""
+        """A copy of this rank's state, by default on its own device, or with offload on the CPU."""
         return self.view().to(device or self.model.state.home)
 
     @torch.no_grad()
@@ -129,15 +130,10 @@ class Optimizer:
             vote.value = _digest(sorted((name, state.clock) for name, state in record.states.items()))
         vote.agreed("the optimizer's clocks")
         states = {
-            name: ParameterState(s.clock, {k: self.new_state(name, t.dtype).copy_(t) for k, t in s.tensors.items()})
+            name: ParameterState(s.clock, {k: self._new_state(name, t.dtype).copy_(t) for k, t in s.tensors.items()})
             for name, s in record.states.items()
         }
         self.adopt(replace(record, states=states))
-
-    def new_state(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Uninitialised memory for one of a parameter's state tensors, where the state lives."""
-        state, slots = self.model.state, self.model.placements[name].piece.slots
-        return state.link.zeros(slots, dtype) if state.link else torch.empty(slots, dtype=dtype, device=state.home)
 
     def view(self) -> OptimizerRecord:
         """Like `record`, but its tensors are the live state."""
@@ -183,6 +179,11 @@ class Optimizer:
         if len(devices) > 1:
             raise InputError("the gradients must be all on the GPU, or all in host memory")
 
+    def _new_state(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Memory for one of a parameter's state tensors, where the state lives. It is zero only if offloaded."""
+        state, slots = self.model.state, self.model.placements[name].piece.slots
+        return state.link.zeros(slots, dtype) if state.link else torch.empty(slots, dtype=dtype, device=state.home)
+
     def _unpadded(self, name: str, piece: Tensor) -> Tensor:
         return unpadded(piece, self._lengths[name])
 
@@ -199,7 +200,7 @@ class Optimizer:
                 self.model.pieces[name],
                 self.options.state_dtypes(self.model.placements[name], self.roles[name]),
             )
-            ticked[name] = ParameterState(1, {kind: self.new_state(name, dtype) for kind, dtype in dtypes.items()})
+            ticked[name] = ParameterState(1, {kind: self._new_state(name, dtype) for kind, dtype in dtypes.items()})
             for kind, tensor in ticked[name].tensors.items():
                 if kind == "master":
                     masters[piece.dtype][tensor] = piece

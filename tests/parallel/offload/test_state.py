@@ -126,6 +126,21 @@ def test_a_background_save_copies_only_the_sums_and_never_writes_torn_state(gpu_
     gpu_ranks.run(1, save_while_training, level, tmp_path)
 
 
+def step_beside_an_unfinished_save(group):
+    """Rank 1's wait for its file ends with an error, which stands for a wait that never ends."""
+    model, optimizer, window = stack(group, "all")
+    feed(window)
+    if group.rank:
+        model.state.being_saved = mock.Mock(**{"wait.side_effect": ductile.StateError("still writing")})
+    with pytest.raises(ductile.StateError, match="still writing"):
+        optimizer.step(window.finish())
+    return optimizer.updates_begun
+
+
+def test_no_rank_updates_while_another_waits_for_its_save_so_a_rescue_finds_one_step(ranks):
+    assert ranks.run(2, step_beside_an_unfinished_save) == [0, 0]
+
+
 def rescue_inside_a_window(group, folder):
     _, optimizer, window = state = stepped(group, "all")
     ductile.save(folder / "calm", *state)
