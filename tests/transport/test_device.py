@@ -37,10 +37,12 @@ def test_a_host_buffer_is_pinned_at_its_own_size_until_it_is_freed():
     runtime.cudaHostUnregister.assert_called_once_with(address)
 
 
-def test_memory_that_cannot_be_pinned_is_used_as_it_is():
+def test_memory_that_cannot_be_pinned_is_used_as_it_is_with_one_warning(caplog):
     runtime = mock.Mock(**{"cudaHostRegister.return_value": 2})
     with mock.patch.object(torch.cuda, "cudart", lambda: runtime), mock.patch.object(device, "_loaded") as loaded:
-        assert device.host_buffer(_like_a_gpus(3)).fill_(1).tolist() == [1, 1, 1]
+        for _ in range(2):
+            assert device.host_buffer(_like_a_gpus(3)).fill_(1).tolist() == [1, 1, 1]
+    assert caplog.text.count("could not pin") == 1
     assert loaded().cudaGetLastError.called and not runtime.cudaHostUnregister.called
 
 

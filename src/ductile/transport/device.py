@@ -6,6 +6,7 @@ Any device but the CPU is a GPU, and is reached through its module in torch, suc
 import ctypes
 import functools
 import importlib.metadata
+import logging
 import mmap
 import os
 import weakref
@@ -263,11 +264,16 @@ def host_zeros(length: int, dtype: torch.dtype, gpu: torch.device, streams: Sequ
         pages.madvise(mmap.MADV_DONTFORK)  # After a fork, a write could move a page away from where the GPU reads it.
         runtime, address = torch.cuda.cudart(), buffer.data_ptr()
         if int(runtime.cudaHostRegister(address, buffer.nbytes, _HOST_REGISTER_PORTABLE)):
-            # If the system refuses, copies still work, but more slowly.
             _loaded("cudart").cudaGetLastError()  # clears the error, which the next kernel launch would raise
+            _warn_of_pageable_memory()
         else:
             weakref.finalize(array, _unpin, runtime, address, streams, pages).atexit = False
     return buffer
+
+
+@functools.cache
+def _warn_of_pageable_memory() -> None:
+    logging.getLogger("ductile").warning("CUDA could not pin some host memory, so copies to and from it are slower.")
 
 
 def _unpin(runtime: Any, address: int, streams: Sequence[Any], pages: mmap.mmap) -> None:

@@ -1,9 +1,12 @@
 """Units that do awkward things, beside plain PyTorch."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import ductile
@@ -124,3 +127,44 @@ def test_a_kept_result_that_is_changed_after_its_unit_is_refused(alone):
 def test_an_unknown_level_is_refused_with_the_known_ones(alone, level):
     with pytest.raises(ductile.InputError, match='recompute must be False, "selective", True or "offload", not'):
         ductile.shard(Toy(), alone, recompute=level)
+
+
+class GivenItsInputTwice(nn.Module):
+    """torch's attention takes another path if its query is also its key."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.MultiheadAttention(6, 2) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x, x, x)[0]
+        return x.square().sum()
+
+
+def sums_of_self_attention(group, level):
+    torch.manual_seed(0)
+    model = ductile.shard(GivenItsInputTwice(), group, recompute=level)
+    (window := ductile.Window(model)).backward(model(torch.randn(5, 1, 6).to(group.device)), count=1)
+    return whole(model, window.finish_sums().pieces)
+
+
+def test_an_input_that_is_given_twice_is_still_one_tensor_under_offload(gpu_ranks):
+    assert_same_bits(*(gpu_ranks.run(1, sums_of_self_attention, level)[0] for level in ("offload", False)))
+
+
+class KeepsWeakReferences(Block):
+    def forward(self, x):
+        hidden = self.up(self.norm(x))
+        self.made = [*getattr(self, "made", ()), StorageWeakRef(hidden.untyped_storage())]
+        return x + self.down(hidden.tanh())
+
+
+@pytest.mark.parametrize("level", ["selective", True])
+def test_a_second_call_that_ends_early_leaves_nothing_to_the_garbage_collector(alone, level):
+    gc.disable()
+    try:
+        sums_of(alone, module := toy_of(KeepsWeakReferences), BATCHES[:1], recompute=level)
+        assert [storage.expired() for block in module.blocks for storage in block.made] == [True] * 6
+    finally:
+        gc.enable()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ductile.errors import InputError
-from ductile.internals import write_count
+from ductile.internals import tree_leaves, write_count
 from ductile.parallel.recompute.host_inputs import HostInputs, StoredInput
 from ductile.parallel.recompute.recomputation import Recomputation, input_changed
 from ductile.state.levels import Recompute
@@ -63,7 +63,10 @@ class _Call:
 
     def store_input(self, on_host: HostInputs, *, move: bool) -> None:
         if self._input is not None:
-            self._stored = on_host.store(self._arguments.pop(self._input), self._name, move=move)
+            tensor = self._arguments.pop(self._input)
+            # A tensor that is given twice would stay on the device anyway, and the unit may ask if the two are one.
+            move &= not any(tensor is other for other in tree_leaves(self._arguments))
+            self._stored = on_host.store(tensor, self._name, move=move)
             del self._versions[self._input]
 
     def repeat(self) -> None:
