@@ -10,6 +10,8 @@ import pytest
 
 import ductile
 from ductile.check.procedure import check
+from ductile.check.recipes import settings_of
+from ductile.check.runs import Runs
 from ductile.check.scratch import Scratch
 from ductile.launch.worker import quieten_libraries
 from ductile.recipe.parser import read_recipe
@@ -48,6 +50,7 @@ def test_the_built_in_models_pass(ranks, scratch):
     assert (outcome.code, other.code) == (0, 0)
     for name in ("dense", "mixture"):
         assert f"{name}: training 4 steps on 2 ranks, with a stop inside step 2." in said
+        assert f"{name}: training again on 1 rank, without a stop, with recompute=true offload=none." in said
         assert f"{name}: the same bits on 2 ranks with a stop and 1 rank without." in said
         assert re.search(rf"{name}: [\d,]+ tokens/s, .* MFU [\d.]+% of .* \(a matmul measured here\)", said)
 
@@ -63,6 +66,30 @@ def test_a_fault_that_depends_on_the_layout_is_named_by_its_tensor(ranks, runs, 
         assert outcome.code == 1
         assert f"2 ranks with a stop and 1 rank without, first in weights/{SPOILED} (" in outcome.message
     assert not (runs.folder / "run").exists()
+
+
+@pytest.mark.parametrize("plant", ["selective", pytest.param("recompute", marks=pytest.mark.slow)])
+def test_a_fault_in_a_level_is_found_unless_the_recipe_sets_the_levels(alone, runs, scratch, plant):
+    for overrides, code in ((["recompute=auto"], 1), (["recompute=false"], 0)):
+        assert _check(alone, scratch, runs.recipe, overrides, plant)[0].code == code
+
+
+@pytest.mark.parametrize(
+    ("asked", "chosen", "host_gb", "expected"),
+    [
+        ([], [], 100, "recompute=offload offload=all"),
+        ([], [], 50, "None"),
+        ([], ["offload=optimizer"], 100, "None"),
+        (["recompute=true"], ["recompute=true"], 100, "recompute=true offload=all"),
+        (["recompute=false", "offload=none"], [], 100, "None"),
+    ],
+)
+def test_a_gpus_second_run_offloads_only_what_the_host_surely_holds(asked, chosen, host_gb, expected):
+    """Two ranks had 20 GB each on their GPUs, and the second run has one."""
+    runs = mock.Mock(recipe=settings_of(asked), fewer_ranks=1, **{"_group.world": 2, "_group.device.type": "cuda"})
+    runs._job.recipe = settings_of(["recompute=false", "offload=none", *chosen])
+    runs.stopped.lines, runs._room.host_usable = [{"peak_memory_mb": 20e3}], host_gb * 1e9
+    assert str(Runs.other_levels(runs)) == expected
 
 
 def test_logged_values_that_differ_fail_the_check_although_the_checkpoints_match(alone, runs, scratch, monkeypatch):
@@ -115,6 +142,7 @@ def test_gpu_ranks_pass_and_give_each_kernels_verdict(gpu_ranks, scratch, monkey
     outcome, said = gpu_ranks.run(2, _check, scratch, None, ["batch={step_rows: 3, micro_rows: 1}"], "small")[0]
     assert outcome.code == 0, said
     assert "kernel rms_norm: passed" in said and said.count("the same bits") == 2
+    assert said.count("Until then it has recompute=selective.") == said.count("recompute=offload offload=all") == 2
 
 
 def _share_what_rank_1_cannot_see(group, folder):

@@ -46,7 +46,8 @@ def _train_on_all(all_runs: Mapping[str, Runs], group: Group, reporter: Reporter
     """Collective. Train each recipe with a stop and a resume. Returns a message for each kernel that failed."""
     verdicts: dict[str, str | None] = {}
     for name, runs in all_runs.items():
-        reporter.say(f"{name}: training {STEPS} steps on {_ranks(group.world)}, with {runs.stop}.")
+        early = " Until then it has recompute=selective." * runs.starts_selective
+        reporter.say(f"{name}: training {STEPS} steps on {_ranks(group.world)}, with {runs.stop}.{early}")
         runs.train_with_a_stop()
         for kernel, fault in runs.stopped.verdicts.items():
             if kernel not in verdicts or (fault and not verdicts[kernel]):
@@ -69,7 +70,8 @@ def _repeat_on_fewer(all_runs: Mapping[str, Runs], group: Group, reporter: Repor
             continue
         count = runs.fewer_ranks
         part = group.split([ranks for ranks in (range(count), range(count, group.world)) if ranks], connect=False)
-        reporter.say(f"{name}: training again on {_ranks(count)}, without a stop.")
+        levels = f", with {other}" if (other := runs.other_levels()) else ""
+        reporter.say(f"{name}: training again on {_ranks(count)}, without a stop{levels}.")
         _on_some_ranks(partial(runs.train_unbroken, part) if group.rank < count else None, group)
         compared = f"{_ranks(group.world)} with a stop and {_ranks(count)} without"
         if difference := runs.first_difference():

@@ -5,13 +5,14 @@ import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ductile.check.recipes import confined
 from ductile.checkpoint.diff import Difference, differing_facts, differing_tensor
 from ductile.checkpoint.reader import Checkpoint
+from ductile.estimates.levels import Levels, allowed_levels
 from ductile.hub.sharing import sharing
 from ductile.launch.elastic import fit_layout, hosts_of, room_of
 from ductile.launch.worker import train
@@ -28,6 +29,7 @@ from ductile.transport.group import Group
 STEPS = 4
 _WARM_UP_STEPS = 2  # These are not timed, since the run stops and resumes in the second.
 _LOGGED = "loss", "grad_norm"
+_HOST_BYTES_A_GPU_BYTE = 1.5  # Offloaded state also has rounded weights, and a save may copy its sums.
 
 
 class Interrupted(Exception):
@@ -66,12 +68,15 @@ class Runs:
     def __init__(self, recipe: Recipe, folder: Path, group: Group, guard: Guard, reporter: Reporter) -> None:
         """Collective. Reads the model's config and the data."""
         self._folder, self._group, self._guard = folder, group, _WithoutRescue(guard)
-        request = Request(confined(recipe, folder), hosts=hosts_of(group), room=room_of(group))
+        self._room = room_of(group)
+        request = Request(confined(recipe, folder), hosts=hosts_of(group), room=self._room)
         with sharing(group.gather(uuid.uuid4().hex)[0]), group.together():
             self._job = job = prepare(request, group.world, group.device, reporter.watch)
         # The recipe keeps its length, so that the learning rates are those of its real first steps.
         length = {"steps": max(job.about.steps, STEPS), "epochs": None}
         self.recipe = with_open_levels(job.recipe, recipe).model_copy(update=length)
+        self.starts_selective = recipe.recompute == "auto" and job.recipe.recompute is False
+        """Whether the first run has selective recompute until its stop. Those steps are not timed."""
         self._windows = [job.order.rest_of_window(0)]
         while len(self._windows) < STEPS:
             self._windows.append(job.order.rest_of_window(self._windows[-1][-1].stop))
@@ -92,8 +97,20 @@ class Runs:
         """Collective. Train to the middle of step 2, save, resume, and finish."""
         recipe = self.recipe.model_copy(update={"output": str(self._folder / "stopped")})
         first = len(self._windows[0]) + len(self._windows[1]) // 2
-        self._train(recipe, first, self._group, self.stopped)
+        selective = Levels("selective", Levels.of(self._job.recipe).offload)
+        early = self._at(selective, recipe) if self.starts_selective else recipe
+        self._train(early, first, self._group, self.stopped)
         self._train(recipe, sum(map(len, self._windows)) - first, self._group, self.stopped)
+
+    def other_levels(self) -> Levels | None:
+        """After the first run: the leanest levels that the recipe allows, unless host memory may not hold them."""
+        on_cpu, first = self._group.device.type == "cpu", Levels.of(self._job.recipe)
+        leanest = allowed_levels(self.recipe, on_cpu)[-1]
+        # The GPU's peak bounds what the host must hold only if nothing was there already.
+        offloaded = first.offload != "none" or first.recompute == "offload"
+        held = self.stopped.lines[-1]["peak_memory_mb"] * 1e6 * self._group.world / self.fewer_ranks
+        fits = on_cpu or (not offloaded and _HOST_BYTES_A_GPU_BYTE * held <= self._room.host_usable)
+        return leanest if fits and leanest != first else None
 
     def train_unbroken(self, fewer: Group) -> None:
         """Collective in `fewer`. It saves once on the way, as a long run would."""
@@ -103,7 +120,12 @@ class Runs:
             "layout": fit_layout(layout, fewer.world).layout,
             "checkpoint": self.recipe.checkpoint.model_copy(update={"every_steps": STEPS - 1}),
         }
-        self._train(self.recipe.model_copy(update=changes), sum(map(len, self._windows)), fewer, self.unbroken)
+        recipe = self._at(levels, self.recipe) if (levels := self.other_levels()) else self.recipe
+        self._train(recipe.model_copy(update=changes), sum(map(len, self._windows)), fewer, self.unbroken)
+
+    def _at(self, levels: Levels, recipe: Recipe) -> Recipe:
+        """Nothing is estimated for levels that are set, so `keep_gathered` stays off if `auto` has turned it off."""
+        return recipe.model_copy(update=asdict(levels) | {"keep_gathered": self._job.recipe.keep_gathered})
 
     def _train(self, recipe: Recipe, microbatches: int, group: Group, record: Record) -> None:
         signal = train(Request(recipe, microbatches), group, record, self._guard).signal
