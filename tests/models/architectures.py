@@ -24,7 +24,7 @@ REFUSED["shieldgemma2"] = "weights of .* lack"  # an image classifier, which tra
 KINDS = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
 
 
-def stock_model(kind, folder, grouped=(True, False)):
+def stock_model(kind, folder, grouped=(True, False), rows=ROWS):
     """The first tiny config that transformers itself can save, load and train, with its loss and gradients.
 
     A multimodal model is saved as it is published, with its towers, unless only its language model can be shrunk.
@@ -49,7 +49,7 @@ def stock_model(kind, folder, grouped=(True, False)):
             stock = tiny.load_model(folder).train()
             for name, parameter in built.named_parameters() if type(built) is type(stock) else ():
                 stock.get_parameter(name).requires_grad_(parameter.requires_grad)  # from_pretrained unfreezes tables
-            loss, gradients = tiny.gradients(stock, ROWS)
+            loss, gradients = tiny.gradients(stock, rows)
             if not all(gradient.isfinite().all() for gradient in gradients.values()):
                 raise ValueError("its gradients are not finite")
             return stock, loss, gradients

@@ -29,6 +29,7 @@ _SIZES = {
     r"num_layers_per_stack|n_(input|output|recurrent)_layers": 1,
     r"num_kv_shared_layers": 0,
     r"n_shared_experts|indexer_compress_ratio": 2,
+    r"index_topk": 16,
     r"indexer_budget|nemo_conv_channels|.*_out_channel": 8,
 }
 _UNSET = r"num_experts_per_tok|n_routed_experts|num_experts|n_group|topk_group|head_dim|vocab_size"

@@ -19,6 +19,9 @@ from tests.support.toy import assert_close
 
 pytestmark = pytest.mark.slow
 
+# The first is longer than the shrunken windows, and than what a sparse attention's indexer keeps.
+LONG_ROWS = [{"input_ids": [3 + 7 * place for place in range(17)] + [*range(4, 96, 4)]}, ROWS[1]]
+
 
 def stock_bf16_gradients(folder):
     try:
@@ -90,7 +93,7 @@ def test_an_architecture_trains_as_the_stock_model_does_and_comes_back_whole_or_
 def on_tensor_ranks(group, folder):
     opened = ductile.open_model(str(folder))
     model = ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, recompute=True)
-    return gradients(model, ROWS[:1], ROWS[1:])
+    return gradients(model, LONG_ROWS[:1], LONG_ROWS[1:])
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def on_tensor_ranks(group, folder):
     ],
 )
 def test_an_architecture_gives_the_stock_gradients_on_tensor_ranks(ranks, kind, tmp_path):
-    _, expected_loss, expected = stock_model(kind, tmp_path, [False])
+    _, expected_loss, expected = stock_model(kind, tmp_path, (False, True), LONG_ROWS)
     result = ranks.run(2, on_tensor_ranks, tmp_path)[0]
     assert result[0] == pytest.approx(expected_loss, rel=1e-5)
     assert_close(result[1], expected, 1e-4)

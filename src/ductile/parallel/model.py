@@ -48,12 +48,15 @@ class ShardedModel:
         keep_gathered: bool,
         exact: bool,
         kernels: Mapping[str, str | None],
+        tensor_split: str,
     ) -> None:
         self.module = module
         self.group, self.grid = groups.all, groups.grid
         self.exact = exact
         self.kernels = kernels
         """Each GPU kernel that was tried at start-up, with the reason why it is not used, or None if it is."""
+        self.tensor_split = tensor_split
+        """How many linear layers the tensor ranks split in each style. It is empty without tensor parallelism."""
         self.ownership = ownership
         self.state = ShardedState(module, groups, [*units.values()], ownership, architecture)
         self.rounds = RoundRunner(

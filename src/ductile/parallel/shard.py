@@ -217,6 +217,7 @@ def shard(
         keep_gathered=keep_gathered,
         exact=exact,
         kernels=kernels,
+        tensor_split=split.summary(),
     )
     for buffer in model.saved_buffers().values():
         buffer.copy_(group.broadcast(buffer.contiguous()))

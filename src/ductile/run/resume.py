@@ -77,6 +77,7 @@ _WHOLE = (
     "early_stopping",
 )
 # Keys whose change alters the result only by floating-point rounding.
+TENSOR_SPLIT = "the tensor split"
 _ROUNDING = ("batch.micro_rows", "threads", "exact", "sums")
 
 
@@ -184,18 +185,12 @@ def review_changes(saved: About, now: About, accept: bool, *, same_model: bool, 
     return [f"Accepted: {'; '.join(accepted)}."] if accepted else []
 
 
-def tensor_split_of(recipe: Recipe, over: str = "layers and vocabulary") -> dict[str, str]:
-    """What tensor ranks divide, as a fact of the environment that the bits depend on."""
-    return {"the tensor split": f"over {over}"} if recipe.layout.tensor > 1 else {}
-
-
 def review_rounding(saved: About, now: About) -> list[str]:
     """Return a notice if a change means that the run matches an uninterrupted one only up to rounding."""
     degrees = "layout.tensor", "layout.context", *(["layout.replicas"] if now.recipe.sums == "float" else [])
     keys = (*_ROUNDING, *degrees)
-    before = (
-        flat_keys(saved.recipe) | {"kernels": "torch"} | tensor_split_of(saved.recipe, "layers") | saved.environment
-    )
+    unrecorded = {"kernels": "torch"} | ({TENSOR_SPLIT: "transformers' plan"} if saved.recipe.layout.tensor > 1 else {})
+    before = flat_keys(saved.recipe) | unrecorded | saved.environment
     after = {key: flat_keys(now.recipe)[key] for key in keys} | now.environment
     # An older checkpoint records fewer facts.
     changes = [f"{key} was {before[key]} and is now {new}" for key, new in after.items() if before.get(key, new) != new]

@@ -15,7 +15,7 @@ from ductile.layout.owners import Ownership
 from ductile.models.description import Description
 from ductile.objectives.objective import Objective
 from ductile.recipe.keys import Recipe
-from ductile.run.resume import About, Position, review_rounding
+from ductile.run.resume import TENSOR_SPLIT, About, Position, review_rounding
 from ductile.state.levels import Offload, Recompute
 from ductile.state.options import Role
 from ductile.training.inputs.frozen import SecondModel
@@ -83,8 +83,9 @@ class Job:
             notices = [*notices, f"Accepted: {change}."]
         return replace(self, about=replace(self.about, frozen=identity), notices=notices)
 
-    def with_kernels(self, kernels: str) -> "Job":
-        """Which kernels run is known only once they have been tried on the ranks' devices."""
-        about = replace(self.about, environment=self.about.environment | {"kernels": kernels})
+    def with_arithmetic(self, kernels: str, tensor_split: str) -> "Job":
+        """Which kernels run, and which layers tensor ranks split, is known only once the model is sharded."""
+        facts = {"kernels": kernels} | ({TENSOR_SPLIT: tensor_split} if tensor_split else {})
+        about = replace(self.about, environment=self.about.environment | facts)
         rounding = review_rounding(self.saved, about) if self.saved else []
         return replace(self, about=about, notices=[*self.notices, *rounding])

@@ -39,7 +39,7 @@ from ductile.recipe.replicas import describe_replicas, with_replica_count
 from ductile.recipe.roles import choose_roles, describe_roles, freeze
 from ductile.run.metrics import Metrics
 from ductile.run.recovery import Choice, choose_checkpoint
-from ductile.run.resume import About, Position, from_checkpoint, tensor_split_of
+from ductile.run.resume import About, Position, from_checkpoint
 from ductile.state.options import Role
 from ductile.training import machine
 from ductile.training.callbacks.trackers import check_trackers
@@ -164,7 +164,7 @@ def _about(data: RecipeData, train: Rows, order: Order, device: torch.device, ow
         data.recipe,
         data.recipe.length(order.steps_an_epoch),
         train.fingerprint,
-        machine.environment(device) | tensor_split_of(data.recipe),
+        machine.environment(device),
         auto_length=data.auto_length,
         answer_ends=list(train.ends),
         objective=type(own).__name__ if own else None,

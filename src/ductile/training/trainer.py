@@ -77,7 +77,7 @@ class Trainer:
             clip=settings.clip_options(),
             masters=settings.masters,
         )
-        self.job = job = job.with_kernels(identify(group.device, self.model.kernels))
+        self.job = job = job.with_arithmetic(identify(group.device, self.model.kernels), self.model.tensor_split)
         self._rounds = Rounds(job, LanguageModel(self.model, frozen), self.window)
         self._steps = Steps(job, self.optimizer, self.window, self._rounds.terms, guard)
         self._evaluator = Evaluator(job, self.model, self._rounds, guard)

@@ -1,6 +1,8 @@
 """Models whose embedding, head and loss are split over the vocabulary, against the stock model."""
 
+import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from ductile.run.resume import from_checkpoint, review_rounding
 from tests.models.architectures import ROWS, gradients
 from tests.models.tokens.bases import CHATML, CHATS, TOKENS, save_base
 from tests.support import packed, tiny
-from tests.support.runs import HEADS, Runs, assert_same_run, slow_except
+from tests.support.runs import HEADS, Runs, assert_same_run, slow_except, train_here
 from tests.support.sharded import whole
 from tests.support.toy import assert_close, assert_same_bits
 
@@ -177,4 +179,18 @@ def test_a_run_has_the_same_bytes_on_any_ranks_and_is_one_ranks_to_rounding(rank
 
     about = from_checkpoint(ductile.Checkpoint(tmp_path / "moved"))[1]
     assert review_rounding(about, about) == []
-    assert "the tensor split was over layers and is now" in review_rounding(replace(about, environment={}), about)[0]
+    (line,) = review_rounding(replace(about, environment={}), about)
+    assert "the tensor split was transformers' plan and is now" in line
+
+
+def test_a_resume_says_so_if_the_layers_are_split_in_another_way(ranks, tmp_path):
+    runs = Runs(ranks, tmp_path, tiny.save_model(tmp_path / "model", "qwen3", **HEADS))
+    runs.train("run", 2, "layout.tensor=2", stop=1)
+    assert "rounding" not in runs.train("run", 2, "layout.tensor=2", stop=1)
+    said = ranks.run(2, without_pairs, runs.recipe)[0]
+    assert re.search(r"the tensor split was .* rowwise and the vocabulary and is now \d+ colwise_gather_output", said)
+
+
+def without_pairs(group, recipe):
+    with mock.patch("ductile.parallel.tensor.pairs.Twin", side_effect=RuntimeError):
+        return train_here(group, recipe, ["layout.tensor=2"], microbatches=1)

@@ -47,6 +47,12 @@ class TensorSplit:
         dim = self.dims[parameter]
         return Slicing(dim, self.fused.get(parameter, (parameter.shape[dim],)))
 
+    def summary(self) -> str:
+        """What is split, in a few words. The rounding depends on it."""
+        counts = Counter(style for style in self.styles.values() if style in COLUMNS + ROWS)
+        layers = ", ".join(f"{count} {style}" for style, count in sorted(counts.items()))
+        return f"{layers} and the vocabulary" if self.tables else layers
+
     def add_linear(self, module: nn.Module, style: str, parts: tuple[int, ...] = ()) -> None:
         """Split a linear layer, with its adapters. Quantised data stays whole."""
         projection, dim = projection_of(module), 0 if style in COLUMNS else 1
