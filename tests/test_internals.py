@@ -308,3 +308,15 @@ def test_written_by_names_the_tensors_that_an_operator_changes():
         first.add(second)
     assert mode.seen == [[id(first)], [id(second)], [id(first), id(second)], []]
     assert internals.written_by(torch.ops.c10d.allreduce_.default, ([first], None), {})[0] is first
+
+
+def test_functions_behind_a_tensor_are_found_back_to_a_node_number():
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x.clone())
+
+    first = internals.next_node_number()
+    early = Same.apply(torch.ones(2, requires_grad=True))
+    second = internals.next_node_number()
+    tensors = [torch.ones(2), early.sin() * early]
+    assert internals.functions_behind(tensors, first) == {Same}
+    assert internals.functions_behind(tensors, second) == set()

@@ -95,6 +95,25 @@ def without_function_mode() -> Iterator[None]:
         torch._C._push_on_torch_function_stack(mode)
 
 
+# Autograd
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def functions_behind(tensors: Sequence[Tensor], since: int) -> set[type]:
+    """The `torch.autograd.Function`s that the tensors come from, among the nodes from that number on."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and node._sequence_nr() >= since:
+            seen.add(node)
+            waiting += (before for before, _ in node.next_functions)
+    return {node._forward_cls for node in seen if hasattr(node, "_forward_cls")}
+
+
 # Operators
 
 

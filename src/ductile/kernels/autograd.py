@@ -21,7 +21,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 class Keeper(Protocol):
     """Holds a unit's costly results from its forward pass, and hands them back when the unit is recomputed."""
 
-    def keep(self, compute: Callable[..., R], arguments: tuple[Any, ...], random: bool) -> R: ...
+    def keep(self, compute: Callable[..., R], arguments: tuple[Any, ...], random: bool, collective: bool) -> R: ...
 
     def adding_to(self, out: Tensor) -> AbstractContextManager[None]: ...
 
@@ -30,14 +30,14 @@ keeper: ContextVar[Keeper | None] = ContextVar("keeper", default=None)
 """Set while a unit runs under `recompute="selective"`."""
 
 
-def kept(compute: Callable[..., R], *arguments: Any, random: bool = False) -> R:
+def kept(compute: Callable[..., R], *arguments: Any, random: bool = False, collective: bool = False) -> R:
     """`compute(*arguments)`, which selective recompute does not repeat. Use it in an autograd function's forward.
 
     `compute` runs matmuls or attention, and returns new tensors. With `random`, it draws from the generator of its
-    first argument's device.
+    first argument's device. With `collective`, other ranks rely on its not being repeated.
     """
     active = keeper.get()
-    return compute(*arguments) if active is None else active.keep(compute, arguments, random)
+    return compute(*arguments) if active is None else active.keep(compute, arguments, random, collective)
 
 
 def adding_to(out: Tensor) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import ductile
-from tests.support import moe
+from tests.support import moe, tiny
 from tests.support.sharded import run_rounds, whole
 from tests.support.toy import INNER, WIDTH, Block, Toy, assert_same_bits, gradient_sums, microbatches
 
@@ -24,6 +24,24 @@ class ChangesAResult(Block):
         early = hidden + 1
         hidden[:, :3] += 1
         return self.down(hidden.mul_(2).relu() * early).add_(x)
+
+
+class DoublesUnseen(torch.autograd.Function):
+    """It changes its input as a Triton kernel would, without a torch operator."""
+
+    @staticmethod
+    def forward(ctx, x):
+        x.detach().numpy()[...] *= 2
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class HasAKernelThatChangesAResult(Block):
+    def forward(self, x):
+        return x + self.down(DoublesUnseen.apply(self.up(self.norm(x))).tanh()).sin()
 
 
 class TakesAGradient(Block):
@@ -58,7 +76,15 @@ def sums_of(group, module, batches=BATCHES, **options):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(
-    "kinds", [(ChangesAResult,), (TakesAGradient,), (HasItsOwnCheckpoint,), (Block, UnderAutocast)], ids=str
+    "kinds",
+    [
+        (ChangesAResult,),
+        (HasAKernelThatChangesAResult,),
+        (TakesAGradient,),
+        (HasItsOwnCheckpoint,),
+        (Block, UnderAutocast),
+    ],
+    ids=str,
 )
 def test_writes_in_place_inner_gradients_inner_checkpoints_and_autocast_keep_the_bits(alone, kinds, level):
     assert_same_bits(sums_of(alone, toy_of(*kinds), recompute=level), gradient_sums(toy_of(*kinds), BATCHES)[0])
@@ -81,6 +107,28 @@ def test_owners_serve_while_they_are_idle_or_skip_a_layer(ranks, level):
     batches = microbatches([5, 15, 7, 3], uses=[[0, 1, 2], [1, 2], [0], [0, 1, 1, 2]])
     expected = ranks.run(3, mixture_sums, batches)[0]
     assert_same_bits(ranks.run(3, mixture_sums, batches, recompute=level)[0], expected)
+
+
+def with_a_kernel_on_each_projection(group, folder, level):
+    opened = ductile.open_model(str(folder), lora=ductile.Lora(rank=2, dropout=0.1))
+    for name, member in opened.module.named_modules():
+        if name.endswith("q_proj"):
+            member.register_forward_hook(lambda module, inputs, output: DoublesUnseen.apply(output))
+    model = ductile.shard(opened.module.train(), group, weights=opened.weights, expert_degree=2, recompute=level)
+    window = ductile.Window(model)
+    torch.manual_seed(0)
+    if group.rank:
+        window.idle()
+    else:
+        ids = torch.arange(3, 14)[None]
+        window.backward(ductile.CausalLoss(model)(ids, ids), count=10)
+    return whole(model, window.finish_sums().pieces)
+
+
+def test_a_layer_with_an_unknown_kernel_is_recomputed_whole_while_an_idle_owner_serves_once(ranks, tmp_path):
+    tiny.save_mixture(tmp_path, "qwen3_moe", attention_dropout=0.1)
+    sums = (ranks.run(2, with_a_kernel_on_each_projection, tmp_path, level)[0] for level in ("selective", False))
+    assert_same_bits(*sums)
 
 
 class ChangesItsInput(Block):

@@ -49,7 +49,8 @@ class _Visit(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, tokens: Tensor, chosen: Tensor, seed: int, dispatch: "Dispatch") -> Tensor:
         ctx.dispatch, ctx.dtype = dispatch, tokens.dtype
         ctx.save_for_backward(anchor)
-        return kept(dispatch._forward, tokens, chosen, seed).view(*chosen.shape, tokens.shape[1])
+        results = kept(dispatch._forward, tokens, chosen, seed, collective=True)
+        return results.view(*chosen.shape, tokens.shape[1])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor, None, None, None]:

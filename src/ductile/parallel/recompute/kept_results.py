@@ -2,6 +2,9 @@
 
 A dispatch mode sees torch's operators. Our kernels are not operators, so their autograd functions call
 `kernels.autograd.kept`. Both kinds of result go into one list, and the recomputation takes them in the same order.
+
+An unknown autograd function may run a kernel that changes its input in place, unseen by torch, as Liger's RoPE does. A
+kept result would then be changed twice. So a call that used such a function keeps only the results of its experts.
 """
 
 import functools
@@ -17,6 +20,9 @@ from torch import Tensor
 from ductile.errors import InputError
 from ductile.internals import (
     TorchDispatchMode,
+    functions_behind,
+    next_node_number,
+    tree_leaves,
     tree_map_only,
     versioned_alias,
     write_count,
@@ -38,6 +44,7 @@ _KINDS: dict[str, Kind] = {
     "flash_attn_3::_flash_attn_forward": "attention library",
     "flash_attn_3::fwd": "attention library",
 }
+_KNOWN_PACKAGES = "ductile", "torch", "flash_attn", "flash_attn_3", "flash_attn_interface"
 
 
 @functools.cache
@@ -83,6 +90,7 @@ class _Result:
     call: object  # what was computed, and on which shapes
     value: Any  # with a `_Held` in the place of each tensor
     random_state: Tensor | None  # the generator's, after the call
+    collective: bool
 
 
 class KeptResults(TorchDispatchMode):
@@ -91,7 +99,8 @@ class KeptResults(TorchDispatchMode):
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
-        self._results: deque[_Result] = deque()
+        self._results: deque[_Result | None] = deque()  # None stands for a result that will be computed again.
+        self._first_node = next_node_number()
         self._by_storage: dict[int, list[_Held]] = {}
         self._sealed = self._inside = self._adding = False
         self._clock = 0  # how many operations have computed something
@@ -110,11 +119,14 @@ class KeptResults(TorchDispatchMode):
         """Autograd is saving a tensor. The recomputation will stop at the last such moment."""
         self._at_last_save = self._clock, len(self._results)
 
-    def seal(self, saved: Sequence[Tensor]) -> None:
+    def seal(self, saved: Sequence[Tensor], output: object) -> None:
         """End the forward pass, and drop what no saved tensor depends on, such as the last matmul's result."""
         clock, count = self._at_last_save
         while len(self._results) > count:
             self._results.pop()
+        functions = functions_behind([t for t in tree_leaves(output) if isinstance(t, Tensor)], self._first_node)
+        if any(function.__module__.partition(".")[0] not in _KNOWN_PACKAGES for function in functions):
+            self._results = deque(result if result and result.collective else None for result in self._results)
         storages = {_storage_of(tensor) for tensor in saved}
         for storage, holders in self._by_storage.items():
             for held in holders:
@@ -128,10 +140,10 @@ class KeptResults(TorchDispatchMode):
         if self._results:
             raise ran_differently(self._name)
 
-    def keep(self, compute: Callable[..., Any], arguments: tuple[Any, ...], random: bool) -> Any:
+    def keep(self, compute: Callable[..., Any], arguments: tuple[Any, ...], random: bool, collective: bool) -> Any:
         if self._inside:
             return compute(*arguments)
-        return self._once(compute.__qualname__, lambda: compute(*arguments), arguments, random)
+        return self._once(compute.__qualname__, lambda: compute(*arguments), arguments, random, collective)
 
     @contextmanager
     def adding_to(self, out: Tensor) -> Iterator[None]:
@@ -158,26 +170,38 @@ class KeptResults(TorchDispatchMode):
         self._clock += 1
         return operator(*args, **kwargs)
 
-    def _once(self, what: object, compute: Callable[[], Any], arguments: Sequence[Any], random: bool) -> Any:
+    def _once(
+        self, what: object, compute: Callable[[], Any], arguments: Sequence[Any], random: bool, collective: bool = False
+    ) -> Any:
         """Compute a result and keep it. In the recomputation, hand it back instead."""
         call = what, [argument.shape for argument in arguments if isinstance(argument, Tensor)]
         # Keeps the bits: what follows a skipped call draws the random numbers that it drew the first time.
         generator = generator_of(arguments[0].device) if random and not arguments[0].is_meta else None
         if self._sealed:
-            if not self._results or (result := self._results.popleft()).call != call:
+            if not self._results:
+                raise ran_differently(self._name)
+            if (result := self._results.popleft()) is None:
+                with self._unseen():
+                    return compute()
+            if result.call != call:
                 raise ran_differently(self._name)
             if generator is not None and result.random_state is not None:
                 generator.set_state(result.random_state)
             return tree_map_only(_Held, self._hand_back, result.value)
-        self._inside = True
-        try:
+        with self._unseen():
             value = compute()
             self._clock += 1
             held = tree_map_only(Tensor, self._hold, value)
+        self._results.append(_Result(call, held, None if generator is None else generator.get_state(), collective))
+        return value
+
+    @contextmanager
+    def _unseen(self) -> Iterator[None]:
+        self._inside = True
+        try:
+            yield
         finally:
             self._inside = False
-        self._results.append(_Result(call, held, None if generator is None else generator.get_state()))
-        return value
 
     def _hold(self, tensor: Tensor) -> _Held:
         held = _Held(tensor, self._clock)

@@ -50,7 +50,7 @@ class Recomputation:
         finally:  # The tensors are held until here, because the function may take gradients itself.
             tensors = self._take_tensors()
         if self._results:
-            self._results.seal(tensors)
+            self._results.seal(tensors, output)
         self._again = again
         return output
 
