@@ -79,7 +79,9 @@ def require_passes(found):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_models_kernels_pass_their_trials(gpu_ranks, name):
+def test_a_models_kernels_pass_their_trials(gpu_ranks, monkeypatch, name):
+    if not torch.cuda.is_available():  # The interpreter takes minutes over gpt-oss's experts.
+        monkeypatch.setattr(gpu_ranks, "deadline_seconds", 880)
     config, options = MODELS[name]
     require_passes(gpu_ranks.run(1, tried, set_up_model, config, **options)[0])
 
