@@ -119,7 +119,7 @@ def _fail_saves_on_rank_1(error):
     ("error", "timeout", "cause", "restarts"),
     [
         (OSError(28, "No space left on device"), "8m", "No space left on device", 0),
-        pytest.param(MemoryError("none left"), "8m", "rank 1, which failed with Memory", 1, marks=pytest.mark.slow),
+        pytest.param(RuntimeError("it broke"), "8m", "rank 1, which failed with Runtime", 1, marks=pytest.mark.slow),
         pytest.param(None, "8s", "waited 8 s for rank 1, which is in wait", 1, marks=pytest.mark.slow),
     ],
 )

@@ -7,6 +7,7 @@ import transformers
 
 import ductile
 from ductile.files.reader import TensorFile
+from ductile.training.machine import emulates
 from tests.models.reference import ROWS, files_in, gradients
 from tests.support import tiny
 from tests.support.paths import ROOT
@@ -58,12 +59,17 @@ def test_granite_loads_on_3_ranks_matches_transformers_and_trains(ranks, tmp_pat
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     rows = [{"input_ids": tokenizer(json.loads(line)["text"]).input_ids} for line in speech.read_text().splitlines()]
+    # Emulated bf16 matmuls are too slow for a model of this size.
+    precision, dtype = ("fp32", torch.float32) if emulates("bf16") else ("bf16", torch.bfloat16)
     with torch.no_grad():
-        expected = tiny.mean_loss(tiny.load_model(name, torch.bfloat16), rows).item()
+        expected = tiny.mean_loss(tiny.load_model(name, dtype), rows).item()
 
     runs = Runs(ranks, tmp_path, name, rows)
-    settings = "precision=bf16", "layout.expert=all", "data.max_length=1024", f"data.eval={runs.data}", "steps=3"
-    settings += ("freeze=['*embed_tokens*', 'model.layers.?.*', 'model.layers.1?.*']",)
+    settings = f"precision={precision}", "layout.expert=all", "data.max_length=1024", f"data.eval={runs.data}"
+    settings += (
+        "steps=3",
+        "freeze=['*embed_tokens*', 'model.layers.?.*', 'model.layers.1?.*']",
+    )
     said = runs.train("still", 3, *settings, "steps=1", "optimizer={lr: 0}", "batch.step_rows=3")
     runs.train("trained", 3, *settings, "optimizer={lr: 1.0e-4}", "batch.step_rows=3")
     loaded, trained = runs.metrics("still")[0]["eval_loss"], runs.metrics("trained")[-1]["eval_loss"]
