@@ -90,9 +90,10 @@ def test_an_architecture_trains_as_the_stock_model_does_and_comes_back_whole_or_
         assert stock(input_ids=ids, use_cache=False).logits.shape[-1] > ids[0, 0]
 
 
-def on_tensor_ranks(group, folder):
+def on_tensor_ranks(group, folder, dtype):
     opened = ductile.open_model(str(folder))
-    model = ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2, recompute=True)
+    options = {"compute_dtype": dtype, "tensor_degree": 2, "recompute": True}
+    model = ductile.shard(opened.module, group, weights=opened.weights, **options)
     return gradients(model, LONG_ROWS[:1], LONG_ROWS[1:])
 
 
@@ -112,7 +113,10 @@ def on_tensor_ranks(group, folder):
     ],
 )
 def test_an_architecture_gives_the_stock_gradients_on_tensor_ranks(ranks, kind, tmp_path):
-    _, expected_loss, expected = stock_model(kind, tmp_path, (False, True), LONG_ROWS)
-    result = ranks.run(2, on_tensor_ranks, tmp_path)[0]
+    stock, expected_loss, expected = stock_model(kind, tmp_path, (False, True), LONG_ROWS)
+    # On these rows, a tiny Gemma 4's own gradients in fp32 are over 1e-4 from those in fp64.
+    if dtype := torch.float64 if kind.startswith("gemma4") else None:
+        expected_loss, expected = tiny.gradients(stock.to(dtype), LONG_ROWS)
+    result = ranks.run(2, on_tensor_ranks, tmp_path, dtype)[0]
     assert result[0] == pytest.approx(expected_loss, rel=1e-5)
     assert_close(result[1], expected, 1e-4)

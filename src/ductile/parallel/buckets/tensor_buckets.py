@@ -57,9 +57,8 @@ class WholeBucket(Bucket):
 
         A plan that overlooks a parameter between a column-wise and a row-wise layer would train it wrongly.
         """
-        mine = [
-            0.0 if g is None else torch.linalg.vector_norm(g.to_dense(), dtype=torch.float32).item() for g in gradients
-        ]
+        wide = torch.promote_types(self.compute_dtype, torch.float32)
+        mine = [0.0 if g is None else torch.linalg.vector_norm(g.to_dense(), dtype=wide).item() for g in gradients]
         for placement, norms in zip(self.placements, zip(*self._tensor.gather(mine), strict=True), strict=True):
             if max(norms) > 1.001 * min(norms):
                 self.unequal.append(placement.name)
