@@ -15,7 +15,7 @@ from ductile import InputError
 from ductile.hub import commits
 from ductile.models import open as opening
 from ductile.models.source.record import SourceRecord
-from ductile.training import prepare
+from ductile.training import starting_point
 from tests.data.support import jsonl
 from tests.models.lora.peft_files import save_peft
 from tests.support import tiny
@@ -88,7 +88,7 @@ def test_a_lora_run_that_recorded_no_commit_finds_its_base_in_the_cache_or_is_to
 ):
     project.train("lora={}", "output=unbroken")
     with monkeypatch.context() as released:
-        released.setattr(prepare, "pin_recipe", lambda recipe, checkpoint: (recipe, commits.Pins({})))
+        released.setattr(starting_point, "pin_recipe", lambda recipe, checkpoint: (recipe, commits.Pins({})))
         released.setattr(opening, "lasting_name", lambda model, folder: model)
         released.setattr(SourceRecord, "attached_to", lambda record, description: description)
         project.train("lora={}", microbatches=1)
