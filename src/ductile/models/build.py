@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ductile.internals import initialise, model_from_config, write_count
 from ductile.layout.copy import Fill
-from ductile.models.context.probe import expect_slices
+from ductile.models.context.probe import require_sliceable
 from ductile.models.description import refusing
 from ductile.models.layers.replace import use_our_kernels
 from ductile.models.meta import meta_model
@@ -26,7 +26,7 @@ from ductile.parallel.kernel_setup import KERNEL_HOOK
 def build_on_meta(config: Any, dtype: torch.dtype, seed: int = 0, architecture: Any = None) -> Any:
     """The `meta_model` of a config, marked so that `shard` replaces its layers by the kernels of the device."""
     model = meta_model(config, dtype, seed, architecture)
-    vars(model).update({KERNEL_HOOK: use_our_kernels, CONTEXT_HOOK: expect_slices})
+    vars(model).update({KERNEL_HOOK: use_our_kernels, CONTEXT_HOOK: require_sliceable})
     return model
 
 

@@ -13,6 +13,8 @@ from ductile.transport.group import Group
 
 KERNEL_HOOK = "_ductile_kernel_hook"
 """A module's optional `hook(module, device, dtype, exact)`, which installs kernels and returns their trials."""
+GRID = "_ductile_grid"
+"""The attribute in which those hooks find the `Grid`, if several ranks share each microbatch."""
 
 
 def facts_to_share(device: torch.device) -> dict[str, str]:

@@ -27,7 +27,7 @@ from ductile.parallel.context.ranks import check_calls, require_sliceable_module
 from ductile.parallel.experts.discovery import count_experts, find_experts
 from ductile.parallel.experts.dispatch import Dispatch
 from ductile.parallel.groups import RankGroups
-from ductile.parallel.kernel_setup import facts_to_share, set_up_kernels
+from ductile.parallel.kernel_setup import GRID, facts_to_share, set_up_kernels
 from ductile.parallel.model import ShardedModel
 from ductile.parallel.offload.link import HostLink
 from ductile.parallel.parameters import FoundParameter, find_parameters, name_units, sites_of
@@ -191,6 +191,8 @@ def shard(
         keep_gathered = not link and agree_on_keeping((b for unit in built.values() for b in unit.buckets), group)
 
     # Every check has passed, so the module may be changed from here on.
+    if grid.data_ranks < group.world:
+        vars(module)[GRID] = grid
     kernels = set_up_kernels(module, group, compute_dtype, exact)
     install_split(module, split, tensor_ranks := TensorRanks(groups.tensor))
     for site in (site for unit in built.values() for site in unit.sites):

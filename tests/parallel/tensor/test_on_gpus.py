@@ -1,8 +1,11 @@
 """Tensor parallelism with the GPU's kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+import ductile
 from ductile.kernels.trials import loss
 from ductile.kernels.trials.proof import prove
 from ductile.nn.collectives import TensorRanks
@@ -58,3 +61,15 @@ def counts_of_the_losses(group):
 
 def test_a_split_vocabulary_uses_the_loss_kernel_and_never_waits_for_the_device(simulated_ranks):
     assert simulated_ranks.run(2, counts_of_the_losses) == [({}, 5)] * 2
+
+
+def groups_tried(group, folder):
+    opened = ductile.open_model(str(folder), torch.bfloat16)
+    with mock.patch("ductile.parallel.kernel_setup.prove", return_value={}) as proving:
+        ductile.shard(opened.module, group, weights=opened.weights, tensor_degree=2)
+    return {trial.settings[0].group for trial in proving.call_args.args[0] if trial.kernel == "attention"}
+
+
+def test_attention_is_tried_with_a_ranks_share_of_a_key_heads_queries(gpu_ranks, tmp_path):
+    tiny.save_model(tmp_path, "llama", **SIZES, head_dim=16, num_attention_heads=4, num_key_value_heads=1)
+    assert gpu_ranks.run(2, groups_tried, tmp_path) == [{2, 4}] * 2

@@ -17,11 +17,9 @@ from torch import Tensor
 from ductile.errors import InputError
 from ductile.kernels.attention import attention
 from ductile.layout.context import TokenSlice
-from ductile.layout.grid import Grid
 from ductile.models.context.inputs import inputs_of, spare_places
 from ductile.models.deferred import deferring
 from ductile.models.isolation import probing
-from ductile.models.layers.attention import GRID
 from ductile.models.layers.attention_interface import NAMES, AttentionCall, register
 from ductile.models.layers.attention_probe import is_close, own_attention, probe, small_copies
 from ductile.models.probe import packed_sample
@@ -36,12 +34,6 @@ _MIXES_TOKENS = (
 )
 
 _objections: dict[object, str | None] = {}
-
-
-def expect_slices(model: Any, grid: Grid) -> None:
-    """Refuse a model that the grid's context ranks cannot share. `shard` calls this before it chooses the kernels."""
-    require_sliceable(model, grid.context)
-    vars(model)[GRID] = grid
 
 
 def require_sliceable(model: Any, degree: int) -> None:

@@ -14,9 +14,7 @@ from ductile.layout.context import even_runs, query_heads
 from ductile.models.configs import layer_configs
 from ductile.models.layers.attention_interface import AttentionCall, install
 from ductile.models.layers.attention_probe import probe
-
-GRID = "_ductile_grid"
-"""The attribute that holds a model's `Grid`, if context ranks will divide its heads."""
+from ductile.parallel.kernel_setup import GRID
 
 
 def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exact: bool) -> list[Trial]:
@@ -24,12 +22,12 @@ def use_our_attention(model: Any, device: torch.device, dtype: torch.dtype, exac
     if (verdict := probe(model)) is None:
         return []
     install(model, functools.partial(_serve, exact), verdict.reads_positions)
-    kinds = dict.fromkeys(kind for heads in verdict.heads for kind in (heads, *_on_context_ranks(model, heads)))
+    kinds = dict.fromkeys(kind for heads in verdict.heads for kind in (heads, *_on_each_rank(model, heads)))
     return [trial for heads in kinds for trial in trials(heads, device, dtype, exact)]
 
 
-def _on_context_ranks(model: Any, heads: Heads) -> list[Heads]:
-    """A context rank may have only some of a key head's query heads, and the kernels are specialised on how many."""
+def _on_each_rank(model: Any, heads: Heads) -> list[Heads]:
+    """A tensor or context rank may have only some of a key head's query heads. Kernels are specialised on how many."""
     if (grid := vars(model).get(GRID)) is None:
         return []
     counts = {getattr(layer, "num_attention_heads", 0) for layer in layer_configs(model.config.get_text_config())}

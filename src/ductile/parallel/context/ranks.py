@@ -19,7 +19,7 @@ from ductile.transport.device import seed_generators
 from ductile.transport.group import Group
 
 CONTEXT_HOOK = "_ductile_context_hook"
-"""A module's optional `hook(module, grid)`, which refuses a model whose rows cannot be sliced."""
+"""A module's optional `hook(module, degree)`, which refuses a model whose rows cannot be sliced."""
 
 _MARK = "_ductile_slices"
 
@@ -69,7 +69,7 @@ def require_sliceable_module(module: nn.Module, grid: Grid) -> None:
             f"{type(module).__name__} is no transformers model"
         )
     if hook := vars(module).get(CONTEXT_HOOK):
-        hook(module, grid)
+        hook(module, grid.context)
 
 
 def check_calls(module: nn.Module, group: Group) -> None:
