@@ -320,3 +320,6 @@ def test_functions_behind_a_tensor_are_found_back_to_a_node_number():
     tensors = [torch.ones(2), early.sin() * early]
     assert internals.functions_behind(tensors, first) == {Same}
     assert internals.functions_behind(tensors, second) == set()
+    assert [node.name() for node in internals.nodes_behind([early]) if hasattr(node, "variable")] == [
+        "torch::autograd::AccumulateGrad"
+    ]

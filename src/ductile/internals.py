@@ -5,7 +5,7 @@ A new release of either may change any of these. tests/test_internals.py has a t
 
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -103,15 +103,20 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def functions_behind(tensors: Sequence[Tensor], since: int) -> set[type]:
-    """The `torch.autograd.Function`s that the tensors come from, among the nodes from that number on."""
+def nodes_behind(tensors: Iterable[Tensor], since: int = 0) -> set[Any]:
+    """The autograd nodes that the tensors come from, back to the node with that number."""
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen and node._sequence_nr() >= since:
             seen.add(node)
             waiting += (before for before, _ in node.next_functions)
-    return {node._forward_cls for node in seen if hasattr(node, "_forward_cls")}
+    return seen
+
+
+def functions_behind(tensors: Iterable[Tensor], since: int) -> set[type]:
+    """The `torch.autograd.Function`s among `nodes_behind`."""
+    return {node._forward_cls for node in nodes_behind(tensors, since) if hasattr(node, "_forward_cls")}
 
 
 # Operators

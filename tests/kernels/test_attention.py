@@ -193,9 +193,8 @@ def flash_calls(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", mock_of_flash_attention_3(calls))
     monkeypatch.setattr(libraries, "has_flash_attention_3", lambda _: True)
     monkeypatch.setattr(flash_attention_3, "on", lambda _: libraries.flash_attention_3)
-    monkeypatch.setattr(
-        "ductile.kernels.attention.banded_attention", lambda *_: None
-    )  # CPU tensors stand in for a GPU's.
+    # CPU tensors stand in for a GPU's.
+    monkeypatch.setattr("ductile.kernels.attention.banded_attention", lambda *_: None)
     return calls
 
 

@@ -131,7 +131,7 @@ def shard(
         ]
         require_level(recompute)
         # Ranks must agree on recomputing a unit if that repeats collectives inside it.
-        in_step = bool(routings) or grid.data_ranks < group.world
+        in_step = bool(routings) or grid.microbatch_ranks > 1
         settings = ownership, weights is None, in_step and recompute, prefetch, keep_gathered, exact
         styles = [(name, split.styles[m]) for name, m in module.named_modules() if m in split.styles]
         vote.value = {
@@ -191,7 +191,7 @@ def shard(
         keep_gathered = not link and agree_on_keeping((b for unit in built.values() for b in unit.buckets), group)
 
     # Every check has passed, so the module may be changed from here on.
-    if grid.data_ranks < group.world:
+    if grid.microbatch_ranks > 1:
         vars(module)[GRID] = grid
     kernels = set_up_kernels(module, group, compute_dtype, exact)
     install_split(module, split, tensor_ranks := TensorRanks(groups.tensor))

@@ -77,8 +77,9 @@ _WHOLE = (
     "early_stopping",
 )
 # Keys whose change alters the result only by floating-point rounding.
-TENSOR_SPLIT = "the tensor split"
 _ROUNDING = ("batch.micro_rows", "threads", "exact", "sums")
+TENSOR_SPLIT = "the tensor split"
+"""The key under which a checkpoint's environment records what tensor ranks split."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ductile.internals import (
     attention_implementation,
+    nodes_behind,
     own_buffers,
     own_children,
     own_parameters,
@@ -206,14 +207,7 @@ def sampling() -> Iterator[None]:
 
 def sources_of(tensors: Iterable[Tensor]) -> set[Tensor]:
     """The leaves of the autograd graph that these tensors are computed from."""
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node and node not in seen:
-                seen.add(node)
-                waiting.append(node)
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return {node.variable for node in nodes_behind(tensors) if hasattr(node, "variable")}
 
 
 def _is_experts(module: nn.Module) -> bool:
